@@ -1,0 +1,161 @@
+"""One column of the user's table, read as numbers, yes/no flags, level codes or ids."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
+
+from copulahmm_jax.data.places import Places, show, show_some
+from copulahmm_jax.errors import DataError
+
+ONE_DAY = np.timedelta64(1, "D")
+_FLAG_WORDS = {"no": 0.0, "false": 0.0, "yes": 1.0, "true": 1.0}
+
+
+class Distinct(NamedTuple):
+    """A column of Python objects by its distinct values, so that each is parsed once."""
+
+    values: Shaped[np.ndarray, " distinct"]
+    text: Shaped[np.ndarray, " distinct"]
+    """Without surrounding spaces. Nulls share the last entry, which is empty."""
+    of_row: Int[np.ndarray, " rows"]
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """Cells in the row order of the user's table. Dates that have a `zone` are held in UTC."""
+
+    name: str
+    values: Shaped[np.ndarray, " rows"]
+    zone: Any
+    places: Places
+
+    def error(self, rows: Int[np.ndarray, " faults"], problem: str) -> DataError:
+        value = show(self.values[np.min(rows)])
+        if self.zone is not None and self.values.dtype.kind == "M" and value != "blank":
+            value += " UTC"
+        return self.places.error(rows, problem, f", column {self.name!r} ({value})")
+
+    def refuse(self, faulty: Bool[np.ndarray, " rows"], problem: str) -> None:
+        if faulty.any():
+            raise self.error(np.flatnonzero(faulty), problem)
+
+    @property
+    def holds_objects(self) -> bool:
+        return self.values.dtype.kind == "O"
+
+    @cached_property
+    def distinct(self) -> Distinct:
+        import pandas as pd
+
+        try:
+            of_row, values = pd.factorize(self.values)
+        except TypeError:  # Lists and dicts do not hash; as text they get the usual errors.
+            printed = pd.Series(self.values).map(str, na_action="ignore")
+            of_row, values = pd.factorize(printed.to_numpy(object))
+        values = np.append(np.asarray(values, object), np.array([""], object))
+        return Distinct(values, np.strings.strip(values.astype(np.dtypes.StringDType())), of_row)
+
+    @cached_property
+    def blank(self) -> Bool[np.ndarray, " rows"]:
+        if self.holds_objects:
+            return (self.distinct.text == "")[self.distinct.of_row]
+        return np.isnan(self.values)
+
+    @cached_property
+    def parsed(self) -> Float[np.ndarray, " rows"]:
+        """Each cell as a number, NaN where it is not one."""
+        if self.holds_objects:
+            return _parse_numbers(self.distinct.values)[self.distinct.of_row]
+        if self.values.dtype.kind == "m":
+            return self.values / ONE_DAY
+        if self.values.dtype.kind in "biuf":
+            return self.values.astype(np.float64, copy=False)
+        return np.full(len(self.values), np.nan)
+
+    @cached_property
+    def parsed_with_words(self) -> Float[np.ndarray, " rows"]:
+        """As `parsed`, with yes and true as 1, no and false as 0."""
+        if not self.holds_objects:
+            return self.parsed
+        lowered = np.strings.lower(self.distinct.text)
+        words = np.select(
+            [lowered == word for word in _FLAG_WORDS], [*_FLAG_WORDS.values()], np.nan
+        )
+        return np.where(np.isnan(self.parsed), words[self.distinct.of_row], self.parsed)
+
+    @property
+    def is_flag(self) -> Bool[np.ndarray, " rows"]:
+        """Where a cell is yes, no or blank."""
+        return self.blank | (self.parsed_with_words == 0) | (self.parsed_with_words == 1)
+
+    def numbers(self) -> Float[np.ndarray, " rows"]:
+        unread = np.isnan(self.parsed) & ~self.blank
+        if self.holds_objects and unread.any():
+            without_commas = np.strings.replace(
+                np.strings.replace(self.distinct.text, ".", ""), ",", ""
+            )
+            has_comma = np.strings.find(self.distinct.text, ",") >= 0
+            has_comma &= np.isfinite(_parse_numbers(without_commas.astype(object)))
+            self.refuse(
+                has_comma[self.distinct.of_row],
+                "this number has a decimal comma or a thousands separator. Read the file with "
+                "decimal=',' (or thousands=','), or write numbers as 1234.5.",
+            )
+        self.refuse(
+            unread, "this is not a number. Correct it, or leave the cell blank if it is missing."
+        )
+        self.refuse(
+            np.isinf(self.parsed),
+            "this number is infinite. Correct it, or leave the cell blank if it is missing.",
+        )
+        return self.parsed
+
+    def flags(self) -> Float[np.ndarray, " rows"]:
+        self.refuse(
+            ~self.is_flag,
+            "this is not a yes/no value. Write 0/1, true/false or yes/no, or leave the cell "
+            "blank if it is unknown.",
+        )
+        return self.parsed_with_words
+
+    def codes(self, levels: tuple[Any, ...]) -> Int[np.ndarray, " rows"]:
+        level_numbers = _parse_numbers(np.array(levels, object))
+        yes_or_no = np.isin(level_numbers, (0, 1)).all()
+        codes = np.full(len(self.values), -1)
+        for code, (level, number) in enumerate(zip(levels, level_numbers, strict=True)):
+            # Text against text is compared as written: "007" is not "7".
+            if self.holds_objects and (isinstance(level, str) or np.isnan(number)):
+                matches = (self.distinct.text == str(level).strip())[self.distinct.of_row]
+            else:
+                matches = (self.parsed_with_words if yes_or_no else self.parsed) == number
+            codes[matches & ~self.blank] = code
+        self.refuse(
+            (codes < 0) & ~self.blank,
+            f"this is not one of the known levels ({show_some(levels)}). Correct it, add it to "
+            "the model's levels, or leave the cell blank if it is missing.",
+        )
+        return codes
+
+    def subjects(self) -> tuple[Shaped[np.ndarray, " subjects"], Int[np.ndarray, " rows"]]:
+        """The sorted ids, and each row's position among them."""
+        self.refuse(self.blank, "the id is blank. Fill it in, or remove the row.")
+        if not self.holds_objects:
+            return np.unique(self.values, return_inverse=True)
+        ids = self.distinct.values[:-1]
+        try:
+            ascending = np.argsort(ids)
+        except TypeError:  # Ids of several types have no order of their own.
+            ascending = np.argsort(np.frompyfunc(repr, 1, 1)(ids))
+        return ids[ascending], np.argsort(ascending)[self.distinct.of_row]
+
+
+def _parse_numbers(values: Shaped[np.ndarray, " values"]) -> Float[np.ndarray, " values"]:
+    try:
+        return np.where(values == "", np.nan, values).astype(np.float64)
+    except (TypeError, ValueError):
+        import pandas as pd
+
+        return np.asarray(pd.to_numeric(values, errors="coerce"), np.float64)

@@ -1,0 +1,182 @@
+"""Whole sequences laid end to end in the lanes of equal blocks, for a scan over steps."""
+
+import bisect
+import math
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int, Int32
+
+_MIN_LANES = 32
+_VECTOR_WIDTH = 8
+# With fewer rows than this, neither a second worker nor a second compile pays for itself.
+_FEW_ROWS = 2_000
+# With more rows than this, padding costs more than compiling for a new shape.
+_MANY_ROWS = 50_000
+_NEVER_LONG = 256
+
+
+class Packing(NamedTuple):
+    """Where each row lies. A sequence runs down one lane of one block."""
+
+    index: Int32[np.ndarray, "blocks steps lanes"]
+    """The sorted row position held by each cell, -1 for padding."""
+    first: Bool[np.ndarray, "blocks steps lanes"]
+    """True where a sequence starts, and on padding."""
+
+
+class _Pattern(NamedTuple):
+    """One way to fill a lane, as (length, copies) pairs, and how many lanes are filled so."""
+
+    contents: list[tuple[int, int]]
+    n_lanes: int
+
+
+class _Plan(NamedTuple):
+    shape: tuple[int, int, int]
+    patterns: list[_Pattern]
+
+
+def round_up(n: int, steps_per_doubling: int = 4) -> int:
+    """The next size on a grid with this many even steps between two powers of two."""
+    power = 1 << max(int(n).bit_length() - 1, 0)
+    unit = max(power // steps_per_doubling, 1)
+    return min(power + math.ceil((n - power) / unit) * unit, 2 * power)
+
+
+def pack(lengths: Int[np.ndarray, " subjects"], *, cells: int, workers: int) -> list[Packing]:
+    """Pack sequences of these positive lengths, whose rows follow one another.
+
+    A block holds about `cells` cells, and several blocks divide evenly among `workers`.
+    There is one `Packing` unless some sequences are far longer than the rest.
+    """
+    lengths = np.asarray(lengths, np.int64)
+    starts = np.cumsum(lengths) - lengths
+    return [
+        _place(lengths[members], starts[members], _plan(lengths[members], cells, workers))
+        for members in _length_classes(lengths, cells)
+    ]
+
+
+def _length_classes(
+    lengths: Int[np.ndarray, " subjects"], cells: int
+) -> list[Int[np.ndarray, " members"]]:
+    """Sequences that share a number of steps, in order of length, the shortest class first."""
+    members = np.argsort(lengths, kind="stable")
+    ordered = lengths[members]
+    rows_before = np.concatenate([[0], np.cumsum(ordered)])
+    # A longer sequence would make every block oversized, or leave too few lanes.
+    limit = max(_NEVER_LONG, min(4 * cells, rows_before[-1]) // _MIN_LANES)
+    cuts = [len(lengths)]
+    while (longest := ordered[cuts[0] - 1]) > limit:
+        cut = int(np.searchsorted(ordered, np.clip(limit, longest // 16, longest // 4), "right"))
+        if rows_before[cut] < max(_FEW_ROWS, rows_before[cuts[0]] // 8):
+            break
+        cuts.insert(0, cut)
+    return np.split(members, cuts[:-1])
+
+
+def _plan(lengths: Int[np.ndarray, " members"], cells: int, workers: int) -> _Plan:
+    """The plan with the roundest number of steps that wastes little, or else wastes least."""
+    n_rows = int(lengths.sum())
+    steps_per_doubling, enough_fill = (32, 0.97) if n_rows >= _MANY_ROWS else (8, 0.885)
+    sizes, counts = np.unique(lengths, return_counts=True)
+    histogram = dict(zip(sizes.tolist(), counts.tolist(), strict=True))
+    plans = []
+    for steps in _step_choices(max(histogram), n_rows, cells, workers):
+        patterns = _fill_lanes(histogram, steps)
+        n_lanes = sum(pattern.n_lanes for pattern in patterns)
+        width = max(_MIN_LANES, cells // steps)
+        rounded = round_up(n_lanes, steps_per_doubling)
+        if n_lanes < workers or (n_rows < _FEW_ROWS and rounded <= 1.5 * width):
+            blocks, lanes = 1, _whole_vectors(rounded)
+        else:
+            blocks, lanes = _share_lanes(rounded, width, workers)
+        plans.append(_Plan((blocks, steps, lanes), patterns))
+        if n_rows >= enough_fill * blocks * steps * lanes:
+            break
+    return min(plans, key=lambda plan: math.prod(plan.shape))
+
+
+def _step_choices(longest: int, n_rows: int, cells: int, workers: int) -> list[int]:
+    """Numbers of steps to try, starting with those least changed by resampling the subjects."""
+    keeps_lanes = n_rows // (_MIN_LANES * (workers if n_rows >= _FEW_ROWS else 1))
+    coarse = [round_up(longest, fineness) for fineness in (1, 2)]
+    fine = [round_up(longest, fineness) for fineness in (4, 8, 32)]
+    # Sequences that are all over half the longest can only share a deeper lane.
+    deep = [round_up(longest * quarters // 4, 8) for quarters in range(5, 11)]
+    choices = [
+        *(steps for steps in coarse if steps <= min(keeps_lanes, cells // _MIN_LANES)),
+        *fine,
+        longest,
+        *(steps for steps in deep if steps <= keeps_lanes),
+    ]
+    return list(dict.fromkeys(choices))
+
+
+def _fill_lanes(histogram: dict[int, int], steps: int) -> list[_Pattern]:
+    """First-fit decreasing, with each lane's pattern repeated while its lengths last."""
+    left = dict(histogram)
+    sizes = sorted(left)
+    patterns = []
+    while sizes:
+        contents, room, below = [], steps, len(sizes)
+        while below := bisect.bisect_right(sizes, room, hi=below):
+            below -= 1
+            size = sizes[below]
+            copies = min(left[size], room // size)
+            contents.append((size, copies))
+            room -= size * copies
+        n_lanes = min(left[size] // copies for size, copies in contents)
+        patterns.append(_Pattern(contents, n_lanes))
+        for size, copies in contents:
+            left[size] -= copies * n_lanes
+            if not left[size]:
+                del sizes[bisect.bisect_left(sizes, size)]
+    return patterns
+
+
+def _whole_vectors(lanes: int) -> int:
+    return lanes if lanes < _VECTOR_WIDTH else math.ceil(lanes / _VECTOR_WIDTH) * _VECTOR_WIDTH
+
+
+def _share_lanes(n_lanes: int, width: int, workers: int) -> tuple[int, int]:
+    """The (blocks, lanes) with least padding among those about `width` lanes wide."""
+    ideal = n_lanes / (width * workers)
+    shapes = [
+        (workers * each, _whole_vectors(math.ceil(n_lanes / (workers * each))))
+        for each in range(max(1, int(ideal / 1.4)), int(ideal * 1.4) + 2)
+    ]
+    narrowest = max(_MIN_LANES, width / 1.5)
+    wide_enough = [shape for shape in shapes if shape[1] >= narrowest] or shapes[:1]
+    return min(wide_enough, key=lambda shape: (math.prod(shape), abs(shape[1] - width)))
+
+
+def _place(
+    lengths: Int[np.ndarray, " members"], starts: Int[np.ndarray, " members"], plan: _Plan
+) -> Packing:
+    """Give each sequence its cells. `lengths` is in ascending order."""
+    blocks, steps, lanes = plan.shape
+    lane, step = np.empty_like(lengths), np.empty_like(lengths)
+    next_member: dict[int, int] = {}
+    lanes_used = 0
+    for contents, n_lanes in plan.patterns:
+        depth = 0
+        for size, copies in contents:
+            member = next_member.get(size, int(np.searchsorted(lengths, size)))
+            next_member[size] = member + n_lanes * copies
+            across, down = np.divmod(np.arange(n_lanes * copies), copies)
+            lane[member : next_member[size]] = lanes_used + across
+            step[member : next_member[size]] = depth + down * size
+            depth += size * copies
+        lanes_used += n_lanes
+
+    # Dealing the lanes out in turn leaves no block empty.
+    lane_in_block, block = np.divmod(lane, blocks)
+    first_cell = (block * steps + step) * lanes + lane_in_block
+    visit = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    index = np.full(blocks * steps * lanes, -1, np.int32)
+    index[np.repeat(first_cell, lengths) + visit * lanes] = np.repeat(starts, lengths) + visit
+    first = index < 0
+    first[first_cell] = True
+    return Packing(index.reshape(plan.shape), first.reshape(plan.shape))

@@ -1,0 +1,301 @@
+"""A long table of visits, checked and held in order of subject and time."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
+
+from copulahmm_jax.data.arrays import table_from_arrays
+from copulahmm_jax.data.column import Column
+from copulahmm_jax.data.places import show, show_some
+from copulahmm_jax.data.table import Table, copy_to_array
+from copulahmm_jax.data.times import Times, read_time, read_times
+from copulahmm_jax.errors import DataError
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Panel:
+    """Visits of one or more subjects. Build one with `from_frame` or `from_arrays`.
+
+    Per-row arrays are sorted by subject and then time, and `order` leads back to the user's
+    table. Per-subject arrays follow `ids`, which is sorted. All of them are read-only.
+    """
+
+    ids: Shaped[np.ndarray, " subjects"]
+    subject: Int[np.ndarray, " rows"]
+    """Each row's position in `ids`."""
+    order: Int[np.ndarray, " rows"]
+    """Each row's position in the user's table; after `subset` or `until`, among the rows kept."""
+    time: Float[np.ndarray, " rows"]
+    """Dates are days since 1970-01-01. Without a time column, 0, 1, 2, ... in each subject."""
+    weight: Float[np.ndarray, " subjects"]
+    state: Int[np.ndarray, " rows"] | None
+    """Known states, -1 where unknown."""
+    id_column: str | None
+    time_column: str | None
+    state_column: str | None
+    _table: Table
+    _cache: dict[Hashable, np.ndarray] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for array in (self.ids, self.subject, self.order, self.time, self.weight, self.state):
+            if array is not None:
+                _read_only(array)
+
+    @classmethod
+    def from_frame(
+        cls,
+        frame: Any,
+        *,
+        id: str | None = None,
+        time: str | None = None,
+        state: str | None = None,
+        weight: str | None = None,
+    ) -> "Panel":
+        """A panel from a long table with one row a visit, in any row order.
+
+        Args:
+            frame: A pandas, polars or Arrow table, or a dict of columns. It is copied.
+            id: The column of subjects. Without it the table is one sequence.
+            time: The column of numbers, dates, durations or ISO date text; the last three
+                count in days. Without it each subject's rows are taken to be in order.
+            state: A column of known states, blank where unknown.
+            weight: A column of positive weights, the same on all of a subject's rows.
+        """
+        table = Table.from_frame(frame, id=id, keys=[time])
+        if id is None:
+            ids, subject = np.arange(1), np.zeros(len(table), np.int64)
+        else:
+            ids, subject = table[id].subjects()
+        if time is None:
+            order = np.argsort(subject, kind="stable")
+            times = _visit_numbers(subject[order])
+        else:
+            order, times = _sort_by_time(table[time], subject)
+        return cls(
+            ids=ids,
+            subject=subject[order],
+            order=order,
+            time=times,
+            weight=np.ones(len(ids)) if weight is None else _weights(table[weight], subject),
+            state=None if state is None else _known_states(table[state])[order],
+            id_column=None if id is None else table[id].name,
+            time_column=None if time is None else table[time].name,
+            state_column=None if state is None else table[state].name,
+            _table=table,
+        )
+
+    @classmethod
+    def from_arrays(
+        cls, x: Any, lengths: Any = None, columns: Sequence[str] | None = None
+    ) -> "Panel":
+        """A panel from a NumPy or JAX array, or from lists. Subjects are numbered from 0.
+
+        Args:
+            x: `[rows]` or `[rows, columns]`, with the sequences end to end, or
+                `[subjects, visits, columns]`.
+            lengths: Each subject's number of rows. Without it, rows are one sequence. For a
+                three-axis `x`, later visits are padding and are not rows of the panel.
+            columns: The columns' names, by default "x0", "x1", ...
+        """
+        table, subject = table_from_arrays(x, lengths, columns)
+        return cls(
+            ids=np.arange(subject[-1] + 1),
+            subject=subject,
+            order=np.arange(len(table)),
+            time=_visit_numbers(subject),
+            weight=np.ones(subject[-1] + 1),
+            state=None,
+            id_column=None,
+            time_column=None,
+            state_column=None,
+            _table=table,
+        )
+
+    @property
+    def n_subjects(self) -> int:
+        return len(self.ids)
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.order)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(self._table.sources)
+
+    @cached_property
+    def lengths(self) -> Int[np.ndarray, " subjects"]:
+        return _read_only(np.bincount(self.subject))
+
+    @cached_property
+    def starts(self) -> Int[np.ndarray, " subjects"]:
+        return _read_only(np.cumsum(self.lengths) - self.lengths)
+
+    def numbers(self, column: str) -> Float[np.ndarray, " rows"]:
+        """The column as finite floats, NaN where blank. Durations count in days."""
+        return self._sorted(("numbers", column), self._table[column].numbers)
+
+    def flags(self, column: str) -> Float[np.ndarray, " rows"]:
+        """A column of 0/1, true/false or yes/no as 0.0 and 1.0, NaN where blank."""
+        return self._sorted(("flags", column), self._table[column].flags)
+
+    def codes(self, column: str, levels: Sequence[Hashable]) -> Int[np.ndarray, " rows"]:
+        """Each cell's position in `levels`, -1 where blank."""
+        levels = tuple(levels)
+        return self._sorted(("codes", column, levels), lambda: self._table[column].codes(levels))
+
+    def is_blank(self, column: str) -> Bool[np.ndarray, " rows"]:
+        """Where the column holds a null, a NaN or only spaces."""
+        return self._sorted(("blank", column), lambda: self._table[column].blank)
+
+    def error(
+        self, positions: Int[np.ndarray, " faults"], column: str | None, problem: str
+    ) -> DataError:
+        """Build the error for the faulty rows at these sorted positions.
+
+        It points to the one that is first in the user's table and counts the others.
+        `problem` states the fault and the way out.
+        """
+        where = self._table.places if column is None else self._table[column]
+        return where.error(self.order[np.atleast_1d(positions)], problem)
+
+    def subset(self, ids: Iterable[Any]) -> "Panel":
+        """The panel of these subjects."""
+        import pandas as pd
+
+        wanted = np.atleast_1d(copy_to_array(list(ids) if isinstance(ids, Set | Iterator) else ids))
+        if not wanted.size:
+            raise DataError("`ids` is empty. Give at least one of `panel.ids`.")
+        found = pd.Index(self.ids).get_indexer(pd.Index(wanted))
+        if (found < 0).any():
+            raise DataError(
+                f"The panel has no subject {show_some(wanted[found < 0], 5)}. Give ids as they "
+                f"are written in `panel.ids` ({show_some(self.ids, 5)})."
+            )
+        times_wanted = np.bincount(found, minlength=self.n_subjects)
+        if (times_wanted > 1).any():
+            raise DataError(
+                f"`ids` repeats {show_some(self.ids[times_wanted > 1], 5)}. Give each id once; "
+                "to count a subject several times, use a `weight` column."
+            )
+        return self._keep(times_wanted[self.subject] > 0)
+
+    def until(self, time: Any) -> "Panel":
+        """The rows at or before `time`. Subjects who have none are left out."""
+        limit, held = read_time(time, "time"), self._times_as_given
+        if limit.are_dates and not held.are_dates:
+            raise DataError(
+                f"`time` is the date {show(time)}, but the panel's times are not dates. "
+                "Give a number."
+            )
+        kept = self.time <= limit.in_zone(held.zone).days[0]
+        if not kept.any():
+            raise DataError(
+                f"No row is at or before {show(time)}: the earliest time is "
+                f"{show(held.values.min())}. Give a later {'date' if held.are_dates else 'time'}."
+            )
+        return self._keep(kept)
+
+    def __len__(self) -> int:
+        return self.n_rows
+
+    def __repr__(self) -> str:
+        shortest, longest = self.lengths.min(), self.lengths.max()
+        each = f"{shortest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
+        roles = {"id": self.id_column, "time": self.time_column, "state": self.state_column}
+        named = "".join(f"{role}={name!r}, " for role, name in roles.items() if name is not None)
+        return (
+            f"Panel(subjects={self.n_subjects:,}, rows={self.n_rows:,} ({each} each), "
+            f"{named}columns=[{', '.join(map(repr, self.columns[:20]))}"
+            f"{', ...' if len(self.columns) > 20 else ''}])"
+        )
+
+    @cached_property
+    def _times_as_given(self) -> Times:
+        if self.time_column is None:
+            return Times(self.time)
+        return read_times(self._table[self.time_column])
+
+    def _sorted(self, key: Hashable, read: Callable[[], np.ndarray]) -> np.ndarray:
+        if key not in self._cache:
+            self._cache[key] = _read_only(read()[self.order])
+        return self._cache[key]
+
+    def _keep(self, kept: Bool[np.ndarray, " rows"]) -> "Panel":
+        kept_in_table = np.empty_like(kept)
+        kept_in_table[self.order] = kept
+        has_rows = np.bincount(self.subject[kept], minlength=self.n_subjects) > 0
+        return replace(
+            self,
+            ids=self.ids[has_rows],
+            subject=(np.cumsum(has_rows) - 1)[self.subject[kept]],
+            order=(np.cumsum(kept_in_table) - 1)[self.order[kept]],
+            time=self.time[kept],
+            weight=self.weight[has_rows],
+            state=None if self.state is None else self.state[kept],
+            _table=self._table.take(np.flatnonzero(kept_in_table)),
+            _cache={},
+        )
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    array.flags.writeable = False
+    return array
+
+
+def _visit_numbers(sorted_subject: Int[np.ndarray, " rows"]) -> Float[np.ndarray, " rows"]:
+    lengths = np.bincount(sorted_subject)
+    starts = np.cumsum(lengths) - lengths
+    return np.arange(len(sorted_subject), dtype=np.float64) - starts[sorted_subject]
+
+
+def _sort_by_time(
+    column: Column, subject: Int[np.ndarray, " rows"]
+) -> tuple[Int[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
+    column.refuse(column.blank, "the time is blank. Fill it in, or remove the row.")
+    days, n_rows = read_times(column).days, len(subject)
+    # Sorting one integer key is several times faster than lexsort.
+    by_time = np.argsort(days)
+    order = by_time[np.sort(subject[by_time] * n_rows + np.arange(n_rows)) % n_rows]
+    days = days[order]
+    tied = np.flatnonzero((np.diff(days) == 0) & (np.diff(subject[order]) == 0))
+    if len(tied):
+        positions = np.union1d(tied, tied + 1)
+        first = positions[np.argmin(order[positions])]
+        twins = np.sort(order[(days == days[first]) & (subject[order] == subject[order[first]])])
+        raise column.error(
+            order[positions],
+            f"this time is tied with that of row {twins[1]}, so their order is unknown. Merge or "
+            "remove repeated rows, use finer times, or leave out `time` to keep the table's order.",
+        )
+    return order, days
+
+
+def _weights(column: Column, subject: Int[np.ndarray, " rows"]) -> Float[np.ndarray, " subjects"]:
+    values = column.numbers()
+    column.refuse(
+        ~(values > 0),
+        "a weight must be a positive number. Correct it, or remove the subject's rows.",
+    )
+    weights = values[np.unique(subject, return_index=True)[1]]
+    column.refuse(
+        values != weights[subject],
+        "this weight differs from the one on the subject's first row. Give all of a subject's "
+        "rows the same weight.",
+    )
+    return weights
+
+
+def _known_states(column: Column) -> Int[np.ndarray, " rows"]:
+    values = column.parsed
+    is_state = (values >= 0) & (values < 2**31) & (values == np.floor(values))
+    column.refuse(
+        ~is_state & ~column.blank,
+        "a known state must be a whole number, counting from 0. Recode it, or leave the cell "
+        "blank if the state is unknown.",
+    )
+    return np.where(is_state, values, -1).astype(np.int64)

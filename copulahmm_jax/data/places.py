@@ -1,0 +1,51 @@
+"""The standard message that points to a faulty cell of the user's table."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int, Shaped
+
+from copulahmm_jax.errors import DataError
+
+
+def show(value: Any) -> str:
+    """A cell's value as the user would write it."""
+    import pandas as pd
+
+    if pd.isna(value) is True or (isinstance(value, str) and not value.strip()):
+        return "blank"
+    if isinstance(value, np.datetime64):
+        return np.datetime_as_string(value, unit="auto").item()
+    if isinstance(value, np.timedelta64):
+        return str(pd.Timedelta(value))
+    text = repr(str(value)) if isinstance(value, str) else str(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def show_some(values: Iterable[Any], limit: int = 20) -> str:
+    shown = [show(value) for value in islice(values, limit + 1)]
+    return ", ".join(shown[:limit]) + (", ..." if len(shown) > limit else "")
+
+
+class Places(NamedTuple):
+    """Each held row's position in the user's table (ascending), and its subject if there are any."""
+
+    rows: Int[np.ndarray, " rows"]
+    ids: Shaped[np.ndarray, " rows"] | None
+
+    def take(self, rows: Int[np.ndarray, " kept"]) -> "Places":
+        return Places(self.rows[rows], None if self.ids is None else self.ids[rows])
+
+    def error(self, rows: Int[np.ndarray, " faults"], problem: str, cell: str = "") -> DataError:
+        """The error for the first of `rows`, whose cell is described by `cell`."""
+        first, others = np.min(rows), len(rows) - 1
+        subject = "blank" if self.ids is None else show(self.ids[first])
+        place = "Row" if subject == "blank" else f"Subject {subject}, row"
+        message = f"{place} {self.rows[first]}{cell}: {problem}"
+        if others:
+            noun = "cell" if cell else "row"
+            counted = f"{noun} has" if others == 1 else f"{noun}s have"
+            message += f" {others} other {counted} the same fault."
+        return DataError(message)

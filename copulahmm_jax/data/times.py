@@ -1,0 +1,106 @@
+"""Columns of numbers, durations, dates or ISO date text, read as times."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Shaped
+
+from copulahmm_jax.data.column import ONE_DAY, Column
+from copulahmm_jax.data.places import Places, show
+from copulahmm_jax.data.table import Table
+from copulahmm_jax.errors import DataError
+
+_EPOCH = np.datetime64(0, "us")
+_YEAR_FIRST = r"\d{4}[-/]\d"
+_YEAR_LAST = r"\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}"
+_UTC_OFFSET = r"[T ]\d.*(?:Z|[+-]\d\d(?::?\d\d)?)$"
+
+
+class Times(NamedTuple):
+    """Floats, or `datetime64[us]` dates that are in UTC if they have a `zone`."""
+
+    values: Shaped[np.ndarray, " rows"]
+    zone: Any = None
+
+    @property
+    def are_dates(self) -> bool:
+        return self.values.dtype.kind == "M"
+
+    @property
+    def days(self) -> Float[np.ndarray, " rows"]:
+        """Dates as days since 1970-01-01; numbers as they are."""
+        return (self.values - _EPOCH) / ONE_DAY if self.are_dates else self.values
+
+    def in_zone(self, zone: Any) -> "Times":
+        """Comparable with times in `zone`: dates without a zone are taken as local to it."""
+        if not self.are_dates or zone is None or self.zone is not None:
+            return self
+        import pandas as pd
+
+        summer_time = np.ones(len(self.values), bool)
+        local = pd.DatetimeIndex(self.values).tz_localize(zone, summer_time, "shift_forward")
+        return Times(local.tz_convert(None).to_numpy(_EPOCH.dtype), zone)
+
+
+def read_times(column: Column) -> Times:
+    if column.values.dtype.kind == "M":
+        return Times(column.values.astype(_EPOCH.dtype), column.zone)
+    if column.holds_objects and _mostly_dates(column):
+        return _parse_dates(column)
+    return Times(column.numbers())
+
+
+def read_time(value: Any, argument: str) -> Times:
+    """One time that the user passed as `argument`."""
+    values = np.array([value], object if isinstance(value, str) else None)
+    problem = (
+        f"`{argument}` is {show(value)}, which is not a time. Give a number, a date, or ISO "
+        "text such as '2021-03-31'."
+    )
+    if values.shape != (1,):
+        raise DataError(problem)
+    try:
+        time = read_times(Table({argument: values}, Places(np.arange(1), None))[argument])
+    except DataError as error:
+        raise DataError(problem) from error
+    if np.isnan(time.values[0]):
+        raise DataError(problem)
+    return time
+
+
+def _mostly_dates(column: Column) -> bool:
+    """Whether to read text as dates. A stray cell of the other kind then gets the error."""
+    sample = column.distinct.text[column.distinct.text != ""][:101].astype(object)
+    numbers = Column(column.name, sample, None, column.places).parsed
+    commas = np.strings.find(sample.astype(str), ",") >= 0
+    return 2 * np.sum(np.isnan(numbers) & ~commas) > len(sample)
+
+
+def _parse_dates(column: Column) -> Times:
+    import pandas as pd
+
+    text, of_row = pd.Series(column.distinct.text.astype(object)), column.distinct.of_row
+    year_first = text.where(text.str.match(_YEAR_FIRST))
+    dates = pd.to_datetime(year_first, format="ISO8601", errors="coerce", utc=True)
+    values = dates.dt.tz_convert(None).to_numpy(_EPOCH.dtype)[of_row]
+    unread = np.isnat(values) & ~column.blank
+    if unread.any():
+        column.refuse(
+            text.str.match(_YEAR_LAST).to_numpy(bool)[of_row],
+            "this date is ambiguous, as the day or the month may come first. Write dates as "
+            "2021-03-31, or convert the column with pandas.to_datetime(..., format=...).",
+        )
+        column.refuse(
+            unread,
+            "this is neither a number nor a valid ISO date such as 2021-03-31 or 2021-03-31 "
+            "14:30. Correct it, or convert the column with pandas.to_datetime(..., format=...).",
+        )
+    has_offset = text.str.contains(_UTC_OFFSET).to_numpy(bool)[of_row]
+    if not has_offset.any():
+        return Times(values)
+    column.refuse(
+        ~has_offset & ~column.blank,
+        "this date has no time zone, while others in the column have one. Give one to all of "
+        "them or to none.",
+    )
+    return Times(values, "UTC")
