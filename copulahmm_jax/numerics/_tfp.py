@@ -1,0 +1,25 @@
+"""The one door to TensorFlow Probability, which takes a second to import and is often not needed."""
+
+import functools
+from typing import Any
+
+import jax
+
+
+@functools.cache
+def tfp() -> Any:
+    """TensorFlow Probability's JAX substrate. Hand it arrays: it takes Python floats as float32."""
+    try:
+        # First use may be inside `jit`, and arrays made by the import must outlive that trace.
+        with jax.ensure_compile_time_eval():
+            from tensorflow_probability.substrates import jax as substrate
+
+            _ = substrate.math  # The substrate loads lazily, so this is where a clash shows.
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"TensorFlow Probability could not be imported ({error}). This package needs "
+            "`tfp-nightly`. The `tensorflow-probability` release does not work with current jax, "
+            "and the two overwrite each other's files. Run `pip uninstall -y "
+            "tensorflow-probability`, then `pip install --force-reinstall --no-deps tfp-nightly`."
+        ) from error
+    return substrate

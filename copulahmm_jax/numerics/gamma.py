@@ -1,0 +1,202 @@
+r"""The tails and quantiles of the unit-rate gamma law, with derivatives of any order.
+
+Below $x = a + 1$ a continued fraction gives $P(a, x)$, and above it another gives $Q(a, x)$.
+We call that one the direct tail; the other is its complement.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Bool
+
+from copulahmm_jax.numerics._tfp import tfp
+from copulahmm_jax.numerics.logspace import (
+    Values,
+    ValuesLike,
+    as_floats,
+    chain_rule,
+    exp_where,
+    log1mexp,
+    polynomial,
+    safe_log,
+)
+
+# Stirling's series for log Gamma(z + 1), in 1/z^2. It is exact to rounding from z = 10.
+_STIRLING = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
+_STIRLING_FROM = 10
+# Enough for a concentration of 1e9; an optimiser's wild step must not stall the loop.
+_MOST_TERMS = 16_000
+
+
+@jax.jit
+def gamma_log_tails(concentration: ValuesLike, x: ValuesLike) -> tuple[Values, Values]:
+    r"""$\log P(a, x)$ and $\log Q(a, x)$, where $P = \int_0^x t^{a-1} e^{-t} dt / \Gamma(a)$.
+
+    Each is accurate in its own tail, also where the tail itself underflows. The cost grows as
+    the cube root of the largest concentration $a$ in the batch.
+    """
+    a, x = as_floats(concentration, x)
+    at_end = (x <= 0) | (x == jnp.inf)
+    lower = _is_lower(a, x)
+    x = jnp.where(at_end, 1e-3, x)
+    direct = jnp.where(at_end, -jnp.inf, _log_direct_tail(a, jax.lax.stop_gradient(x), safe_log(x)))
+    complement = log1mexp(direct)
+    return jnp.where(lower, direct, complement), jnp.where(lower, complement, direct)
+
+
+@jax.jit
+def gamma_quantile(concentration: ValuesLike, u: ValuesLike) -> Values:
+    r"""The $x$ with $P(a, x) = u$."""
+    return _quantile(*as_floats(concentration, u))
+
+
+def _is_lower(a: Values, x: Values) -> Bool[Array, "*shape"]:
+    return x < a + 1
+
+
+def _stirling_remainder(z):
+    reciprocal = 1 / z
+    return reciprocal * polynomial(_STIRLING, reciprocal * reciprocal)
+
+
+def _log_poisson_term(a: Values, x: Values, log_x: Values, log_a: Values) -> Values:
+    r"""$\log(x^a e^{-x} / \Gamma(a + 1))$, free of cancellation at large and at tiny $a$."""
+    large = a >= _STIRLING_FROM
+    gap = jnp.where(large, (x - a) / a, 0.0)
+    close = jnp.abs(gap) < 0.4
+    log_ratio = jnp.where(close, jnp.log1p(jnp.where(close, gap, 0.0)), log_x - log_a)
+    for_large = a * log_ratio - (x - a) - 0.5 * (log_a + math.log(2 * math.pi))
+
+    # Gamma(a + 1) = [Gamma(a + n + 1) / n!] / prod(1 + a/k), and both factors tend to 1 with a.
+    n = _STIRLING_FROM
+    small = jnp.where(large, 0.0, a)
+    product_less_one = small
+    for k in range(2, n + 1):
+        product_less_one = product_less_one + small * (1 / k) * (1 + product_less_one)
+    for_small = (
+        small * (log_x + 1 - math.log(n))
+        - x
+        - (small + n + 0.5) * jnp.log1p(small / n)
+        + jnp.log1p(product_less_one)
+    )
+    remainder = _stirling_remainder(jnp.where(large, a, a + n))
+    return jnp.where(large, for_large - remainder, for_small + (_stirling_remainder(n) - remainder))
+
+
+def _continued_fraction(a: Values, x: Values) -> Values:
+    r"""$F_1$, where $F_k = b_k + c_k / F_{k+1}$.
+
+    Lower tail: $b_k = a - x + k$ and $c_k = kx$, so that $F_1 = x^{a+1} e^{-x} / \gamma(a+1, x)$.
+    Upper tail: $b_k = x - a + 2k - 1$, $c_k = k(a - k)$ and $F_1 = x^a e^{-x} / \Gamma(a, x)$.
+
+    The depth is set beforehand. A test for convergence would stop too soon at a whole $a$, where
+    the upper fraction ends but its derivative does not.
+    """
+    lower = _is_lower(a, x)
+    size = jax.lax.stop_gradient(x)
+    depth = jnp.where(lower, 14 + 16 * jnp.cbrt(size), 6 + 110 / size + 11 * jnp.cbrt(a))
+    if jnp.finfo(x.dtype).bits < 64:
+        depth = 0.6 * depth
+    depth = jnp.max(jnp.where(depth > 0, jax.lax.stop_gradient(depth), 0.0), initial=1.0)
+    depth = jnp.ceil(jnp.minimum(depth, _MOST_TERMS))
+
+    b_start, b_step = jnp.where(lower, a - x, x - a - 1), jnp.where(lower, 1.0, 2.0)
+    c_start = jnp.where(lower, x, a)
+
+    def add_term(state):
+        k, fraction = state
+        return k - 1, b_start + k * b_step + k * (c_start - k * (b_step - 1)) / fraction
+
+    innermost = b_start + (depth + 1) * b_step
+    return jax.lax.while_loop(lambda state: state[0] > 0, add_term, (depth, innermost))[1]
+
+
+@jax.jit
+def _tail_and_slope(a: Values, x: Values, log_x: Values) -> tuple[Values, Values]:
+    r"""The log of the direct tail, and its derivative in $\log x$."""
+    lower = _is_lower(a, x)
+    fraction = _continued_fraction(a, x)
+    log_a = jnp.log(a)
+    later_terms = jnp.where(lower, x, 0.0) / fraction
+    factor = jnp.where(lower, jnp.log1p(later_terms), log_a - jnp.log(fraction))
+    slope = jnp.where(lower, a / (1 + later_terms), -fraction)
+    return _log_poisson_term(a, x, log_x, log_a) + factor, slope
+
+
+def _differentiated_forwards(function: Callable) -> Callable:
+    r"""Let an elementwise `function(a, x, log_x)` with a loop be differentiated in any mode.
+
+    Its partial derivatives are found in forward mode, once for all tangents, so reverse mode
+    never meets the loop. The tangent of `x` is read from `log_x` alone, since derivatives in
+    $\log x$ do not overflow near 0.
+    """
+
+    def with_partials(a, x, log_x):
+        zero, one = jnp.zeros_like(a), jnp.ones_like(a)
+        directions = jnp.stack([one, zero]), jnp.stack([zero, x]), jnp.stack([zero, one])
+        push = jax.vmap(lambda *t: jax.jvp(function, (a, x, log_x), t), out_axes=(None, 0))
+        return push(*directions)
+
+    def rule(primals, tangents):
+        values, partials = _differentiated_forwards(with_partials)(*primals)
+
+        def combine(partial):
+            in_a, in_log_x = (jnp.broadcast_to(t, partial.shape[1:]) for t in tangents[::2])
+            return partial[0] * in_a + partial[1] * in_log_x
+
+        return values, jax.tree.map(combine, partials)
+
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(rule)
+    return wrapped
+
+
+@_differentiated_forwards
+def _tail_and_both_slopes(a: Values, x: Values, log_x: Values) -> tuple[Values, Values, Values]:
+    r"""The log of the direct tail, and its derivatives in $a$ and in $\log x$."""
+    at_x = functools.partial(_tail_and_slope, x=x, log_x=log_x)
+    (value, in_log_x), (in_a, _) = jax.jvp(at_x, (a,), (jnp.ones_like(a),))
+    return value, in_a, in_log_x
+
+
+@jax.custom_jvp
+def _log_direct_tail(a: Values, x: Values, log_x: Values) -> Values:
+    return _tail_and_slope(a, x, log_x)[0]
+
+
+@functools.partial(_log_direct_tail.defjvp, symbolic_zeros=True)
+def _log_direct_tail_jvp(primals, tangents):
+    a_tangent, _, log_x_tangent = tangents
+    if isinstance(log_x_tangent, SymbolicZero):
+        log_x_tangent = jnp.zeros_like(primals[0])
+    if isinstance(a_tangent, SymbolicZero):  # As for a Poisson law, whose count is data.
+        value, slope = _differentiated_forwards(_tail_and_slope)(*primals)
+        return chain_rule(value, [slope], [log_x_tangent])
+    value, *slopes = _tail_and_both_slopes(*primals)
+    return chain_rule(value, slopes, [a_tangent, log_x_tangent])
+
+
+@jax.custom_jvp
+def _quantile(a: Values, u: Values) -> Values:
+    return tfp().math.igammainv(a, u)
+
+
+@_quantile.defjvp
+def _quantile_jvp(primals, tangents):
+    # By the implicit function theorem, because TFP's own second derivative is wrong.
+    a, u = primals
+    quantile = _quantile(a, u)
+    inside = (quantile > 0) & (quantile < jnp.inf)
+    x = jnp.where(inside, quantile, 1.0)
+    log_x = safe_log(x)
+    log_tail, in_a, in_log_x = _tail_and_both_slopes(a, jax.lax.stop_gradient(x), log_x)
+    log_step = log_x - jnp.log(jnp.abs(in_log_x))
+    slopes = [
+        -in_a * jnp.sign(in_log_x) * exp_where(inside, log_step),
+        exp_where(inside, log_step - log_tail),
+    ]
+    return chain_rule(quantile, slopes, tangents)

@@ -1,0 +1,252 @@
+r"""The probability of a box under a standard bivariate normal law.
+
+For $\rho \ge 0$ write $X = aU + bV$ and $Y = aU - bV$, with $U$ and $V$ independent standard
+normals, $a^2 = (1 + \rho)/2$ and $b^2 = (1 - \rho)/2$. Given $V$, the box is an interval of $U$
+whose ends move with slope $b/a \le 1$. So the integrand over $V$ stays gentle as $\rho$ nears 1,
+unlike that over $X$, and one fixed rule serves every correlation.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from copulahmm_jax.numerics.logspace import Values, ValuesLike, as_floats, chain_rule
+from copulahmm_jax.numerics.normal import (
+    LOG_ROOT_TWO_PI,
+    bring_within_reach,
+    scaled_normal_interval,
+)
+
+Interval = tuple[Values, Values]
+
+# For each width of float: Gauss-Legendre nodes in each of the four panels, and how far the
+# log density falls below its peak before the rest of the box is left out.
+_DOUBLE_RULE = (18, 31.0)
+_SINGLE_RULE = (10, 17.0)
+
+
+@jax.jit
+def log_normal_rectangle(
+    lower1: ValuesLike,
+    upper1: ValuesLike,
+    lower2: ValuesLike,
+    upper2: ValuesLike,
+    correlation: ValuesLike,
+) -> Values:
+    r"""$\log P(lower_1 < X \le upper_1, lower_2 < Y \le upper_2)$, for $|\rho| < 1$.
+
+    Ends may be infinite, and an empty box gives -inf. In float64 the error is below
+    1e-11 max(1, |log P|) for any width and any distance, up to $|\rho| = 0.9999$.
+    """
+    lower1, upper1, lower2, upper2, correlation = as_floats(
+        lower1, upper1, lower2, upper2, correlation
+    )
+    x, y = _densest_point((lower1, upper1), (lower2, upper2), correlation)
+    empty = (upper1 <= lower1) | (upper2 <= lower2)
+    empty |= _squared_distance(x, y, correlation) == jnp.inf
+    value = _log_rectangle(
+        jnp.where(empty, 0.0, bring_within_reach(lower1, x)),
+        jnp.where(empty, 1.0, bring_within_reach(upper1, x)),
+        jnp.where(empty, 0.0, bring_within_reach(lower2, y)),
+        jnp.where(empty, 1.0, bring_within_reach(upper2, y)),
+        correlation,
+    )
+    return jnp.where(empty, -jnp.inf, value)
+
+
+def _conditional_variance(correlation: Values) -> Values:
+    return (1 - correlation) * (1 + correlation)
+
+
+def _squared_distance(x: Values, y: Values, correlation: Values) -> Values:
+    """Mahalanobis's, from the origin."""
+    return x * x + (y - correlation * x) ** 2 / _conditional_variance(correlation)
+
+
+@jax.jit
+def _densest_point(first: Interval, second: Interval, correlation: Values) -> tuple[Values, Values]:
+    """The box's point of highest density, without derivatives.
+
+    One of its coordinates is as near 0 as the box allows, and the other as near its regression.
+    """
+    first, second, correlation = jax.lax.stop_gradient((first, second, correlation))
+    x, y = jnp.clip(0.0, *first), jnp.clip(0.0, *second)
+    y_given_x, x_given_y = jnp.clip(correlation * x, *second), jnp.clip(correlation * y, *first)
+    x_leads = _squared_distance(x, y_given_x, correlation) <= _squared_distance(
+        x_given_y, y, correlation
+    )
+    return jnp.where(x_leads, x, x_given_y), jnp.where(x_leads, y_given_x, y)
+
+
+@jax.custom_jvp
+@jax.jit
+def _log_rectangle(
+    lower1: Values, upper1: Values, lower2: Values, upper2: Values, correlation: Values
+) -> Values:
+    """The quadrature, for finite ends in order."""
+    mirrored = correlation < 0
+    lower2, upper2 = jnp.where(mirrored, -upper2, lower2), jnp.where(mirrored, -lower2, upper2)
+    correlation = jnp.abs(correlation)
+    a, b = jnp.sqrt(0.5 + 0.5 * correlation), jnp.sqrt(0.5 - 0.5 * correlation)
+    precision = jnp.finfo(correlation.dtype)
+    node_count, log_drop = _DOUBLE_RULE if precision.bits == 64 else _SINGLE_RULE
+
+    x, y = _densest_point((lower1, upper1), (lower2, upper2), correlation)
+    peak_u, peak_v = (x + y) / (2 * a), (x - y) / (2 * b)
+    squared_distance = peak_u**2 + peak_v**2
+    squared_radius = squared_distance * (1 + 8 * precision.eps) + 2 * log_drop
+    radius = jnp.sqrt(squared_radius)
+
+    def highest_v(lower: Values, upper: Values) -> Values:
+        """Of the points within `radius` whose aU + bV lies between the two ends."""
+        level = jnp.clip(b * radius, lower, upper)
+        return b * level + a * jnp.sqrt(jnp.maximum(squared_radius - level * level, 0.0))
+
+    # From here on, positions are offsets from the densest point, which keeps a narrow box's
+    # digits, and the variable of integration is shift = b (V - peak_v).
+    top = jnp.minimum(highest_v(lower1, upper1), highest_v(-upper2, -lower2))
+    bottom = -jnp.minimum(highest_v(-upper1, -lower1), highest_v(lower2, upper2))
+    narrower_side = jnp.minimum(upper1 - lower1, upper2 - lower2)
+    lower1, upper1, lower2, upper2 = lower1 - x, upper1 - x, lower2 - y, upper2 - y
+    start = jnp.maximum(b * (bottom - peak_v), 0.5 * (lower1 - upper2))
+    stop = jnp.minimum(b * (top - peak_v), 0.5 * (upper1 - lower2))
+
+    # Panels end at the peak, and at the two corners where an end of U passes to another side.
+    corners = 0.5 * (lower1 - lower2), 0.5 * (upper1 - upper2)
+    early, late = jnp.minimum(*corners), jnp.maximum(*corners)
+    inner = jnp.minimum(early, 0.0), jnp.clip(0.0, early, late), jnp.maximum(late, 0.0)
+    breaks = jnp.stack([start, *(jnp.clip(point, start, stop) for point in inner), stop])
+    inverse_a, inverse_b = 1 / a, 1 / b
+
+    def relative_density(shift: Values) -> Values:
+        """The integrand, over the density at the peak."""
+        lower = jnp.maximum(lower1 - shift, lower2 + shift)
+        upper = jnp.minimum(upper1 - shift, upper2 + shift)
+        width = jnp.minimum(upper1 - lower2 - 2 * shift, upper2 - lower1 + 2 * shift)
+        width = jnp.clip(width, 0.0, narrower_side)
+        u, length = scaled_normal_interval(
+            peak_u + lower * inverse_a, width * inverse_a, peak_u + upper * inverse_a
+        )
+        step = shift * inverse_b
+        drop = 0.5 * ((u - peak_u) * (u + peak_u) + step * (step + 2 * peak_v))
+        return jnp.exp(-jnp.maximum(drop, 0.0)) * length
+
+    nodes, weights = np.polynomial.legendre.leggauss(node_count)
+    rule = jnp.asarray(np.stack([(nodes + 1) / 2, weights / 2], axis=1), correlation.dtype)
+
+    def add_panel(total, panel):
+        origin, length = panel
+
+        def add_node(total, node):
+            return total + node[1] * length * relative_density(origin + node[0] * length), None
+
+        return jax.lax.scan(add_node, total, rule)
+
+    total, _ = jax.lax.scan(add_panel, jnp.zeros_like(x), (breaks[:-1], breaks[1:] - breaks[:-1]))
+    # Where rounding in the distance swamps the integral, the distance alone is the answer.
+    total = jnp.where(_is_remote(squared_distance) & ~(total > 0), 1.0, total)
+    return jnp.log(total * inverse_b) - 2 * LOG_ROOT_TWO_PI - 0.5 * squared_distance
+
+
+def _is_remote(squared_distance: Values):
+    """Whether rounding in a log density is so large that ratios of densities lose their digits."""
+    return squared_distance * jnp.finfo(squared_distance.dtype).eps > 1e-3
+
+
+@_log_rectangle.defjvp
+def _log_rectangle_jvp(primals, tangents):
+    value = _log_rectangle(*primals)
+    return chain_rule(value, _slopes(value, *primals), tangents)
+
+
+@jax.jit
+def _slopes(
+    value: Values,
+    lower1: Values,
+    upper1: Values,
+    lower2: Values,
+    upper2: Values,
+    correlation: Values,
+) -> list[Values]:
+    """The derivatives of `value` in the other five arguments."""
+    first, second = (lower1, upper1), (lower2, upper2)
+    remote = _is_remote(-2 * value)
+    log_mass = jnp.where(remote, jnp.inf, value)
+    exact = [
+        *_edge_slopes(log_mass, first, second, correlation),
+        _corner_slope(log_mass, first, second, correlation),
+    ]
+    leading = _remote_slopes(remote, first, second, correlation)
+    return [near + far for near, far in zip(exact, leading, strict=True)]
+
+
+def _edge_slopes(
+    log_mass: Values, first: Interval, second: Interval, correlation: Values
+) -> list[Values]:
+    """An end moves the probability by the density integrated along its edge."""
+    ends = jnp.stack([*first, *second])
+    lower = jnp.stack([second[0], second[0], first[0], first[0]])
+    upper = jnp.stack([second[1], second[1], first[1], first[1]])
+    mean = correlation[None] * ends
+    precision = jax.lax.rsqrt(_conditional_variance(correlation))[None]
+    anchor, length = scaled_normal_interval(
+        (lower - mean) * precision, (upper - lower) * precision, (upper - mean) * precision
+    )
+    log_edge = jnp.log(length) - 0.5 * (ends * ends + anchor * anchor) - 2 * LOG_ROOT_TWO_PI
+    edge = jnp.exp(log_edge - log_mass[None])
+    return [-edge[0], edge[1], -edge[2], edge[3]]
+
+
+def _corner_slope(
+    log_mass: Values, first: Interval, second: Interval, correlation: Values
+) -> Values:
+    r"""The correlation moves it by the alternating sum of the corners' densities (Plackett).
+
+    Relative to the densest corner that sum is $1 - e^A - e^B + e^{A + B + C}$, which cancels for
+    a narrow box unless it is written $(e^A - 1)(e^B - 1) + e^{A + B}(e^C - 1)$.
+    """
+    variance = _conditional_variance(correlation)
+
+    def denser_y(x: Values) -> Values:
+        return jnp.where(2 * correlation * x < second[0] + second[1], *second)
+
+    at_lower, at_upper = (_squared_distance(x, denser_y(x), correlation) for x in first)
+    x = jnp.where(at_lower < at_upper, *first)
+    y = denser_y(x)
+    step_x = jnp.where(x == first[0], first[1], first[0]) - x
+    step_y = jnp.where(y == second[0], second[1], second[0]) - y
+    along_x = -step_x * (x + 0.5 * step_x - correlation * y) / variance
+    along_y = -step_y * (y + 0.5 * step_y - correlation * x) / variance
+    cross = correlation * step_x * step_y / variance
+
+    # e^C may overflow where e^(A + B) underflows, so a positive C joins the other exponent.
+    rising = cross > 0
+    cross_term = (
+        jnp.exp(jnp.minimum(along_x + along_y + jnp.where(rising, cross, 0.0), 1.0))
+        * jnp.expm1(jnp.where(rising, -cross, cross))
+        * jnp.where(rising, -1.0, 1.0)
+    )
+    alternating = (
+        jnp.expm1(jnp.minimum(along_x, 1.0)) * jnp.expm1(jnp.minimum(along_y, 1.0)) + cross_term
+    )
+    log_density = -0.5 * (
+        jnp.where(at_lower < at_upper, at_lower, at_upper) + jnp.log(variance)
+    ) - math.log(2 * math.pi)
+    return jnp.sign(step_x) * jnp.sign(step_y) * alternating * jnp.exp(log_density - log_mass)
+
+
+def _remote_slopes(remote, first: Interval, second: Interval, correlation: Values) -> list[Values]:
+    """The derivatives of the log density at the densest point where `remote`, and elsewhere 0."""
+    x, y = _densest_point(first, second, correlation)
+    on_edge = [remote & (x == end) for end in first] + [remote & (y == end) for end in second]
+    x = jnp.where(on_edge[0], first[0], jnp.where(on_edge[1], first[1], 0.0))
+    y = jnp.where(on_edge[2], second[0], jnp.where(on_edge[3], second[1], 0.0))
+    # A coordinate that no edge holds follows its regression, and its slope is 0.
+    at_corner = (on_edge[0] | on_edge[1]) & (on_edge[2] | on_edge[3])
+    coupling = jnp.where(at_corner, correlation, 0.0)
+    variance = _conditional_variance(coupling)
+    in_x, in_y = (coupling * y - x) / variance, (coupling * x - y) / variance
+    in_ends = (in_x, in_x, in_y, in_y)
+    return [*(jnp.where(*pair, 0.0) for pair in zip(on_edge, in_ends, strict=True)), in_x * in_y]
