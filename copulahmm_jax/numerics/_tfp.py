@@ -1,4 +1,4 @@
-"""The one door to TensorFlow Probability, which takes a second to import and is often not needed."""
+"""The one import of TensorFlow Probability, which takes a second and is often not needed."""
 
 import functools
 from typing import Any

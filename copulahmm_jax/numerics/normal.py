@@ -91,8 +91,9 @@ def _tails_and_excess(x: Values) -> tuple[Values, Values, Values]:
     scaled_hazard = math.sqrt(2 * math.pi) * (x + excess)
     # The square of a short number is exact, so the exponential does not magnify its rounding.
     bounded = jnp.minimum(x, OUT_OF_REACH)
-    short = jnp.floor(64 * bounded) / 64
-    kernel = jnp.exp(-0.5 * short * short) * jnp.exp(-0.5 * (bounded - short) * (bounded + short))
+    short = jnp.floor(2.0**20 * bounded) * 2.0**-20
+    rest = -0.5 * (bounded - short) * (bounded + short)
+    kernel = jnp.exp(-0.5 * short * short) * polynomial((1 / 6, 1 / 2, 1, 1), rest)
     return -0.5 * x * x - jnp.log(scaled_hazard), jnp.log1p(-kernel / scaled_hazard), excess
 
 

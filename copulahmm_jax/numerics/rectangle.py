@@ -23,7 +23,7 @@ Interval = tuple[Values, Values]
 
 # For each width of float: Gauss-Legendre nodes in each of the four panels, and how far the
 # log density falls below its peak before the rest of the box is left out.
-_DOUBLE_RULE = (18, 31.0)
+_DOUBLE_RULE = (20, 31.0)
 _SINGLE_RULE = (10, 17.0)
 
 
@@ -108,17 +108,30 @@ def _log_rectangle(
     # digits, and the variable of integration is shift = b (V - peak_v).
     top = jnp.minimum(highest_v(lower1, upper1), highest_v(-upper2, -lower2))
     bottom = -jnp.minimum(highest_v(-upper1, -lower1), highest_v(lower2, upper2))
-    narrower_side = jnp.minimum(upper1 - lower1, upper2 - lower2)
-    lower1, upper1, lower2, upper2 = lower1 - x, upper1 - x, lower2 - y, upper2 - y
-    start = jnp.maximum(b * (bottom - peak_v), 0.5 * (lower1 - upper2))
-    stop = jnp.minimum(b * (top - peak_v), 0.5 * (upper1 - lower2))
+    start = jnp.maximum(b * (bottom - peak_v), 0.5 * ((lower1 - x) - (upper2 - y)))
+    stop = jnp.minimum(b * (top - peak_v), 0.5 * ((upper1 - x) - (lower2 - y)))
 
-    # Panels end at the peak, and at the two corners where an end of U passes to another side.
-    corners = 0.5 * (lower1 - lower2), 0.5 * (upper1 - upper2)
+    def corner_shift(end1: Values, end2: Values) -> Values:
+        """A corner beyond `radius` slides along its steeper edge to where that edge fades out.
+
+        Such an edge acts on a thin layer of the integrand, which needs a panel to itself.
+        """
+        along_x = jnp.abs(x) > jnp.abs(y)
+        held, sliding = jnp.where(along_x, end2, end1), jnp.where(along_x, end1, end2)
+        half_chord = 2 * a * b * jnp.sqrt(jnp.maximum(squared_radius - held * held, 0.0))
+        centre = correlation * held
+        sliding = jnp.clip(sliding, centre - half_chord, centre + half_chord)
+        end1, end2 = jnp.where(along_x, sliding, end1), jnp.where(along_x, end2, sliding)
+        return 0.5 * ((end1 - x) - (end2 - y))
+
+    # Panels end at the peak, and at the two corners where an end of U passes to another edge.
+    corners = corner_shift(lower1, lower2), corner_shift(upper1, upper2)
     early, late = jnp.minimum(*corners), jnp.maximum(*corners)
     inner = jnp.minimum(early, 0.0), jnp.clip(0.0, early, late), jnp.maximum(late, 0.0)
     breaks = jnp.stack([start, *(jnp.clip(point, start, stop) for point in inner), stop])
     inverse_a, inverse_b = 1 / a, 1 / b
+    narrower_side = jnp.minimum(upper1 - lower1, upper2 - lower2)
+    lower1, upper1, lower2, upper2 = lower1 - x, upper1 - x, lower2 - y, upper2 - y
 
     def relative_density(shift: Values) -> Values:
         """The integrand, over the density at the peak."""
