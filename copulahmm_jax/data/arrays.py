@@ -21,6 +21,11 @@ def table_from_arrays(
             f"`x` has shape {x.shape}. Give a non-empty array of [rows], [rows, columns] or "
             "[subjects, visits, columns]."
         )
+    if np.ndim(x.flat[0]):
+        raise DataError(
+            "`x` is not a rectangular array. Join sequences of different lengths end to end and "
+            "give their `lengths`."
+        )
     if x.ndim == 3:
         n_subjects, n_visits, _ = x.shape
         lengths = _checked_lengths([n_visits] * n_subjects if lengths is None else lengths)

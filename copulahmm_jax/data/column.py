@@ -34,7 +34,7 @@ class Column:
 
     def error(self, rows: Int[np.ndarray, " faults"], problem: str) -> DataError:
         value = show(self.values[np.min(rows)])
-        if self.zone is not None and self.values.dtype.kind == "M" and value != "blank":
+        if self.zone is not None and value != "blank":
             value += " UTC"
         return self.places.error(rows, problem, f", column {self.name!r} ({value})")
 
@@ -68,7 +68,8 @@ class Column:
     def parsed(self) -> Float[np.ndarray, " rows"]:
         """Each cell as a number, NaN where it is not one."""
         if self.holds_objects:
-            return _parse_numbers(self.distinct.values)[self.distinct.of_row]
+            values, text, of_row = self.distinct
+            return parse_numbers(np.where(text == "", np.nan, values))[of_row]
         if self.values.dtype.kind == "m":
             return self.values / ONE_DAY
         if self.values.dtype.kind in "biuf":
@@ -98,7 +99,7 @@ class Column:
                 np.strings.replace(self.distinct.text, ".", ""), ",", ""
             )
             has_comma = np.strings.find(self.distinct.text, ",") >= 0
-            has_comma &= np.isfinite(_parse_numbers(without_commas.astype(object)))
+            has_comma &= np.isfinite(parse_numbers(without_commas.astype(object)))
             self.refuse(
                 has_comma[self.distinct.of_row],
                 "this number has a decimal comma or a thousands separator. Read the file with "
@@ -122,7 +123,7 @@ class Column:
         return self.parsed_with_words
 
     def codes(self, levels: tuple[Any, ...]) -> Int[np.ndarray, " rows"]:
-        level_numbers = _parse_numbers(np.array(levels, object))
+        level_numbers = parse_numbers(np.array(levels, object))
         yes_or_no = np.isin(level_numbers, (0, 1)).all()
         codes = np.full(len(self.values), -1)
         for code, (level, number) in enumerate(zip(levels, level_numbers, strict=True)):
@@ -151,10 +152,22 @@ class Column:
             ascending = np.argsort(np.frompyfunc(repr, 1, 1)(ids))
         return ids[ascending], np.argsort(ascending)[self.distinct.of_row]
 
+    def one_per_subject(
+        self, values: Float[np.ndarray, " rows"], subject: Int[np.ndarray, " rows"], problem: str
+    ) -> Int[np.ndarray, " subjects"]:
+        """Each subject's first row with a value (any row if none has one); the rest must agree."""
+        filled = ~np.isnan(values)
+        n_rows = len(values)
+        first = np.full(subject.max() + 1, 2 * n_rows)
+        np.minimum.at(first, subject, np.arange(n_rows) + n_rows * ~filled)
+        first %= n_rows
+        self.refuse(filled & (values != values[first][subject]), problem)
+        return first
 
-def _parse_numbers(values: Shaped[np.ndarray, " values"]) -> Float[np.ndarray, " values"]:
+
+def parse_numbers(values: Shaped[np.ndarray, " values"]) -> Float[np.ndarray, " values"]:
     try:
-        return np.where(values == "", np.nan, values).astype(np.float64)
+        return values.astype(np.float64)
     except (TypeError, ValueError):
         import pandas as pd
 

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ _MANY_ROWS = 50_000
 _NEVER_LONG = 256
 
 
-class Packing(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Packing:
     """Where each row lies. A sequence runs down one lane of one block."""
 
     index: Int32[np.ndarray, "blocks steps lanes"]
@@ -102,14 +104,14 @@ def _step_choices(longest: int, n_rows: int, cells: int, workers: int) -> list[i
     """Numbers of steps to try, starting with those least changed by resampling the subjects."""
     keeps_lanes = n_rows // (_MIN_LANES * (workers if n_rows >= _FEW_ROWS else 1))
     coarse = [round_up(longest, fineness) for fineness in (1, 2)]
-    fine = [round_up(longest, fineness) for fineness in (4, 8, 32)]
-    # Sequences that are all over half the longest can only share a deeper lane.
-    deep = [round_up(longest * quarters // 4, 8) for quarters in range(5, 11)]
+    # Deeper lanes let long sequences share one, and take up the slack of whole vectors.
+    deep = [round_up(longest * eighths // 8, 8) for eighths in range(8, 21)]
     choices = [
         *(steps for steps in coarse if steps <= min(keeps_lanes, cells // _MIN_LANES)),
-        *fine,
+        round_up(longest),
+        *(steps for steps in deep if steps <= max(keeps_lanes, 1.5 * longest)),
+        round_up(longest, 32),
         longest,
-        *(steps for steps in deep if steps <= keeps_lanes),
     ]
     return list(dict.fromkeys(choices))
 

@@ -281,13 +281,13 @@ def _weights(column: Column, subject: Int[np.ndarray, " rows"]) -> Float[np.ndar
         ~(values > 0),
         "a weight must be a positive number. Correct it, or remove the subject's rows.",
     )
-    weights = values[np.unique(subject, return_index=True)[1]]
-    column.refuse(
-        values != weights[subject],
+    rows = column.one_per_subject(
+        values,
+        subject,
         "this weight differs from the one on the subject's first row. Give all of a subject's "
         "rows the same weight.",
     )
-    return weights
+    return values[rows]
 
 
 def _known_states(column: Column) -> Int[np.ndarray, " rows"]:

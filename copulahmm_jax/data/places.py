@@ -30,7 +30,7 @@ def show_some(values: Iterable[Any], limit: int = 20) -> str:
 
 
 class Places(NamedTuple):
-    """Each held row's position in the user's table (ascending), and its subject if there are any."""
+    """Each held row's position in the user's table (ascending), and its id if there is one."""
 
     rows: Int[np.ndarray, " rows"]
     ids: Shaped[np.ndarray, " rows"] | None

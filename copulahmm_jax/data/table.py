@@ -85,11 +85,8 @@ def copy_to_array(values: Any) -> Shaped[np.ndarray, "..."]:
         return np.where(np.ma.getmaskarray(values), np.array(None), values)
     try:
         array = np.array(values)
-    except ValueError as error:
-        raise DataError(
-            "The values do not form a rectangular array. Join sequences of different lengths "
-            "end to end and give their `lengths`."
-        ) from error
+    except ValueError:  # Ragged lists become cells that hold lists.
+        return np.fromiter(values, object)
     return np.array(values, object) if array.dtype.kind in "SUT" else array
 
 
@@ -140,6 +137,10 @@ def _to_numpy(source: Source) -> tuple[Shaped[np.ndarray, " rows"], Any]:
     zone = None
     if isinstance(source, np.ndarray):
         values = source
+    elif source.implementation.is_pyarrow() and source.dtype == nw.Categorical:
+        # Converted directly, the nulls of an Arrow dictionary turn into one of its values.
+        encoded = source.to_native()
+        return _to_numpy(nw.from_native(encoded.cast(encoded.type.value_type), series_only=True))
     elif source.dtype.is_nested():
         values = np.fromiter(source.to_list(), object)
     else:

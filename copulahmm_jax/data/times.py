@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from copulahmm_jax.data.column import ONE_DAY, Column
+from copulahmm_jax.data.column import ONE_DAY, Column, parse_numbers
 from copulahmm_jax.data.places import Places, show
 from copulahmm_jax.data.table import Table
 from copulahmm_jax.errors import DataError
@@ -30,6 +30,16 @@ class Times(NamedTuple):
     def days(self) -> Float[np.ndarray, " rows"]:
         """Dates as days since 1970-01-01; numbers as they are."""
         return (self.values - _EPOCH) / ONE_DAY if self.are_dates else self.values
+
+    @property
+    def wall_clock(self) -> Shaped[np.ndarray, " rows"]:
+        """The values as a clock in `zone` shows them."""
+        if self.zone is None:
+            return self.values
+        import pandas as pd
+
+        local = pd.DatetimeIndex(self.values, tz="UTC").tz_convert(self.zone)
+        return local.tz_localize(None).to_numpy(_EPOCH.dtype)
 
     def in_zone(self, zone: Any) -> "Times":
         """Comparable with times in `zone`: dates without a zone are taken as local to it."""
@@ -71,9 +81,9 @@ def read_time(value: Any, argument: str) -> Times:
 def _mostly_dates(column: Column) -> bool:
     """Whether to read text as dates. A stray cell of the other kind then gets the error."""
     sample = column.distinct.text[column.distinct.text != ""][:101].astype(object)
-    numbers = Column(column.name, sample, None, column.places).parsed
+    numbers = parse_numbers(sample)
     commas = np.strings.find(sample.astype(str), ",") >= 0
-    return 2 * np.sum(np.isnan(numbers) & ~commas) > len(sample)
+    return 2 * int(np.sum(np.isnan(numbers) & ~commas)) > len(sample)
 
 
 def _parse_dates(column: Column) -> Times:
