@@ -11,10 +11,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Bool
 
 from copulahmm_jax.numerics._tfp import tfp
 from copulahmm_jax.numerics.logspace import (
+    Mask,
     Values,
     ValuesLike,
     as_floats,
@@ -28,6 +28,7 @@ from copulahmm_jax.numerics.logspace import (
 # Stirling's series for log Gamma(z + 1), in 1/z^2. It is exact to rounding from z = 10.
 _STIRLING = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
 _STIRLING_FROM = 10
+_REMAINDER_AT_10 = sum(c / 10 ** (2 * k + 1) for k, c in enumerate(reversed(_STIRLING)))
 # Enough for a concentration of 1e9; an optimiser's wild step must not stall the loop.
 _MOST_TERMS = 16_000
 
@@ -54,11 +55,11 @@ def gamma_quantile(concentration: ValuesLike, u: ValuesLike) -> Values:
     return _quantile(*as_floats(concentration, u))
 
 
-def _is_lower(a: Values, x: Values) -> Bool[Array, "*shape"]:
+def _is_lower(a: Values, x: Values) -> Mask:
     return x < a + 1
 
 
-def _stirling_remainder(z):
+def _stirling_remainder(z: Values) -> Values:
     reciprocal = 1 / z
     return reciprocal * polynomial(_STIRLING, reciprocal * reciprocal)
 
@@ -84,7 +85,7 @@ def _log_poisson_term(a: Values, x: Values, log_x: Values, log_a: Values) -> Val
         + jnp.log1p(product_less_one)
     )
     remainder = _stirling_remainder(jnp.where(large, a, a + n))
-    return jnp.where(large, for_large - remainder, for_small + (_stirling_remainder(n) - remainder))
+    return jnp.where(large, for_large - remainder, for_small + (_REMAINDER_AT_10 - remainder))
 
 
 def _continued_fraction(a: Values, x: Values) -> Values:

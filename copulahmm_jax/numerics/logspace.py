@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 Values = Float[Array, "*shape"]
 ValuesLike = Float[ArrayLike, "..."]
+Mask = Bool[Array, "*shape"]
 
 
 def as_floats(*arguments: ArrayLike) -> list[Values]:
@@ -22,7 +23,7 @@ def as_floats(*arguments: ArrayLike) -> list[Values]:
     return [jnp.broadcast_to(array, shape) for array in arrays]
 
 
-def exp_where(condition: Bool[Array, "*shape"], exponent: Values) -> Values:
+def exp_where(condition: Mask, exponent: Values) -> Values:
     """`exp(exponent)` where `condition` holds, and elsewhere 0 with zero derivatives.
 
     Slopes are written this way, not as quotients: a quotient's derivative squares the divisor,

@@ -8,9 +8,9 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
 
 from copulahmm_jax.numerics.logspace import (
+    Mask,
     Values,
     ValuesLike,
     as_floats,
@@ -71,7 +71,7 @@ def _hazard(x: Values) -> Values:
     return x + _hazard_excess(x)
 
 
-def _negate_where(condition: Bool[Array, "*shape"], x: Values) -> Values:
+def _negate_where(condition: Mask, x: Values) -> Values:
     return jnp.where(condition, -x, x)
 
 

@@ -6,13 +6,11 @@ whose ends move with slope $b/a \le 1$. So the integrand over $V$ stays gentle a
 unlike that over $X$, and one fixed rule serves every correlation.
 """
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from copulahmm_jax.numerics.logspace import Values, ValuesLike, as_floats, chain_rule
+from copulahmm_jax.numerics.logspace import Mask, Values, ValuesLike, as_floats, chain_rule
 from copulahmm_jax.numerics.normal import (
     LOG_ROOT_TWO_PI,
     bring_within_reach,
@@ -38,7 +36,7 @@ def log_normal_rectangle(
     r"""$\log P(lower_1 < X \le upper_1, lower_2 < Y \le upper_2)$, for $|\rho| < 1$.
 
     Ends may be infinite, and an empty box gives -inf. In float64 the error is below
-    1e-11 max(1, |log P|) for any width and any distance, up to $|\rho| = 0.9999$.
+    1e-11 + 1e-14 |log P| for any width, up to $|\rho| = 0.9999$.
     """
     lower1, upper1, lower2, upper2, correlation = as_floats(
         lower1, upper1, lower2, upper2, correlation
@@ -163,7 +161,7 @@ def _log_rectangle(
     return jnp.log(total * inverse_b) - 2 * LOG_ROOT_TWO_PI - 0.5 * squared_distance
 
 
-def _is_remote(squared_distance: Values):
+def _is_remote(squared_distance: Values) -> Mask:
     """Whether rounding in a log density is so large that ratios of densities lose their digits."""
     return squared_distance * jnp.finfo(squared_distance.dtype).eps > 1e-3
 
@@ -235,6 +233,7 @@ def _corner_slope(
     cross = correlation * step_x * step_y / variance
 
     # e^C may overflow where e^(A + B) underflows, so a positive C joins the other exponent.
+    # Every exponent is then at most 0, and the bounds only catch a remote box's rounding.
     rising = cross > 0
     cross_term = (
         jnp.exp(jnp.minimum(along_x + along_y + jnp.where(rising, cross, 0.0), 1.0))
@@ -244,13 +243,16 @@ def _corner_slope(
     alternating = (
         jnp.expm1(jnp.minimum(along_x, 1.0)) * jnp.expm1(jnp.minimum(along_y, 1.0)) + cross_term
     )
-    log_density = -0.5 * (
-        jnp.where(at_lower < at_upper, at_lower, at_upper) + jnp.log(variance)
-    ) - math.log(2 * math.pi)
+    log_density = (
+        -0.5 * (jnp.where(at_lower < at_upper, at_lower, at_upper) + jnp.log(variance))
+        - 2 * LOG_ROOT_TWO_PI
+    )
     return jnp.sign(step_x) * jnp.sign(step_y) * alternating * jnp.exp(log_density - log_mass)
 
 
-def _remote_slopes(remote, first: Interval, second: Interval, correlation: Values) -> list[Values]:
+def _remote_slopes(
+    remote: Mask, first: Interval, second: Interval, correlation: Values
+) -> list[Values]:
     """The derivatives of the log density at the densest point where `remote`, and elsewhere 0."""
     x, y = _densest_point(first, second, correlation)
     on_edge = [remote & (x == end) for end in first] + [remote & (y == end) for end in second]
