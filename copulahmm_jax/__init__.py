@@ -6,3 +6,27 @@ import jax
 
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
+
+from copulahmm_jax import datasets, inference
+from copulahmm_jax.analysis.hoeffding import hoeffding_test
+from copulahmm_jax.chains import Initial, Transitions
+from copulahmm_jax.copulas import GaussianCopula
+from copulahmm_jax.data.episodes import episodes
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.emissions import Gated, Joint, MultivariateNormal, Product
+from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.fitting.quasi_newton import QuasiNewton
+from copulahmm_jax.fitting.solvers import EM, IFM
+from copulahmm_jax.fitting.starts import initialize
+from copulahmm_jax.margins import Bernoulli, Exponential, Gamma, LogNormal, Normal, Rounded
+from copulahmm_jax.model.decoding import filtered, sample_states, smoothed, viterbi
+from copulahmm_jax.model.em import e_step, em_step, m_step
+from copulahmm_jax.model.hmm import HMM, Endpoint
+from copulahmm_jax.model.likelihood import log_likelihood
+from copulahmm_jax.model.prepared import prepare
+from copulahmm_jax.model.reorder import reorder_states
+from copulahmm_jax.model.simulation import simulate
+from copulahmm_jax.parameters.specs import fixed, shared
+from copulahmm_jax.analysis.selection import Selection, select
+from copulahmm_jax.fitting.fit import fit
+from copulahmm_jax.fitting.result import Fit

@@ -1,1 +1,1 @@
-
+"""What comes after a fit."""

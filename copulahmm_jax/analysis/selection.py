@@ -1,0 +1,140 @@
+"""Choosing among models by an information criterion."""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.fitting.fit import fit
+from copulahmm_jax.fitting.progress import reporting
+from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.model.cores import in_parallel
+from copulahmm_jax.model.hmm import HMM, check_model
+from copulahmm_jax.model.prepared import Data, Prepared
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+CRITERIA = ("aic", "bic", "icl")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Selection:
+    """`table` has a row for each candidate, by name and in the order given."""
+
+    table: "pd.DataFrame"
+    fits: dict[Hashable, Fit]
+    criterion: str
+    best_name: Hashable
+
+    @property
+    def best(self) -> Fit:
+        return self.fits[self.best_name]
+
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """The criteria against the number of states."""
+        from copulahmm_jax.plot.selection import selection
+
+        return selection(self, ax=ax)
+
+    def __repr__(self) -> str:
+        return f"Best by {self.criterion.upper()}: {self.best_name!r}\n{self.table.to_string()}"
+
+
+def select(
+    models: Mapping[Any, HMM],
+    data: Data,
+    *,
+    criterion: str = "bic",
+    n: str = "visits",
+    **fit_options: Any,
+) -> Selection:
+    """Fit every model, and choose the one with the smallest `criterion`: "aic", "bic" or "icl".
+
+    `n` is what BIC and ICL count: "visits" or "subjects". A candidate that fails is reported in the
+    table's `error` column, and the search goes on. Other options go to `fit`.
+    """
+    import pandas as pd
+
+    if criterion not in CRITERIA or n not in ("visits", "subjects"):
+        raise ModelError(f'criterion must be one of {CRITERIA}, and n "visits" or "subjects".')
+    _check_comparable(models)
+    panel = data.source.panel if isinstance(data, Prepared) else data
+    outcomes = _fit_all(models, panel, fit_options)
+    fits = {name: each for name, each in outcomes.items() if isinstance(each, Fit)}
+    if not fits:
+        raise next(each for each in outcomes.values() if isinstance(each, ValueError))
+
+    rows = [_row(models[name], outcome, n) for name, outcome in outcomes.items()]
+    table = pd.DataFrame(rows, pd.Index(list(models), name="name", tupleize_cols=False))
+    table.insert(table.columns.size - 3, "delta", table[criterion] - table[criterion].min())
+    return Selection(table, fits, criterion, list(models)[int(table[criterion].argmin())])
+
+
+def _fit_all(
+    models: Mapping[Any, HMM], panel: Panel, options: dict[str, Any]
+) -> dict[Hashable, Fit | ValueError]:
+    outcomes: dict[Hashable, Fit | ValueError] = {}
+    with reporting(options.pop("progress", None), "Selecting") as report:
+
+        def attempt(name: Hashable) -> None:
+            try:
+                result = fit(models[name], panel, progress=False, **options)
+                _ = result.icl  # Computed now, while the other cores are fitting.
+            except (DataError, ModelError) as error:
+                result = error
+            outcomes[name] = result
+            report(len(outcomes) / len(models), f"fitted {name!r}")
+
+        # The slowest go first, so that the cores finish together.
+        in_parallel(attempt, sorted(models, key=lambda name: -models[name].n_parameters))
+    return {name: outcomes[name] for name in models}
+
+
+def _row(model: HMM, outcome: Fit | ValueError, n: str) -> dict[str, Any]:
+    row: dict[str, Any] = {"n_states": model.n_states, "n_parameters": model.n_parameters}
+    if isinstance(outcome, ValueError):
+        row |= dict.fromkeys(("log_likelihood", *CRITERIA), math.nan)
+        return row | {"converged": False, "warnings": 0, "error": str(outcome)}
+    shift = 0 if n == "visits" else math.log(outcome.n_subjects / outcome.n) * model.n_parameters
+    row |= {"log_likelihood": outcome.log_likelihood, "aic": outcome.aic}
+    row |= {"bic": outcome.bic + shift, "icl": outcome.icl + shift}
+    return row | {"converged": outcome.converged, "warnings": len(outcome.warnings), "error": ""}
+
+
+def _scored(model: HMM) -> dict[str, set[str]]:
+    """For each column, in words, how it enters the likelihood."""
+    ways: dict[str, set[str]] = {
+        e.column: {"as the end of a visit" if e.after_visit else "as an endpoint's entry"}
+        for e in model.endpoints
+    }
+    for emission in model.emissions():
+        where = "" if emission is model.emission else " at an endpoint"
+        for factor in emission.factors():
+            for column, unit in factor.measures().items():
+                way = "as a density" if unit is None else f"as a mass in steps of {unit:g}"
+                ways.setdefault(column, set()).add(way + where)
+    return ways
+
+
+def _check_comparable(models: Mapping[Any, HMM]) -> None:
+    if not isinstance(models, Mapping) or not models:
+        raise ModelError("select() takes a dict from names to models, with at least one.")
+    for model in models.values():
+        check_model(model)
+    (first, wanted), *others = ((name, _scored(model)) for name, model in models.items())
+    for name, ways in others:
+        for column in wanted | ways:
+            if wanted.get(column) != ways.get(column):
+                one, other = (
+                    " and ".join(sorted(each.get(column, ["not at all"])))
+                    for each in (wanted, ways)
+                )
+                raise ModelError(
+                    f"Column {column!r} is scored {one} by {first!r}, but {other} by {name!r}, so "
+                    "their likelihoods cannot be compared. Score the same columns in the same way."
+                )

@@ -1,0 +1,67 @@
+"""What an emission provides.
+
+An emission is a tree whose leaves are *factors*. A factor scores some columns on some rows and has
+its own statistics and M-step; the tree only routes rows to factors and combines their densities.
+"""
+
+import abc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.margins.base import PerState
+from copulahmm_jax.parameters.part import Part
+
+OnRows = Float[Array, "states rows"]
+# Positions in a panel, block by block; -1 marks a cell whose density nobody reads.
+Index = Int[np.ndarray, "blocks rows"]
+# A log density, and the function that turns posterior weights into statistics.
+Reading = tuple[OnRows, Callable[[OnRows], Any]]
+
+
+class AbstractEmission(Part):
+    columns: eqx.AbstractVar[tuple[str, ...]]
+
+    @abc.abstractmethod
+    def factors(self) -> list[Any]:
+        """The factors, which between them hold this emission's parameters, in their order."""
+
+    @abc.abstractmethod
+    def route(self, panel: Panel, index: Index) -> tuple[Any, list[Index]]:
+        """What `combine` needs, by block, and the rows of each factor."""
+
+    @abc.abstractmethod
+    def combine(self, routing: Any, readings: Iterator[Reading]) -> Reading:
+        """One block's reading, from the next of the factors' readings. Statistics form a list."""
+
+    @abc.abstractmethod
+    def draw(self, rng: np.random.Generator, states: Int[np.ndarray, " rows"]) -> dict[str, Any]:
+        """One array for each column."""
+
+    @abc.abstractmethod
+    def location(self) -> PerState:
+        """A typical value of the first measured column, by which states are put in order."""
+
+    def contexts(self) -> list[str]:
+        """For each factor, the rows that it is restricted to, in words; empty for all rows."""
+        return [""] * len(self.factors())
+
+
+def check_emission(candidate: Any, role: str) -> None:
+    if not isinstance(candidate, AbstractEmission):
+        raise ModelError(
+            f"{role} must be an emission, but is {candidate!r}. A margin needs its column: "
+            'Joint({"stay": Gamma()}).'
+        )
+
+
+def check_distinct(columns: tuple[str, ...], owner: str) -> None:
+    if not columns or not all(isinstance(column, str) for column in columns):
+        raise ModelError(f"{owner} needs one or more column names as text, but has {columns}.")
+    if repeated := sorted({column for column in columns if columns.count(column) > 1}):
+        raise ModelError(f"{owner} uses {repeated} more than once. Give each column one role.")

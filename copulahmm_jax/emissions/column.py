@@ -1,0 +1,134 @@
+"""One column under one margin, as a factor."""
+
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Scalar
+
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.emissions import cells as columns
+from copulahmm_jax.emissions.base import Index, OnRows, Reading
+from copulahmm_jax.emissions.cells import Cells, ColumnTable, Levels
+from copulahmm_jax.emissions.factor import (
+    AbstractFactor,
+    AbstractLeaf,
+    AbstractScoredFactor,
+    Positions,
+    Reader,
+)
+from copulahmm_jax.margins.base import AbstractExponentialFamily, AbstractMargin, PerState
+from copulahmm_jax.margins.spread import Spread
+from copulahmm_jax.numerics.sums import weighted_sums
+from copulahmm_jax.parameters.part import expand, parameters_of
+from copulahmm_jax.parameters.term import Prior
+
+
+def _log_prob(margin: AbstractMargin, y: Scalar) -> Scalar:
+    return margin.log_prob(y)
+
+
+@jax.jit
+def quantiles(margin: AbstractMargin, states: Int[Array, " rows"], u: Array) -> Array:
+    by_row = jax.tree.map(lambda leaf: leaf[states], expand(margin))
+    return jax.vmap(lambda one, u: one.quantile(u))(by_row, u)
+
+
+class AbstractColumn(AbstractLeaf, AbstractFactor):
+    column: str = eqx.field(static=True)
+    margin: eqx.AbstractVar[AbstractMargin]
+
+    @property
+    def columns(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return (self.column,)
+
+    def measures(self) -> dict[str, float | None]:
+        return {self.column: self.margin.spacing}
+
+    def survey(self, panel: Panel, rows: Positions) -> Spread:
+        return columns.survey_column(self.margin, self.column, panel, rows, in_copula=False)
+
+    def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
+        return {self.column: self.margin.read(panel, self.column)}
+
+    def check_estimable(self, panel: Panel, rows: Positions) -> None:
+        if any(p.layout.n_free for p in parameters_of(self)):
+            width = self.margin.width_parameter
+            needs_spread = width is not None and bool(self.margin.is_live(width).any())
+            columns.check_varies(self.features(panel)[self.column], self.column, needs_spread)
+
+    def encode(self, panel: Panel, index: Index) -> tuple[Cells, Levels]:
+        values = self.margin.read(panel, self.column)
+        return columns.encode_column(values, index, tabulate=not self.is_exact)
+
+    def tabulate(self, shared: Levels) -> ColumnTable:
+        return columns.tabulate_column(_log_prob, expand(self.margin), shared)
+
+    def log_density(self, tables: ColumnTable, cells: Cells) -> OnRows:
+        return cells.masked(columns.look_up(_log_prob, tables, cells))
+
+    def start(self, cells: Cells, shared: Levels, weights: OnRows, spread: Spread) -> Self:
+        if all(p.free is not None for p in parameters_of(self)):
+            return self
+        sample = columns.with_fallback(cells, shared, weights, spread)
+        return self.replace(margin=self.margin.start(*sample, spread))
+
+    def penalty(self, spread: Spread) -> PerState | float:
+        return self.margin.penalty(spread)
+
+    def collapsed(self, spread: Spread) -> Bool[Array, " states"] | bool:
+        return self.margin.collapsed(spread)
+
+    def draw(self, rng: np.random.Generator, states: Int[np.ndarray, " rows"]) -> dict[str, Any]:
+        return self.draw_at(rng.random(len(states)), states)
+
+    def draw_at(self, u: np.ndarray, states: Int[np.ndarray, " rows"]) -> dict[str, Any]:
+        eps = np.finfo(jax.dtypes.canonicalize_dtype(float)).epsneg
+        # A draw can round to 0 or 1, where the quantile is infinite.
+        return {self.column: np.asarray(quantiles(self.margin, states, u.clip(eps**2, 1 - eps)))}
+
+    def location(self) -> PerState:
+        return self.margin.location()
+
+
+class Sums(NamedTuple):
+    weight: PerState
+    totals: list[PerState]
+
+
+class ExactColumn(AbstractColumn):
+    margin: AbstractExponentialFamily  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    def reader(self, shared: Levels) -> Reader:
+        tables, margin = self.tabulate(shared), expand(self.margin)
+
+        def read(cells: Cells) -> Reading:
+            def summarise(weights: OnRows) -> Sums:
+                y = cells.values if shared is None else shared[cells.values]
+                weight, *totals = weighted_sums(cells.masked(weights), [1, *margin.features(y)]).T
+                return Sums(weight, totals)
+
+            return self.log_density(tables, cells), summarise
+
+        return read
+
+    def objective(self, statistics: Sums, prior: Prior) -> Scalar:
+        penalty = prior.rows * self.penalty(prior.spread)
+        return (self.margin.expected_log_prob(*statistics) + penalty).sum()
+
+    def maximise(self, statistics: Sums, prior: Prior) -> Self:
+        return self.replace(margin=self.margin.maximise(*statistics, prior))
+
+
+class ScoredColumn(AbstractColumn, AbstractScoredFactor):
+    margin: AbstractMargin  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    def seen(self, cells: Cells) -> Bool[Array, " rows"] | bool:
+        return True if cells.seen is None else cells.seen
+
+
+def column_factor(column: str, margin: AbstractMargin) -> AbstractColumn:
+    if isinstance(margin, AbstractExponentialFamily):
+        return ExactColumn(column, margin)
+    return ScoredColumn(column, margin)

@@ -1,0 +1,195 @@
+"""The leaves of an emission, and the M-step that serves any of them."""
+
+import abc
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Scalar
+
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.emissions.base import AbstractEmission, Index, OnRows, Reading
+from copulahmm_jax.margins.base import PerState
+from copulahmm_jax.numerics.sums import ratio, weighted_moments
+from copulahmm_jax.parameters.part import (
+    Tree,
+    expand,
+    map_parameters,
+    named_parameters,
+    parameters_of,
+)
+from copulahmm_jax.parameters.term import AbstractTerm, Prior, no_data
+from copulahmm_jax.parameters.vectors import (
+    along_coordinates,
+    dimensionless,
+    moved,
+    newton_solver,
+    stack,
+)
+
+Positions = Int[np.ndarray, " rows"]
+Reader = Callable[[Any], Reading]
+# The longest move of a log, a logit or a Fisher z in one step.
+LONGEST_STEP = 1.5
+
+
+class AbstractFactor(AbstractTerm):
+    """Scores its columns. `cells` hold one block's values, and `shared` what all blocks use."""
+
+    columns: eqx.AbstractVar[tuple[str, ...]]
+
+    @abc.abstractmethod
+    def survey(self, panel: Panel, rows: Positions) -> Any:
+        """Check the values on `rows`, and summarise them for starts and the penalty."""
+
+    @abc.abstractmethod
+    def encode(self, panel: Panel, index: Index) -> tuple[Any, Any]:
+        """`cells`, with blocks on their first axis, and `shared`."""
+
+    @abc.abstractmethod
+    def tabulate(self, shared: Any) -> Any:
+        """All that `log_density` needs of the parameters, computed once for all blocks."""
+
+    @abc.abstractmethod
+    def log_density(self, tables: Any, cells: Any) -> OnRows: ...
+
+    @abc.abstractmethod
+    def reader(self, shared: Any) -> Reader:
+        """The function that reads one block's cells. Its statistics add over blocks."""
+
+    @abc.abstractmethod
+    def start(self, cells: Any, shared: Any, weights: OnRows, spread: Any) -> Self:
+        """Fill in what was left out, from one block of weighted rows."""
+
+    @property
+    def n_states(self) -> int:
+        return parameters_of(self)[0].layout.shape[0]
+
+    def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
+        """A label and a value in each state, for every entry that a reader would want."""
+        return labelled_entries(self, self.columns)
+
+    def measures(self) -> dict[str, float | None]:
+        """For each column, the unit whose mass is scored, or None for a density."""
+        return dict.fromkeys(self.columns)
+
+    def n_rows(self, cells: Any) -> int:
+        return jax.tree.leaves(cells)[0].shape[-1]
+
+    def signature(self) -> Hashable:
+        """Equal for factors that can use each other's encoded data."""
+        return jax.tree.structure(map_parameters(lambda _: None, self))
+
+    def occupancy(self, statistics: Any) -> PerState:
+        """The expected number of rows behind each state's parameters."""
+        return statistics.weight
+
+    def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
+        """The columns as numbers, for clustering."""
+        return {column: panel.numbers(column) for column in self.columns}
+
+    def check_estimable(self, panel: Panel, rows: Positions) -> None:
+        """Raise if these rows could not determine the parameters even with one state."""
+
+    def penalty(self, spread: Any) -> PerState | float:
+        """What one pseudo-row adds to the objective; at most 0."""
+        return 0.0
+
+    def collapsed(self, spread: Any) -> Bool[Array, " states"] | bool:
+        """Whether a state has run into a spike of the likelihood."""
+        return False
+
+    def stages(self) -> tuple[Any, Any | None]:
+        """What the two-stage M-step maximises first and second. Each holds all the parameters."""
+        return self, None
+
+
+def labelled_entries(part: Any, columns: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray]]:
+    """The entries of a part whose vectors and matrices run over `columns`."""
+    for path, stored in named_parameters(part).items():
+        name, value = path.rpartition(".")[2], np.asarray(stored.value)
+        for place in np.argwhere(stored.layout.constraint.used(value.shape)[0]):
+            about = [columns[i] for i in place[::-1]] or columns
+            yield f"{', '.join(about)} {name}", value[:, *place]
+
+
+class AbstractLeaf(AbstractEmission):
+    """An emission that is its own one factor."""
+
+    def factors(self) -> list[Any]:
+        return [self]
+
+    def route(self, panel: Panel, index: Index) -> tuple[None, list[Index]]:
+        return None, [index]
+
+    def combine(self, routing: None, readings: Iterator[Reading]) -> Reading:
+        log_density, summarise = next(readings)
+        return log_density, lambda weights: [summarise(weights)]
+
+
+class Scores(NamedTuple):
+    """Σ w, Σ w θ, Σ w s and Σ w s s', for s the gradient of a row's log density at θ."""
+
+    weight: PerState
+    anchors: Float[Array, "states p"]
+    gradient: Float[Array, "states p"]
+    information: Float[Array, "states p p"]
+
+
+class AbstractScoredFactor(AbstractFactor):
+    """A factor without a closed form. Its M-step is a scoring step, which the caller checks."""
+
+    @property
+    def is_exact(self) -> bool:
+        return False
+
+    @abc.abstractmethod
+    def seen(self, cells: Any) -> Bool[Array, " rows"] | bool:
+        """The rows that say anything about the parameters."""
+
+    def _position(self) -> Float[Array, "states p"]:
+        coordinates = stack(self)
+        return jnp.where(jnp.isinf(coordinates), 0, coordinates)
+
+    def reader(self, shared: Any) -> Reader:
+        expanded = expand(self)
+        position = expanded._position()
+        tables, slopes = along_coordinates(
+            lambda step: moved(expanded, step).tabulate(shared), jnp.zeros_like(position)
+        )
+
+        def read(cells: Any) -> Reading:
+            def push(slope: Any) -> tuple[OnRows, OnRows]:
+                return jax.jvp(lambda t: self.log_density(t, cells), (tables,), (slope,))
+
+            log_density, scores = jax.vmap(push, out_axes=(None, 0))(slopes)
+
+            def summarise(weights: OnRows) -> Scores:
+                weights = weights * self.seen(cells)
+                sums = weighted_moments(weights, list(jnp.where(weights > 0, scores, 0)))
+                return Scores(sums[0], sums[0][:, None] * position, sums[1], sums[2])
+
+            return log_density, summarise
+
+        return read
+
+    def objective(self, statistics: Scores, prior: Prior) -> Scalar:
+        weight, anchors, gradient, information = statistics
+        shift = (self._position() - ratio(anchors, weight[:, None])) * (weight > no_data())[:, None]
+        quadratic = (shift * (gradient - (information * shift[:, None]).sum(-1) / 2)).sum()
+        return quadratic + (prior.rows * self.penalty(prior.spread)).sum()
+
+    def maximise(self, statistics: Scores, prior: Prior) -> Self:
+        return scoring_step(self, *self.derivatives(statistics, prior))
+
+
+def scoring_step(
+    part: Tree, gradient: Float[Array, "states p"], information: Float[Array, "states p p"]
+) -> Tree:
+    step = newton_solver(part, information)(gradient)
+    longest = abs(step * dimensionless(part)).max(initial=0)
+    return moved(part, step / lax.stop_gradient(jnp.maximum(longest / LONGEST_STEP, 1)))

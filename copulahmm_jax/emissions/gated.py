@@ -1,0 +1,217 @@
+"""An observed column that picks the emission."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from copulahmm_jax.data.packing import round_up
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.emissions.base import (
+    AbstractEmission,
+    Index,
+    OnRows,
+    Reading,
+    check_distinct,
+    check_emission,
+)
+from copulahmm_jax.emissions.factor import AbstractFactor, Positions, Reader
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.margins.base import PerState
+from copulahmm_jax.numerics.draws import draw_categories
+from copulahmm_jax.numerics.logspace import exp_where, logsumexp
+from copulahmm_jax.numerics.sums import gather
+from copulahmm_jax.parameters.constraints import simplex
+from copulahmm_jax.parameters.parameter import Parameter
+from copulahmm_jax.parameters.part import Learned, parameter
+from copulahmm_jax.parameters.term import AbstractCounts
+
+ByBranch = Float[Array, "states branches"]
+
+
+class Routing(NamedTuple):
+    """Each branch scores a list of its own rows only; these arrays lead there and back.
+
+    `slots` gives a row's place in the branches' joined lists: one place or, where some gate is
+    blank, one for each branch, with the place after the last standing for "not this branch".
+    `sources` gives each listed row's place in the block, and -1 for padding.
+    """
+
+    slots: Int[Array, "*blocks ways rows"]
+    sources: list[Int[Array, "*blocks listed"]]
+    branches: list[Any]
+
+
+class Gated(AbstractEmission):
+    """`column` takes level b with probability `probs[state, b]`, and `branches[b]` emits the rest.
+
+    `branches` maps each level to an emission, and its order is that of `probs`. Where the gate is
+    blank, the density sums over the branches that score every value on the row.
+    """
+
+    column: str = eqx.field(static=True)
+    probs: Learned[ByBranch] = parameter(simplex)
+    branches: OrderedDict[Any, AbstractEmission] = eqx.field(default_factory=OrderedDict)
+
+    def __init__(self, column: str, branches: Mapping[Any, AbstractEmission], probs: Any = None):
+        if not isinstance(branches, Mapping) or not branches:
+            raise ModelError(f"Gated needs a dict from the levels of {column!r} to emissions.")
+        for level, branch in branches.items():
+            check_emission(branch, f"Branch {level!r} of Gated")
+            check_distinct((column, *branch.columns), "This Gated")
+        self.column = column
+        self.branches = OrderedDict(
+            (level.item() if isinstance(level, np.generic) else level, branch)
+            for level, branch in branches.items()
+        )
+        name = self.label("probs")
+        self.probs = Parameter.of(probs, simplex, name).sized((len(branches),), name)
+
+    @property
+    def columns(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        scored = (column for branch in self.branches.values() for column in branch.columns)
+        return (self.column, *dict.fromkeys(scored))
+
+    def factors(self) -> list[Any]:
+        gate = Gate(self.column, tuple(self.branches), self.stored("probs"))
+        return [gate, *(factor for branch in self.branches.values() for factor in branch.factors())]
+
+    def contexts(self) -> list[str]:
+        return [""] + [
+            " and ".join(filter(None, [f"{self.column} = {level!r}", context]))
+            for level, branch in self.branches.items()
+            for context in branch.contexts()
+        ]
+
+    def _takers(self, panel: Panel, index: Index) -> list[np.ndarray]:
+        """For each branch, the cells that it may have emitted."""
+        codes = panel.codes(self.column, tuple(self.branches))
+        takers = []
+        for code, branch in enumerate(self.branches.values()):
+            unscored = [c for c in self.columns[1:] if c not in branch.columns]
+            explains = np.all([codes < 0, *map(panel.is_blank, unscored)], 0)
+            takers.append(((codes == code) | explains)[index] & (index >= 0))
+        if (orphans := index[(index >= 0) & ~np.any(takers, 0)]).size:
+            problem = "The gate is blank, and no branch scores every value on this row. Fill it in."
+            raise panel.error(orphans, self.column, problem)
+        return takers
+
+    def route(self, panel: Panel, index: Index) -> tuple[Routing, list[Index]]:
+        takers = self._takers(panel, index)
+        widths = [min(round_up(max(t.sum(1).max(), 8), 8), index.shape[1]) for t in takers]
+        slots = np.full((len(index), len(takers), index.shape[1]), sum(widths), np.int32)
+        routing, indices = Routing(slots, [], []), [index]  # pyright: ignore[reportArgumentType]
+        for way, (branch, taker) in enumerate(zip(self.branches.values(), takers, strict=True)):
+            blocks, cells = np.nonzero(taker)
+            places = taker.cumsum(1, dtype=np.int32)[taker] - 1
+            sources: Any = np.full((len(index), widths[way]), -1, np.int32)
+            sources[blocks, places] = cells
+            slots[blocks, way, cells] = sum(widths[:way]) + places
+            listed = np.where(sources >= 0, np.take_along_axis(index, sources, 1), -1)
+            own_routing, own_indices = branch.route(panel, listed)
+            routing.sources.append(sources)
+            routing.branches.append(own_routing)
+            indices += own_indices
+        if np.sum(takers, 0).max() <= 1:
+            routing = routing._replace(slots=slots.min(1, keepdims=True) % sum(widths))
+        return routing, indices
+
+    def combine(self, routing: Routing, readings: Iterator[Reading]) -> Reading:
+        log_probs, summarise_gate = next(readings)
+        each = zip(self.branches.values(), routing.branches, strict=True)
+        branches = [branch.combine(own, readings) for branch, own in each]
+        terms = [density + log_probs[:, b, None] for b, (density, _) in enumerate(branches)]
+        is_mixed = len(routing.slots) > 1
+        if is_mixed:
+            joined = jnp.concatenate([*terms, jnp.full((len(log_probs), 1), -jnp.inf)], 1)
+            log_density = logsumexp(gather(joined, routing.slots), axis=1)
+        else:
+            log_density = gather(jnp.concatenate(terms, 1), routing.slots[0])
+
+        def summarise(weights: OnRows) -> list[Any]:
+            shares = []
+            for term, sources in zip(terms, routing.sources, strict=True):
+                cells = jnp.maximum(sources, 0)
+                share = jnp.where(sources >= 0, gather(weights, cells), 0)
+                if is_mixed:
+                    is_possible = (share != 0) & (term > -jnp.inf)
+                    share *= exp_where(is_possible, term - gather(log_density, cells))
+                shares.append(share)
+            counts = jnp.stack([share.sum(1) for share in shares], 1)
+            own = [
+                s for (_, each), share in zip(branches, shares, strict=True) for s in each(share)
+            ]
+            return [summarise_gate(counts), *own]
+
+        return log_density, summarise
+
+    def draw(self, rng: np.random.Generator, states: Int[np.ndarray, " rows"]) -> dict[str, Any]:
+        import pandas as pd
+
+        codes = draw_categories(rng, np.asarray(self.probs), states)
+        drawn = [
+            pd.DataFrame(branch.draw(rng, states))[codes == code]
+            for code, branch in enumerate(self.branches.values())
+        ]
+        table = pd.concat(drawn).sort_index()
+        levels = pd.Series(list(self.branches)).to_numpy()
+        return {self.column: levels[codes]} | {name: table[name].to_numpy() for name in table}
+
+    def location(self) -> PerState:
+        locations = jnp.stack([branch.location() for branch in self.branches.values()], 1)
+        return (self.probs * locations).sum(1)
+
+
+class Gate(AbstractCounts, AbstractFactor):
+    """The gate's own probabilities. Its "rows" are the branches, and their weights its counts."""
+
+    column: str = eqx.field(static=True)
+    levels: tuple[Hashable, ...] = eqx.field(static=True)
+    probs: Learned[ByBranch] = parameter(simplex)
+
+    @property
+    def columns(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return (self.column,)
+
+    def survey(self, panel: Panel, rows: Positions) -> None:
+        return None
+
+    def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
+        codes = panel.codes(self.column, self.levels)
+        return {self.column: np.where(codes >= 0, codes, np.nan)}
+
+    def encode(self, panel: Panel, index: Index) -> tuple[None, None]:
+        return None, None
+
+    def tabulate(self, shared: None) -> ByBranch:
+        return self.log_probs
+
+    def log_density(self, tables: ByBranch, cells: None) -> ByBranch:
+        return tables
+
+    def reader(self, shared: None) -> Reader:
+        log_probs = self.log_probs
+        return lambda _: (log_probs, lambda counts: counts)
+
+    def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
+        labels = (f"P({self.column} = {level!r})" for level in self.levels)
+        return zip(labels, np.asarray(self.probs).T, strict=True)
+
+    def measures(self) -> dict[str, float | None]:
+        return {self.column: 1.0}
+
+    def n_rows(self, cells: None) -> int:
+        return len(self.levels)
+
+    def occupancy(self, statistics: ByBranch) -> PerState:
+        return statistics.sum(1)
+
+    def start(self, cells: None, shared: None, weights: ByBranch, spread: None) -> Self:
+        # A cluster is often pure, and EM would not leave a probability of 0.
+        counts = weights + 0.5
+        overall = counts.sum(0) / counts.sum()
+        return self.started(probs=0.5 * counts / counts.sum(1, keepdims=True) + 0.5 * overall)

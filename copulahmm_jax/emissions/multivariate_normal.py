@@ -1,0 +1,273 @@
+"""The Gaussian family with modified Cholesky covariances."""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Scalar
+
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.emissions import cells as encoding
+from copulahmm_jax.emissions.base import Index, OnRows, Reading, check_distinct
+from copulahmm_jax.emissions.cholesky import factorise
+from copulahmm_jax.emissions.factor import AbstractFactor, AbstractLeaf, Positions, Reader
+from copulahmm_jax.margins.base import PerState, weighted_mean_and_variance
+from copulahmm_jax.margins.normal import Normal
+from copulahmm_jax.margins.spread import COLLAPSED_WIDTH, SMALLEST_WIDTH, Spread
+from copulahmm_jax.numerics import gaussian
+from copulahmm_jax.numerics.sums import gather, ratio
+from copulahmm_jax.numerics.sweep import sweep
+from copulahmm_jax.parameters.constraints import positive_vector, real_vector, unit_lower
+from copulahmm_jax.parameters.parameter import Parameter
+from copulahmm_jax.parameters.part import Learned, parameter
+from copulahmm_jax.parameters.term import Prior, no_data
+from copulahmm_jax.parameters.vectors import newton_solver, stack, unstack
+
+Vector = Float[Array, "states p"]
+Matrix = Float[Array, "states p p"]
+Patterns = Bool[Array, "patterns p"] | None
+CYCLES = 50
+
+
+class Rows(NamedTuple):
+    values: Float[Array, "*blocks p rows"]
+    pattern: Int[Array, "*blocks rows"] | None
+
+
+class Tables(NamedTuple):
+    loc: Vector
+    whitener: Matrix
+    # Minus the log normaliser, for each pattern of seen cells if there are any.
+    constant: Float[Array, "states patterns"]
+    given: gaussian.Conditionals | None
+
+
+class Moments(NamedTuple):
+    """Σ w, Σ w a, Σ w r and Σ w r r', for r = y - a about each state's own mean a.
+
+    Sums about the state's mean lose nothing, however far it is from the origin.
+    """
+
+    weight: PerState
+    anchors: Vector
+    total: Vector
+    scatter: Matrix
+
+    def about(self, loc: Vector) -> tuple[Vector, Matrix]:
+        shift = ratio(self.anchors, self.weight[:, None]) - loc
+        total = self.total + self.weight[:, None] * shift
+        cross = shift[..., None] * (self.total + total)[:, None] / 2
+        return total, self.scatter + cross + cross.mT
+
+
+class MultivariateNormal(AbstractLeaf, AbstractFactor):
+    r"""Normal `columns` with mean `loc` and `covariance` Σ, held as $Σ^{-1} = T' D^{-1} T$.
+
+    `t_factor` is unit lower triangular: its row r holds minus the coefficients of column r on the
+    columns before it. `d_factor` holds the residual variances. `structure` says whether T is Equal
+    or Variable across states, whether D is, and whether D is Anisotropic or Isotropic. With `bands`
+    only that many sub-diagonals of T are free.
+    """
+
+    columns: tuple[str, ...] = eqx.field(static=True)
+    structure: str = eqx.field(static=True)
+    bands: int | None = eqx.field(static=True)
+    loc: Learned[Vector] = parameter(real_vector)
+    t_factor: Learned[Matrix] = parameter(unit_lower)
+    d_factor: Learned[Vector] = parameter(positive_vector)
+
+    def __init__(
+        self,
+        columns: Sequence[str],
+        structure: str = "VVA",
+        bands: int | None = None,
+        loc: Any = None,
+        covariance: Any = None,
+    ):
+        self.columns = (columns,) if isinstance(columns, str) else tuple(columns)
+        check_distinct(self.columns, "MultivariateNormal")
+        self.t_factor, self.d_factor = factorise(covariance, len(self.columns), structure, bands)
+        self.structure, self.bands = structure, None if bands is None else int(bands)
+        name = self.label("loc")
+        self.loc = Parameter.of(loc, real_vector, name).sized((len(self.columns),), name)
+
+    @property
+    def covariance(self) -> Matrix | None:
+        if self.t_factor is None or self.d_factor is None:
+            return None
+        return _covariance(self.t_factor, self.d_factor)
+
+    def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
+        loc, covariance = np.asarray(self.loc), np.asarray(self.covariance)
+        scale = np.sqrt(np.diagonal(covariance, axis1=1, axis2=2))
+        for j, column in enumerate(self.columns):
+            yield f"{column} loc", loc[:, j]
+            yield f"{column} scale", scale[:, j]
+        for (i, first), (j, second) in itertools.combinations(enumerate(self.columns), 2):
+            yield f"{first}, {second} correlation", covariance[:, i, j] / scale[:, i] / scale[:, j]
+
+    def signature(self) -> Hashable:
+        return MultivariateNormal, self.columns
+
+    def survey(self, panel: Panel, rows: Positions) -> Spread:
+        spreads = [encoding.survey_column(Normal(), c, panel, rows, False) for c in self.columns]
+        return jax.tree.map(lambda *each: np.stack(each), *spreads)
+
+    def check_estimable(self, panel: Panel, rows: Positions) -> None:
+        values, d_factor = self.features(panel), self.stored("d_factor").layout
+        needs_spread = bool(d_factor.n_free) and 1 not in d_factor.ties
+        for column in self.columns:
+            encoding.check_varies(values[column], column, needs_spread)
+        if needs_spread and self.bands is None:
+            encoding.check_independent({name: column[rows] for name, column in values.items()})
+
+    def encode(self, panel: Panel, index: Index) -> tuple[Rows, Patterns]:
+        cells = [encoding.encode_column(v, index, False)[0] for v in self.features(panel).values()]
+        values: Any = np.stack([column.values for column in cells], 1)
+        if all(column.seen is None for column in cells):
+            return Rows(values, None), None
+        seen = [np.broadcast_to(True if c.seen is None else c.seen, index.shape) for c in cells]
+        pattern, patterns = encoding.encode_patterns(seen)
+        return Rows(values, pattern), patterns
+
+    def _whitener(self) -> Matrix:
+        return self.t_factor * jnp.exp(-self.coordinates("d_factor") / 2)[..., None]
+
+    def tabulate(self, shared: Patterns) -> Tables:
+        if shared is None:
+            given, size = None, len(self.columns)
+            log_det = self.coordinates("d_factor").sum(1, keepdims=True)
+        else:
+            given = gaussian.condition(_covariance(self.t_factor, self.d_factor), shared)
+            log_det, size = given.log_det, shared.sum(1)
+        return Tables(self.loc, self._whitener(), -(log_det + size * math.log(math.tau)) / 2, given)
+
+    def _read(self, tables: Tables, cells: Rows) -> tuple[OnRows, gaussian.Vectors]:
+        residuals = [y - tables.loc[:, j, None] for j, y in enumerate(cells.values)]
+        constant = tables.constant
+        if tables.given is not None and cells.pattern is not None:
+            residuals = gaussian.complete(residuals, tables.given, cells.pattern)
+            constant = gather(constant, cells.pattern)
+        return constant - gaussian.squared_distance(residuals, tables.whitener) / 2, residuals
+
+    def log_density(self, tables: Tables, cells: Rows) -> OnRows:
+        return self._read(tables, cells)[0]
+
+    def reader(self, shared: Patterns) -> Reader:
+        tables = self.tabulate(shared)
+
+        def read(cells: Rows) -> Reading:
+            log_density, residuals = self._read(tables, cells)
+
+            def summarise(weights: OnRows) -> Moments:
+                if shared is not None:
+                    weights = weights * shared.any(1)[cells.pattern]
+                sums = gaussian.expected_moments(weights, residuals, tables.given, cells.pattern)
+                return Moments(sums[0], sums[0][:, None] * tables.loc, sums[1], sums[2])
+
+            return log_density, summarise
+
+        return read
+
+    def _expected(self, weight: PerState | float, scatter: Matrix) -> PerState:
+        whitener, log_det = self._whitener(), self.coordinates("d_factor").sum(1)
+        return -(weight * log_det + ((whitener @ scatter) * whitener).sum((1, 2))) / 2
+
+    def objective(self, statistics: Moments, prior: Prior) -> Scalar:
+        expected = self._expected(statistics.weight, statistics.about(self.loc)[1])
+        return (expected + prior.rows * self.penalty(prior.spread)).sum()
+
+    def maximise(self, statistics: Moments, prior: Prior) -> Self:
+        fitted = self._with_best_loc(statistics)
+        rows = statistics.weight + prior.rows
+        scatter = statistics.about(fitted.loc)[1]
+        scatter += prior.rows[:, None, None] * jnp.diag(prior.spread.variance)
+
+        def cycle(_: Any, part: Self) -> Self:
+            return part._with_best_t(rows, scatter)._with_best_d(rows, scatter, prior.spread)
+
+        # One T for states with their own D has no closed form; each half of a cycle rises.
+        t_ties, d_ties = (self.stored(name).layout.ties for name in ("t_factor", "d_factor"))
+        if t_ties and 0 not in d_ties:
+            return jax.lax.fori_loop(0, CYCLES, cycle, fitted)
+        return cycle(0, fitted)
+
+    def _with_best_loc(self, statistics: Moments) -> Self:
+        loc, (total, _) = self.stored("loc"), statistics.about(self.loc)
+        weight, live = statistics.weight[:, None], loc.layout.live
+        if not loc.layout.ties and (live.all(1) == live.any(1)).all():
+            shift = ratio(total, weight)
+        else:  # Held or tied entries pull on the others through the precision.
+            precision = self._whitener().mT @ self._whitener()
+            solve = newton_solver(loc, weight[..., None] * precision)
+            gradient = (precision * total[:, None]).sum(-1)
+            (shift,) = unstack(loc, solve(stack(loc, [gradient])), [jnp.zeros_like(total)])
+        return self.replace(loc=loc.with_value(self.loc + shift, loc.pool(weight) > no_data()))
+
+    def _with_best_t(self, rows: PerState, scatter: Matrix) -> Self:
+        """Row r of T regresses column r on its live predecessors."""
+        t_factor = self.stored("t_factor")
+        live, scatter = t_factor.layout.live, scatter[:, None]
+        if t_factor.layout.ties:
+            precision = live.any(2) * self.d_factor.min(0) / self.d_factor
+            scatter = (scatter * precision[..., None, None]).sum(0, keepdims=True)
+        swept, _ = sweep(scatter, live)
+        slopes = jnp.diagonal(swept, axis1=1, axis2=2).mT
+        has_data = t_factor.pool(rows[:, None, None]) > no_data()
+        return self.replace(t_factor=t_factor.with_value(-slopes, has_data))
+
+    def _with_best_d(self, rows: PerState, scatter: Matrix, spread: Spread) -> Self:
+        d_factor = self.stored("d_factor")
+        squares = ((self.t_factor @ scatter) * self.t_factor).sum(2)
+        least = jnp.maximum(
+            rows[:, None] * (SMALLEST_WIDTH * spread.resolution) ** 2,
+            gaussian.singular_share() / 100 * jnp.diagonal(scatter, axis1=1, axis2=2),
+        )
+        pooled = d_factor.pool(rows[:, None])
+        variance = ratio(jnp.maximum(d_factor.pool(squares), d_factor.pool(least)), pooled)
+        has_data = pooled > no_data()
+        return self.replace(
+            d_factor=d_factor.with_value(jnp.where(has_data, variance, 1), has_data)
+        )
+
+    def start(self, cells: Rows, shared: Patterns, weights: OnRows, spread: Spread) -> Self:
+        def one(y: Array, seen: Array | None, spread: Spread) -> tuple[PerState, PerState]:
+            sample = encoding.with_fallback(encoding.Cells(y, seen), None, weights, spread)
+            return weighted_mean_and_variance(*sample, spread)
+
+        seen = None if shared is None else shared[cells.pattern].T
+        mean, variance = jax.vmap(one, out_axes=1)(cells.values, seen, spread)
+        located = self.started(loc=mean, t_factor=jnp.eye(len(self.columns)))
+        return located.started(d_factor=variance + (mean - located.loc) ** 2)
+
+    def penalty(self, spread: Spread) -> PerState:
+        best = -(jnp.log(spread.variance) + 1).sum() / 2
+        penalty = self._expected(1.0, jnp.diag(spread.variance)) - best
+        return jnp.where(self.is_live("d_factor").any(1), penalty, 0)
+
+    def collapsed(self, spread: Spread) -> Bool[Array, " states"]:
+        variance = jnp.diagonal(_covariance(self.t_factor, self.d_factor), axis1=1, axis2=2)
+        on_one_value = variance < (COLLAPSED_WIDTH * spread.resolution) ** 2
+        on_a_plane = self.d_factor < gaussian.singular_share() * variance
+        return ((on_one_value | on_a_plane) & self.is_live("d_factor")).any(1)
+
+    def draw(self, rng: np.random.Generator, states: Int[np.ndarray, " rows"]) -> dict[str, Any]:
+        factor = np.linalg.inv(np.asarray(self._whitener(), np.float64))
+        values = np.asarray(self.loc)[states] + gaussian.draw(rng, factor, states)
+        return dict(zip(self.columns, values.T, strict=True))
+
+    def location(self) -> PerState:
+        return self.loc[:, 0]
+
+
+@jax.jit
+def _covariance(t_factor: Matrix, d_factor: Vector) -> Matrix:
+    inverse = gaussian.invert_lower(t_factor.reshape(-1, *t_factor.shape[-2:])).reshape(
+        t_factor.shape
+    )
+    return (inverse * d_factor[..., None, :]) @ inverse.mT

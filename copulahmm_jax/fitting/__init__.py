@@ -1,0 +1,1 @@
+"""Starting values, solvers and the fit loop."""

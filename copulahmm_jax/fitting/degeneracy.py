@@ -1,0 +1,132 @@
+"""Spikes of the likelihood: finding them, ranking fits near them, and naming them.
+
+A *unit* is one factor in one state, such as one branch's copula block in state 2.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Scalar
+
+from copulahmm_jax.model.expectation import Statistics
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.parameters.part import parameters_of
+from copulahmm_jax.parameters.term import Prior
+
+# A unit whose pseudo-row would cost more nats than this is some thirty times narrower than the data.
+NARROW = 500.0
+# With this many rows to a parameter, a narrow unit is no accident.
+ROWS_PER_PARAMETER = 10
+EMPTY = 0.5
+
+
+class Health(NamedTuple):
+    """By unit, factor after factor. `handicap` is what a pseudo-row would cost the thin units."""
+
+    collapsed: Bool[Array, " units"]
+    narrow: Bool[Array, " units"]
+    rows: Float[Array, " units"]
+    handicap: Scalar
+
+
+@jax.jit
+def examine(model: HMM, statistics: Statistics | None, priors: list[Prior]) -> Health:
+    collapsed, costs, rows, sizes = [], [], [], []
+    for place, factor in enumerate(model.factors(), 2):
+        spread, states = priors[place].spread, (factor.n_states,)
+        collapsed.append(jnp.broadcast_to(factor.collapsed(spread), states))
+        costs.append(jnp.broadcast_to(-factor.penalty(spread), states))
+        unknown = jnp.full(states, jnp.inf)
+        rows.append(unknown if statistics is None else factor.occupancy(statistics.terms[place]))
+        sizes.append(np.full(states, sum(len(p.layout.active) for p in parameters_of(factor))))
+    cost, rows, size = jnp.concatenate(costs), jnp.concatenate(rows), np.concatenate(sizes)
+    narrow = cost > NARROW
+    # What is lost once the unit has widened to take the pseudo-row in.
+    refitted = (rows + 1) / 2 * jnp.log1p(2 * cost / (rows + 1))
+    is_thin = (rows < ROWS_PER_PARAMETER * size) & (jnp.concatenate([p.rows for p in priors]) == 0)
+    on_a_handful = narrow & (rows > EMPTY) & (rows < size + 1.5)
+    handicap = jnp.where(is_thin, refitted, 0).sum()
+    return Health(jnp.concatenate(collapsed) | on_a_handful, narrow, rows, handicap)
+
+
+def unit_states(model: HMM) -> np.ndarray:
+    """The state of each unit."""
+    hidden = np.tile(np.arange(model.n_states), len(model.emission.factors()))
+    ends = [
+        state
+        for state, endpoint in enumerate(model.endpoints, model.n_states)
+        for _ in (endpoint.emission.factors() if endpoint.emission else ())
+    ]
+    return np.concatenate([hidden, np.array(ends, int)])
+
+
+def by_factor(model: HMM, by_unit: np.ndarray) -> list[np.ndarray]:
+    return np.split(by_unit, np.cumsum([factor.n_states for factor in model.factors()])[:-1])
+
+
+def lost_states(model: HMM, statistics: Statistics, health: Health, spiked: np.ndarray) -> int:
+    """How many states are empty, or have most of their rows in a spiked unit."""
+    visits, states = np.asarray(statistics.visits), unit_states(model)
+    is_lost = visits < EMPTY
+    is_lost[states[spiked & (np.asarray(health.rows) > visits[states] / 2)]] = True
+    return int(is_lost[: model.n_states].sum())
+
+
+def describe(
+    model: HMM,
+    statistics: Statistics,
+    health: Health,
+    penalised: np.ndarray,
+    collapsed: np.ndarray,
+    order: np.ndarray,
+) -> list[str]:
+    """Warnings, in which the state `order[i]` is called i."""
+    names = [f"State {number}" for number in np.argsort(order)]
+    names += [f"Endpoint {endpoint.column!r}" for endpoint in model.endpoints]
+    visits, departures = np.asarray(statistics.visits), np.asarray(statistics.terms[1]).sum(1)
+    can_move = model.transitions.stored("matrix").layout.slots.max(1) >= 0
+    notes = []
+    for state in order:
+        if visits[state] < EMPTY:
+            notes.append(
+                f"{names[state]} is empty ({visits[state]:.2g} expected visits), so its parameters "
+                "mean nothing. Fit fewer states."
+            )
+        if departures[state] < 1e-3 and can_move[state]:
+            notes.append(
+                f"{names[state]} is never followed by another row, so its row of the transition "
+                "matrix has no data and is not an estimate."
+            )
+    contexts = [context for emission in model.emissions() for context in emission.contexts()]
+    units = [
+        (", ".join(map(repr, factor.columns)) + (f" where {context}" if context else ""), live)
+        for factor, context in zip(model.factors(), contexts, strict=True)
+        for live in _has_free(factor)
+    ]
+    each = zip(
+        units, unit_states(model), np.asarray(health.rows), penalised, collapsed, strict=True
+    )
+    for (what, is_live), state, rows, is_penalised, is_collapsed in each:
+        subject = f"{names[state]} collapsed in {what} ({rows:.3g} expected rows)"
+        if is_collapsed:
+            notes.append(
+                f"{subject}: the likelihood grows without bound there, and the fit stopped. Leave "
+                "`penalty` at its default, or raise it."
+            )
+        elif is_penalised:
+            notes.append(
+                f"{subject} and has no interior maximum, so it keeps a penalty of one pseudo-row. "
+                "Fit fewer states or, if the values are tied by rounding, use Rounded."
+            )
+        elif is_live and rows < EMPTY <= visits[state]:
+            notes.append(f"{names[state]} has no rows of {what}, so those parameters mean nothing.")
+    return notes
+
+
+def _has_free(factor: object) -> np.ndarray:
+    """By state: whether the factor has a parameter of that state's own."""
+    layouts = [p.layout for p in parameters_of(factor)]
+    own = [(each.slots >= 0) & (0 not in each.ties) for each in layouts]
+    return np.any([entries.reshape(len(entries), -1).any(1) for entries in own], 0)

@@ -1,0 +1,211 @@
+"""The default solver: a few EM steps, then L-BFGS on top of EM's own metric."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, Scalar
+
+from copulahmm_jax.emissions.factor import LONGEST_STEP
+from copulahmm_jax.fitting import search_space
+from copulahmm_jax.fitting.search_space import Point
+from copulahmm_jax.fitting.solvers import AbstractSolver, StepInfo
+from copulahmm_jax.model import em
+from copulahmm_jax.model.expectation import Statistics
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.prepared import Prepared
+from copulahmm_jax.parameters.part import parameters_of
+from copulahmm_jax.parameters.term import Prior
+
+FAILURES_BEFORE_RESET = 3
+# A promised gain, in nats, below which only the last digits remain.
+NEAR_THE_END = 1e-2
+
+
+class Accepted(NamedTuple):
+    """The best point so far, and the line along which the next one is sought."""
+
+    model: HMM
+    statistics: Statistics
+    objective: Scalar
+    point: Point
+    gradient: Point
+    direction: Point
+    # The gain that the direction promises.
+    promise: Scalar
+    # The latest moves, oldest first, and the falls in the gradient along them.
+    moves: Float[Array, "memory entries"]
+    falls: Float[Array, "memory entries"]
+    steps: Int[Array, ""]
+
+
+class Search(NamedTuple):
+    best: Accepted
+    trial: HMM
+    length: Scalar
+    failures: Int[Array, ""]
+
+
+class QuasiNewton(AbstractSolver):
+    """Monotone ascent of the full likelihood, with one pass over the data a step.
+
+    After `em_steps` steps of EM it switches to L-BFGS with this much `memory`. L-BFGS starts from
+    the complete-data information of the current point, so a unit step is about an EM step and only
+    the missing information is left to learn. A trial that would lower the objective is not taken:
+    that step returns the model unchanged, and the next tries a shorter move.
+    """
+
+    is_monotone = True
+
+    em_steps: int = eqx.field(static=True, default=8)
+    memory: int = eqx.field(static=True, default=24)
+
+    def step(
+        self, model: HMM, state: Search | None, data: Prepared
+    ) -> tuple[HMM, Search, StepInfo]:
+        statistics = em.expect(model if state is None else state.trial, data)
+        if state is None:
+            state = _blank(model, statistics, self.memory)
+        state, remaining = _advance(state, statistics, data.priors, self.em_steps)
+        best = state.best
+        return best.model, state, StepInfo(best.objective, 1, remaining, best.statistics)
+
+
+def _blank(model: HMM, statistics: Statistics, memory: int) -> Search:
+    def full(value: float, *shape: int) -> Any:
+        return np.full(shape, value, jnp.result_type(type(value)))
+
+    size = sum(p.layout.live.size for p in parameters_of(model))
+    vector, history = full(0.0, size), full(0.0, memory, size)
+    line = (vector, vector, vector, full(0.0))
+    best = Accepted(model, statistics, full(-np.inf), *line, history, history, full(0))
+    return jax.device_put(Search(best, model, full(0.0), full(0)))
+
+
+@jax.jit
+def _advance(
+    state: Search, statistics: Statistics, priors: list[Prior], em_steps: int
+) -> tuple[Search, Scalar]:
+    """Judge the trial by its statistics and choose the next; also estimate the remaining gain."""
+    best, trial, length, failures = state
+    objective = statistics.log_likelihood + em.penalty(trial, priors)
+    gain, is_first = objective - best.objective, best.steps == 0
+    is_better = (gain >= 0) | is_first
+    # Where a direction fails time and again, forget the history that gave it.
+    is_reset = (failures == FAILURES_BEFORE_RESET) & ~is_better
+    point = jnp.where(is_first, search_space.to_point(trial), best.point + length * best.direction)
+    arrived = _select(
+        is_better,
+        best._replace(model=trial, statistics=statistics, objective=objective, point=point),
+        best._replace(moves=0 * best.moves),
+    )
+    with jax.default_matmul_precision("highest"):
+        arrived, full_length = _aim(arrived, best, priors, em_steps)
+
+    slope = best.gradient @ best.direction
+    vertex = slope * length**2 / (2 * (slope * length - gain))
+    shorter = jnp.clip(jnp.nan_to_num(vertex), 0.1 * length, 0.5 * length)
+    best = _select(is_better | is_reset, arrived, best)
+    length = jnp.where(is_better | is_reset, full_length, shorter)
+    trial = search_space.at_point(trial, best.point + length * best.direction)
+    state = Search(best, trial, length, jnp.where(is_better, 0, failures + 1))
+    return state, jnp.maximum(best.promise, jnp.where(gain > 0, gain, 0))
+
+
+def _select(condition: Array, chosen: Accepted, other: Accepted) -> Accepted:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def _aim(
+    here: Accepted, previous: Accepted, priors: list[Prior], em_steps: int
+) -> tuple[Accepted, Scalar]:
+    """`here` with its gradient, history and direction, and the first length to try."""
+    model, point = here.model, here.point
+    each = list(zip(model.terms(), here.statistics.terms, priors, strict=True))
+
+    def expected(point: Point) -> Scalar:
+        terms = search_space.expanded_at_point(model, point).terms()
+        return jnp.asarray(sum(t.objective(*own[1:]) for t, own in zip(terms, each, strict=True)))
+
+    gradient = jnp.where(search_space.mask(model, lambda _: True), jax.grad(expected)(point), 0)
+    move, fall = point - previous.point, previous.gradient - gradient
+    is_curved = (move @ fall > 0) & (previous.steps > 0) & (previous.steps >= em_steps - 2)
+    moves, falls = (
+        jnp.where(is_curved, jnp.concatenate([history[1:], latest[None]]), history)
+        for history, latest in ((here.moves, move), (here.falls, fall))
+    )
+
+    # A closed form's information is taken at its maximum, where it is positive definite.
+    maximised = [t.maximise(own, prior) if t.is_exact else t for t, own, prior in each]
+    dividers = [t.preconditioner(*own[1:]) for t, own in zip(maximised, each, strict=True)]
+
+    def precondition(vector: Point) -> Point:
+        arrays = iter(search_space.split(model, vector))
+        divided = (
+            divide([next(arrays) for _ in parameters_of(term)])
+            for term, divide in zip(maximised, dividers, strict=True)
+        )
+        return search_space.join([array for arrays in divided for array in arrays])
+
+    is_warm_up = here.steps < em_steps
+    direction = _two_loop(gradient, moves * ~is_warm_up, falls, precondition)
+    promise = abs(gradient @ direction)
+    revival, revived_gain = _revival(model, point, gradient, here.statistics.visits.sum())
+    is_near = ~is_warm_up & (promise < NEAR_THE_END)
+    direction += is_near * revival
+
+    is_bounded = search_space.mask(model, lambda layout: layout.constraint.dimensionless)
+    is_exact = np.concatenate(
+        [np.full(p.layout.live.size, t.is_exact) for t in maximised for p in parameters_of(t)]
+    )
+    longest = abs(direction * is_bounded * ~(is_warm_up & is_exact)).max()
+    length = LONGEST_STEP / jnp.maximum(longest, LONGEST_STEP)
+    closed_form = search_space.to_point(model.with_terms(maximised)) - point
+    em_step = jnp.where(is_exact, closed_form, length * direction)
+    aimed = here._replace(
+        gradient=gradient,
+        direction=jnp.where(is_warm_up, em_step, direction),
+        promise=promise + revived_gain,
+        moves=moves,
+        falls=falls,
+        steps=jnp.maximum(here.steps + 1, em_steps * (promise < NEAR_THE_END)),
+    )
+    return aimed, jnp.where(is_warm_up, 1, length)
+
+
+def _revival(model: HMM, point: Point, gradient: Point, n_rows: Scalar) -> tuple[Point, Scalar]:
+    """A push off the boundary for probabilities that are all but 0 and should grow, and its gain.
+
+    There the gradient in a square root vanishes, although that in the probability does not.
+    """
+    offset = point - jnp.round(point / (np.pi / 2)) * (np.pi / 2)
+    slope = gradient / (2 * jnp.where(offset == 0, jnp.inf, offset))
+    # The Newton step in the probability, if each row gave some hundred units of information.
+    wanted = jnp.clip(slope / (100 * n_rows), 0, 1e-3)
+    is_stuck = search_space.mask(model, lambda layout: layout.constraint.has_boundary)
+    wanted = jnp.where(is_stuck & (offset**2 < wanted / 100), wanted, 0)
+    return jnp.sign(offset) * jnp.sqrt(wanted), slope @ wanted
+
+
+def _two_loop(
+    gradient: Point, moves: Array, falls: Array, precondition: Callable[[Point], Point]
+) -> Point:
+    """The L-BFGS direction. optax's takes no initial matrix, and that is the whole gain here."""
+    products = (moves * falls).sum(1)
+    inverses = jnp.where(products > 0, 1 / jnp.where(products > 0, products, 1), 0)
+
+    def strip(vector: Point, pair: tuple[Array, ...]) -> tuple[Point, Scalar]:
+        move, fall, inverse = pair
+        share = inverse * (move @ vector)
+        return vector - share * fall, share
+
+    def restore(vector: Point, pair: tuple[Array, ...]) -> tuple[Point, None]:
+        move, fall, inverse, share = pair
+        return vector + (share - inverse * (fall @ vector)) * move, None
+
+    stripped, shares = lax.scan(strip, gradient, (moves, falls, inverses), reverse=True)
+    return lax.scan(restore, precondition(stripped), (moves, falls, inverses, shares))[0]

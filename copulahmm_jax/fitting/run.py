@@ -1,0 +1,167 @@
+"""One start, taken step by step to a maximum."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray, Scalar
+
+from copulahmm_jax.fitting import degeneracy, search_space
+from copulahmm_jax.fitting.degeneracy import Health
+from copulahmm_jax.fitting.solvers import AbstractSolver, StepInfo
+from copulahmm_jax.model import em
+from copulahmm_jax.model.expectation import Statistics
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.prepared import Prepared
+from copulahmm_jax.model.rows import check_possible
+
+# So many quiet steps in a row are convergence, and so many without gain are a stall.
+QUIET_STEPS = 3
+STALLED_STEPS = 40
+
+
+@dataclass(frozen=True)
+class Settings:
+    solver: AbstractSolver
+    penalty: float | None
+    tol: float
+    max_iter: int
+    key: PRNGKeyArray
+
+
+@dataclass
+class Run:
+    """`status` is "running", "converged", "max_iter", "stalled", "collapsed" or "failed".
+
+    Under the default penalty a unit that collapses gets one pseudo-row, and the run goes on.
+    `history` then starts again, since the objective has changed.
+    """
+
+    model: HMM
+    plain_data: Prepared
+    settings: Settings
+    penalised: np.ndarray
+    status: str = "running"
+    steps: int = 0
+    passes: int = 0
+    seconds: float = 0.0
+    history: list[tuple[float, int, float]] = field(default_factory=list)
+    statistics: Statistics | None = None
+    health: Health | None = None
+
+    def __post_init__(self) -> None:
+        self._begin()
+
+    def _begin(self) -> None:
+        rows = self.penalised if self.settings.penalty is None else self.settings.penalty
+        rows = np.broadcast_to(rows, self.penalised.shape)
+        self.data = self.plain_data
+        if rows.any():
+            self.data = self.data.with_penalty(degeneracy.by_factor(self.model, rows))
+        self.state = self.settings.solver.init(self.model, self.data, self.settings.key)
+        self.history, self.quiet_steps, self.status = [], 0, "running"
+
+    @property
+    def objective(self) -> float:
+        return self.history[-1][0] if self.history else -np.inf
+
+    @property
+    def collapsed(self) -> np.ndarray:
+        if self.health is None or self.status != "collapsed":
+            return np.zeros_like(self.penalised)
+        return np.asarray(self.health.collapsed)
+
+    def rank(self) -> tuple[int, int, float]:
+        """Smaller is better: sound runs, then those with the fewest lost states, then the highest."""
+        if self.status == "failed" or self.health is None:
+            return 2, 0, 0.0
+        if self.settings.penalty is not None:
+            return self.status == "collapsed", 0, -self.objective
+        lost = 0
+        if self.statistics is not None:
+            lost = degeneracy.lost_states(self.model, self.statistics, self.health, self.penalised)
+        return self.status == "collapsed", lost, float(self.health.handicap) - self.objective
+
+    def advance(self, until: int) -> None:
+        while self.status == "running" and self.steps < until:
+            self._step()
+
+    def finish(self) -> "Run":
+        """Run to the end. The result is this run, or one that has shed its penalty."""
+        self.advance(self.settings.max_iter)
+        if self.status != "converged" or not self.penalised.any():
+            return self._scored()
+        # The collapse may have been a passing phase, or only some of the units' fate.
+        freed = Run(self.model, self.plain_data, self.settings, np.zeros_like(self.penalised))
+        freed.passes, freed.seconds = self.passes, self.seconds
+        while freed.status == "running" and not (freed.penalised >= self.penalised).all():
+            freed._step()
+        self.passes = freed.passes
+        is_freer = freed.status == "converged" and freed.penalised.sum() < self.penalised.sum()
+        return (freed if is_freer else self)._scored()
+
+    def _scored(self) -> "Run":
+        """With the statistics and the objective of the very model that it ends on."""
+        if self.status != "failed":
+            self.statistics = em.expect(self.model, self.data)
+            self.health = degeneracy.examine(self.model, self.statistics, self.data.priors)
+            self.passes += 1
+            objective = self.statistics.log_likelihood + em.penalty(self.model, self.data.priors)
+            self.history.append((float(objective), self.passes, self.seconds))
+            if not np.isfinite(self.objective):
+                self.status = "failed"
+        return self
+
+    def _step(self) -> None:
+        began, before = time.perf_counter(), self.model
+        self.model, self.state, info = self.settings.solver.step(before, self.state, self.data)
+        health = degeneracy.examine(self.model, info.statistics, self.data.priors)
+        objective = float(info.objective)
+        self.steps, self.passes = self.steps + 1, self.passes + int(info.passes)
+        self.seconds += time.perf_counter() - began
+        if not np.isfinite(objective):
+            if self.steps == 1:
+                check_possible(before, self.data, objective)
+            self.model, self.status = before, "failed"
+            return
+        self.statistics, self.health = info.statistics, health
+        self.history.append((objective, self.passes, self.seconds))
+
+        self.quiet_steps = self.quiet_steps + 1 if self._is_quiet(before, info) else 0
+        is_stalled = len(self.history) > STALLED_STEPS and self.settings.solver.is_monotone
+        is_stalled = is_stalled and objective <= self.history[-STALLED_STEPS - 1][0]
+        spiked = np.asarray(health.narrow if is_stalled else health.collapsed) & ~self.penalised
+        if spiked.any() and self.settings.penalty is None:
+            self.model, self.penalised = before, self.penalised | spiked
+            self._begin()
+        elif spiked.any() and not self.settings.penalty and not is_stalled:
+            self.status = "collapsed"
+        elif self.quiet_steps >= QUIET_STEPS:
+            self.status = "converged"
+        elif is_stalled:
+            self.status = "stalled"
+        if self.status == "running" and self.steps >= self.settings.max_iter:
+            self.status = "max_iter"
+
+    def _is_quiet(self, before: HMM, info: StepInfo) -> bool:
+        tol = self.settings.tol
+        if not self.settings.solver.is_monotone:
+            return tol > 0 and float(_change(before, self.model)) < max(tol, em.rounding_noise(10))
+        noise = float(em.rounding_noise(self.objective))
+        if info.remaining is not None:
+            return tol > 0 and float(info.remaining) < max(tol, noise)
+        if len(self.history) < 3 or not tol:
+            return False
+        earlier, latest = np.diff([objective for objective, _, _ in self.history[-3:]])
+        # Aitken's estimate of all the gains to come. A fall is never quiet.
+        return abs(latest) <= noise or (
+            0 < latest < earlier and latest / (1 - latest / earlier) < tol
+        )
+
+
+@jax.jit
+def _change(before: HMM, after: HMM) -> Scalar:
+    old, new = search_space.to_point(before), search_space.to_point(after)
+    return (abs(new - old) / (1 + abs(old))).max()

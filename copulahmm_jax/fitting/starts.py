@@ -1,0 +1,140 @@
+"""Starting values from the data: k-means on the columns' normal scores."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from copulahmm_jax.model.blocks import read_emissions
+from copulahmm_jax.model.cores import is_traced
+from copulahmm_jax.model.encoding import Sample
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.prepared import Data, Prepared, prepare
+from copulahmm_jax.parameters.layout import Layout
+from copulahmm_jax.parameters.parameter import Parameter
+from copulahmm_jax.parameters.part import map_parameters, parameters_of
+from copulahmm_jax.parameters.term import Prior
+
+LLOYD_ROUNDS = 8
+
+
+def initialize(model: HMM, data: Data, key: PRNGKeyArray) -> HMM:
+    """`model` with the parameters that were left out filled in from the data.
+
+    Each key clusters the rows under its own random weighting of the columns, so that different
+    keys start in different places. Given values stay, and the clusters are matched to them.
+    """
+    data = prepare(model, data)
+    if model.is_complete:
+        return model
+    if not is_traced(data):
+        check_estimable(model, data)
+    return start_from(model, data, key, guide=model)
+
+
+def start_from(model: HMM, data: Prepared, key: Any, guide: HMM) -> HMM:
+    """Complete `model`, with the clusters matched to the values given in `guide`."""
+    data.groups[0].check_suits(model)
+    return _start(model, guide, data.sample, data.priors, key)
+
+
+def forgotten(model: HMM) -> HMM:
+    """`model` with its structure and held values, and no other."""
+    return map_parameters(lambda p: Parameter(None, p.layout) if p.layout.n_free else p, model)
+
+
+def check_estimable(model: HMM, data: Prepared) -> None:
+    for factor, rows in zip(model.factors(), data.source.factor_rows, strict=True):
+        factor.check_estimable(data.source.panel, rows)
+
+
+@jax.jit
+def _start(model: HMM, guide: HMM, sample: Sample, priors: list[Prior], key: PRNGKeyArray) -> HMM:
+    size, n_columns = model.n_states, len(sample.scores)
+    n_moves = len(model.state_names) ** 2
+    # One draw for everything, since each call of the generator is slow to compile.
+    uniforms = jax.random.uniform(key, (n_moves + n_columns + size + 1,), float, 1e-6)
+    for_moves, for_columns, for_centres = jnp.split(uniforms[1:], [n_moves, n_moves + n_columns])
+
+    allowed = sample.allowed[:size]
+    points = sample.scores + uniforms[0] * (sample.nearby - sample.scores)
+    points *= -jnp.log(for_columns)[:, None]
+    clusters = _k_means(points, allowed.any(0), for_centres)
+    clusters = clusters[_match(guide, sample, priors, clusters)]
+    weights = jnp.where(allowed.all(0), clusters, allowed)
+    chain = [model.initial.start(), model.transitions.start(size, for_moves)]
+    return model.with_terms([*chain, *_start_factors(model, sample, priors, weights)])
+
+
+def _start_factors(
+    model: HMM, sample: Sample, priors: list[Prior], weights: Float[Array, "states rows"]
+) -> list[Any]:
+    encoded = jax.tree.map(lambda array: array[0], sample.encoded)
+    factors = model.factors()
+    # With flat densities, reading a block hands each factor the weights of its own rows.
+    readers = [
+        lambda cells, f=factor: (jnp.zeros((f.n_states, f.n_rows(cells))), lambda own: own)
+        for factor in factors
+    ]
+    _, distribute = read_emissions(model, readers, encoded)
+    shares = distribute(jnp.concatenate([weights, sample.allowed[model.n_states :]]))
+    each = zip(factors, encoded.cells, sample.shared, shares, priors[2:], strict=True)
+    return [f.start(cells, shared, share, prior.spread) for f, cells, shared, share, prior in each]
+
+
+def _k_means(
+    points: Float[Array, "columns rows"], is_row: Bool[Array, " rows"], uniforms: Array
+) -> Float[Array, "states rows"]:
+    """Each cluster's indicator, after k-means++ seeding and a few of Lloyd's rounds."""
+
+    def distances(centre: Float[Array, " columns"]) -> Float[Array, " rows"]:
+        return ((points - centre[:, None]) ** 2).sum(0)
+
+    def seed(nearest: Array, u: Array) -> tuple[Array, Array]:
+        edges = jnp.cumsum(is_row * (jnp.minimum(nearest, 1e6) + 1e-12))
+        centre = points[:, (edges < u * edges[-1]).sum()]
+        return jnp.minimum(nearest, distances(centre)), centre
+
+    def improve(_: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        centres = state[0]
+        nearest = jax.vmap(distances)(centres).argmin(0)
+        members = (is_row & (nearest == jnp.arange(len(centres))[:, None])).astype(float)
+        counts = members.sum(1, keepdims=True)
+        return jnp.where(counts > 0, members @ points.T / jnp.maximum(counts, 1), centres), members
+
+    _, centres = lax.scan(seed, jnp.full(len(is_row), jnp.inf), uniforms)
+    members = jnp.zeros((len(centres), len(is_row)))
+    return lax.fori_loop(0, LLOYD_ROUNDS, improve, (centres, members))[1]
+
+
+def _match(
+    model: HMM, sample: Sample, priors: list[Prior], clusters: Float[Array, "states rows"]
+) -> Int[Array, " states"]:
+    """For each state, the cluster that looks most like its given values and known rows."""
+    allowed = sample.allowed[: model.n_states]
+    known = allowed & ~allowed.all(0)
+    cost = -(known @ clusters.T) / jnp.maximum(known.sum(1, keepdims=True), 1) * 100
+    given = parameters_of(model.emission)
+    if any(p.free is not None for p in given):
+        blank = model.replace(emission=map_parameters(_unconstrained, model.emission))
+        found = parameters_of(_start_factors(blank, sample, priors, clusters))
+        for wanted, own in zip(given, found, strict=False):
+            if wanted.free is not None:
+                wanted, own = (p.expand().value.reshape(len(cost), -1) for p in (wanted, own))
+                scale = wanted.var(0) + own.var(0) + jnp.finfo(float).tiny
+                cost += ((wanted[:, None] - own) ** 2 / scale).sum(-1)
+
+    def pair(_: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        cost, chosen = state
+        row, cluster = jnp.divmod(cost.argmin(), len(cost))
+        return cost.at[row].set(jnp.inf).at[:, cluster].set(jnp.inf), chosen.at[row].set(cluster)
+
+    return lax.fori_loop(0, len(cost), pair, (cost, jnp.arange(len(cost))))[1]
+
+
+def _unconstrained(parameter: Parameter) -> Parameter:
+    layout = parameter.layout
+    return Parameter(None, Layout.of(layout.constraint, np.full(layout.shape, np.nan)))

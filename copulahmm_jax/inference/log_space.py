@@ -1,0 +1,128 @@
+"""The definition: recursions in log space along one lane.
+
+A lane holds sequences end to end, and `first` marks their starts. Transitions are one matrix, or
+one for each row, which then governs the step into that row.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from copulahmm_jax.numerics.logspace import logsumexp
+
+
+class Lane(NamedTuple):
+    log_initial: Float[Array, " states"]
+    log_transitions: Float[Array, "*steps states states"]
+    log_emissions: Float[Array, "steps states"]
+    first: Bool[Array, " steps"]
+
+    def step_into(self, row: Int[Array, ""]) -> Float[Array, "states states"]:
+        matrices = self.log_transitions
+        return matrices if matrices.ndim == 2 else matrices[row % len(matrices)]
+
+    @property
+    def rows(self) -> Int[Array, " steps"]:
+        return jnp.arange(len(self.first))
+
+    @property
+    def last(self) -> Bool[Array, " steps"]:
+        return jnp.roll(self.first, -1, 0)
+
+
+class Filter(NamedTuple):
+    log_filtered: Float[Array, "steps states"]
+    log_predicted: Float[Array, "steps states"]
+    log_evidence: Float[Array, " steps"]
+
+
+def over_lanes(function: Callable[..., Any], lanes: Lane, *arguments: Array) -> Any:
+    """Map `function` over the last axis of a block, where it vectorises."""
+    axes = (Lane(None, None, -1, -1), *[-1] * len(arguments))  # pyright: ignore[reportArgumentType]
+    return jax.vmap(function, axes, -1)(lanes, *arguments)
+
+
+def _finite(log_value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """0 in place of -inf, to subtract from something that is then -inf too."""
+    return jnp.where(log_value == -jnp.inf, 0, log_value)
+
+
+def forward(lane: Lane) -> Filter:
+    def step(previous, row):
+        index, log_emission, first = row
+        moved = logsumexp(previous[:, None] + lane.step_into(index), axis=0)
+        predicted = jnp.where(first, lane.log_initial, moved)
+        # Far outliers would otherwise round the prediction away.
+        shift = lax.stop_gradient(
+            _finite(jnp.where(predicted > -jnp.inf, log_emission, -jnp.inf).max())
+        )
+        joint = predicted + (log_emission - shift)
+        evidence = logsumexp(joint, axis=0)
+        filtered = joint - _finite(evidence)
+        return filtered, Filter(filtered, predicted, evidence + shift)
+
+    start = jnp.zeros_like(lane.log_emissions[0])
+    return lax.scan(step, start, (lane.rows, lane.log_emissions, lane.first))[1]
+
+
+def backward(
+    lane: Lane, seen: Filter, weights: Float[Array, " steps"] | None = None
+) -> tuple[Float[Array, "steps states"], Float[Array, "*steps states states"]]:
+    """Smoothed probabilities, and the pairwise ones for the step out of each row.
+
+    With `weights`, the pairwise probabilities come as their weighted sum.
+    """
+
+    def step(carry, row):
+        (log_ratio, total), (index, filtered, predicted, last, weight) = carry, row
+        pairs = filtered[:, None] + lane.step_into(index + 1) + log_ratio
+        smoothed = jnp.where(last, filtered, logsumexp(pairs, axis=1))
+        pairs = jnp.exp(jnp.where(last, -jnp.inf, pairs))
+        log_ratio = smoothed - _finite(predicted)
+        if weight is None:
+            return (log_ratio, total), (jnp.exp(smoothed), pairs)
+        return (log_ratio, total + weight * pairs), (jnp.exp(smoothed), None)
+
+    start = jnp.zeros_like(seen.log_filtered[0])
+    rows = (lane.rows, seen.log_filtered, seen.log_predicted, lane.last, weights)
+    (_, total), (smoothed, pairs) = lax.scan(
+        step, (start, jnp.outer(start, start)), rows, reverse=True
+    )
+    return smoothed, pairs if weights is None else total
+
+
+def best_path(lane: Lane) -> tuple[Int[Array, " steps"], Float[Array, " steps"]]:
+    """Viterbi's path, and terms that sum to its log joint probability. Ties go to the lower state."""
+
+    def advance(previous, row):
+        index, log_emission, first = row
+        moved = (previous[:, None] + lane.step_into(index)).max(0)
+        score = jnp.where(first, lane.log_initial, moved) + log_emission
+        best = score.max()
+        return score - _finite(best), (score - _finite(best), best)
+
+    start = jnp.zeros_like(lane.log_emissions[0])
+    _, (scores, terms) = lax.scan(advance, start, (lane.rows, lane.log_emissions, lane.first))
+    return _trace_back(lane, scores), terms
+
+
+def sample_path(
+    lane: Lane, gumbel: Float[Array, "steps states"]
+) -> tuple[Int[Array, " steps"], Float[Array, " steps"]]:
+    """A draw from the joint posterior, by the Gumbel-max trick, and the filter's log evidence."""
+    seen = forward(lane)
+    return _trace_back(lane, seen.log_filtered + gumbel), seen.log_evidence
+
+
+def _trace_back(lane: Lane, scores: Float[Array, "steps states"]) -> Int[Array, " steps"]:
+    def step(following, row):
+        index, score, last = row
+        onward = lane.step_into(index + 1)[:, following]
+        state = lax.argmax(score + jnp.where(last, 0, onward), 0, jnp.int32)
+        return state, state
+
+    return lax.scan(step, jnp.int32(0), (lane.rows, scores, lane.last), reverse=True)[1]

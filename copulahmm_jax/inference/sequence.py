@@ -1,0 +1,61 @@
+"""One sequence, from raw log-probabilities."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, Scalar
+
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.inference import log_space
+
+
+class Posterior(NamedTuple):
+    log_likelihood: Scalar
+    filtered: Float[Array, "steps states"]
+    smoothed: Float[Array, "steps states"]
+    pairwise: Float[Array, "steps-1 states states"]
+
+
+def _lane(
+    log_initial: ArrayLike, log_transitions: ArrayLike, log_emissions: ArrayLike
+) -> log_space.Lane:
+    initial, moves, emissions = (
+        jnp.asarray(array, float) for array in (log_initial, log_transitions, log_emissions)
+    )
+    steps, states = emissions.shape if emissions.ndim == 2 else (0, 0)
+    square = (states, states)
+    if not steps or initial.shape != (states,) or moves.shape not in (square, (steps - 1, *square)):
+        raise ModelError(
+            "Expected shapes [K], [K, K] or [T - 1, K, K], and [T, K] with T at least 1, but got "
+            f"{initial.shape}, {moves.shape} and {emissions.shape}."
+        )
+    if moves.ndim == 3:
+        moves = jnp.pad(moves, ((1, 0), (0, 0), (0, 0)))
+    return log_space.Lane(initial, moves, emissions, jnp.arange(steps) == 0)
+
+
+@jax.jit
+def forward_backward(
+    log_initial: Float[ArrayLike, " states"],
+    log_transitions: Float[ArrayLike, "*gaps states states"],
+    log_emissions: Float[ArrayLike, "steps states"],
+) -> Posterior:
+    """The log-likelihood and posteriors of one sequence, exact for any finite or -inf inputs.
+
+    `log_transitions` is one matrix, or one for each of the T - 1 steps between rows.
+    """
+    lane = _lane(log_initial, log_transitions, log_emissions)
+    seen = log_space.forward(lane)
+    smoothed, pairwise = log_space.backward(lane, seen)
+    return Posterior(seen.log_evidence.sum(), jnp.exp(seen.log_filtered), smoothed, pairwise[:-1])
+
+
+@jax.jit
+def viterbi(
+    log_initial: Float[ArrayLike, " states"],
+    log_transitions: Float[ArrayLike, "*gaps states states"],
+    log_emissions: Float[ArrayLike, "steps states"],
+) -> Int[Array, " steps"]:
+    """The most probable path of one sequence."""
+    return log_space.best_path(_lane(log_initial, log_transitions, log_emissions))[0]

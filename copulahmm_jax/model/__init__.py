@@ -1,0 +1,1 @@
+"""The HMM, and the pure functions that join its parts to the recursions."""

@@ -1,0 +1,107 @@
+"""One iteration of EM, as pure functions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int, Scalar
+
+from copulahmm_jax.emissions.factor import AbstractFactor, Reader
+from copulahmm_jax.model.cores import while_loop
+from copulahmm_jax.model.expectation import Statistics, collect
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.likelihood import total_log_likelihood
+from copulahmm_jax.model.prepared import Data, Prepared, prepare
+from copulahmm_jax.model.rows import check_possible
+from copulahmm_jax.parameters.term import Prior
+
+MAX_SHORTENINGS = 12
+
+
+def _own_reader(factor: AbstractFactor, shared: Any) -> Reader:
+    return factor.reader(shared)
+
+
+def expect(model: HMM, data: Prepared) -> Statistics:
+    """The E-step, unchecked: the log-likelihood is -inf for impossible data."""
+    return collect(_own_reader, model, data)
+
+
+def e_step(model: HMM, data: Data) -> tuple[Statistics, Scalar]:
+    """The expected statistics, which add over subjects, and the log-likelihood."""
+    data = prepare(model, data)
+    statistics = expect(model, data)
+    check_possible(model, data, statistics.log_likelihood)
+    return statistics, statistics.log_likelihood
+
+
+def m_step(model: HMM, statistics: Statistics, data: Data) -> HMM:
+    """The next model, given the statistics of `model`.
+
+    Parts with closed forms are maximised. The others, such as margins under a copula, take one
+    scoring step, shortened until the likelihood of `data` does not fall.
+    """
+    return improve(model, statistics, prepare(model, data), None)[0]
+
+
+def em_step(model: HMM, data: Data) -> tuple[HMM, Scalar]:
+    """One iteration of `EM()`: the next model, and the log-likelihood of the one passed in."""
+    data = prepare(model, data)
+    statistics, log_likelihood = e_step(model, data)
+    return improve(model, statistics, data, log_likelihood)[0], log_likelihood
+
+
+@jax.jit
+def penalty(model: HMM, priors: list[Prior]) -> Scalar:
+    each = zip(model.factors(), priors[2:], strict=True)
+    terms = (jnp.where(p.rows > 0, p.rows * f.penalty(p.spread), 0).sum() for f, p in each)
+    return jnp.asarray(sum(terms))
+
+
+@jax.jit
+def maximise(model: HMM, statistics: Statistics, priors: list[Prior]) -> HMM:
+    """Every term's own M-step, unchecked."""
+    with jax.default_matmul_precision("highest"):
+        each = zip(model.terms(), statistics.terms, priors, strict=True)
+        return model.with_terms([term.maximise(own, prior) for term, own, prior in each])
+
+
+def rounding_noise(objective: Any) -> Any:
+    """How far two evaluations of one objective can differ by rounding alone."""
+    return 8 * float(jnp.finfo(float).eps) * (abs(objective) + 1)
+
+
+@jax.jit
+def _shortened(model: HMM, proposal: HMM, shortenings: Int[Array, ""]) -> HMM:
+    length = jnp.where(shortenings < MAX_SHORTENINGS, 0.4**shortenings, 0)
+    terms = [
+        new if new.is_exact else jax.tree.map(lambda a, b: a + length * (b - a), old, new)
+        for old, new in zip(model.terms(), proposal.terms(), strict=True)
+    ]
+    return model.with_terms(terms)
+
+
+def improve(
+    model: HMM, statistics: Statistics, data: Prepared, log_likelihood: Scalar | None
+) -> tuple[HMM, Any]:
+    """The monotone M-step, and the number of passes over the data that it took."""
+    proposal = maximise(model, statistics, data.priors)
+    if all(term.is_exact for term in model.terms()):
+        return proposal, 0
+    # The step's length is piecewise constant in the model, so it has no derivative.
+    old, new, known = lax.stop_gradient((model, proposal, log_likelihood))
+    level = (total_log_likelihood(old, data) if known is None else known) + penalty(
+        old, data.priors
+    )
+
+    def try_next(state: tuple[Any, Any]) -> tuple[Any, Any]:
+        trial = _shortened(old, new, state[0] + 1)
+        objective = total_log_likelihood(trial, data) + penalty(trial, data.priors)
+        return state[0] + 1, objective >= level - rounding_noise(level)
+
+    shortenings, _ = while_loop(
+        lambda state: ~state[1] & (state[0] < MAX_SHORTENINGS), try_next, (-1, np.False_)
+    )
+    return _shortened(model, proposal, shortenings), shortenings + 1

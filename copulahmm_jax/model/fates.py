@@ -1,0 +1,103 @@
+"""What endpoint flags and known states say about each row."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.model.hmm import HMM
+
+Mask = Bool[np.ndarray, " rows"]
+
+
+class Fates(NamedTuple):
+    """`allowed` holds the states that a row may be in.
+
+    `exits` numbers each row's line of `leaving`, the states that the visit may lead to according
+    to its `after_visit` flags. Both are None without such flags.
+    """
+
+    allowed: Bool[np.ndarray, "rows states"] | None
+    exits: Int[np.ndarray, " rows"] | None
+    leaving: Bool[np.ndarray, "kinds states"] | None
+
+
+def read_fates(model: HMM, panel: Panel) -> Fates:
+    if not model.endpoints and panel.state is None:
+        return Fates(None, None, None)
+    hidden, size = model.n_states, len(model.state_names)
+    flags = np.zeros((panel.n_rows, len(model.endpoints)))
+    for e, endpoint in enumerate(model.endpoints):
+        flags[:, e] = panel.flags(endpoint.column)
+    is_after = np.array([endpoint.after_visit for endpoint in model.endpoints], bool)
+    is_flagged = (flags == 1).any(1)
+    is_entry = (flags[:, ~is_after] == 1).any(1)
+    last_row = (panel.starts + panel.lengths - 1)[panel.subject]
+
+    measured = {column: ~panel.is_blank(column) for column in model.measured_columns}
+    speaking = np.cumsum(np.any([is_flagged, *measured.values()], 0))
+    # Nothing is recorded after an entry, so a row that something follows was not one.
+    may_be_entry = ~is_flagged & (speaking[last_row] == speaking)
+
+    allowed = np.zeros((panel.n_rows, size), bool)
+    allowed[:, :hidden] = ~is_entry[:, None]
+    for e, endpoint in enumerate(model.endpoints):
+        _check_final(panel, endpoint.column, flags[:, e] == 1, (flags == 1).sum(1) > 1, last_row)
+        if not endpoint.after_visit:
+            scored = () if endpoint.emission is None else endpoint.emission.columns
+            unscored = {name: seen for name, seen in measured.items() if name not in scored}
+            _check_entry(panel, endpoint.column, flags[:, e] == 1, unscored)
+            is_open = np.isnan(flags[:, e]) & may_be_entry & ~np.any([*unscored.values()], 0)
+            allowed[:, hidden + e] = (flags[:, e] == 1) | is_open
+    if panel.state is not None:
+        allowed &= _known(panel, panel.state, allowed)
+    if not is_after.any():
+        return Fates(allowed, None, None)
+
+    said = np.where(is_after & ~is_entry[:, None], np.nan_to_num(flags, nan=2), 2).astype(int)
+    _, first, exits = np.unique(said @ 3 ** np.arange(len(is_after)), True, True)
+    said = np.pad(said[first], ((0, 0), (hidden, 0)), constant_values=2)
+    leaving = np.where((said == 1).any(1, keepdims=True), said == 1, said != 0)
+    # Line 0 rules nothing out.
+    return Fates(allowed, exits + 1, np.concatenate([np.ones((1, size), bool), leaving]))
+
+
+def _check_final(
+    panel: Panel, column: str, is_flagged: Mask, is_double: Mask, last_row: np.ndarray
+) -> None:
+    rows = np.flatnonzero(is_flagged)
+    if (early := rows[last_row[rows] != rows]).size:
+        problem = (
+            f"this row comes after the subject reached the endpoint {column!r}. Remove it, correct "
+            "the times, or set the flag on the subject's last row only."
+        )
+        raise panel.error(early + 1, column, problem)
+    if (double := rows[is_double[rows]]).size:
+        raise panel.error(double, column, "another endpoint is flagged here too. Keep the first.")
+
+
+def _check_entry(panel: Panel, column: str, is_flagged: Mask, unscored: dict[str, Mask]) -> None:
+    way_out = f"If the flag says how this visit ended, use Endpoint({column!r}, after_visit=True)"
+    for name, is_seen in unscored.items():
+        if (rows := np.flatnonzero(is_flagged & is_seen)).size:
+            problem = (
+                f"this row is the entry to {column!r}, which does not score this value. {way_out}; "
+                "otherwise leave the cell blank, or give the endpoint an emission."
+            )
+            raise panel.error(rows, name, problem)
+    if (rows := panel.starts[is_flagged[panel.starts]]).size:
+        problem = f"a subject cannot begin in an endpoint. {way_out}; otherwise remove the subject."
+        raise panel.error(rows, column, problem)
+
+
+def _known(panel: Panel, state: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    size = allowed.shape[1]
+    if (rows := np.flatnonzero(state >= size)).size:
+        problem = f"the model's states are 0 to {size - 1}. Recode this one, or add states."
+        raise panel.error(rows, panel.state_column, problem)
+    known = (state[:, None] == np.arange(size)) | (state[:, None] < 0)
+    if (rows := np.flatnonzero(~(known & allowed).any(1))).size:
+        problem = "this state contradicts the row's endpoint flags or values. Correct one of them."
+        raise panel.error(rows, panel.state_column, problem)
+    return known

@@ -1,0 +1,74 @@
+"""Renumbering hidden states."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.parameters.parameter import Parameter
+from copulahmm_jax.parameters.part import parameters_of, with_parameters
+
+
+def _moves(model: HMM, order: Int[np.ndarray, " states"]) -> list[Callable[[Any], Any]]:
+    """For each parameter, what renumbering does to an array of its shape."""
+    full = np.concatenate([order, model.n_states + np.arange(len(model.endpoints))])
+    return [
+        lambda initial: initial[order],
+        lambda matrix: matrix[full][:, full],
+        *[lambda by_state: by_state[order]] * len(parameters_of(model.emission)),
+        *[lambda endpoint: endpoint] * len(parameters_of(model.endpoints)),
+    ]
+
+
+def reorder_states(model: HMM, order: Sequence[int] | np.ndarray) -> HMM:
+    """The same model, in which state i is the one that was `order[i]`."""
+    order = np.asarray(order)
+    if sorted(order.tolist()) != list(range(model.n_states)):
+        raise ModelError(f"order must list each of the {model.n_states} hidden states once.")
+    each = zip(parameters_of(model), _moves(model, order), strict=True)
+    return with_parameters(model, [p.rearranged(move, "A parameter") for p, move in each])
+
+
+def _description(parameter: Parameter) -> np.ndarray:
+    """All that the user said of a parameter."""
+    held = parameter.layout.held
+    given = np.zeros(held.shape) if parameter.free is None else np.asarray(parameter.value)
+    return np.stack([held, given], -1)
+
+
+def interchangeable(model: HMM) -> list[list[int]]:
+    """The sets of states that nothing in `model`, as the user wrote it, tells apart."""
+    described = [_description(p) for p in parameters_of(model)]
+
+    def can_swap(first: int, second: int) -> bool:
+        order = np.arange(model.n_states)
+        order[[first, second]] = second, first
+        each = zip(described, _moves(model, order), strict=True)
+        return all(np.allclose(said, move(said), 1e-12, 0, equal_nan=True) for said, move in each)
+
+    sets: list[list[int]] = []
+    for state in range(model.n_states):
+        match = next((members for members in sets if can_swap(members[0], state)), None)
+        if match is None:
+            sets.append([state])
+        else:
+            match.append(state)
+    return sets
+
+
+@jax.jit
+def _location(model: HMM) -> Any:
+    return model.emission.location()
+
+
+def in_standard_order(model: HMM, sets: list[list[int]]) -> Int[np.ndarray, " states"]:
+    """The order that sorts each set of states by the location of the first measured column."""
+    order = np.arange(model.n_states)
+    for members in (members for members in sets if len(members) > 1):
+        location = np.asarray(_location(model))[members]
+        order[members] = np.array(members)[np.argsort(location, kind="stable")]
+    return order

@@ -1,0 +1,115 @@
+"""Results by row, from the log-space recursions, and the error for a row that cannot happen."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.inference import log_space
+from copulahmm_jax.inference.log_space import Lane, over_lanes
+from copulahmm_jax.inference.scaled import smooth
+from copulahmm_jax.model.blocks import Chain, density_reader, map_rows, read_emissions
+from copulahmm_jax.model.cores import is_traced
+from copulahmm_jax.model.encoding import route
+from copulahmm_jax.model.fates import read_fates
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.prepared import Block, Group, Prepared
+from copulahmm_jax.numerics.logspace import logsumexp
+
+
+def _lanes_of(model: HMM, group: Group, with_exits: bool = True) -> Callable[[Block], Lane]:
+    chain = Chain.of(model, group)
+    readers = [density_reader(*each) for each in zip(model.factors(), group.shared, strict=True)]
+    return lambda block: chain.lanes(
+        block, read_emissions(model, readers, block.encoded)[0], with_exits
+    )
+
+
+def filter_task(model: HMM, group: Group):
+    """Filtered probabilities, and each row's weighted log probability given the earlier rows."""
+    lanes_of, chain = _lanes_of(model, group, with_exits=False), Chain.of(model, group)
+
+    def one(block: Block, _: Array) -> tuple[Array, Array]:
+        seen = over_lanes(log_space.forward, lanes_of(block))
+        terms = seen.log_evidence
+        if block.exits is not None:
+            # A row's flag is its own evidence, although the next row's prediction implies it.
+            flags = logsumexp(seen.log_filtered + chain.exit_terms(block), axis=1)
+            earlier = jnp.roll(flags, 1, 0)
+            terms += flags - jnp.where(block.first | (earlier == -jnp.inf), 0, earlier)
+        return jnp.exp(seen.log_filtered), terms * block.weight
+
+    return one
+
+
+def smooth_task(model: HMM, group: Group):
+    lanes_of = _lanes_of(model, group)
+
+    def one(block: Block, _: Array) -> tuple[Array, Array]:
+        log_likelihood, smoothed, _ = smooth(lanes_of(block), block.weight)
+        return smoothed, jnp.full(block.first.shape, log_likelihood)
+
+    return one
+
+
+def viterbi_task(model: HMM, group: Group):
+    """The best path, and weighted terms that sum to its log joint probability."""
+    lanes_of = _lanes_of(model, group)
+
+    def one(block: Block, _: Array) -> tuple[Array, Array]:
+        path, terms = over_lanes(log_space.best_path, lanes_of(block))
+        return path, terms * block.weight
+
+    return one
+
+
+def sample_task(model: HMM, group: Group, key: PRNGKeyArray):
+    lanes_of = _lanes_of(model, group)
+    # Groups differ in their number of steps, so each block gets its own stream.
+    key = jax.random.fold_in(key, group.blocks.first.shape[1])
+
+    def one(block: Block, number: Array) -> tuple[Array, Array]:
+        lanes = lanes_of(block)
+        noise = jax.random.gumbel(jax.random.fold_in(key, number), lanes.log_emissions.shape)
+        return over_lanes(log_space.sample_path, lanes, noise)
+
+    return one
+
+
+def check_possible(model: HMM, data: Prepared, log_terms: Any) -> None:
+    """Outside a trace, raise if some of `log_terms` is not finite, naming the row to blame."""
+    if not is_traced(log_terms) and not np.isfinite(log_terms).all():
+        raise _impossible(model, data, np.asarray(map_rows(filter_task, model, data)[1]))
+
+
+def _impossible(model: HMM, data: Prepared, terms: Float[np.ndarray, " rows"]) -> ValueError:
+    panel = data.source.panel
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(model)):
+        return ModelError("Some parameter of the model is not finite. Take smaller steps.")
+    rows = np.flatnonzero(~np.isfinite(terms[panel.order]))
+    if not rows.size:
+        return DataError("The log-likelihood overflows. Rescale the columns, or the model.")
+    # Within a subject, the first impossible row makes the later ones so.
+    rows = rows[np.unique(panel.subject[rows], return_index=True)[1]]
+    row = rows[np.argmin(panel.order[rows])]
+
+    suspects = []
+    _, indices = route(model, panel, read_fates(model, panel), np.array([[row]]))
+    for factor, index in zip(model.factors(), indices, strict=True):
+        cells, shared = factor.encode(panel, index)
+        cells = jax.tree.map(lambda array: jnp.asarray(array[0]), cells)
+        log_density = factor.log_density(factor.tabulate(jax.device_put(shared)), cells)
+        if (index >= 0).any() and not np.isfinite(log_density).all():
+            suspects += factor.columns
+    suspects += [e.column for e in model.endpoints if panel.flags(e.column)[row] == 1]
+    return panel.error(
+        rows,
+        next(iter(suspects), panel.state_column),
+        "this row has probability 0 under the model, given the subject's earlier rows"
+        + (f" (see the columns {suspects})" if len(suspects) > 1 else "")
+        + ". Correct the row, or replace the zeros in the model that rule it out.",
+    )

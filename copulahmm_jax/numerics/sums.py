@@ -1,0 +1,65 @@
+"""Weighted sums over the rows of a block, each in a single pass over memory."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+# Up to this size XLA's fused loops beat its matrix products on a CPU; past it they compile slowly.
+UNROLL_LIMIT = 12
+
+
+@jax.custom_jvp
+def _row_sums(terms: Sequence[Float[Array, "states rows"]]) -> Float[Array, "states terms"]:
+    def add(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        return [a + b for a, b in zip(left, right, strict=True)]
+
+    zeros = [np.zeros((), term.dtype) for term in terms]
+    return jnp.stack(lax.reduce(list(terms), zeros, add, (1,)), -1)
+
+
+@_row_sums.defjvp
+def _row_sums_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # The built-in rule for a variadic reduction unrolls a tree of slices.
+    return _row_sums(*primals), jnp.stack(tangents[0], 1).sum(-1)
+
+
+def weighted_sums(
+    weights: Float[Array, "states rows"], terms: Sequence[Any]
+) -> Float[Array, "states terms"]:
+    """Σ w t for each term, a number or an array that broadcasts against the weights."""
+    return _row_sums([weights * term for term in terms])
+
+
+def weighted_moments(
+    weights: Float[Array, "states rows"], vectors: Sequence[Float[Array, "states rows"]]
+) -> tuple[Float[Array, " states"], Float[Array, "states d"], Float[Array, "states d d"]]:
+    """Σ w, Σ w v and Σ w v v', for v given entry by entry."""
+    vectors = [jnp.ones_like(weights), *vectors]
+    size = len(vectors)
+    if size > UNROLL_LIMIT:
+        stacked = jnp.stack(vectors, 1)
+        sums = (weights[:, None] * stacked) @ stacked.mT
+    else:
+        first, second = np.tril_indices(size)
+        weighted = [weights * vector for vector in vectors]
+        place = np.zeros((size, size), int)
+        place[first, second] = place[second, first] = np.arange(len(first))
+        products = [weighted[i] * vectors[j] for i, j in zip(first, second, strict=True)]
+        sums = _row_sums(products)[:, place]
+    return sums[:, 0, 0], sums[:, 0, 1:], sums[:, 1:, 1:]
+
+
+def ratio(numerator: Float[Array, "*shape"], denominator: Float[Array, "*shape"]) -> Array:
+    """numerator / denominator, and 0 where a non-negative denominator is all but zero."""
+    is_sound = denominator > jnp.finfo(float).tiny ** 0.45
+    return jnp.where(is_sound, numerator / jnp.where(is_sound, denominator, 1), 0)
+
+
+def gather(table: Float[Array, "*batch size"], index: Array) -> Float[Array, "*batch rows"]:
+    """`table[..., index]` for indices known to be in range."""
+    return table.at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,0 +1,1 @@
+"""Parameters: their ranges, masks and ties, and the parts that hold them."""

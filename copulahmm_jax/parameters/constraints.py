@@ -1,0 +1,285 @@
+"""The ranges that parameters live in, and their unconstrained coordinates.
+
+Coordinates always have the shape of the parameter. The maps to coordinates run on NumPy arrays
+too, so that building a model compiles nothing.
+"""
+
+import abc
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from copulahmm_jax.numerics.logspace import logsumexp
+
+AnyArray = Any  # NumPy or JAX
+
+
+def smallest_probability() -> float:
+    """Where an estimate that runs to zero stops, so that its coordinate stays finite."""
+    return float(jnp.finfo(float).eps) ** 2
+
+
+def namespace(array: AnyArray) -> Any:
+    return jnp if isinstance(array, jax.Array) else np
+
+
+@dataclass(frozen=True)
+class Constraint(abc.ABC):
+    """A range of values and a smooth map onto it from the real line."""
+
+    event_ndim: ClassVar[int] = 0
+    # A step of 1 in a coordinate means the same whatever the data's units.
+    dimensionless: ClassVar[bool] = True
+    # The search coordinate is 0 at a boundary, where the gradient vanishes even if it is no maximum.
+    has_boundary: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def value(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]: ...
+
+    @abc.abstractmethod
+    def coordinates(self, value: AnyArray) -> AnyArray: ...
+
+    def shaped(self, value: AnyArray) -> AnyArray:
+        """Spell out any shorthand for a value."""
+        return value
+
+    def checked(self, value: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        """The finite `value` as it will be used; a `ValueError` says what it must be."""
+        return value
+
+    def structural(self, value: Float[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
+        """Entries that are held by the mere fact of their value."""
+        return np.zeros(value.shape, bool)
+
+    def used(self, shape: tuple[int, ...]) -> Bool[np.ndarray, "*shape"]:
+        """Coordinates that the value depends on."""
+        return np.ones(shape, bool)
+
+    def references(self, live: Bool[np.ndarray, "*shape"], tied: bool) -> Bool[np.ndarray, "..."]:
+        """Live entries that the others determine."""
+        return np.zeros(live.shape, bool)
+
+    def complete(
+        self, raw: Float[Array, "*shape"], held: Float[np.ndarray, "*shape"]
+    ) -> Float[Array, "*shape"]:
+        """Coordinates that agree with the `held` values, which are NaN where nothing is held."""
+        is_held = ~np.isnan(held)
+        if not is_held.any():
+            return raw
+        with np.errstate(divide="ignore"):
+            return jnp.where(is_held, self.coordinates(self.filled(held)), raw)
+
+    def filled(self, held: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        """`held` with any valid value in place of its NaNs."""
+        return np.where(np.isnan(held), 0.5, held)
+
+    def to_search(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        """Coordinates for a line search, in which a boundary is an ordinary point."""
+        return coordinates
+
+    def from_search(self, point: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return point
+
+
+class Real(Constraint):
+    dimensionless = False
+
+    def value(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return coordinates
+
+    def coordinates(self, value: AnyArray) -> AnyArray:
+        return value
+
+
+class Positive(Constraint):
+    def value(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return jnp.exp(coordinates)
+
+    def coordinates(self, value: AnyArray) -> AnyArray:
+        return namespace(value).log(value)
+
+    def checked(self, value: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        if (value <= 0).any():
+            raise ValueError("must be positive")
+        return value
+
+
+class RealVector(Real):
+    event_ndim = 1
+
+
+class PositiveVector(Positive):
+    event_ndim = 1
+
+
+def _log_square(amplitude: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return jnp.log(amplitude**2 + smallest_probability())
+
+
+class UnitInterval(Constraint):
+    """A probability, on the logit scale; searched by its angle, p = sin²."""
+
+    has_boundary = True
+
+    def value(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return jax.nn.sigmoid(coordinates)
+
+    def coordinates(self, value: AnyArray) -> AnyArray:
+        return namespace(value).log(value) - namespace(value).log1p(-value)
+
+    def checked(self, value: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        if ((value < 0) | (value > 1)).any():
+            raise ValueError("must lie between 0 and 1")
+        return value
+
+    def structural(self, value: Float[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
+        return (value == 0) | (value == 1)
+
+    def to_search(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return jnp.arctan(jnp.exp(coordinates / 2))
+
+    def from_search(self, point: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return _log_square(jnp.sin(point)) - _log_square(jnp.cos(point))
+
+
+class Simplex(Constraint):
+    """Probabilities that sum to 1 along the last axis; searched by their square roots.
+
+    The coordinates are log-probabilities. The free ones are log odds against the first live entry
+    or, with `against_diagonal`, against staying.
+    """
+
+    event_ndim = 1
+    has_boundary = True
+    against_diagonal: ClassVar[bool] = False
+
+    def value(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return jnp.exp(coordinates)
+
+    def coordinates(self, value: AnyArray) -> AnyArray:
+        if isinstance(value, np.ndarray):
+            return np.log(value)
+        # A traced zero is not structure, and its leaf must stay finite.
+        return jnp.log(jnp.where(value > 0, value, jnp.finfo(float).tiny))
+
+    def checked(self, value: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        if value.ndim == 0:
+            raise ValueError("must be a list of probabilities")
+        total = value.sum(-1, keepdims=True)
+        if (value < 0).any() or (abs(total - 1) > 1.000001e-3).any():
+            raise ValueError("must be non-negative and sum to 1 in each row")
+        return np.where(abs(total - 1) < 1e-15, value, value / total)
+
+    def structural(self, value: Float[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
+        return value == 0
+
+    def references(self, live: Bool[np.ndarray, "*shape"], tied: bool) -> Bool[np.ndarray, "..."]:
+        if not live.ndim:
+            return live
+        first = live & (live.cumsum(-1) == 1)
+        if tied or not self.against_diagonal or live.ndim < 2:
+            return first
+        diagonal = live & np.eye(*live.shape[-2:], dtype=bool)
+        return np.where(diagonal.any(-1, keepdims=True), diagonal, first)
+
+    def complete(
+        self, raw: Float[Array, "*shape"], held: Float[np.ndarray, "*shape"]
+    ) -> Float[Array, "*shape"]:
+        live = np.isnan(held)
+        any_live = live.any(-1, keepdims=True)
+        remaining = np.where(any_live, 1 - np.nansum(held, -1, keepdims=True), 1)
+        total = logsumexp(jnp.where(live | ~any_live, raw, -jnp.inf), axis=-1)[..., None]
+        with np.errstate(divide="ignore"):
+            return jnp.where(live, raw - total + np.log(remaining), np.log(self.filled(held)))
+
+    def to_search(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return jnp.exp(coordinates / 2)
+
+    def from_search(self, point: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return _log_square(point)
+
+
+class Stochastic(Simplex):
+    against_diagonal = True
+
+
+class UnitLower(Constraint):
+    """A lower triangular matrix with ones on its diagonal."""
+
+    event_ndim = 2
+    dimensionless = False
+
+    def value(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return jnp.tril(coordinates, -1) + np.eye(coordinates.shape[-1])
+
+    def coordinates(self, value: AnyArray) -> AnyArray:
+        return namespace(value).tril(value, -1)
+
+    def used(self, shape: tuple[int, ...]) -> Bool[np.ndarray, "*shape"]:
+        return np.tril(np.ones(shape, bool), -1) if shape else np.ones((), bool)
+
+
+def check_positive_definite(matrix: Float[np.ndarray, "*states d d"]) -> None:
+    if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
+        raise ValueError("must be a square matrix for each state")
+    variance = np.diagonal(matrix, axis1=-2, axis2=-1)
+    if (variance <= 0).any():
+        raise ValueError("must have a positive diagonal")
+    scaled = matrix / np.sqrt(variance[..., None]) / np.sqrt(variance[..., None, :])
+    if not np.allclose(scaled, scaled.swapaxes(-1, -2), rtol=0, atol=1e-6):
+        raise ValueError("must be symmetric")
+    if np.linalg.eigvalsh(scaled).min() < 1e-14:
+        raise ValueError("must be positive definite: no column may be determined by the others")
+
+
+class Correlation(UnitLower):
+    """A correlation matrix L L', where L is I + sinh(coordinates) with rows scaled to length 1.
+
+    For two columns the one coordinate is Fisher's z, atanh(correlation).
+    """
+
+    dimensionless = True
+
+    def cholesky(self, coordinates: Float[Array, "*states d d"]) -> Float[Array, "*states d d"]:
+        rows = super().value(jnp.sinh(coordinates))
+        return rows * jax.lax.rsqrt((rows**2).sum(-1, keepdims=True))
+
+    def value(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        factor = self.cholesky(coordinates)
+        return jnp.where(np.eye(factor.shape[-1], dtype=bool), 1, factor @ factor.mT)
+
+    def coordinates(self, value: AnyArray) -> AnyArray:
+        xp = namespace(value)
+        factor = xp.linalg.cholesky(value)
+        return xp.arcsinh(xp.tril(factor, -1) / xp.diagonal(factor, 0, -2, -1)[..., None])
+
+    def shaped(self, value: AnyArray) -> AnyArray:
+        if value.ndim > 1:
+            return value
+        return namespace(value).where(np.eye(2, dtype=bool), 1, value[..., None, None])
+
+    def checked(self, value: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        if (abs(value) > 1 + 1e-6).any():
+            raise ValueError("must lie between -1 and 1")
+        check_positive_definite(value)
+        if not np.allclose(np.diagonal(value, axis1=-2, axis2=-1), 1, rtol=0, atol=1e-6):
+            raise ValueError("must have ones on its diagonal")
+        return value
+
+    def filled(self, held: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        return np.where(np.isnan(held), np.eye(held.shape[-1]), held)
+
+
+real = Real()
+positive = Positive()
+real_vector = RealVector()
+positive_vector = PositiveVector()
+unit_interval = UnitInterval()
+simplex = Simplex()
+stochastic = Stochastic()
+unit_lower = UnitLower()
+correlation = Correlation()

@@ -1,0 +1,150 @@
+"""The base of everything that holds parameters."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, Bool, Float
+
+from copulahmm_jax.parameters.constraints import Constraint
+from copulahmm_jax.parameters.parameter import Expanded, Parameter
+
+Tree = TypeVar("Tree")
+Natural = TypeVar("Natural")
+# A parameter field: written as a number, array, `fixed`, `shared` or None; read in natural units.
+Learned = Natural | Any
+
+
+def parameter(constraint: Constraint) -> Any:
+    """Declare a field of a part as a parameter in the range `constraint`."""
+    return dataclasses.field(default=None, metadata={"constraint": constraint})
+
+
+def is_parameter(node: Any) -> bool:
+    return isinstance(node, Parameter | Expanded)
+
+
+class Part(eqx.Module):
+    """Stores each `parameter` field as a `Parameter`, and reads it back in natural units."""
+
+    def __check_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            given = vars(self).get(field.name)
+            if "constraint" in field.metadata and not is_parameter(given):
+                stored = Parameter.of(given, field.metadata["constraint"], self.label(field.name))
+                object.__setattr__(self, field.name, stored)
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> Any:
+            found = super().__getattribute__(name)
+            return found.value if type(found) in (Parameter, Expanded) else found
+
+    def stored(self, name: str) -> Parameter:
+        """The parameter behind the attribute `name`."""
+        return vars(self)[name]
+
+    def coordinates(self, name: str) -> Float[Array, "..."]:
+        """The attribute `name` on its unconstrained scale, without a round trip."""
+        return vars(self)[name].coordinates
+
+    def is_live(self, name: str) -> Bool[np.ndarray, "..."]:
+        """Which entries of the attribute `name` fitting may move."""
+        return vars(self)[name].layout.live
+
+    def own_parameters(self) -> dict[str, Parameter]:
+        return {name: value for name, value in self._fields() if is_parameter(value)}
+
+    def label(self, name: str) -> str:
+        return f"{type(self).__name__}'s {name}"
+
+    def replace(self, **fields: Any) -> Self:
+        """A copy with other stored fields, unchecked."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **fields)
+        return copy
+
+    def sized(self, **events: tuple[int, ...]) -> Self:
+        """A copy whose named parameters have these shapes in each state."""
+        return self.replace(
+            **{name: self.stored(name).sized(to, self.label(name)) for name, to in events.items()}
+        )
+
+    def started(self, **values: Float[Array, "..."]) -> Self:
+        """A copy in which the named parameters, if left out, take these values."""
+        return self.replace(**{name: self.stored(name).started(v) for name, v in values.items()})
+
+    def _fields(self) -> Iterator[tuple[str, Any]]:
+        return ((field.name, vars(self).get(field.name)) for field in dataclasses.fields(self))
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def __repr__(self) -> str:
+        shown = [f"{name}={_show(value)}" for name, value in self._fields() if _is_set(value)]
+        return _bracket(f"{type(self).__name__}(", shown, ")")
+
+
+def _is_set(value: Any) -> bool:
+    if isinstance(value, Parameter):
+        return value.free is not None
+    return value is not None and not (isinstance(value, tuple) and not value)
+
+
+def _show(value: Any) -> str:
+    if is_parameter(value):
+        if isinstance(value.value, Tracer):
+            return "<traced>"
+        return np.array2string(np.asarray(value.value), precision=4, separator=", ", threshold=200)
+    if isinstance(value, Mapping):
+        return _bracket("{", [f"{key!r}: {item!r}" for key, item in value.items()], "}")
+    return repr(value)
+
+
+def _bracket(opening: str, items: list[str], closing: str) -> str:
+    line = ", ".join(items)
+    if len(line) < 72 and "\n" not in line:
+        return opening + line + closing
+    body = "".join("\n  " + item.replace("\n", "\n  ") + "," for item in items)
+    return f"{opening}{body}\n{closing}"
+
+
+def parameters_of(tree: Any) -> list[Any]:
+    """The parameters in `tree`, in the order of its leaves."""
+    return [node for node in jax.tree.leaves(tree, is_leaf=is_parameter) if is_parameter(node)]
+
+
+def with_parameters(tree: Tree, parameters: list[Any]) -> Tree:
+    """`tree` with `parameters` in place of its own."""
+    remaining = iter(parameters)
+    return map_parameters(lambda _: next(remaining), tree)
+
+
+def map_parameters(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    return jax.tree.map(
+        lambda node: function(node) if is_parameter(node) else node, tree, is_leaf=is_parameter
+    )
+
+
+def named_parameters(tree: Any) -> dict[str, Parameter]:
+    """The parameters in `tree`, each under the attribute path that reads it."""
+    return {
+        jax.tree_util.keystr(path).lstrip("."): node
+        for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_parameter)
+        if is_parameter(node)
+    }
+
+
+def for_states(tree: Tree, n_states: int, prefix: str) -> Tree:
+    """`tree` with a state axis of this length on every parameter."""
+    named = named_parameters(tree).items()
+    return with_parameters(tree, [p.for_states(n_states, f"{prefix}.{name}") for name, p in named])
+
+
+def expand(tree: Tree) -> Tree:
+    """`tree` in the form that `vmap` can take state by state."""
+    return map_parameters(lambda p: p.expand() if isinstance(p, Parameter) else p, tree)

@@ -1,0 +1,37 @@
+"""What a user may write in place of a parameter's value."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from copulahmm_jax.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A value, the mask of the entries to hold, and the axes along which it is tied."""
+
+    value: Any = None
+    hold: Any = False
+    ties: tuple[int, ...] = ()
+
+
+def as_spec(value: Any) -> Spec:
+    return value if isinstance(value, Spec) else Spec(value)
+
+
+def fixed(value: Any, where: Any = None) -> Spec:
+    """Hold a parameter at `value`, or only its entries under the mask `where`.
+
+    Held entries are not estimated, not counted and not leaves of the model. A correlation or a
+    covariance is held by whole states.
+    """
+    inner = as_spec(value)
+    if inner.value is None:
+        raise ModelError("fixed() needs the value to hold.")
+    return Spec(inner.value, True if where is None else where, inner.ties)
+
+
+def shared(value: Any = None) -> Spec:
+    """Tie a parameter across states. `value`, if given, is its one starting value."""
+    inner = as_spec(value)
+    return Spec(inner.value, inner.hold, (0,))
