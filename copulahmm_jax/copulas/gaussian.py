@@ -50,14 +50,11 @@ class GaussianCopula(AbstractSufficientCopula):
     def rank(self, margin: AbstractMargin, y: Scalar) -> Scalar:
         return margin.normal_score(y)
 
-    def _cholesky(self) -> Float[Array, "states d d"]:
-        return constraints.correlation.cholesky(self.coordinates("correlation"))
-
     def tabulate(self, patterns: Bool[Array, "patterns d"] | None) -> Tables:
-        factor = self._cholesky()
-        log_det = 2 * jnp.log(jnp.diagonal(factor, axis1=1, axis2=2)).sum(1)
-        given = None if patterns is None else gaussian.condition(factor @ factor.mT, patterns)
-        return Tables(gaussian.invert_lower(factor), log_det, given)
+        rows, squares = constraints.correlation.unscaled(self.coordinates("correlation"))
+        whitener = gaussian.invert_unit_lower(rows) * jnp.sqrt(squares)[:, None]
+        given = None if patterns is None else gaussian.condition(self.correlation, patterns)
+        return Tables(whitener, -jnp.log(squares).sum(1), given)
 
     def _completed(self, tables: Tables, ranks: Ranks) -> gaussian.Vectors:
         """Every column's score, with conditional means for those that are not seen as points."""
@@ -95,7 +92,7 @@ class GaussianCopula(AbstractSufficientCopula):
         weight, _, scatter = gaussian.expected_moments(weights, scores, tables.given, ranks.pattern)
         return weight, scatter
 
-    def _expected(self, weight: PerState | float, scatter: Float[Array, "*states d d"]) -> PerState:
+    def _expected(self, weight: PerState, scatter: Float[Array, "*states d d"]) -> PerState:
         whitener, log_det, _ = self.tabulate(None)
         return -(weight * log_det + ((whitener @ scatter) * whitener).sum((1, 2))) / 2
 
@@ -124,15 +121,15 @@ class GaussianCopula(AbstractSufficientCopula):
     def draw(self, rng: np.random.Generator, states: Int[np.ndarray, " rows"]) -> np.ndarray:
         from scipy.special import ndtr
 
-        return ndtr(gaussian.draw(rng, np.asarray(self._cholesky()), states))
+        return ndtr(gaussian.draw(rng, np.linalg.cholesky(np.asarray(self.correlation, float)), states))
 
     def penalty(self) -> PerState:
         live = self.is_live("correlation")
-        size = live.shape[-1]
-        return jnp.where(live.any((1, 2)), self._expected(1.0, jnp.eye(size)) + size / 2, 0)
+        whitener, log_det, _ = self.tabulate(None)
+        return live.any((1, 2)) * (live.shape[-1] - log_det - (whitener**2).sum((1, 2))) / 2
 
     def collapsed(self) -> Bool[Array, " states"]:
-        unexplained = jnp.diagonal(self._cholesky(), axis1=1, axis2=2).min(1) ** 2
+        unexplained = 1 / constraints.correlation.unscaled(self.coordinates("correlation"))[1].max(1)
         return self.is_live("correlation").any((1, 2)) & (unexplained < gaussian.singular_share())
 
 

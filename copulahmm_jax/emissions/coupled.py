@@ -205,7 +205,8 @@ class CopulaStage(Part):
         factor, copula = self.factor, self._sufficient()
         if copula is not None:
             return factor.replace(copula=copula.maximise(statistics, prior))
-        gradient, information = factor.derivatives(statistics, prior)
+        gradient = factor.gradient(statistics, prior)
+        information = factor.information(statistics, prior)
         own = slice(stack(factor.members).shape[1], None)
         stepped = scoring_step(factor.copula, gradient[:, own], information[:, own, own])
         return factor.replace(copula=stepped)

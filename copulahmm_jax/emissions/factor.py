@@ -184,7 +184,14 @@ class AbstractScoredFactor(AbstractFactor):
         return quadratic + (prior.rows * self.penalty(prior.spread)).sum()
 
     def maximise(self, statistics: Scores, prior: Prior) -> Self:
-        return scoring_step(self, *self.derivatives(statistics, prior))
+        gradient = self.gradient(statistics, prior)
+        return scoring_step(self, gradient, self.information(statistics, prior))
+
+    def information(self, statistics: Scores, prior: Prior) -> Float[Array, "states p p"]:
+        # A penalty is about exponential in twice a coordinate, which bounds its curvature.
+        curvature = prior.rows * (2 - 4 * self.penalty(prior.spread))
+        ridge = (curvature[:, None] * dimensionless(self))[..., None]
+        return statistics.information + ridge * np.eye(ridge.shape[1])
 
 
 def scoring_step(

@@ -267,7 +267,5 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
 
 @jax.jit
 def _covariance(t_factor: Matrix, d_factor: Vector) -> Matrix:
-    inverse = gaussian.invert_lower(t_factor.reshape(-1, *t_factor.shape[-2:])).reshape(
-        t_factor.shape
-    )
+    inverse = gaussian.invert_unit_lower(t_factor)
     return (inverse * d_factor[..., None, :]) @ inverse.mT

@@ -1,5 +1,6 @@
 """Restarts, and the choice among their maxima."""
 
+import functools
 import numbers
 from collections.abc import Sequence
 
@@ -16,11 +17,15 @@ from copulahmm_jax.fitting.solvers import AbstractSolver
 from copulahmm_jax.fitting.starts import check_estimable, forgotten, start_from
 from copulahmm_jax.model.cores import in_parallel
 from copulahmm_jax.model.hmm import HMM, check_model
-from copulahmm_jax.model.prepared import Data, Prepared, prepare
+from copulahmm_jax.model.prepared import SMALL, Data, Prepared, prepare
 from copulahmm_jax.model.reorder import in_standard_order, interchangeable, reorder_states
 
-# All starts take the first number of steps, and the better half the second.
+# All starts take the first number of steps, and the better half the second. A start that is behind
+# early can still win, so on small data, where steps are cheap, they all go further.
 HEATS = (12, 30)
+HEATS_ON_SMALL_DATA = (30, 60)
+# In a heat, a start pauses this many nats from its maximum.
+NEAR = 1e-3
 FINALISTS = 3
 
 
@@ -62,7 +67,9 @@ def fit(
         templates, starts = _starts(model, data, restarts, seed)
         no_units = np.zeros(len(degeneracy.unit_states(model)), bool)
         runs = [Run(start, data, settings, no_units) for start in starts]
-        finished = _race(runs, not isinstance(restarts, Sequence), report)
+        heats = HEATS_ON_SMALL_DATA if data.n_cells <= SMALL else HEATS
+        is_screened = len(runs) > FINALISTS and not isinstance(restarts, Sequence)
+        finished = _race(runs, heats if is_screened else (), report)
     winner = min(finished, key=lambda number: runs[number].rank())
     return _result(runs, winner, templates[winner], data, settings)
 
@@ -95,7 +102,7 @@ def _starts(
     else:
         if restarts is None:
             is_unique = model.is_complete or model.n_states == 1
-            restarts = 1 if is_unique else int(np.clip(60_000 // data.source.panel.n_rows, 10, 40))
+            restarts = 1 if is_unique else int(np.clip(100_000 // data.source.panel.n_rows, 10, 40))
         blank = forgotten(model) if model.is_complete else model
         templates, blanks = [model] * restarts, [model] + [blank] * (restarts - 1)
     keys = np.random.default_rng(seed).integers(2**32, size=(len(blanks), 2), dtype=np.uint32)
@@ -106,11 +113,10 @@ def _starts(
     return templates, starts
 
 
-def _race(runs: list[Run], screens: bool, report: Report) -> list[int]:
+def _race(runs: list[Run], heats: tuple[int, ...], report: Report) -> list[int]:
     """Advance the runs in place, and return the numbers of those that were taken to the end."""
     alive = list(range(len(runs)))
-    heats = HEATS if screens and len(runs) > FINALISTS else ()
-    done = iter(np.linspace(0, 1, len(runs) * (1 + bool(heats)) + 1)[1:])
+    done = iter(np.linspace(0, 1, len(runs) + bool(heats) * (len(runs) // 2 + FINALISTS + 1) + 1)[1:])
 
     def tell(number: int) -> None:
         best = max(run.objective for run in runs)
@@ -120,19 +126,30 @@ def _race(runs: list[Run], screens: bool, report: Report) -> list[int]:
         runs[number] = runs[number].finish()
         tell(number)
 
+    def advance(number: int, steps: int) -> None:
+        runs[number].advance(steps, NEAR)
+        tell(number)
+
     for heat, steps in enumerate(heats):
         alive = alive[: max(len(runs) >> heat, FINALISTS)]
-        in_parallel(lambda number, steps=steps: (runs[number].advance(steps), tell(number)), alive)
+        in_parallel(functools.partial(advance, steps=steps), alive)
         alive.sort(key=lambda number: runs[number].rank())
 
-    finished, size = [], FINALISTS if heats else len(runs)
+    if not heats:
+        in_parallel(finish, alive)
+        return alive
+    finalists: list[int] = []
     while alive:
-        finalists, alive = alive[:size], alive[size:]
-        in_parallel(finish, finalists)
-        finished += finalists
+        in_parallel(functools.partial(advance, steps=runs[0].settings.max_iter), alive[:FINALISTS])
+        finalists, alive = finalists + alive[:FINALISTS], alive[FINALISTS:]
         # Go on only for a start that might avoid the best one's collapse.
-        flaws = min(runs[number].rank()[:2] for number in finished)
+        flaws = min(runs[number].rank()[:2] for number in finalists)
         alive = [number for number in alive if runs[number].rank()[:2] < flaws]
+    # Only the leader needs its last digits, unless it loses the lead on the way.
+    finished: list[int] = []
+    while (leader := min(finalists, key=lambda number: runs[number].rank())) not in finished:
+        finish(leader)
+        finished.append(leader)
     return finished
 
 

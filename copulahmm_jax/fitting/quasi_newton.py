@@ -61,8 +61,8 @@ class QuasiNewton(AbstractSolver):
 
     is_monotone = True
 
-    em_steps: int = eqx.field(static=True, default=8)
-    memory: int = eqx.field(static=True, default=24)
+    em_steps: int = eqx.field(static=True, default=5)
+    memory: int = eqx.field(static=True, default=48)
 
     def step(
         self, model: HMM, state: Search | None, data: Prepared
@@ -104,9 +104,12 @@ def _advance(
         best._replace(moves=0 * best.moves),
     )
     with jax.default_matmul_precision("highest"):
-        arrived, full_length = _aim(arrived, best, priors, em_steps)
+        arrived, longest = _aim(arrived, best, priors, em_steps)
 
     slope = best.gradient @ best.direction
+    # A move that gained nearly all that its slope promised is on a ridge or near a saddle.
+    is_straight = gain > 0.8 * slope * length
+    full_length = jnp.minimum(jnp.where(is_straight, jnp.maximum(2 * length, 1), 1), longest)
     vertex = slope * length**2 / (2 * (slope * length - gain))
     shorter = jnp.clip(jnp.nan_to_num(vertex), 0.1 * length, 0.5 * length)
     best = _select(is_better | is_reset, arrived, best)
@@ -117,13 +120,14 @@ def _advance(
 
 
 def _select(condition: Array, chosen: Accepted, other: Accepted) -> Accepted:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+    # Unlike a `where` on each leaf, this adds no kernel to compile.
+    return lax.cond(condition, lambda: chosen, lambda: other)
 
 
 def _aim(
     here: Accepted, previous: Accepted, priors: list[Prior], em_steps: int
 ) -> tuple[Accepted, Scalar]:
-    """`here` with its gradient, history and direction, and the first length to try."""
+    """`here` with its gradient, history and direction, and the longest move to try along it."""
     model, point = here.model, here.point
     each = list(zip(model.terms(), here.statistics.terms, priors, strict=True))
 
@@ -174,7 +178,7 @@ def _aim(
         falls=falls,
         steps=jnp.maximum(here.steps + 1, em_steps * (promise < NEAR_THE_END)),
     )
-    return aimed, jnp.where(is_warm_up, 1, length)
+    return aimed, jnp.where(is_warm_up, 1, LONGEST_STEP / longest)
 
 
 def _revival(model: HMM, point: Point, gradient: Point, n_rows: Scalar) -> tuple[Point, Scalar]:
@@ -208,4 +212,7 @@ def _two_loop(
         return vector + (share - inverse * (fall @ vector)) * move, None
 
     stripped, shares = lax.scan(strip, gradient, (moves, falls, inverses), reverse=True)
-    return lax.scan(restore, precondition(stripped), (moves, falls, inverses, shares))[0]
+    divided, fall = jax.vmap(precondition)(jnp.stack([stripped, falls[-1]]))
+    # EM's steps are too short by about the same factor as along the latest move.
+    stretch = jnp.clip(jnp.nan_to_num(products[-1] / (falls[-1] @ fall)), 1, 30)
+    return lax.scan(restore, stretch * divided, (moves, falls, inverses, shares))[0]

@@ -62,6 +62,7 @@ class Run:
             self.data = self.data.with_penalty(degeneracy.by_factor(self.model, rows))
         self.state = self.settings.solver.init(self.model, self.data, self.settings.key)
         self.history, self.quiet_steps, self.status = [], 0, "running"
+        self.remaining = np.inf
 
     @property
     def objective(self) -> float:
@@ -84,8 +85,9 @@ class Run:
             lost = degeneracy.lost_states(self.model, self.statistics, self.health, self.penalised)
         return self.status == "collapsed", lost, float(self.health.handicap) - self.objective
 
-    def advance(self, until: int) -> None:
-        while self.status == "running" and self.steps < until:
+    def advance(self, until: int, near: float = 0) -> None:
+        """Step on, but pause once the solver expects to gain less than `near`."""
+        while self.status == "running" and self.steps < until and not self.remaining < near:
             self._step()
 
     def finish(self) -> "Run":
@@ -127,6 +129,7 @@ class Run:
             self.model, self.status = before, "failed"
             return
         self.statistics, self.health = info.statistics, health
+        self.remaining = np.inf if info.remaining is None else float(info.remaining)
         self.history.append((objective, self.passes, self.seconds))
 
         self.quiet_steps = self.quiet_steps + 1 if self._is_quiet(before, info) else 0
@@ -151,7 +154,7 @@ class Run:
             return tol > 0 and float(_change(before, self.model)) < max(tol, em.rounding_noise(10))
         noise = float(em.rounding_noise(self.objective))
         if info.remaining is not None:
-            return tol > 0 and float(info.remaining) < max(tol, noise)
+            return tol > 0 and self.remaining < max(tol, noise)
         if len(self.history) < 3 or not tol:
             return False
         earlier, latest = np.diff([objective for objective, _, _ in self.history[-3:]])

@@ -51,10 +51,9 @@ class EM(AbstractSolver):
     is_monotone = True
 
     def step(self, model: HMM, state: None, data: Prepared) -> tuple[HMM, None, StepInfo]:
-        statistics, log_likelihood = em.e_step(model, data)
-        following, passes = em.improve(model, statistics, data, log_likelihood)
-        objective = log_likelihood + em.penalty(model, data.priors)
-        return following, None, StepInfo(objective, 1 + passes, None, statistics)
+        following, statistics, passes = em.iterate(model, data)
+        objective = statistics.log_likelihood + em.penalty(model, data.priors)
+        return following, None, StepInfo(objective, passes, None, statistics)
 
 
 class IFM(AbstractSolver):

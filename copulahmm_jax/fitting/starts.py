@@ -56,13 +56,15 @@ def _start(model: HMM, guide: HMM, sample: Sample, priors: list[Prior], key: PRN
     size, n_columns = model.n_states, len(sample.scores)
     n_moves = len(model.state_names) ** 2
     # One draw for everything, since each call of the generator is slow to compile.
-    uniforms = jax.random.uniform(key, (n_moves + n_columns + size + 1,), float, 1e-6)
-    for_moves, for_columns, for_centres = jnp.split(uniforms[1:], [n_moves, n_moves + n_columns])
+    uniforms = jax.random.uniform(key, (n_moves + n_columns + size + 2,), float, 1e-6)
+    for_moves, for_columns, for_centres = jnp.split(uniforms[2:], [n_moves, n_moves + n_columns])
 
     allowed = sample.allowed[:size]
     points = sample.scores + uniforms[0] * (sample.nearby - sample.scores)
-    points *= -jnp.log(for_columns)[:, None]
-    clusters = _k_means(points, allowed.any(0), for_centres)
+    points *= (jnp.log(for_columns) / jnp.log(for_columns).min())[:, None] ** 2
+    # Converged clusterings are much alike, so most starts stop early.
+    rounds = 1 + (LLOYD_ROUNDS * uniforms[1] ** 2).astype(int)
+    clusters = _k_means(points, allowed.any(0), for_centres, rounds)
     clusters = clusters[_match(guide, sample, priors, clusters)]
     weights = jnp.where(allowed.all(0), clusters, allowed)
     chain = [model.initial.start(), model.transitions.start(size, for_moves)]
@@ -86,7 +88,7 @@ def _start_factors(
 
 
 def _k_means(
-    points: Float[Array, "columns rows"], is_row: Bool[Array, " rows"], uniforms: Array
+    points: Float[Array, "columns rows"], is_row: Bool[Array, " rows"], uniforms: Array, rounds: Array
 ) -> Float[Array, "states rows"]:
     """Each cluster's indicator, after k-means++ seeding and a few of Lloyd's rounds."""
 
@@ -107,7 +109,7 @@ def _k_means(
 
     _, centres = lax.scan(seed, jnp.full(len(is_row), jnp.inf), uniforms)
     members = jnp.zeros((len(centres), len(is_row)))
-    return lax.fori_loop(0, LLOYD_ROUNDS, improve, (centres, members))[1]
+    return lax.fori_loop(0, rounds, improve, (centres, members))[1]
 
 
 def _match(

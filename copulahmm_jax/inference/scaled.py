@@ -5,7 +5,6 @@ every possible cell is raised to a floor, so nothing is lost, and the posterior 
 raised cells bounds the error. A block where that mass is not negligible is redone in log space.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,7 +13,8 @@ from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.inference import log_space
 from copulahmm_jax.inference.log_space import Lane
-from copulahmm_jax.numerics.sums import UNROLL_LIMIT
+from copulahmm_jax.numerics.elementary import log
+from copulahmm_jax.numerics.sums import outer_sum
 
 
 class Smoothing(NamedTuple):
@@ -39,50 +39,39 @@ def smooth_in_log_space(block: Lane, weights: Float[Array, "steps lanes"]) -> Sm
     return Smoothing(log_likelihood.sum(), smoothed, moves.sum(-1))
 
 
-def _product(matrix: Float[Array, "k k"], columns: Float[Array, "k lanes"]) -> Array:
-    if len(matrix) > UNROLL_LIMIT:
-        return matrix @ columns
-    return jnp.asarray(sum(matrix[:, j, None] * columns[j] for j in range(len(matrix))))
-
-
-def _fold(operation, columns: Float[Array, "k *rest"]) -> Array:
-    return functools.reduce(operation, list(columns))
-
-
 def smooth_scaled(block: Lane, weights: Float[Array, "steps lanes"]) -> tuple[Smoothing, Scalar]:
     """The scaled recursion, and the posterior mass that rests on raised cells."""
     # A raised move from a raised cell, floor³, must not underflow.
     floor = jnp.finfo(block.log_emissions.dtype).tiny ** (1 / 3.05)
-
-    def raised(log_value: Array) -> Array:
-        return jnp.where(log_value > -jnp.inf, jnp.maximum(jnp.exp(log_value), floor**2), 0)
-
-    initial, matrix = raised(block.log_initial)[:, None], raised(block.log_transitions)
-    shift = lax.stop_gradient(_fold(jnp.maximum, block.log_emissions.swapaxes(0, 1)))
-    emissions = raised(block.log_emissions - shift[:, None])
-
-    def forward(filtered, row):
-        emission, first = row
-        predicted = jnp.where(first, initial, _product(matrix.T, filtered))
-        is_possible = (predicted > 0) & (emission > 0)
-        joint = jnp.where(is_possible, jnp.maximum(predicted * emission, floor), 0)
-        evidence = _fold(jnp.add, joint)
-        return joint * (1 / evidence), (joint, predicted, evidence)
-
-    def backward(carry, row):
-        (ratio, moves, doubt), (joint, predicted, evidence, last, weight) = carry, row
-        filtered, ratio = joint * (1 / evidence), jnp.where(last, 0, ratio)
-        smoothed = filtered * jnp.where(last, 1, _product(matrix, ratio))
-        doubt += jnp.where(joint <= floor, smoothed, 0)
-        moves += (filtered * weight) @ ratio.T
-        return (smoothed / jnp.maximum(predicted, floor), moves, doubt), smoothed
-
-    zeros = jnp.zeros_like(emissions[0])
-    _, (joint, predicted, evidence) = lax.scan(forward, zeros, (emissions, block.first))
-    rows = (joint, predicted, evidence, block.last, weights)
-    (_, moves, doubt), smoothed = lax.scan(
-        backward, (zeros, jnp.zeros_like(matrix), zeros), rows, reverse=True
+    initial, matrix = (
+        jnp.where(log_value > -jnp.inf, jnp.maximum(jnp.exp(log_value), floor**2), 0)
+        for log_value in (block.log_initial[:, None], block.log_transitions)
     )
-    log_likelihood = ((jnp.log(evidence) + shift) * weights).sum()
-    doubt = jnp.where(jnp.isfinite(log_likelihood), doubt.sum(), jnp.inf)
-    return Smoothing(log_likelihood, smoothed, moves * matrix), lax.stop_gradient(doubt)
+    # States come first where the densities are made; slicing there saves a transposition.
+    by_state = block.log_emissions.swapaxes(0, 1)
+
+    def forward(filtered, step):
+        log_emission = lax.dynamic_index_in_dim(by_state, step, 1, False, allow_negative_indices=False)
+        first = lax.dynamic_index_in_dim(block.first, step, 0, False, allow_negative_indices=False)
+        shift = lax.stop_gradient(log_emission).max(0)
+        predicted = jnp.where(first, initial, matrix.T @ filtered)
+        joint = jnp.maximum(predicted * jnp.exp(log_emission - shift), floor)
+        joint = jnp.where((predicted > 0) & (log_emission > -jnp.inf), joint, 0)
+        evidence = joint.sum(0)
+        return joint * (1 / evidence), (joint, jnp.maximum(predicted, floor), evidence, shift)
+
+    def backward(ratio, row):
+        joint, predicted, evidence, last = row
+        smoothed = joint * (1 / evidence) * jnp.where(last, 1, matrix @ ratio)
+        return smoothed / predicted, smoothed
+
+    zeros = jnp.zeros_like(block.log_emissions[0])
+    _, (joint, predicted, evidence, shift) = lax.scan(forward, zeros, block.rows)
+    _, smoothed = lax.scan(backward, zeros, (joint, predicted, evidence, block.last), reverse=True)
+
+    leaving = joint * (jnp.where(block.last, 0, weights) / evidence)[:, None]
+    moves = outer_sum(leaving[:-1], (smoothed / predicted)[1:]) * matrix
+    log_likelihood = ((log(evidence) + shift) * weights).sum()
+    doubt = jnp.where(joint <= floor, smoothed, 0).sum()
+    doubt = jnp.where(jnp.isfinite(log_likelihood), doubt, jnp.inf)
+    return Smoothing(log_likelihood, smoothed, moves), lax.stop_gradient(doubt)

@@ -16,6 +16,7 @@ from copulahmm_jax.margins.base import (
 )
 from copulahmm_jax.margins.normal import variance_penalty
 from copulahmm_jax.margins.spread import COLLAPSED_WIDTH, SMALLEST_WIDTH, Spread
+from copulahmm_jax.numerics.elementary import log
 from copulahmm_jax.numerics.gamma import gamma_log_tails, gamma_quantile
 from copulahmm_jax.numerics.logspace import log1mexp
 from copulahmm_jax.numerics.sums import ratio
@@ -107,7 +108,7 @@ class Gamma(AbstractExponentialFamily):
         return shaped.started(rate=shaped.concentration / mean)
 
     def features(self, y: Float[Array, " rows"]) -> Sequence[Any]:
-        return y, jnp.log(y)
+        return y, log(y)
 
     def expected_log_prob(self, weight: PerState, totals: Sequence[PerState]) -> PerState:
         shape = self.concentration

@@ -1,7 +1,6 @@
 """Margins that are normal on some scale."""
 
 import abc
-import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -16,13 +15,12 @@ from copulahmm_jax.margins.base import (
     weighted_mean_and_variance,
 )
 from copulahmm_jax.margins.spread import COLLAPSED_WIDTH, SMALLEST_WIDTH, Spread
-from copulahmm_jax.numerics.normal import normal_log_tails
+from copulahmm_jax.numerics.elementary import log
+from copulahmm_jax.numerics.normal import LOG_ROOT_TWO_PI, normal_log_tails
 from copulahmm_jax.numerics.sums import ratio
-from copulahmm_jax.parameters.constraints import AnyArray, namespace, positive, real
+from copulahmm_jax.parameters.constraints import AnyArray, positive, real
 from copulahmm_jax.parameters.part import Learned, parameter
 from copulahmm_jax.parameters.term import Prior, no_data
-
-LOG_ROOT_TAU = math.log(math.tau) / 2
 
 
 def variance_penalty(precision_ratio: PerState) -> PerState:
@@ -46,7 +44,7 @@ class AbstractNormal(AbstractExponentialFamily):
         return normal_log_tails(self.normal_score(y))
 
     def _working_log_prob(self, y: Scalar) -> Scalar:
-        return -(self.normal_score(y) ** 2) / 2 - self.coordinates("scale") - LOG_ROOT_TAU
+        return -(self.normal_score(y) ** 2) / 2 - self.coordinates("scale") - LOG_ROOT_TWO_PI
 
     def start(
         self, y: Float[Array, " rows"], weights: Float[Array, "states rows"], spread: Spread
@@ -111,10 +109,10 @@ class LogNormal(AbstractNormal):
     support = (0, np.inf)
 
     def working_scale(self, values: AnyArray) -> AnyArray:
-        return namespace(values).log(values)
+        return np.log(values) if isinstance(values, np.ndarray) else log(values)
 
     def log_prob(self, y: Scalar) -> Scalar:
-        return self._working_log_prob(y) - jnp.log(y)
+        return self._working_log_prob(y) - log(y)
 
     def quantile(self, u: Scalar) -> Scalar:
         return jnp.exp(self.loc + self.scale * ndtri(u))

@@ -13,7 +13,7 @@ from copulahmm_jax.model.cores import while_loop
 from copulahmm_jax.model.expectation import Statistics, collect
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.likelihood import total_log_likelihood
-from copulahmm_jax.model.prepared import Data, Prepared, prepare
+from copulahmm_jax.model.prepared import SMALL, Data, Prepared, prepare
 from copulahmm_jax.model.rows import check_possible
 from copulahmm_jax.parameters.term import Prior
 
@@ -43,14 +43,32 @@ def m_step(model: HMM, statistics: Statistics, data: Data) -> HMM:
     Parts with closed forms are maximised. The others, such as margins under a copula, take one
     scoring step, shortened until the likelihood of `data` does not fall.
     """
-    return improve(model, statistics, prepare(model, data), None)[0]
+    return _improve(model, statistics, prepare(model, data), None)[0]
 
 
 def em_step(model: HMM, data: Data) -> tuple[HMM, Scalar]:
     """One iteration of `EM()`: the next model, and the log-likelihood of the one passed in."""
-    data = prepare(model, data)
-    statistics, log_likelihood = e_step(model, data)
-    return improve(model, statistics, data, log_likelihood)[0], log_likelihood
+    following, statistics, _ = iterate(model, prepare(model, data))
+    return following, statistics.log_likelihood
+
+
+def iterate(model: HMM, data: Prepared) -> tuple[HMM, Statistics, Any]:
+    """The next model, the statistics of this one, and the number of passes taken."""
+    if data.n_cells <= SMALL:
+        result = _iterate_in_one_call(model, data.blocks_only())
+    else:
+        result = _iterate(model, data)
+    check_possible(model, data, result[1].log_likelihood)
+    return result
+
+
+def _iterate(model: HMM, data: Prepared) -> tuple[HMM, Statistics, Any]:
+    statistics = expect(model, data)
+    following, passes = _improve(model, statistics, data, statistics.log_likelihood)
+    return following, statistics, 1 + passes
+
+
+_iterate_in_one_call = jax.jit(_iterate)
 
 
 @jax.jit
@@ -61,11 +79,12 @@ def penalty(model: HMM, priors: list[Prior]) -> Scalar:
 
 
 @jax.jit
-def maximise(model: HMM, statistics: Statistics, priors: list[Prior]) -> HMM:
-    """Every term's own M-step, unchecked."""
+def _propose(model: HMM, statistics: Statistics, priors: list[Prior]) -> tuple[HMM, tuple | None]:
+    """Every term's own M-step, and None if they are all exact, which spares the host a search."""
     with jax.default_matmul_precision("highest"):
         each = zip(model.terms(), statistics.terms, priors, strict=True)
-        return model.with_terms([term.maximise(own, prior) for term, own, prior in each])
+        terms = [term.maximise(own, prior) for term, own, prior in each]
+    return model.with_terms(terms), None if all(term.is_exact for term in terms) else ()
 
 
 def rounding_noise(objective: Any) -> Any:
@@ -83,12 +102,12 @@ def _shortened(model: HMM, proposal: HMM, shortenings: Int[Array, ""]) -> HMM:
     return model.with_terms(terms)
 
 
-def improve(
+def _improve(
     model: HMM, statistics: Statistics, data: Prepared, log_likelihood: Scalar | None
 ) -> tuple[HMM, Any]:
     """The monotone M-step, and the number of passes over the data that it took."""
-    proposal = maximise(model, statistics, data.priors)
-    if all(term.is_exact for term in model.terms()):
+    proposal, doubts = _propose(model, statistics, data.priors)
+    if doubts is None:
         return proposal, 0
     # The step's length is piecewise constant in the model, so it has no derivative.
     old, new, known = lax.stop_gradient((model, proposal, log_likelihood))

@@ -20,6 +20,8 @@ from copulahmm_jax.parameters.term import Prior
 # Rows times states in a block: on a CPU, so that its arrays stay in the cache.
 BLOCK_SIZE = {"cpu": 24_000}
 ACCELERATOR_BLOCK_SIZE = 4_000_000
+# On fewer rows than this, handing work to threads costs more than it saves.
+SMALL = 8192
 
 
 class Block(NamedTuple):
@@ -74,6 +76,15 @@ class Prepared(eqx.Module):
     def ids(self) -> np.ndarray:
         return self.source.panel.ids
 
+    @property
+    def n_cells(self) -> int:
+        return sum(group.blocks.first.size for group in self.groups)
+
+    def blocks_only(self) -> "Prepared":
+        """All that an iteration needs. Its shapes are rounded, and it keeps no table alive."""
+        unused: Any = None
+        return Prepared(self.groups, self.priors, unused, unused, unused, unused, unused)
+
     def with_penalty(self, rows: list[Any]) -> "Prepared":
         """The same data, with these pseudo-rows for each factor: a number, or one a state."""
         each = zip(self.priors[2:], rows, strict=True)
@@ -110,7 +121,7 @@ def prepare(model: HMM, data: Data) -> Prepared:
 
     size = BLOCK_SIZE.get(jax.default_backend(), ACCELERATOR_BLOCK_SIZE)
     cells = max(size // max(len(model.state_names), 4), 2048)
-    packings = pack(panel.lengths, cells=cells, workers=n_workers())
+    packings = pack(panel.lengths, cells=cells, workers=1 if panel.n_rows < SMALL else n_workers())
     groups = [jax.device_put(_group(model, panel, fates, p.index, p.first)) for p in packings]
 
     placed = np.concatenate([packing.index.ravel() for packing in packings])

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from copulahmm_jax.numerics._tfp import tfp
+from copulahmm_jax.numerics.elementary import polynomial
 from copulahmm_jax.numerics.logspace import (
     Mask,
     Values,
@@ -21,7 +22,6 @@ from copulahmm_jax.numerics.logspace import (
     chain_rule,
     exp_where,
     log1mexp,
-    polynomial,
     safe_log,
 )
 

@@ -68,13 +68,13 @@ def expected_moments(
     return weight, total, scatter
 
 
-def invert_lower(factor: Float[Array, "states d d"]) -> Float[Array, "states d d"]:
-    size = factor.shape[-1]
-    identity = jnp.broadcast_to(jnp.eye(size), factor.shape)
-    if size > 2:
-        return lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
-    diagonal = jnp.diagonal(factor, axis1=1, axis2=2)
-    return (2 * identity - 1) * factor / diagonal[:, None] / diagonal[..., None]
+def invert_unit_lower(matrix: Float[Array, "*states d d"]) -> Float[Array, "*states d d"]:
+    identity = np.broadcast_to(np.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
+    if matrix.shape[-1] <= 2:
+        return 2 * identity - matrix
+    return lax.linalg.triangular_solve(
+        matrix, identity, left_side=True, lower=True, unit_diagonal=True
+    )
 
 
 def singular_share() -> float:

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from copulahmm_jax.numerics.elementary import log, log_or_log1p
+
 Values = Float[Array, "*shape"]
 ValuesLike = Float[ArrayLike, "..."]
 Mask = Bool[Array, "*shape"]
@@ -42,14 +44,6 @@ def chain_rule(
     return value, sum(rest, first)
 
 
-def polynomial(coefficients: Sequence[float], x: Values) -> Values:
-    """Horner's rule, highest power first. `jnp.polyval` makes a loop, which does not fuse."""
-    total = coefficients[0] * x + coefficients[1]
-    for coefficient in coefficients[2:]:
-        total = total * x + coefficient
-    return total
-
-
 def safe_log(x: ValuesLike) -> Values:
     r"""$\log x$, which at 0 is -inf with zero derivatives."""
     return _safe_log(*as_floats(x))
@@ -57,7 +51,7 @@ def safe_log(x: ValuesLike) -> Values:
 
 @jax.custom_jvp
 def _safe_log(x: Values) -> Values:
-    return jnp.log(x)
+    return log(x)
 
 
 @_safe_log.defjvp
@@ -73,7 +67,7 @@ def log1mexp(x: ValuesLike) -> Values:
 
 @jax.custom_jvp
 def _log1mexp(x: Values) -> Values:
-    return jnp.where(x > -math.log(2), jnp.log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(x)))
+    return log_or_log1p(x < -math.log(2), -jnp.expm1(x), -jnp.exp(x))
 
 
 @_log1mexp.defjvp

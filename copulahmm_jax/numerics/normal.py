@@ -9,6 +9,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from copulahmm_jax.numerics.elementary import polynomial
 from copulahmm_jax.numerics.logspace import (
     Mask,
     Values,
@@ -16,7 +17,6 @@ from copulahmm_jax.numerics.logspace import (
     as_floats,
     chain_rule,
     exp_where,
-    polynomial,
 )
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)

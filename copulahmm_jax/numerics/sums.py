@@ -14,18 +14,18 @@ UNROLL_LIMIT = 12
 
 
 @jax.custom_jvp
-def _row_sums(terms: Sequence[Float[Array, "states rows"]]) -> Float[Array, "states terms"]:
+def _row_sums(terms: Sequence[Float[Array, "*batch rows"]]) -> Float[Array, "*batch terms"]:
     def add(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         return [a + b for a, b in zip(left, right, strict=True)]
 
     zeros = [np.zeros((), term.dtype) for term in terms]
-    return jnp.stack(lax.reduce(list(terms), zeros, add, (1,)), -1)
+    return jnp.stack(lax.reduce(list(terms), zeros, add, (terms[0].ndim - 1,)), -1)
 
 
 @_row_sums.defjvp
 def _row_sums_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     # The built-in rule for a variadic reduction unrolls a tree of slices.
-    return _row_sums(*primals), jnp.stack(tangents[0], 1).sum(-1)
+    return _row_sums(*primals), jnp.stack(tangents[0], -2).sum(-1)
 
 
 def weighted_sums(
@@ -52,6 +52,15 @@ def weighted_moments(
         products = [weighted[i] * vectors[j] for i, j in zip(first, second, strict=True)]
         sums = _row_sums(products)[:, place]
     return sums[:, 0, 0], sums[:, 0, 1:], sums[:, 1:, 1:]
+
+
+def outer_sum(
+    left: Float[Array, "steps k lanes"], right: Float[Array, "steps k lanes"]
+) -> Float[Array, "k k"]:
+    """Σ left rightᵀ over steps and lanes."""
+    if left.shape[1] > UNROLL_LIMIT:
+        return (left @ right.mT).sum(0)
+    return _row_sums([left * right[:, j, None] for j in range(right.shape[1])]).sum(0)
 
 
 def ratio(numerator: Float[Array, "*shape"], denominator: Float[Array, "*shape"]) -> Array:

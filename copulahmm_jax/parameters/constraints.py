@@ -13,8 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from copulahmm_jax.numerics.logspace import logsumexp
-
 AnyArray = Any  # NumPy or JAX
 
 
@@ -192,9 +190,9 @@ class Simplex(Constraint):
         live = np.isnan(held)
         any_live = live.any(-1, keepdims=True)
         remaining = np.where(any_live, 1 - np.nansum(held, -1, keepdims=True), 1)
-        total = logsumexp(jnp.where(live | ~any_live, raw, -jnp.inf), axis=-1)[..., None]
+        shares = jax.nn.log_softmax(jnp.where(live | ~any_live, raw, -jnp.inf))
         with np.errstate(divide="ignore"):
-            return jnp.where(live, raw - total + np.log(remaining), np.log(self.filled(held)))
+            return jnp.where(live, shares + np.log(remaining), np.log(self.filled(held)))
 
     def to_search(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         return jnp.exp(coordinates / 2)
@@ -214,7 +212,8 @@ class UnitLower(Constraint):
     dimensionless = False
 
     def value(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        return jnp.tril(coordinates, -1) + np.eye(coordinates.shape[-1])
+        size = coordinates.shape[-1]
+        return jnp.where(np.tri(size, k=-1, dtype=bool), coordinates, np.eye(size))
 
     def coordinates(self, value: AnyArray) -> AnyArray:
         return namespace(value).tril(value, -1)
@@ -244,9 +243,14 @@ class Correlation(UnitLower):
 
     dimensionless = True
 
-    def cholesky(self, coordinates: Float[Array, "*states d d"]) -> Float[Array, "*states d d"]:
+    def unscaled(self, coordinates: Float[Array, "*states d d"]) -> tuple[Array, Array]:
+        """The unit lower triangle, and the squared lengths of its rows."""
         rows = super().value(jnp.sinh(coordinates))
-        return rows * jax.lax.rsqrt((rows**2).sum(-1, keepdims=True))
+        return rows, (rows**2).sum(-1)
+
+    def cholesky(self, coordinates: Float[Array, "*states d d"]) -> Float[Array, "*states d d"]:
+        rows, squares = self.unscaled(coordinates)
+        return rows * jax.lax.rsqrt(squares)[..., None]
 
     def value(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         factor = self.cholesky(coordinates)

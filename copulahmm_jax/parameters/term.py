@@ -51,14 +51,20 @@ class AbstractTerm(Part):
     @abc.abstractmethod
     def maximise(self, statistics: Any, prior: Prior) -> Self: ...
 
-    def derivatives(
-        self, statistics: Any, prior: Prior
-    ) -> tuple[Float[Array, "states p"], Float[Array, "states p p"]]:
-        """The gradient of `objective` and minus its Hessian, in each state's coordinates."""
+    def gradient(self, statistics: Any, prior: Prior) -> Float[Array, "states p"]:
+        """Of `objective`, in each state's stacked coordinates."""
         expanded = expand(self)
-        slope = jax.grad(lambda step: moved(expanded, step).objective(statistics, prior))
-        gradient, hessian = along_coordinates(slope, jnp.zeros_like(stack(expanded)))
-        return gradient, -hessian.swapaxes(0, 1)
+        at = jnp.zeros_like(stack(expanded))
+        return jax.grad(lambda step: moved(expanded, step).objective(statistics, prior))(at)
+
+    def information(self, statistics: Any, prior: Prior) -> Float[Array, "states p p"]:
+        """Minus the Hessian of `objective`, in the same coordinates."""
+        expanded = expand(self)
+        _, hessian = along_coordinates(
+            lambda step: moved(expanded, step).gradient(statistics, prior),
+            jnp.zeros_like(stack(expanded)),
+        )
+        return -hessian.swapaxes(0, 1)
 
     def preconditioner(self, statistics: Any, prior: Prior) -> Preconditioner:
         """Divides by the complete-data information, in search coordinates."""
@@ -68,7 +74,7 @@ class AbstractTerm(Part):
             _, slope = jax.jvp(p.layout.constraint.from_search, (point,), (jnp.ones_like(point),))
             stretches.append(jnp.where(p.layout.live, slope, 0))
         stretch = stack(self, stretches)
-        information = self.derivatives(statistics, prior)[1] * stretch[:, None] * stretch[..., None]
+        information = self.information(statistics, prior) * stretch[:, None] * stretch[..., None]
         solve = newton_solver(self, information)
         return lambda arrays: unstack(
             self, solve(stack(self, arrays)), [jnp.zeros_like(a) for a in arrays]
