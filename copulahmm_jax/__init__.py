@@ -4,19 +4,19 @@ import os
 
 import jax
 
-if "JAX_ENABLE_X64" not in os.environ:
-    jax.config.update("jax_enable_x64", True)
-
 from copulahmm_jax import datasets, inference
 from copulahmm_jax.analysis.hoeffding import hoeffding_test
+from copulahmm_jax.analysis.selection import Selection, select
 from copulahmm_jax.chains import Initial, Transitions
 from copulahmm_jax.copulas import GaussianCopula
 from copulahmm_jax.data.episodes import episodes
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import Gated, Joint, MultivariateNormal, Product
 from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.fitting.fit import fit
 from copulahmm_jax.fitting.quasi_newton import QuasiNewton
-from copulahmm_jax.fitting.solvers import EM, IFM
+from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.fitting.solvers import EM, IFM, AbstractSolver, StepInfo
 from copulahmm_jax.fitting.starts import initialize
 from copulahmm_jax.margins import Bernoulli, Exponential, Gamma, LogNormal, Normal, Rounded
 from copulahmm_jax.model.decoding import filtered, sample_states, smoothed, viterbi
@@ -27,6 +27,55 @@ from copulahmm_jax.model.prepared import prepare
 from copulahmm_jax.model.reorder import reorder_states
 from copulahmm_jax.model.simulation import simulate
 from copulahmm_jax.parameters.specs import fixed, shared
-from copulahmm_jax.analysis.selection import Selection, select
-from copulahmm_jax.fitting.fit import fit
-from copulahmm_jax.fitting.result import Fit
+
+# No module makes an array when it is imported, so this comes in time.
+if "JAX_ENABLE_X64" not in os.environ:
+    jax.config.update("jax_enable_x64", True)
+
+__all__ = [
+    "EM",
+    "HMM",
+    "IFM",
+    "AbstractSolver",
+    "Bernoulli",
+    "DataError",
+    "Endpoint",
+    "Exponential",
+    "Fit",
+    "Gamma",
+    "Gated",
+    "GaussianCopula",
+    "Initial",
+    "Joint",
+    "LogNormal",
+    "ModelError",
+    "MultivariateNormal",
+    "Normal",
+    "Panel",
+    "Product",
+    "QuasiNewton",
+    "Rounded",
+    "Selection",
+    "StepInfo",
+    "Transitions",
+    "datasets",
+    "e_step",
+    "em_step",
+    "episodes",
+    "filtered",
+    "fit",
+    "fixed",
+    "hoeffding_test",
+    "inference",
+    "initialize",
+    "log_likelihood",
+    "m_step",
+    "prepare",
+    "reorder_states",
+    "sample_states",
+    "select",
+    "shared",
+    "simulate",
+    "smoothed",
+    "viterbi",
+]

@@ -5,12 +5,9 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.fitting.fit import fit
-from copulahmm_jax.fitting.progress import reporting
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.fitting.neighbours import fit_together
 from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.model.cores import in_parallel
 from copulahmm_jax.model.hmm import HMM, check_model
 from copulahmm_jax.model.prepared import Data, Prepared
 
@@ -56,7 +53,10 @@ def select(
     """Fit every model, and choose the one with the smallest `criterion`: "aic", "bic" or "icl".
 
     `n` is what BIC and ICL count: "visits" or "subjects". A candidate that fails is reported in the
-    table's `error` column, and the search goes on. Other options go to `fit`.
+    table's `error` column, and the search goes on. Other options are those of `fit`.
+
+    Candidates that differ only in their number of states or in their constraints also start from
+    each other's fits, so a richer model does not score below one that is nested in it.
     """
     import pandas as pd
 
@@ -64,7 +64,7 @@ def select(
         raise ModelError(f'criterion must be one of {CRITERIA}, and n "visits" or "subjects".')
     _check_comparable(models)
     panel = data.source.panel if isinstance(data, Prepared) else data
-    outcomes = _fit_all(models, panel, fit_options)
+    outcomes = fit_together(models, panel, **fit_options)
     fits = {name: each for name, each in outcomes.items() if isinstance(each, Fit)}
     if not fits:
         raise next(each for each in outcomes.values() if isinstance(each, ValueError))
@@ -73,26 +73,6 @@ def select(
     table = pd.DataFrame(rows, pd.Index(list(models), name="name", tupleize_cols=False))
     table.insert(table.columns.size - 3, "delta", table[criterion] - table[criterion].min())
     return Selection(table, fits, criterion, list(models)[int(table[criterion].argmin())])
-
-
-def _fit_all(
-    models: Mapping[Any, HMM], panel: Panel, options: dict[str, Any]
-) -> dict[Hashable, Fit | ValueError]:
-    outcomes: dict[Hashable, Fit | ValueError] = {}
-    with reporting(options.pop("progress", None), "Selecting") as report:
-
-        def attempt(name: Hashable) -> None:
-            try:
-                result = fit(models[name], panel, progress=False, **options)
-                _ = result.icl  # Computed now, while the other cores are fitting.
-            except (DataError, ModelError) as error:
-                result = error
-            outcomes[name] = result
-            report(len(outcomes) / len(models), f"fitted {name!r}")
-
-        # The slowest go first, so that the cores finish together.
-        in_parallel(attempt, sorted(models, key=lambda name: -models[name].n_parameters))
-    return {name: outcomes[name] for name in models}
 
 
 def _row(model: HMM, outcome: Fit | ValueError, n: str) -> dict[str, Any]:

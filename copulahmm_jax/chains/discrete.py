@@ -85,10 +85,10 @@ class Transitions(AbstractCounts):
         bound = matrix.restructured(held, matrix.layout.ties, _MATRIX, with_endpoint_rows)
         return self.replace(matrix=bound)
 
-    def start(self, n_states: int, uniforms: Float[Array, " moves"]) -> Self:
+    def start(self, is_open: Bool[Array, " hidden"], uniforms: Float[Array, " moves"]) -> Self:
         """Sticky and a little uneven, so that states with one emission can still part."""
         size = len(self.is_live("matrix"))
-        odds = 1 + n_states * np.eye(size) - 0.5 * (np.arange(size) >= n_states)
+        odds = 1 + is_open.sum() * np.eye(size) - 0.5 * (np.arange(size) >= len(is_open))
         return self.started(matrix=odds * (0.5 + uniforms.reshape(odds.shape)))
 
 

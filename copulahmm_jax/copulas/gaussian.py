@@ -121,7 +121,9 @@ class GaussianCopula(AbstractSufficientCopula):
     def draw(self, rng: np.random.Generator, states: Int[np.ndarray, " rows"]) -> np.ndarray:
         from scipy.special import ndtr
 
-        return ndtr(gaussian.draw(rng, np.linalg.cholesky(np.asarray(self.correlation, float)), states))
+        return ndtr(
+            gaussian.draw(rng, np.linalg.cholesky(np.asarray(self.correlation, float)), states)
+        )
 
     def penalty(self) -> PerState:
         live = self.is_live("correlation")
@@ -129,7 +131,9 @@ class GaussianCopula(AbstractSufficientCopula):
         return live.any((1, 2)) * (live.shape[-1] - log_det - (whitener**2).sum((1, 2))) / 2
 
     def collapsed(self) -> Bool[Array, " states"]:
-        unexplained = 1 / constraints.correlation.unscaled(self.coordinates("correlation"))[1].max(1)
+        unexplained = 1 / constraints.correlation.unscaled(self.coordinates("correlation"))[1].max(
+            1
+        )
         return self.is_live("correlation").any((1, 2)) & (unexplained < gaussian.singular_share())
 
 

@@ -82,9 +82,9 @@ def describe(
     collapsed: np.ndarray,
     order: np.ndarray,
 ) -> list[str]:
-    """Warnings, in which the state `order[i]` is called i."""
-    names = [f"State {number}" for number in np.argsort(order)]
-    names += [f"Endpoint {endpoint.column!r}" for endpoint in model.endpoints]
+    """Warnings, on the states in `order`, of which `order[i]` is called i."""
+    names = {state: f"State {number}" for number, state in enumerate(order)}
+    names |= {i: f"Endpoint {e.column!r}" for i, e in enumerate(model.endpoints, model.n_states)}
     visits, departures = np.asarray(statistics.visits), np.asarray(statistics.terms[1]).sum(1)
     can_move = model.transitions.stored("matrix").layout.slots.max(1) >= 0
     notes = []
@@ -109,6 +109,8 @@ def describe(
         units, unit_states(model), np.asarray(health.rows), penalised, collapsed, strict=True
     )
     for (what, is_live), state, rows, is_penalised, is_collapsed in each:
+        if state not in names:
+            continue
         subject = f"{names[state]} collapsed in {what} ({rows:.3g} expected rows)"
         if is_collapsed:
             notes.append(

@@ -8,6 +8,10 @@ from collections.abc import Callable, Iterator
 Report = Callable[[float, str], None]
 
 
+def silent(done: float, text: str) -> None:
+    """Reports nothing."""
+
+
 @contextlib.contextmanager
 def reporting(progress: bool | Report | None, title: str) -> Iterator[Report]:
     """`progress` is the user's callback, a switch, or None for a bar when there is a terminal."""
@@ -23,4 +27,4 @@ def reporting(progress: bool | Report | None, title: str) -> Iterator[Report]:
             task = bar.add_task("compiling", total=1)
             yield lambda done, text: bar.update(task, completed=done, description=text)
     else:
-        yield lambda done, text: None
+        yield silent

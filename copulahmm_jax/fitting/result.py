@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -9,10 +10,8 @@ import numpy as np
 from jaxtyping import Float
 
 from copulahmm_jax.fitting.summary import summarise
-from copulahmm_jax.model.decoding import decode
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Prepared
-from copulahmm_jax.model.rows import viterbi_task
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,7 +38,8 @@ class Fit:
     restart_columns: dict[str, list[Any]]
     data: Prepared | None = None
     """None in a fit that was loaded from a file, which holds no patient data."""
-    saved_icl: float | None = None
+    viterbi_log_joint: Callable[[], float]
+    """Called only when `icl` is wanted, since it compiles the decoder."""
 
     @property
     def n_parameters(self) -> int:
@@ -56,11 +56,7 @@ class Fit:
     @functools.cached_property
     def icl(self) -> float:
         """BIC minus twice the log posterior probability of the Viterbi paths."""
-        if self.data is None:
-            assert self.saved_icl is not None
-            return self.saved_icl
-        log_joint = np.asarray(decode(viterbi_task, self.model, self.data)[1], float).sum()
-        return self.bic - 2 * (float(log_joint) - self.log_likelihood)
+        return self.bic - 2 * (self.viterbi_log_joint() - self.log_likelihood)
 
     @property
     def history(self) -> Float[np.ndarray, " steps"]:

@@ -2,14 +2,15 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray, Scalar
+from jaxtyping import Scalar
 
+from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting import degeneracy, search_space
 from copulahmm_jax.fitting.degeneracy import Health
+from copulahmm_jax.fitting.quasi_newton import QuasiNewton
 from copulahmm_jax.fitting.solvers import AbstractSolver, StepInfo
 from copulahmm_jax.model import em
 from copulahmm_jax.model.expectation import Statistics
@@ -24,11 +25,19 @@ STALLED_STEPS = 40
 
 @dataclass(frozen=True)
 class Settings:
-    solver: AbstractSolver
-    penalty: float | None
-    tol: float
-    max_iter: int
-    key: PRNGKeyArray
+    """The options of `fit` that every run shares."""
+
+    solver: AbstractSolver | None = None
+    seed: int = 0
+    penalty: float | None = None
+    tol: float = 1e-6
+    max_iter: int = 5000
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.solver, AbstractSolver | None):
+            raise ModelError(f"solver must be a solver such as EM(), but is {self.solver!r}.")
+        if not (0 <= (self.penalty or 0) < np.inf and self.tol >= 0 and self.max_iter >= 1):
+            raise ModelError("penalty and tol cannot be negative, and max_iter must be at least 1.")
 
 
 @dataclass
@@ -42,7 +51,6 @@ class Run:
     model: HMM
     plain_data: Prepared
     settings: Settings
-    penalised: np.ndarray
     status: str = "running"
     steps: int = 0
     passes: int = 0
@@ -52,15 +60,22 @@ class Run:
     health: Health | None = None
 
     def __post_init__(self) -> None:
+        self.solver = self.settings.solver or QuasiNewton()
+        is_open, states = self.plain_data.groups[0].is_open, degeneracy.unit_states(self.model)
+        self.open_units = (
+            np.ones(len(states), bool) if is_open is None else np.asarray(is_open)[states]
+        )
+        self.penalised = np.zeros(len(states), bool)
         self._begin()
 
     def _begin(self) -> None:
         rows = self.penalised if self.settings.penalty is None else self.settings.penalty
-        rows = np.broadcast_to(rows, self.penalised.shape)
+        rows = rows * self.open_units
         self.data = self.plain_data
         if rows.any():
             self.data = self.data.with_penalty(degeneracy.by_factor(self.model, rows))
-        self.state = self.settings.solver.init(self.model, self.data, self.settings.key)
+        key = jax.random.key(self.settings.seed)
+        self.state = self.solver.init(self.model, self.data, key)
         self.history, self.quiet_steps, self.status = [], 0, "running"
         self.remaining = np.inf
 
@@ -96,12 +111,13 @@ class Run:
         if self.status != "converged" or not self.penalised.any():
             return self._scored()
         # The collapse may have been a passing phase, or only some of the units' fate.
-        freed = Run(self.model, self.plain_data, self.settings, np.zeros_like(self.penalised))
+        freed = Run(self.model, self.plain_data, self.settings)
         freed.passes, freed.seconds = self.passes, self.seconds
         while freed.status == "running" and not (freed.penalised >= self.penalised).all():
             freed._step()
         self.passes = freed.passes
         is_freer = freed.status == "converged" and freed.penalised.sum() < self.penalised.sum()
+        freed.steps += self.steps
         return (freed if is_freer else self)._scored()
 
     def _scored(self) -> "Run":
@@ -118,7 +134,7 @@ class Run:
 
     def _step(self) -> None:
         began, before = time.perf_counter(), self.model
-        self.model, self.state, info = self.settings.solver.step(before, self.state, self.data)
+        self.model, self.state, info = self.solver.step(before, self.state, self.data)
         health = degeneracy.examine(self.model, info.statistics, self.data.priors)
         objective = float(info.objective)
         self.steps, self.passes = self.steps + 1, self.passes + int(info.passes)
@@ -133,9 +149,10 @@ class Run:
         self.history.append((objective, self.passes, self.seconds))
 
         self.quiet_steps = self.quiet_steps + 1 if self._is_quiet(before, info) else 0
-        is_stalled = len(self.history) > STALLED_STEPS and self.settings.solver.is_monotone
+        is_stalled = len(self.history) > STALLED_STEPS and self.solver.is_monotone
         is_stalled = is_stalled and objective <= self.history[-STALLED_STEPS - 1][0]
-        spiked = np.asarray(health.narrow if is_stalled else health.collapsed) & ~self.penalised
+        spiked = np.asarray(health.narrow if is_stalled else health.collapsed)
+        spiked = spiked & self.open_units & ~self.penalised
         if spiked.any() and self.settings.penalty is None:
             self.model, self.penalised = before, self.penalised | spiked
             self._begin()
@@ -150,7 +167,7 @@ class Run:
 
     def _is_quiet(self, before: HMM, info: StepInfo) -> bool:
         tol = self.settings.tol
-        if not self.settings.solver.is_monotone:
+        if not self.solver.is_monotone:
             return tol > 0 and float(_change(before, self.model)) < max(tol, em.rounding_noise(10))
         noise = float(em.rounding_noise(self.objective))
         if info.remaining is not None:

@@ -38,7 +38,8 @@ def initialize(model: HMM, data: Data, key: PRNGKeyArray) -> HMM:
 def start_from(model: HMM, data: Prepared, key: Any, guide: HMM) -> HMM:
     """Complete `model`, with the clusters matched to the values given in `guide`."""
     data.groups[0].check_suits(model)
-    return _start(model, guide, data.sample, data.priors, key)
+    is_open = data.groups[0].is_open
+    return _start(model, guide, data.sample, data.priors, is_open, key)
 
 
 def forgotten(model: HMM) -> HMM:
@@ -52,7 +53,14 @@ def check_estimable(model: HMM, data: Prepared) -> None:
 
 
 @jax.jit
-def _start(model: HMM, guide: HMM, sample: Sample, priors: list[Prior], key: PRNGKeyArray) -> HMM:
+def _start(
+    model: HMM,
+    guide: HMM,
+    sample: Sample,
+    priors: list[Prior],
+    is_open: Array | None,
+    key: PRNGKeyArray,
+) -> HMM:
     size, n_columns = model.n_states, len(sample.scores)
     n_moves = len(model.state_names) ** 2
     # One draw for everything, since each call of the generator is slow to compile.
@@ -60,14 +68,15 @@ def _start(model: HMM, guide: HMM, sample: Sample, priors: list[Prior], key: PRN
     for_moves, for_columns, for_centres = jnp.split(uniforms[2:], [n_moves, n_moves + n_columns])
 
     allowed = sample.allowed[:size]
+    is_open = jnp.ones(size, bool) if is_open is None else is_open[:size]
     points = sample.scores + uniforms[0] * (sample.nearby - sample.scores)
     points *= (jnp.log(for_columns) / jnp.log(for_columns).min())[:, None] ** 2
     # Converged clusterings are much alike, so most starts stop early.
     rounds = 1 + (LLOYD_ROUNDS * uniforms[1] ** 2).astype(int)
-    clusters = _k_means(points, allowed.any(0), for_centres, rounds)
+    clusters = _k_means(points, allowed.any(0), is_open, for_centres, rounds)
     clusters = clusters[_match(guide, sample, priors, clusters)]
     weights = jnp.where(allowed.all(0), clusters, allowed)
-    chain = [model.initial.start(), model.transitions.start(size, for_moves)]
+    chain = [model.initial.start(), model.transitions.start(is_open, for_moves)]
     return model.with_terms([*chain, *_start_factors(model, sample, priors, weights)])
 
 
@@ -88,7 +97,11 @@ def _start_factors(
 
 
 def _k_means(
-    points: Float[Array, "columns rows"], is_row: Bool[Array, " rows"], uniforms: Array, rounds: Array
+    points: Float[Array, "columns rows"],
+    is_row: Bool[Array, " rows"],
+    is_open: Bool[Array, " states"],
+    uniforms: Array,
+    rounds: Array,
 ) -> Float[Array, "states rows"]:
     """Each cluster's indicator, after k-means++ seeding and a few of Lloyd's rounds."""
 
@@ -102,7 +115,7 @@ def _k_means(
 
     def improve(_: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
         centres = state[0]
-        nearest = jax.vmap(distances)(centres).argmin(0)
+        nearest = jnp.where(is_open[:, None], jax.vmap(distances)(centres), jnp.inf).argmin(0)
         members = (is_row & (nearest == jnp.arange(len(centres))[:, None])).astype(float)
         counts = members.sum(1, keepdims=True)
         return jnp.where(counts > 0, members @ points.T / jnp.maximum(counts, 1), centres), members

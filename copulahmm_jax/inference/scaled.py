@@ -51,7 +51,9 @@ def smooth_scaled(block: Lane, weights: Float[Array, "steps lanes"]) -> tuple[Sm
     by_state = block.log_emissions.swapaxes(0, 1)
 
     def forward(filtered, step):
-        log_emission = lax.dynamic_index_in_dim(by_state, step, 1, False, allow_negative_indices=False)
+        log_emission = lax.dynamic_index_in_dim(
+            by_state, step, 1, False, allow_negative_indices=False
+        )
         first = lax.dynamic_index_in_dim(block.first, step, 0, False, allow_negative_indices=False)
         shift = lax.stop_gradient(log_emission).max(0)
         predicted = jnp.where(first, initial, matrix.T @ filtered)

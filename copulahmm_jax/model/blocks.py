@@ -58,6 +58,9 @@ class Chain(NamedTuple):
     @staticmethod
     def of(model: HMM, group: Group) -> "Chain":
         log_initial, log_matrix = model.log_chain()
+        if group.is_open is not None:
+            log_initial = jnp.where(group.is_open, log_initial, -jnp.inf)
+            log_matrix = jnp.where(group.is_open, log_matrix, -jnp.inf)
         return Chain(log_initial, log_matrix, log_exits(log_matrix, group))
 
     def exit_terms(self, block: Block) -> Float[Array, "steps states lanes"]:

@@ -70,7 +70,9 @@ def take_sample(model: HMM, panel: Panel, fates: Fates) -> Sample:
     for endpoint in model.endpoints:
         # States can differ in nothing but what follows them.
         flags = panel.flags(endpoint.column)
-        columns[endpoint.column] = np.nan_to_num(flags if endpoint.after_visit else np.roll(flags, -1))
+        columns[endpoint.column] = np.nan_to_num(
+            flags if endpoint.after_visit else np.roll(flags, -1)
+        )
     scores = np.zeros((len(columns), *neighbours.shape))
     for own, column in zip(scores, columns.values(), strict=True):
         values = column[neighbours]

@@ -1,6 +1,6 @@
 """The host-side work, done once: checks, codes and packing."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -41,6 +41,8 @@ class Group(eqx.Module):
     shared: list[Any]
     leaving: Bool[Array, "kinds states"] | None
     signature: Any = eqx.field(static=True)
+    # Which states the chain may enter; None for all. See `Prepared.with_open_states`.
+    is_open: Bool[Array, " states"] | None = None
 
     def check_suits(self, model: HMM) -> None:
         if self.signature != _signature(model):
@@ -85,13 +87,21 @@ class Prepared(eqx.Module):
         unused: Any = None
         return Prepared(self.groups, self.priors, unused, unused, unused, unused, unused)
 
+    def with_open_states(self, is_open: Bool[np.ndarray, " states"]) -> "Prepared":
+        """The same data, on which only these states can be entered.
+
+        A model then behaves as a smaller one, so that several sizes share one compiled graph.
+        """
+        mask = jax.device_put(is_open)
+        return replace(self, groups=[replace(group, is_open=mask) for group in self.groups])
+
     def with_penalty(self, rows: list[Any]) -> "Prepared":
         """The same data, with these pseudo-rows for each factor: a number, or one a state."""
         each = zip(self.priors[2:], rows, strict=True)
         priors = [
             p._replace(rows=np.broadcast_to(own, p.rows.shape).astype(float)) for p, own in each
         ]
-        return eqx.tree_at(lambda data: data.priors, self, self.priors[:2] + jax.device_put(priors))
+        return replace(self, priors=self.priors[:2] + jax.device_put(priors))
 
 
 Data = Panel | Prepared

@@ -13,8 +13,8 @@ from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import parameters_of, with_parameters
 
 
-def _moves(model: HMM, order: Int[np.ndarray, " states"]) -> list[Callable[[Any], Any]]:
-    """For each parameter, what renumbering does to an array of its shape."""
+def state_moves(model: HMM, order: Int[np.ndarray, " states"]) -> list[Callable[[Any], Any]]:
+    """For each parameter, what taking the states in `order` does to an array of its shape."""
     full = np.concatenate([order, model.n_states + np.arange(len(model.endpoints))])
     return [
         lambda initial: initial[order],
@@ -24,13 +24,18 @@ def _moves(model: HMM, order: Int[np.ndarray, " states"]) -> list[Callable[[Any]
     ]
 
 
+def take_states(model: HMM, order: Int[np.ndarray, " states"]) -> HMM:
+    """The model on these hidden states alone, with its probabilities renormalised."""
+    each = zip(parameters_of(model), state_moves(model, order), strict=True)
+    taken = with_parameters(model, [p.rearranged(move, "A parameter") for p, move in each])
+    return taken.replace(n_states=len(order))
+
+
 def reorder_states(model: HMM, order: Sequence[int] | np.ndarray) -> HMM:
     """The same model, in which state i is the one that was `order[i]`."""
-    order = np.asarray(order)
-    if sorted(order.tolist()) != list(range(model.n_states)):
+    if sorted(np.ravel(order).tolist()) != list(range(model.n_states)):
         raise ModelError(f"order must list each of the {model.n_states} hidden states once.")
-    each = zip(parameters_of(model), _moves(model, order), strict=True)
-    return with_parameters(model, [p.rearranged(move, "A parameter") for p, move in each])
+    return take_states(model, np.asarray(order, int))
 
 
 def _description(parameter: Parameter) -> np.ndarray:
@@ -47,7 +52,7 @@ def interchangeable(model: HMM) -> list[list[int]]:
     def can_swap(first: int, second: int) -> bool:
         order = np.arange(model.n_states)
         order[[first, second]] = second, first
-        each = zip(described, _moves(model, order), strict=True)
+        each = zip(described, state_moves(model, order), strict=True)
         return all(np.allclose(said, move(said), 1e-12, 0, equal_nan=True) for said, move in each)
 
     sets: list[list[int]] = []
@@ -67,7 +72,7 @@ def _location(model: HMM) -> Any:
 
 def in_standard_order(model: HMM, sets: list[list[int]]) -> Int[np.ndarray, " states"]:
     """The order that sorts each set of states by the location of the first measured column."""
-    order = np.arange(model.n_states)
+    order = np.arange(sum(map(len, sets)))
     for members in (members for members in sets if len(members) > 1):
         location = np.asarray(_location(model))[members]
         order[members] = np.array(members)[np.argsort(location, kind="stable")]

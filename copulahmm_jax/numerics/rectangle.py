@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from copulahmm_jax.numerics.elementary import polynomial
 from copulahmm_jax.numerics.logspace import Mask, Values, ValuesLike, as_floats, chain_rule
 from copulahmm_jax.numerics.normal import (
     LOG_ROOT_TWO_PI,

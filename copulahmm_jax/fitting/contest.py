@@ -1,0 +1,180 @@
+"""All the starts of one model, and the choice among their maxima."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.fitting import degeneracy
+from copulahmm_jax.fitting.progress import Report
+from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.fitting.run import Run, Settings
+from copulahmm_jax.fitting.starts import check_estimable, forgotten, start_from
+from copulahmm_jax.model.cores import in_parallel
+from copulahmm_jax.model.decoding import decode
+from copulahmm_jax.model.hmm import HMM, check_model
+from copulahmm_jax.model.prepared import SMALL, Prepared, prepare
+from copulahmm_jax.model.reorder import in_standard_order, interchangeable, take_states
+from copulahmm_jax.model.rows import viterbi_task
+
+# All starts take the first number of steps, and the better half the second. A start that is behind
+# early can still win, so on small data, where steps are cheap, they all go further.
+HEATS = (12, 30)
+HEATS_ON_SMALL_DATA = (30, 60)
+# Only the leader goes nearer to its maximum than this many nats.
+NEAR = 1e-3
+FINALISTS = 3
+
+_UNFINISHED = {
+    "max_iter": "The fit did not converge in {steps} steps. Raise max_iter, or go on from its model.",
+    "stalled": "The fit did not converge: it stalled before a maximum. Try more starts, or fewer "
+    "states.",
+}
+
+
+def check_restarts(restarts: object) -> None:
+    count = len(restarts) if isinstance(restarts, Sequence) else restarts
+    if count is not None and not (isinstance(count, int | np.integer) and count >= 1):
+        raise ModelError(f"restarts must be a positive count or a list of models: {restarts!r}.")
+
+
+def default_restarts(model: HMM, data: Prepared) -> int:
+    if model.is_complete or model.n_states == 1:
+        return 1
+    return int(np.clip(100_000 // data.source.panel.n_rows, 10, 40))
+
+
+class Contest:
+    """The runs use `stand_in`: the model itself, or a larger one whose extra states `data` closes."""
+
+    def __init__(self, model: HMM, stand_in: HMM, data: Prepared, settings: Settings):
+        check_estimable(stand_in, data)
+        self.model, self.stand_in, self.data, self.settings = model, stand_in, data, settings
+        self.runs: list[Run] = []
+        # For each run, the model as the user wrote it, which decides the order of the states.
+        self.templates: list[HMM] = []
+        self.finished: list[int] = []
+        self.winner = 0
+
+    @property
+    def leader(self) -> Run:
+        return self.runs[self.winner]
+
+    def open_with(self, restarts: int | Sequence[HMM], report: Report) -> None:
+        """Run the starts that `fit`'s `restarts` stands for."""
+        if isinstance(restarts, Sequence):
+            templates = guides = blanks = [self._checked(start) for start in restarts]
+        else:
+            first = self.stand_in
+            templates, guides = [self.model] * restarts, [first] * restarts
+            blanks = [first] + [forgotten(first) if first.is_complete else first] * (restarts - 1)
+        keys = np.random.default_rng(self.settings.seed).integers(
+            2**32, size=(len(blanks), 2), dtype=np.uint32
+        )
+        starts = [
+            blank if blank.is_complete else start_from(blank, self.data, key, guide)
+            for blank, guide, key in zip(blanks, guides, keys, strict=True)
+        ]
+        numbers = self.add(starts, templates)
+        self.race(numbers, report, len(starts) if isinstance(restarts, Sequence) else FINALISTS)
+
+    def _checked(self, start: HMM) -> HMM:
+        check_model(start)
+        if start.n_parameters != self.model.n_parameters:
+            raise ModelError(
+                f"A start has {start.n_parameters} parameters and the model "
+                f"{self.model.n_parameters}. Give them the same parts, zeros and fixed values."
+            )
+        return start
+
+    def add(self, starts: list[HMM], templates: list[HMM] | None = None) -> list[int]:
+        self.runs += [Run(start, self.data, self.settings) for start in starts]
+        self.templates += templates or [self.model] * len(starts)
+        return list(range(len(self.runs) - len(starts), len(self.runs)))
+
+    def race(self, alive: list[int], report: Report, n_finalists: int) -> None:
+        """Take the most promising of these runs to their maxima, and update the winner."""
+        heats = HEATS_ON_SMALL_DATA if self.data.n_cells <= SMALL else HEATS
+        heats = heats if len(alive) > n_finalists else ()
+        sizes = [max(len(alive) >> heat, n_finalists) for heat in range(len(heats))]
+        done = iter(np.linspace(0, 1, sum(sizes) + n_finalists + 2)[1:-1])
+
+        def advance(number: int, steps: int) -> None:
+            self.runs[number].advance(steps, NEAR)
+            best = max(run.objective for run in self.runs)
+            report(float(next(done, 1)), f"start {number + 1}, best so far {best:,.2f}")
+
+        for size, steps in zip(sizes, heats, strict=True):
+            in_parallel(functools.partial(advance, steps=steps), alive[:size])
+            alive = sorted(alive[:size], key=self._rank)
+        finalists = self.finished[:1] and [self.winner]
+        while alive:
+            batch, alive = alive[:n_finalists], alive[n_finalists:]
+            in_parallel(functools.partial(advance, steps=self.settings.max_iter), batch)
+            finalists += batch
+            # Go on only for a start that might avoid the best one's collapse.
+            flaws = min(self._rank(number)[:2] for number in finalists)
+            alive = [number for number in alive if self._rank(number)[:2] < flaws]
+        if not self.finished and not heats:
+            in_parallel(self.finish, finalists)
+        while (best := min(finalists, key=self._rank)) not in self.finished:
+            self.finish(best)
+        self.winner = best
+
+    def finish(self, number: int) -> None:
+        if number not in self.finished:
+            self.runs[number] = self.runs[number].finish()
+            self.finished.append(number)
+
+    def _rank(self, number: int) -> tuple[int, int, float]:
+        return self.runs[number].rank()
+
+    def result(self) -> Fit:
+        run, panel, size = self.leader, self.data.source.panel, self.model.n_states
+        if run.status == "failed" or run.statistics is None or run.health is None:
+            raise ModelError(
+                "Every start ran into a log-likelihood that is not finite. Rescale columns of "
+                "extreme size, give other starting values, or use the default solver."
+            )
+        sets = [[state] for state in range(size)]
+        if panel.state is None:
+            sets = interchangeable(self.templates[self.winner])
+        order = in_standard_order(run.model, sets)
+        notes = degeneracy.describe(
+            run.model, run.statistics, run.health, run.penalised, run.collapsed, order
+        )
+        if run.status in _UNFINISHED:
+            notes.insert(0, _UNFINISHED[run.status].format(steps=run.steps))
+        visits = np.asarray(run.statistics.visits)
+        objective, passes, seconds = map(list, zip(*run.history, strict=True))
+        return Fit(
+            model=take_states(run.model, order),
+            log_likelihood=float(run.statistics.log_likelihood),
+            n=self.data.source.n_visits,
+            n_subjects=float(panel.weight.sum()),
+            converged=run.status == "converged",
+            passes=sum(each.passes for each in self.runs),
+            warnings=notes,
+            solver=type(run.solver).__name__,
+            visits=[*visits[order].tolist(), *visits[run.model.n_states :].tolist()],
+            trace_columns={"objective": objective, "passes": passes, "seconds": seconds},
+            restart_columns=self._restart_columns(),
+            data=self.data if self.stand_in is self.model else prepare(self.model, panel),
+            viterbi_log_joint=functools.partial(_viterbi_log_joint, run.model, self.data),
+        )
+
+    def _restart_columns(self) -> dict[str, list]:
+        return {
+            "objective": [run.objective for run in self.runs],
+            "status": ["dropped" if run.status == "running" else run.status for run in self.runs],
+            "converged": [run.status == "converged" for run in self.runs],
+            "penalised": [bool(run.penalised.any()) for run in self.runs],
+            "steps": [run.steps for run in self.runs],
+            "passes": [run.passes for run in self.runs],
+            "chosen": [run is self.leader for run in self.runs],
+        }
+
+
+def _viterbi_log_joint(model: HMM, data: Prepared) -> float:
+    return float(np.asarray(decode(viterbi_task, model, data)[1], float).sum())

@@ -1,0 +1,144 @@
+"""Fitting several models to one table, sharing compiled code and good maxima."""
+
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.fitting.contest import NEAR, Contest, check_restarts, default_restarts
+from copulahmm_jax.fitting.progress import Report, reporting, silent
+from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.fitting.run import Run, Settings
+from copulahmm_jax.fitting.transplant import is_cut_from, is_nested, kind, transplant
+from copulahmm_jax.model.cores import in_parallel
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.prepared import prepare
+
+# Closed states cost time on every pass, which on more rows than this outweighs compiling again.
+MAX_ROWS_TO_SHARE = 50_000
+EXCHANGES = 2
+
+
+def fit_together(
+    models: Mapping[Hashable, HMM],
+    panel: Panel,
+    *,
+    restarts: int | Sequence[HMM] | None = None,
+    progress: bool | Report | None = None,
+    **options: Any,
+) -> dict[Hashable, Fit | ValueError]:
+    """Each model's fit, or the error that it raised."""
+    check_restarts(restarts)
+    settings = Settings(**options)
+    outcomes: dict[Hashable, Any] = {}
+    stand_ins = {name: _stand_in(model, models, panel, restarts) for name, model in models.items()}
+    prepared = functools.cache(lambda name: prepare(models[name], panel))
+
+    with reporting(progress, "Selecting") as report:
+
+        def open_contest(name: Hashable) -> Contest:
+            model, stand_in = models[name], models[stand_ins[name]]
+            data = prepared(stand_ins[name])
+            if list(stand_ins.values()).count(stand_ins[name]) > 1:
+                states = np.arange(len(stand_in.state_names))
+                data = data.with_open_states(
+                    (states < model.n_states) | (states >= stand_in.n_states)
+                )
+            contest = Contest(model, stand_in, data, settings)
+            contest.open_with(restarts or default_restarts(model, data), silent)
+            report(0.6 * (len(outcomes) + 1) / len(models), f"fitted {name!r}")
+            return contest
+
+        def attempt(action: Any, name: Hashable) -> None:
+            try:
+                outcomes[name] = action(name)
+            except (DataError, ModelError) as error:
+                outcomes[name] = error
+
+        # The slowest go first, so that the cores finish together.
+        names = sorted(models, key=lambda name: -models[name].n_states)
+        in_parallel(functools.partial(attempt, open_contest), names)
+        names = [name for name in names if isinstance(outcomes[name], Contest)]
+        if panel.state is None:
+            _exchange([outcomes[name] for name in names], report)
+        in_parallel(functools.partial(attempt, lambda name: _with_icl(outcomes[name])), names)
+    return {name: outcomes[name] for name in models}
+
+
+def _with_icl(contest: Contest) -> Fit:
+    result = contest.result()
+    _ = result.icl  # Cached now, on all cores.
+    return result
+
+
+def _stand_in(model: HMM, models: Mapping[Hashable, HMM], panel: Panel, restarts: Any) -> Hashable:
+    """The name of the largest candidate whose compiled code can fit `model` too."""
+    may_share = panel.n_rows <= MAX_ROWS_TO_SHARE and panel.state is None
+    may_share = may_share and not isinstance(restarts, Sequence)
+    by_size = sorted(models, key=lambda name: -models[name].n_states)
+    return next(
+        name
+        for name in by_size
+        if models[name] is model or (may_share and is_cut_from(model, models[name]))
+    )
+
+
+def _exchange(contests: list[Contest], report: Report) -> None:
+    """Start each model from its neighbours' latest winners, until nestings are respected."""
+    contests = [contest for contest in contests if contest.leader.status != "failed"]
+    news = {id(contest): contest.leader for contest in contests}
+    for exchange in range(EXCHANGES):
+        before = [contest.leader for contest in contests]
+
+        def borrow(contest: Contest, news: dict[int, Run] = news) -> None:
+            rng = np.random.default_rng([contest.settings.seed, len(contest.runs)])
+            starts = [
+                transplant(news[id(other)].model, contest.stand_in, states, rng)
+                for other in contests
+                if other is not contest and id(other) in news
+                for states in _borrowings(contest.model, other.model)
+            ]
+            if starts:
+                contest.race(contest.add(starts), silent, n_finalists=1)
+
+        report(0.6 + 0.4 * exchange / EXCHANGES, "starting from neighbours")
+        in_parallel(borrow, contests)
+        news = {
+            id(contest): contest.leader
+            for contest, old in zip(contests, before, strict=True)
+            if contest.leader.objective > old.objective + 10 * NEAR
+        }
+    for contest in sorted(contests, key=lambda contest: contest.model.n_parameters):
+        _respect_nesting(contest, contests)
+
+
+def _borrowings(model: HMM, other: HMM) -> list[np.ndarray]:
+    """The lists of `other`'s states from which `model` may start."""
+    states = np.arange(other.n_states)
+    if kind(model) != kind(other) or model.is_complete:
+        return []
+    if model.n_states == other.n_states:
+        return [states]
+    if model.n_states == other.n_states + 1 and is_cut_from(other, model):
+        return [np.append(states, split) for split in states]
+    if 1 < model.n_states == other.n_states - 1 and is_cut_from(model, other):
+        return [np.delete(states, dropped) for dropped in states]
+    return []
+
+
+def _respect_nesting(contest: Contest, contests: list[Contest]) -> None:
+    """If a model nested in this one scores higher, go on from its very maximum."""
+    model = contest.model
+    nested = [
+        c.leader for c in contests if kind(c.model) == kind(model) and is_nested(c.model, model)
+    ]
+    best = max(nested, key=lambda run: run.objective)
+    if best.objective > contest.leader.objective:
+        start = transplant(best.model, contest.stand_in, np.arange(model.n_states), None)
+        (number,) = contest.add([start])
+        contest.finish(number)
+        if contest.runs[number].objective > contest.leader.objective:
+            contest.winner = number

@@ -1,0 +1,96 @@
+"""Starting one model from the fit of another with other states or constraints."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.reorder import state_moves, take_states
+from copulahmm_jax.parameters.constraints import smallest_probability
+from copulahmm_jax.parameters.layout import Layout
+from copulahmm_jax.parameters.parameter import Parameter
+from copulahmm_jax.parameters.part import parameters_of, with_parameters
+
+# How far the two halves of a split state are pushed apart.
+SPLIT_NOISE = 0.4
+
+
+def kind(model: HMM) -> Any:
+    """Equal for models that have the same parameters, whatever their states and constraints."""
+    endpoints = tuple((e.column, e.after_visit) for e in model.endpoints)
+    return endpoints, [factor.signature() for factor in model.factors()], model.emission.contexts()
+
+
+def is_blank(model: HMM) -> bool:
+    """Whether no starting value was given."""
+    return all(p.free is None or not p.free.size for p in parameters_of(model))
+
+
+def is_cut_from(smaller: HMM, larger: HMM) -> bool:
+    """Whether `smaller` is `larger` without its last states, both blank."""
+    if not (is_blank(smaller) and is_blank(larger)) or smaller.n_states > larger.n_states:
+        return False
+    if kind(smaller) != kind(larger):
+        return False
+    cut = take_states(larger, np.arange(smaller.n_states))
+    return _layouts(cut) == _layouts(smaller)
+
+
+def is_nested(simpler: HMM, richer: HMM) -> bool:
+    """Whether every model of the first form is one of the second. Both have the same kind."""
+    return simpler.n_states == richer.n_states and all(
+        np.array_equal(tight.held[~np.isnan(loose.held)], loose.held[~np.isnan(loose.held)])
+        and (set(loose.ties) <= set(tight.ties) or not tight.n_free)
+        for tight, loose in zip(_layouts(simpler), _layouts(richer), strict=True)
+    )
+
+
+def _layouts(model: HMM) -> list[Layout]:
+    return [p.layout for p in parameters_of(model)]
+
+
+@jax.jit
+def _coordinates(model: HMM) -> list[Any]:
+    return [p.coordinates for p in parameters_of(model)]
+
+
+def transplant(
+    source: HMM, target: HMM, states: Int[np.ndarray, " open"], rng: np.random.Generator | None
+) -> HMM:
+    """`target` with the values that `source` has in `states`, averaged where `target` ties them.
+
+    A state listed twice is split. Further states of `target` cannot be entered. With `rng`, the
+    halves of a split are pushed apart and probabilities are lifted off 0.
+    """
+    order = np.pad(states, (0, target.n_states - len(states)))
+    each = zip(jax.device_get(_coordinates(source)), state_moves(source, order), strict=True)
+    arrays = [np.array(move(array), np.float64) for array, move in each]
+
+    copies = np.bincount(states)[states]
+    shares = np.ones(len(target.state_names))
+    shares[: target.n_states] = np.pad(1 / copies, (0, target.n_states - len(states)))
+    least = smallest_probability()
+    for chain in (0, 1):
+        probs = np.maximum(np.exp(arrays[chain]), least if rng is None else 1e-3)
+        arrays[chain] = np.log(np.maximum(probs * shares[: probs.shape[-1]], least))
+    if rng is not None and (halves := np.flatnonzero(copies > 1)).size:
+        for place in range(1, 2 + len(parameters_of(target.emission))):
+            array, layout = arrays[place], _layouts(target)[place]
+            finite = np.nan_to_num(array[: len(states)], posinf=0, neginf=0)
+            scale = 1 if layout.constraint.dimensionless else finite.std(0)
+            push = SPLIT_NOISE * scale * rng.standard_normal(array.shape[1:])
+            array[halves] += np.stack([push, -push])
+    each = zip(parameters_of(target), arrays, strict=True)
+    return with_parameters(target, [_averaged(p, array) for p, array in each])
+
+
+def _averaged(parameter: Parameter, coordinates: np.ndarray) -> Parameter:
+    layout = parameter.layout
+    # An entry that the source held at a boundary needs a finite place to start from.
+    limit = -np.log(smallest_probability())
+    live = np.where(layout.live, np.nan_to_num(coordinates, posinf=limit, neginf=-limit), 0)
+    count = np.maximum(layout.live.sum(layout.ties, keepdims=True), 1)
+    mean = live.sum(layout.ties, keepdims=True) / count
+    return parameter.with_coordinates(np.broadcast_to(mean, layout.shape))
