@@ -11,7 +11,7 @@ from copulahmm_jax.chains import Initial, Transitions
 from copulahmm_jax.copulas import GaussianCopula
 from copulahmm_jax.data.episodes import episodes
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions import Gated, Joint, MultivariateNormal, Product
+from copulahmm_jax.emissions import Gated, Joint, Missingness, MultivariateNormal, Product
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.fit import fit
 from copulahmm_jax.fitting.quasi_newton import QuasiNewton
@@ -48,6 +48,7 @@ __all__ = [
     "Initial",
     "Joint",
     "LogNormal",
+    "Missingness",
     "ModelError",
     "MultivariateNormal",
     "Normal",

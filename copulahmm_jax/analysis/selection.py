@@ -80,7 +80,8 @@ def _row(model: HMM, outcome: Fit | ValueError, n: str) -> dict[str, Any]:
     if isinstance(outcome, ValueError):
         row |= dict.fromkeys(("log_likelihood", *CRITERIA), math.nan)
         return row | {"converged": False, "warnings": 0, "error": str(outcome)}
-    shift = 0 if n == "visits" else math.log(outcome.n_subjects / outcome.n) * model.n_parameters
+    row["n_parameters"] = outcome.n_parameters
+    shift = 0 if n == "visits" else math.log(outcome.n_subjects / outcome.n) * outcome.n_parameters
     row |= {"log_likelihood": outcome.log_likelihood, "aic": outcome.aic}
     row |= {"bic": outcome.bic + shift, "icl": outcome.icl + shift}
     return row | {"converged": outcome.converged, "warnings": len(outcome.warnings), "error": ""}

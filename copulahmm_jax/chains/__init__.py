@@ -1,5 +1,6 @@
 """The laws of the hidden chain."""
 
 from copulahmm_jax.chains.discrete import Initial, Transitions
+from copulahmm_jax.chains.stationary import Stationary
 
-__all__ = ["Initial", "Transitions"]
+__all__ = ["Initial", "Stationary", "Transitions"]

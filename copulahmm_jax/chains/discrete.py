@@ -11,6 +11,7 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.parameters.constraints import namespace, simplex, stochastic
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
+from copulahmm_jax.parameters.specs import fixed
 from copulahmm_jax.parameters.term import AbstractCounts
 
 _MATRIX = "The transition matrix"
@@ -25,14 +26,25 @@ class Initial(AbstractCounts):
         shape = self.stored("probs").layout.shape
         return shape[-1] if shape else None
 
-    def for_states(self, n_states: int) -> Self:
-        probs = self.stored("probs")
-        if probs.layout.ties:
-            raise ModelError(
-                "The initial law has no state axis to share. For a uniform law, use "
-                f"fixed([1 / {n_states}] * {n_states})."
-            )
-        return self.replace(probs=probs.broadcast((n_states,), "The initial law"))
+    def for_chain(self, transitions: "Transitions", n_states: int) -> Self:
+        probs, name = self.stored("probs"), "The initial law"
+        if probs.layout.ties:  # Equal across states, so uniform.
+            uniform = np.full(n_states, 1 / n_states)
+            if probs.free is not None and not np.allclose(np.ravel(self.probs), uniform, 0, 1e-3):
+                raise ModelError(f"{name} is shared, so it must be uniform.")
+            probs = Parameter.of(fixed(uniform), simplex, name)
+        return self.replace(probs=probs.broadcast((n_states,), name))
+
+    def log_law(self, transitions: "Transitions") -> Float[Array, " states"]:
+        return self.log_probs
+
+    def chain_term(self, transitions: "Transitions") -> "Transitions":
+        """The term of EM's objective that holds the transitions' parameters."""
+        return transitions
+
+    def chain_counts(self, first: Array, moves: Array) -> Float[Array, "states states"]:
+        """The statistics of `chain_term`."""
+        return moves
 
     def start(self) -> Self:
         return self.started(probs=jnp.ones(()))

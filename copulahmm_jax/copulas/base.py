@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Scalar
 
-from copulahmm_jax.margins.base import AbstractMargin, PerState
+from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
+from copulahmm_jax.numerics.gaussian import Gaps
 from copulahmm_jax.parameters.part import Part
 from copulahmm_jax.parameters.term import Prior
 
@@ -18,13 +19,13 @@ class Ranks(NamedTuple):
     """A block's cells on a copula's own scale, by column number.
 
     A continuous column has `points`, with any finite value where it is missing. A discrete one has
-    `intervals`, which span the whole scale where it is missing. `pattern` numbers each row's set
-    of seen continuous columns; it is None when every row has all columns, all continuous.
+    `intervals`, which span the whole scale where it is missing. `gaps` says which continuous
+    columns each row has seen; it is None when every row has all columns, all continuous.
     """
 
     points: dict[int, Any]
     intervals: dict[int, tuple[Any, Any]]
-    pattern: Int[Array, " rows"] | None
+    gaps: Gaps | None
 
 
 class AbstractCopula(Part):
@@ -56,7 +57,7 @@ class AbstractCopula(Part):
         """What one pseudo-row adds to the objective; at most 0."""
         return 0.0
 
-    def collapsed(self) -> Bool[Array, " states"] | bool:
+    def collapsed(self) -> Flags:
         """Whether, in a state, some column has become a function of the others."""
         return False
 

@@ -10,11 +10,10 @@ from jaxtyping import Array, Bool, Float, Int, Scalar
 
 from copulahmm_jax.copulas.base import AbstractSufficientCopula, OnRows, Ranks
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.margins.base import AbstractMargin, PerState
+from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
 from copulahmm_jax.numerics import gaussian
 from copulahmm_jax.numerics.normal import log_normal_interval
 from copulahmm_jax.numerics.rectangle import log_normal_rectangle
-from copulahmm_jax.numerics.sums import gather
 from copulahmm_jax.parameters import constraints
 from copulahmm_jax.parameters.part import Learned, parameter
 from copulahmm_jax.parameters.term import Prior, ascend, no_data
@@ -56,40 +55,43 @@ class GaussianCopula(AbstractSufficientCopula):
         given = None if patterns is None else gaussian.condition(self.correlation, patterns)
         return Tables(whitener, -jnp.log(squares).sum(1), given)
 
-    def _completed(self, tables: Tables, ranks: Ranks) -> gaussian.Vectors:
+    def _completed(
+        self, tables: Tables, ranks: Ranks
+    ) -> tuple[gaussian.Vectors, gaussian.Conditionals | None]:
         """Every column's score, with conditional means for those that are not seen as points."""
         unseen = jnp.zeros((len(tables.log_det), 1))
         scores = [ranks.points.get(j, unseen) for j in range(tables.whitener.shape[-1])]
-        if tables.given is None or ranks.pattern is None:
-            return scores
-        return gaussian.complete(scores, tables.given, ranks.pattern)
+        if ranks.gaps is None:
+            return scores, None
+        given = ranks.gaps.conditionals(self.correlation, tables.given)
+        return gaussian.complete(scores, given, ranks.gaps), given
 
     def log_density(self, tables: Tables, ranks: Ranks) -> OnRows:
         if not ranks.points:
             # The scores' law is then the same for every row.
             return _log_box([*ranks.intervals.values()], self.correlation[:, 0, 1, None])
-        scores = self._completed(tables, ranks)
+        (scores, given), gaps = self._completed(tables, ranks), ranks.gaps
         excess = gaussian.squared_distance(scores, tables.whitener)
         excess -= sum(z * z for z in ranks.points.values())
-        if tables.given is None or ranks.pattern is None:
+        if given is None or gaps is None:
             return -(excess + tables.log_det[:, None]) / 2
-        log_density = -(excess + gather(tables.given.log_det, ranks.pattern)) / 2
+        log_density = -(excess + gaps.by_row(given.log_det)) / 2
         if not ranks.intervals:
             return log_density
 
-        covariance, columns = tables.given.covariance, list(ranks.intervals)
+        covariance, columns = given.covariance, list(ranks.intervals)
         precision = {j: lax.rsqrt(covariance[:, j, j]) for j in columns}
         box = [
-            [_standardise(end, scores[j], gather(precision[j], ranks.pattern)) for end in ends]
+            [_standardise(end, scores[j], gaps.by_row(precision[j])) for end in ends]
             for j, ends in ranks.intervals.items()
         ]
         first, last = columns[0], columns[-1]
         correlation = covariance[:, first, last] * precision[first] * precision[last]
-        return log_density + _log_box(box, gather(correlation, ranks.pattern))
+        return log_density + _log_box(box, gaps.by_row(correlation))
 
     def statistics(self, tables: Tables, ranks: Ranks, weights: OnRows) -> Sequence[Array]:
-        scores = self._completed(tables, ranks)
-        weight, _, scatter = gaussian.expected_moments(weights, scores, tables.given, ranks.pattern)
+        scores, given = self._completed(tables, ranks)
+        weight, _, scatter = gaussian.expected_moments(weights, scores, given, ranks.gaps)
         return weight, scatter
 
     def _expected(self, weight: PerState, scatter: Float[Array, "*states d d"]) -> PerState:
@@ -128,9 +130,9 @@ class GaussianCopula(AbstractSufficientCopula):
     def penalty(self) -> PerState:
         live = self.is_live("correlation")
         whitener, log_det, _ = self.tabulate(None)
-        return live.any((1, 2)) * (live.shape[-1] - log_det - (whitener**2).sum((1, 2))) / 2
+        return (live.shape[-1] - log_det - (whitener**2).sum((1, 2))) / 2 * live.any((1, 2))
 
-    def collapsed(self) -> Bool[Array, " states"]:
+    def collapsed(self) -> Flags:
         unexplained = 1 / constraints.correlation.unscaled(self.coordinates("correlation"))[1].max(
             1
         )

@@ -6,7 +6,8 @@ its own statistics and M-step; the tree only routes rows to factors and combines
 
 import abc
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
@@ -24,8 +25,38 @@ Index = Int[np.ndarray, "blocks rows"]
 Reading = tuple[OnRows, Callable[[OnRows], Any]]
 
 
-class AbstractEmission(Part):
-    columns: eqx.AbstractVar[tuple[str, ...]]
+class Visits(NamedTuple):
+    """Rows to draw: the state, the number within the subject and the time since the first."""
+
+    states: Int[np.ndarray, " rows"]
+    number: Int[np.ndarray, " rows"]
+    elapsed: Float[np.ndarray, " rows"]
+
+
+@dataclass(frozen=True)
+class Blank:
+    """The key under which `draw` says which cells of `column` go missing."""
+
+    column: str
+
+
+class AbstractOnColumns(Part):
+    """`columns` may be a field or a property."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def columns(self) -> tuple[str, ...]: ...
+
+    else:
+        columns: eqx.AbstractVar[tuple[str, ...]]
+
+
+class AbstractEmission(AbstractOnColumns):
+    @property
+    def value_columns(self) -> tuple[str, ...]:
+        """The columns whose values it scores, and not only whether they are there."""
+        return self.columns
 
     @abc.abstractmethod
     def factors(self) -> list[Any]:
@@ -40,7 +71,7 @@ class AbstractEmission(Part):
         """One block's reading, from the next of the factors' readings. Statistics form a list."""
 
     @abc.abstractmethod
-    def draw(self, rng: np.random.Generator, states: Int[np.ndarray, " rows"]) -> dict[str, Any]:
+    def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         """One array for each column."""
 
     @abc.abstractmethod
@@ -60,8 +91,8 @@ def check_emission(candidate: Any, role: str) -> None:
         )
 
 
-def check_distinct(columns: tuple[str, ...], owner: str) -> None:
-    if not columns or not all(isinstance(column, str) for column in columns):
+def check_distinct(columns: tuple[str, ...], owner: str, may_be_empty: bool = False) -> None:
+    if not (columns or may_be_empty) or not all(isinstance(column, str) for column in columns):
         raise ModelError(f"{owner} needs one or more column names as text, but has {columns}.")
     if repeated := sorted({column for column in columns if columns.count(column) > 1}):
         raise ModelError(f"{owner} uses {repeated} more than once. Give each column one role.")

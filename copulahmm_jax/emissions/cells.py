@@ -15,6 +15,7 @@ from copulahmm_jax.emissions.factor import Positions
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.margins.base import AbstractMargin
 from copulahmm_jax.margins.spread import N_QUANTILES, Spread, survey
+from copulahmm_jax.numerics.gaussian import Gaps
 from copulahmm_jax.numerics.sums import gather
 
 # A table over a column's distinct values pays off when there are this many rows to each.
@@ -55,14 +56,16 @@ def _padded(table: np.ndarray) -> np.ndarray:
     return table[np.arange(round_up(len(table), 1)) % len(table)]
 
 
-def encode_patterns(seen: Sequence[Bool[np.ndarray, "blocks rows"]]) -> tuple[Any, Any]:
-    """Each row's number among the distinct patterns of seen columns, and those patterns."""
-    stacked = np.stack(seen, -1)
-    flat = stacked.reshape(-1, len(seen))
-    packed = np.pad(np.packbits(flat, axis=1), ((0, 0), (0, -((len(seen) + 7) // 8) % 8)))
-    keys = packed.view(np.uint64 if len(seen) <= 64 else f"V{packed.shape[1]}")[:, 0]
-    _, first, numbers = np.unique(keys, return_index=True, return_inverse=True)
-    return numbers.reshape(stacked.shape[:-1]).astype(np.int32), _padded(flat[first])
+def encode_gaps(seen: Sequence[Bool[np.ndarray, "blocks rows"]]) -> tuple[Gaps, Any]:
+    """The rows' gaps and, if they are few, the distinct patterns of seen columns."""
+    stacked: Any = np.stack(seen, -1)
+    if len(seen) <= 64:
+        keys = np.sum([column.astype(np.uint64) << j for j, column in enumerate(seen)], 0)
+        _, first, numbers = np.unique(keys, return_index=True, return_inverse=True)
+        if len(first) <= max(stacked.shape[1] // 2, 16):
+            pattern: Any = numbers.reshape(keys.shape).astype(np.int32)
+            return Gaps(pattern, None), _padded(stacked.reshape(-1, len(seen))[first])
+    return Gaps(None, stacked), None
 
 
 class ColumnTable(NamedTuple):

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Scalar
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as columns
-from copulahmm_jax.emissions.base import Index, OnRows, Reading
+from copulahmm_jax.emissions.base import Index, OnRows, Reading, Visits
 from copulahmm_jax.emissions.cells import Cells, ColumnTable, Levels
 from copulahmm_jax.emissions.factor import (
     AbstractFactor,
@@ -18,7 +18,7 @@ from copulahmm_jax.emissions.factor import (
     Positions,
     Reader,
 )
-from copulahmm_jax.margins.base import AbstractExponentialFamily, AbstractMargin, PerState
+from copulahmm_jax.margins.base import AbstractExponentialFamily, AbstractMargin, Flags, PerState
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.numerics.sums import weighted_sums
 from copulahmm_jax.parameters.part import expand, parameters_of
@@ -37,10 +37,10 @@ def quantiles(margin: AbstractMargin, states: Int[Array, " rows"], u: Array) -> 
 
 class AbstractColumn(AbstractLeaf, AbstractFactor):
     column: str = eqx.field(static=True)
-    margin: eqx.AbstractVar[AbstractMargin]
+    margin: AbstractMargin
 
     @property
-    def columns(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def columns(self) -> tuple[str, ...]:
         return (self.column,)
 
     def measures(self) -> dict[str, float | None]:
@@ -77,11 +77,11 @@ class AbstractColumn(AbstractLeaf, AbstractFactor):
     def penalty(self, spread: Spread) -> PerState | float:
         return self.margin.penalty(spread)
 
-    def collapsed(self, spread: Spread) -> Bool[Array, " states"] | bool:
+    def collapsed(self, spread: Spread) -> Flags:
         return self.margin.collapsed(spread)
 
-    def draw(self, rng: np.random.Generator, states: Int[np.ndarray, " rows"]) -> dict[str, Any]:
-        return self.draw_at(rng.random(len(states)), states)
+    def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
+        return self.draw_at(rng.random(len(visits.states)), visits.states)
 
     def draw_at(self, u: np.ndarray, states: Int[np.ndarray, " rows"]) -> dict[str, Any]:
         eps = np.finfo(jax.dtypes.canonicalize_dtype(float)).epsneg
@@ -122,8 +122,6 @@ class ExactColumn(AbstractColumn):
 
 
 class ScoredColumn(AbstractColumn, AbstractScoredFactor):
-    margin: AbstractMargin  # pyright: ignore[reportIncompatibleVariableOverride]
-
     def seen(self, cells: Cells) -> Bool[Array, " rows"] | bool:
         return True if cells.seen is None else cells.seen
 

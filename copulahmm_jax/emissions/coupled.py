@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, Scalar
+from jaxtyping import Array, Bool, Float, Scalar
 
 from copulahmm_jax.copulas.base import AbstractCopula, AbstractSufficientCopula, Ranks
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as columns
-from copulahmm_jax.emissions.base import Index, OnRows, Reading
+from copulahmm_jax.emissions.base import Index, OnRows, Reading, Visits
 from copulahmm_jax.emissions.cells import Cells, ColumnTable, Levels
 from copulahmm_jax.emissions.column import AbstractColumn
 from copulahmm_jax.emissions.factor import (
@@ -24,8 +24,9 @@ from copulahmm_jax.emissions.factor import (
     labelled_entries,
     scoring_step,
 )
-from copulahmm_jax.margins.base import AbstractMargin, PerState
+from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
 from copulahmm_jax.margins.spread import Spread
+from copulahmm_jax.numerics.gaussian import Gaps
 from copulahmm_jax.parameters.part import Part, expand, parameters_of
 from copulahmm_jax.parameters.term import Prior
 from copulahmm_jax.parameters.vectors import stack
@@ -33,7 +34,7 @@ from copulahmm_jax.parameters.vectors import stack
 
 class Rows(NamedTuple):
     columns: list[Cells]
-    pattern: Int[Array, "*blocks rows"] | None
+    gaps: Gaps | None
 
 
 class Shared(NamedTuple):
@@ -52,7 +53,7 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
     copula: AbstractCopula
 
     @property
-    def columns(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def columns(self) -> tuple[str, ...]:
         return tuple(member.column for member in self.members)
 
     @property
@@ -95,8 +96,8 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
             & (member.margin.spacing is None)
             for member, c in zip(self.members, cells, strict=True)
         ]
-        pattern, patterns = columns.encode_patterns(is_point)
-        return Rows(cells, pattern), Shared(levels, patterns)
+        gaps, patterns = columns.encode_gaps(is_point)
+        return Rows(cells, gaps), Shared(levels, patterns)
 
     def _terms(self, margin: AbstractMargin, y: Scalar) -> tuple[Any, Any]:
         """A continuous cell's log density and rank, or the ranks at a discrete cell's ends."""
@@ -115,7 +116,7 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
 
     def margins_and_ranks(self, tables: Tables, cells: Rows) -> tuple[Any, Ranks]:
         """The continuous margins' log density, and every column's ranks."""
-        log_density, ranks = 0, Ranks({}, {}, cells.pattern)
+        log_density, ranks = 0, Ranks({}, {}, cells.gaps)
         for j, (table, column) in enumerate(zip(tables.columns, cells.columns, strict=True)):
             first, second = columns.look_up(self._terms, table, column)
             if self.members[j].margin.spacing is None:
@@ -142,11 +143,12 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
         margins = (member.penalty(own) for member, own in zip(self.members, spread, strict=True))
         return sum(margins, self.copula.penalty())
 
-    def collapsed(self, spread: list[Spread]) -> Bool[Array, " states"] | bool:
+    def collapsed(self, spread: list[Spread]) -> Flags:
         margins = (member.collapsed(own) for member, own in zip(self.members, spread, strict=True))
         return functools.reduce(operator.or_, margins, self.copula.collapsed())
 
-    def draw(self, rng: np.random.Generator, states: Int[np.ndarray, " rows"]) -> dict[str, Any]:
+    def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
+        states = visits.states
         ranks = zip(self.members, self.copula.draw(rng, states).T, strict=True)
         return functools.reduce(operator.or_, (member.draw_at(u, states) for member, u in ranks))
 
@@ -196,8 +198,7 @@ class CopulaStage(Part):
 
         def read(cells: Rows) -> Reading:
             margins, ranks = factor.margins_and_ranks(tables, cells)
-            seen = factor.seen(cells)
-            return margins, lambda w: copula.statistics(tables.copula_tables, ranks, w * seen)
+            return margins, lambda w: copula.statistics(tables.copula_tables, ranks, w)
 
         return read
 

@@ -4,7 +4,6 @@ import abc
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +11,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Scalar
 
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import AbstractEmission, Index, OnRows, Reading
-from copulahmm_jax.margins.base import PerState
+from copulahmm_jax.emissions.base import AbstractEmission, AbstractOnColumns, Index, OnRows, Reading
+from copulahmm_jax.margins.base import Flags, PerState
 from copulahmm_jax.numerics.sums import ratio, weighted_moments
 from copulahmm_jax.parameters.part import (
     Tree,
@@ -37,10 +36,8 @@ Reader = Callable[[Any], Reading]
 LONGEST_STEP = 1.5
 
 
-class AbstractFactor(AbstractTerm):
+class AbstractFactor(AbstractOnColumns, AbstractTerm):
     """Scores its columns. `cells` hold one block's values, and `shared` what all blocks use."""
-
-    columns: eqx.AbstractVar[tuple[str, ...]]
 
     @abc.abstractmethod
     def survey(self, panel: Panel, rows: Positions) -> Any:
@@ -77,6 +74,10 @@ class AbstractFactor(AbstractTerm):
         """For each column, the unit whose mass is scored, or None for a density."""
         return dict.fromkeys(self.columns)
 
+    def sized_for(self, spread: Any) -> Self:
+        """The factor with any size that only the data can tell."""
+        return self
+
     def n_rows(self, cells: Any) -> int:
         return jax.tree.leaves(cells)[0].shape[-1]
 
@@ -99,7 +100,7 @@ class AbstractFactor(AbstractTerm):
         """What one pseudo-row adds to the objective; at most 0."""
         return 0.0
 
-    def collapsed(self, spread: Any) -> Bool[Array, " states"] | bool:
+    def collapsed(self, spread: Any) -> Flags:
         """Whether a state has run into a spike of the likelihood."""
         return False
 
@@ -118,7 +119,7 @@ def labelled_entries(part: Any, columns: tuple[str, ...]) -> Iterator[tuple[str,
 
 
 class AbstractLeaf(AbstractEmission):
-    """An emission that is its own one factor."""
+    """An emission with one factor, by default itself."""
 
     def factors(self) -> list[Any]:
         return [self]

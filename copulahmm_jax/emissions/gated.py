@@ -16,6 +16,7 @@ from copulahmm_jax.emissions.base import (
     Index,
     OnRows,
     Reading,
+    Visits,
     check_distinct,
     check_emission,
 )
@@ -62,7 +63,7 @@ class Gated(AbstractEmission):
             raise ModelError(f"Gated needs a dict from the levels of {column!r} to emissions.")
         for level, branch in branches.items():
             check_emission(branch, f"Branch {level!r} of Gated")
-            check_distinct((column, *branch.columns), "This Gated")
+            check_distinct((column, *branch.value_columns), "This Gated")
         self.column = column
         self.branches = OrderedDict(
             (level.item() if isinstance(level, np.generic) else level, branch)
@@ -72,8 +73,8 @@ class Gated(AbstractEmission):
         self.probs = Parameter.of(probs, simplex, name).sized((len(branches),), name)
 
     @property
-    def columns(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
-        scored = (column for branch in self.branches.values() for column in branch.columns)
+    def columns(self) -> tuple[str, ...]:
+        scored = (column for branch in self.branches.values() for column in branch.value_columns)
         return (self.column, *dict.fromkeys(scored))
 
     def factors(self) -> list[Any]:
@@ -92,7 +93,7 @@ class Gated(AbstractEmission):
         codes = panel.codes(self.column, tuple(self.branches))
         takers = []
         for code, branch in enumerate(self.branches.values()):
-            unscored = [c for c in self.columns[1:] if c not in branch.columns]
+            unscored = [c for c in self.columns[1:] if c not in branch.value_columns]
             explains = np.all([codes < 0, *map(panel.is_blank, unscored)], 0)
             takers.append(((codes == code) | explains)[index] & (index >= 0))
         if (orphans := index[(index >= 0) & ~np.any(takers, 0)]).size:
@@ -149,17 +150,17 @@ class Gated(AbstractEmission):
 
         return log_density, summarise
 
-    def draw(self, rng: np.random.Generator, states: Int[np.ndarray, " rows"]) -> dict[str, Any]:
+    def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         import pandas as pd
 
-        codes = draw_categories(rng, np.asarray(self.probs), states)
+        codes = draw_categories(rng, np.asarray(self.probs), visits.states)
         drawn = [
-            pd.DataFrame(branch.draw(rng, states))[codes == code]
+            pd.DataFrame(branch.draw(rng, visits))[codes == code]
             for code, branch in enumerate(self.branches.values())
         ]
         table = pd.concat(drawn).sort_index()
         levels = pd.Series(list(self.branches)).to_numpy()
-        return {self.column: levels[codes]} | {name: table[name].to_numpy() for name in table}
+        return {self.column: levels[codes]} | {name: np.asarray(table[name]) for name in table}
 
     def location(self) -> PerState:
         locations = jnp.stack([branch.location() for branch in self.branches.values()], 1)
@@ -174,7 +175,7 @@ class Gate(AbstractCounts, AbstractFactor):
     probs: Learned[ByBranch] = parameter(simplex)
 
     @property
-    def columns(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def columns(self) -> tuple[str, ...]:
         return (self.column,)
 
     def survey(self, panel: Panel, rows: Positions) -> None:

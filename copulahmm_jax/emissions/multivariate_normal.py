@@ -1,5 +1,6 @@
 """The Gaussian family with modified Cholesky covariances."""
 
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -9,18 +10,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, Scalar
+from jaxtyping import Array, Bool, Float, Scalar
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as encoding
-from copulahmm_jax.emissions.base import Index, OnRows, Reading, check_distinct
+from copulahmm_jax.emissions.base import Index, OnRows, Reading, Visits, check_distinct
 from copulahmm_jax.emissions.cholesky import factorise
 from copulahmm_jax.emissions.factor import AbstractFactor, AbstractLeaf, Positions, Reader
 from copulahmm_jax.margins.base import PerState, weighted_mean_and_variance
 from copulahmm_jax.margins.normal import Normal
 from copulahmm_jax.margins.spread import COLLAPSED_WIDTH, SMALLEST_WIDTH, Spread
 from copulahmm_jax.numerics import gaussian
-from copulahmm_jax.numerics.sums import gather, ratio
+from copulahmm_jax.numerics.sums import ratio
 from copulahmm_jax.numerics.sweep import sweep
 from copulahmm_jax.parameters.constraints import positive_vector, real_vector, unit_lower
 from copulahmm_jax.parameters.parameter import Parameter
@@ -31,19 +32,19 @@ from copulahmm_jax.parameters.vectors import newton_solver, stack, unstack
 Vector = Float[Array, "states p"]
 Matrix = Float[Array, "states p p"]
 Patterns = Bool[Array, "patterns p"] | None
-CYCLES = 50
+MAX_CYCLES = 200
 
 
 class Rows(NamedTuple):
     values: Float[Array, "*blocks p rows"]
-    pattern: Int[Array, "*blocks rows"] | None
+    gaps: gaussian.Gaps | None
 
 
 class Tables(NamedTuple):
     loc: Vector
     whitener: Matrix
-    # Minus the log normaliser, for each pattern of seen cells if there are any.
-    constant: Float[Array, "states patterns"]
+    log_det: Float[Array, "states 1"]
+    covariance: Matrix
     given: gaussian.Conditionals | None
 
 
@@ -74,7 +75,7 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
     only that many sub-diagonals of T are free.
     """
 
-    columns: tuple[str, ...] = eqx.field(static=True)
+    columns: tuple[str, ...] = eqx.field(static=True)  # pyright: ignore[reportIncompatibleMethodOverride]
     structure: str = eqx.field(static=True)
     bands: int | None = eqx.field(static=True)
     loc: Learned[Vector] = parameter(real_vector)
@@ -132,47 +133,39 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
         if all(column.seen is None for column in cells):
             return Rows(values, None), None
         seen = [np.broadcast_to(True if c.seen is None else c.seen, index.shape) for c in cells]
-        pattern, patterns = encoding.encode_patterns(seen)
-        return Rows(values, pattern), patterns
+        gaps, patterns = encoding.encode_gaps(seen)
+        return Rows(values, gaps), patterns
 
     def _whitener(self) -> Matrix:
         return self.t_factor * jnp.exp(-self.coordinates("d_factor") / 2)[..., None]
 
     def tabulate(self, shared: Patterns) -> Tables:
-        if shared is None:
-            given, size = None, len(self.columns)
-            log_det = self.coordinates("d_factor").sum(1, keepdims=True)
-        else:
-            given = gaussian.condition(_covariance(self.t_factor, self.d_factor), shared)
-            log_det, size = given.log_det, shared.sum(1)
-        return Tables(self.loc, self._whitener(), -(log_det + size * math.log(math.tau)) / 2, given)
+        covariance = _covariance(self.t_factor, self.d_factor)
+        given = None if shared is None else gaussian.condition(covariance, shared)
+        log_det = self.coordinates("d_factor").sum(1, keepdims=True)
+        return Tables(self.loc, self._whitener(), log_det, covariance, given)
 
-    def _read(self, tables: Tables, cells: Rows) -> tuple[OnRows, gaussian.Vectors]:
+    def _read(self, tables: Tables, cells: Rows) -> Reading:
         residuals = [y - tables.loc[:, j, None] for j, y in enumerate(cells.values)]
-        constant = tables.constant
-        if tables.given is not None and cells.pattern is not None:
-            residuals = gaussian.complete(residuals, tables.given, cells.pattern)
-            constant = gather(constant, cells.pattern)
-        return constant - gaussian.squared_distance(residuals, tables.whitener) / 2, residuals
+        gaps, given = cells.gaps, None
+        if gaps is None:
+            normaliser = tables.log_det + len(residuals) * math.log(math.tau)
+        else:
+            given = gaps.conditionals(tables.covariance, tables.given)
+            residuals = gaussian.complete(residuals, given, gaps)
+            normaliser = gaps.by_row(given.log_det + given.n_seen * math.log(math.tau))
+
+        def summarise(weights: OnRows) -> Moments:
+            weight, total, scatter = gaussian.expected_moments(weights, residuals, given, gaps)
+            return Moments(weight, weight[:, None] * tables.loc, total, scatter)
+
+        return -(normaliser + gaussian.squared_distance(residuals, tables.whitener)) / 2, summarise
 
     def log_density(self, tables: Tables, cells: Rows) -> OnRows:
         return self._read(tables, cells)[0]
 
     def reader(self, shared: Patterns) -> Reader:
-        tables = self.tabulate(shared)
-
-        def read(cells: Rows) -> Reading:
-            log_density, residuals = self._read(tables, cells)
-
-            def summarise(weights: OnRows) -> Moments:
-                if shared is not None:
-                    weights = weights * shared.any(1)[cells.pattern]
-                sums = gaussian.expected_moments(weights, residuals, tables.given, cells.pattern)
-                return Moments(sums[0], sums[0][:, None] * tables.loc, sums[1], sums[2])
-
-            return log_density, summarise
-
-        return read
+        return functools.partial(self._read, self.tabulate(shared))
 
     def _expected(self, weight: PerState | float, scatter: Matrix) -> PerState:
         whitener, log_det = self._whitener(), self.coordinates("d_factor").sum(1)
@@ -188,14 +181,20 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
         scatter = statistics.about(fitted.loc)[1]
         scatter += prior.rows[:, None, None] * jnp.diag(prior.spread.variance)
 
-        def cycle(_: Any, part: Self) -> Self:
-            return part._with_best_t(rows, scatter)._with_best_d(rows, scatter, prior.spread)
+        def cycle(part: Self) -> tuple[Self, Array]:
+            cycled = part._with_best_t(rows, scatter)._with_best_d(rows, scatter, prior.spread)
+            change = abs(cycled.coordinates("d_factor") - part.coordinates("d_factor")).max()
+            return cycled, change > jnp.finfo(float).eps ** 0.7
+
+        t_ties, d_ties = (self.stored(name).layout.ties for name in ("t_factor", "d_factor"))
+        if not t_ties or 0 in d_ties:
+            return cycle(fitted)[0]
 
         # One T for states with their own D has no closed form; each half of a cycle rises.
-        t_ties, d_ties = (self.stored(name).layout.ties for name in ("t_factor", "d_factor"))
-        if t_ties and 0 not in d_ties:
-            return jax.lax.fori_loop(0, CYCLES, cycle, fitted)
-        return cycle(0, fitted)
+        def unless_still(_: Any, state: tuple[Self, Array]) -> tuple[Self, Array]:
+            return jax.lax.cond(state[1], lambda: cycle(state[0]), lambda: state)
+
+        return jax.lax.fori_loop(0, MAX_CYCLES, unless_still, (fitted, jnp.array(True)))[0]
 
     def _with_best_loc(self, statistics: Moments) -> Self:
         loc, (total, _) = self.stored("loc"), statistics.about(self.loc)
@@ -240,7 +239,8 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
             sample = encoding.with_fallback(encoding.Cells(y, seen), None, weights, spread)
             return weighted_mean_and_variance(*sample, spread)
 
-        seen = None if shared is None else shared[cells.pattern].T
+        gaps = cells.gaps
+        seen = gaps and (gaps.seen if shared is None else shared[gaps.pattern]).T  # pyright: ignore[reportOptionalMemberAccess]
         mean, variance = jax.vmap(one, out_axes=1)(cells.values, seen, spread)
         located = self.started(loc=mean, t_factor=jnp.eye(len(self.columns)))
         return located.started(d_factor=variance + (mean - located.loc) ** 2)
@@ -256,9 +256,9 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
         on_a_plane = self.d_factor < gaussian.singular_share() * variance
         return ((on_one_value | on_a_plane) & self.is_live("d_factor")).any(1)
 
-    def draw(self, rng: np.random.Generator, states: Int[np.ndarray, " rows"]) -> dict[str, Any]:
+    def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         factor = np.linalg.inv(np.asarray(self._whitener(), np.float64))
-        values = np.asarray(self.loc)[states] + gaussian.draw(rng, factor, states)
+        values = np.asarray(self.loc)[visits.states] + gaussian.draw(rng, factor, visits.states)
         return dict(zip(self.columns, values.T, strict=True))
 
     def location(self) -> PerState:

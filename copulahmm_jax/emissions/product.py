@@ -6,13 +6,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import (
     AbstractEmission,
     Index,
     Reading,
+    Visits,
     check_distinct,
     check_emission,
 )
@@ -24,8 +24,8 @@ class AbstractProduct(AbstractEmission):
     def parts(self) -> Sequence[AbstractEmission]: ...
 
     @property
-    def columns(self) -> tuple[str, ...]:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return tuple(column for part in self.parts() for column in part.columns)
+    def columns(self) -> tuple[str, ...]:
+        return tuple(column for part in self.parts() for column in part.value_columns)
 
     def factors(self) -> list[Any]:
         return [factor for part in self.parts() for factor in part.factors()]
@@ -44,8 +44,8 @@ class AbstractProduct(AbstractEmission):
             s for _, summarise in parts for s in summarise(weights)
         ]
 
-    def draw(self, rng: np.random.Generator, states: Int[np.ndarray, " rows"]) -> dict[str, Any]:
-        return {k: v for part in self.parts() for k, v in part.draw(rng, states).items()}
+    def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
+        return {k: v for part in self.parts() for k, v in part.draw(rng, visits).items()}
 
     def location(self) -> PerState:
         return self.parts()[0].location()
@@ -60,7 +60,7 @@ class Product(AbstractProduct):
         for emission in emissions:
             check_emission(emission, "Each part of a Product")
         self.emissions = emissions
-        check_distinct(self.columns, "This Product")
+        check_distinct(self.columns, "This Product", may_be_empty=bool(emissions))
 
     def parts(self) -> Sequence[AbstractEmission]:
         return self.emissions

@@ -10,7 +10,7 @@ from copulahmm_jax.fitting import degeneracy
 from copulahmm_jax.fitting.progress import Report
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Run, Settings
-from copulahmm_jax.fitting.starts import check_estimable, forgotten, start_from
+from copulahmm_jax.fitting.starts import check_estimable, forgotten, sized_for, start_from
 from copulahmm_jax.model.cores import in_parallel
 from copulahmm_jax.model.decoding import decode
 from copulahmm_jax.model.hmm import HMM, check_model
@@ -27,7 +27,7 @@ NEAR = 1e-3
 FINALISTS = 3
 
 _UNFINISHED = {
-    "max_iter": "The fit did not converge in {steps} steps. Raise max_iter, or go on from its model.",
+    "max_iter": "The fit did not converge in {steps} steps. Raise max_iter, or refit its model.",
     "stalled": "The fit did not converge: it stalled before a maximum. Try more starts, or fewer "
     "states.",
 }
@@ -46,11 +46,14 @@ def default_restarts(model: HMM, data: Prepared) -> int:
 
 
 class Contest:
-    """The runs use `stand_in`: the model itself, or a larger one whose extra states `data` closes."""
+    """The runs use `stand_in`: the model, or a larger one whose extra states `data` closes."""
 
     def __init__(self, model: HMM, stand_in: HMM, data: Prepared, settings: Settings):
         check_estimable(stand_in, data)
-        self.model, self.stand_in, self.data, self.settings = model, stand_in, data, settings
+        self.data, self.settings = data, settings
+        self.model = self.stand_in = sized_for(stand_in, data)
+        if model.n_states < stand_in.n_states:
+            self.model = take_states(self.stand_in, np.arange(model.n_states))
         self.runs: list[Run] = []
         # For each run, the model as the user wrote it, which decides the order of the states.
         self.templates: list[HMM] = []
@@ -81,6 +84,7 @@ class Contest:
 
     def _checked(self, start: HMM) -> HMM:
         check_model(start)
+        start = sized_for(start, self.data)
         if start.n_parameters != self.model.n_parameters:
             raise ModelError(
                 f"A start has {start.n_parameters} parameters and the model "

@@ -15,7 +15,7 @@ from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.part import parameters_of
 from copulahmm_jax.parameters.term import Prior
 
-# A unit whose pseudo-row would cost more nats than this is some thirty times narrower than the data.
+# A pseudo-row costs this many nats in a unit some thirty times narrower than the data.
 NARROW = 500.0
 # With this many rows to a parameter, a narrow unit is no accident.
 ROWS_PER_PARAMETER = 10

@@ -68,11 +68,10 @@ class QuasiNewton(AbstractSolver):
         self, model: HMM, state: Search | None, data: Prepared
     ) -> tuple[HMM, Search, StepInfo]:
         statistics = em.expect(model if state is None else state.trial, data)
-        if state is None:
-            state = _blank(model, statistics, self.memory)
-        state, remaining = _advance(state, statistics, data.priors, self.em_steps)
-        best = state.best
-        return best.model, state, StepInfo(best.objective, 1, remaining, best.statistics)
+        state = state or _blank(model, statistics, self.memory)
+        search, remaining = _advance(state, statistics, data.priors, self.em_steps)
+        best = search.best
+        return best.model, search, StepInfo(best.objective, 1, remaining, best.statistics)
 
 
 def _blank(model: HMM, statistics: Statistics, memory: int) -> Search:

@@ -90,7 +90,7 @@ class Run:
         return np.asarray(self.health.collapsed)
 
     def rank(self) -> tuple[int, int, float]:
-        """Smaller is better: sound runs, then those with the fewest lost states, then the highest."""
+        """Smaller is better: sound runs first, then the fewest lost states, then the highest."""
         if self.status == "failed" or self.health is None:
             return 2, 0, 0.0
         if self.settings.penalty is not None:
@@ -174,7 +174,7 @@ class Run:
             return tol > 0 and self.remaining < max(tol, noise)
         if len(self.history) < 3 or not tol:
             return False
-        earlier, latest = np.diff([objective for objective, _, _ in self.history[-3:]])
+        earlier, latest = np.diff([objective for objective, _, _ in self.history[-3:]]).tolist()
         # Aitken's estimate of all the gains to come. A fall is never quiet.
         return abs(latest) <= noise or (
             0 < latest < earlier and latest / (1 - latest / earlier) < tol

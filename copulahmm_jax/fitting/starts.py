@@ -28,6 +28,7 @@ def initialize(model: HMM, data: Data, key: PRNGKeyArray) -> HMM:
     keys start in different places. Given values stay, and the clusters are matched to them.
     """
     data = prepare(model, data)
+    model = sized_for(model, data)
     if model.is_complete:
         return model
     if not is_traced(data):
@@ -37,9 +38,15 @@ def initialize(model: HMM, data: Data, key: PRNGKeyArray) -> HMM:
 
 def start_from(model: HMM, data: Prepared, key: Any, guide: HMM) -> HMM:
     """Complete `model`, with the clusters matched to the values given in `guide`."""
-    data.groups[0].check_suits(model)
     is_open = data.groups[0].is_open
     return _start(model, guide, data.sample, data.priors, is_open, key)
+
+
+def sized_for(model: HMM, data: Prepared) -> HMM:
+    """`model` with the sizes that only the data can tell, such as the number of visits."""
+    data.groups[0].check_suits(model)
+    each = zip(model.factors(), data.priors[2:], strict=True)
+    return model.with_terms([*model.terms()[:2], *(f.sized_for(p.spread) for f, p in each)])
 
 
 def forgotten(model: HMM) -> HMM:
@@ -76,7 +83,7 @@ def _start(
     clusters = _k_means(points, allowed.any(0), is_open, for_centres, rounds)
     clusters = clusters[_match(guide, sample, priors, clusters)]
     weights = jnp.where(allowed.all(0), clusters, allowed)
-    chain = [model.initial.start(), model.transitions.start(is_open, for_moves)]
+    chain = [model.initial_law.start(), model.transitions.start(is_open, for_moves)]
     return model.with_terms([*chain, *_start_factors(model, sample, priors, weights)])
 
 

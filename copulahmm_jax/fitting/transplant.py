@@ -20,7 +20,8 @@ SPLIT_NOISE = 0.4
 def kind(model: HMM) -> Any:
     """Equal for models that have the same parameters, whatever their states and constraints."""
     endpoints = tuple((e.column, e.after_visit) for e in model.endpoints)
-    return endpoints, [factor.signature() for factor in model.factors()], model.emission.contexts()
+    chain = type(model.initial_law), endpoints
+    return chain, [factor.signature() for factor in model.factors()], model.emission.contexts()
 
 
 def is_blank(model: HMM) -> bool:
@@ -72,11 +73,12 @@ def transplant(
     shares = np.ones(len(target.state_names))
     shares[: target.n_states] = np.pad(1 / copies, (0, target.n_states - len(states)))
     least = smallest_probability()
-    for chain in (0, 1):
+    n_chain = len(parameters_of(target.terms()[:2]))
+    for chain in range(n_chain):
         probs = np.maximum(np.exp(arrays[chain]), least if rng is None else 1e-3)
         arrays[chain] = np.log(np.maximum(probs * shares[: probs.shape[-1]], least))
     if rng is not None and (halves := np.flatnonzero(copies > 1)).size:
-        for place in range(1, 2 + len(parameters_of(target.emission))):
+        for place in range(n_chain - 1, n_chain + len(parameters_of(target.emission))):
             array, layout = arrays[place], _layouts(target)[place]
             finite = np.nan_to_num(array[: len(states)], posinf=0, neginf=0)
             scale = 1 if layout.constraint.dimensionless else finite.std(0)

@@ -92,11 +92,11 @@ def backward(
     (_, total), (smoothed, pairs) = lax.scan(
         step, (start, jnp.outer(start, start)), rows, reverse=True
     )
-    return smoothed, pairs if weights is None else total
+    return smoothed, total if pairs is None else pairs
 
 
 def best_path(lane: Lane) -> tuple[Int[Array, " steps"], Float[Array, " steps"]]:
-    """Viterbi's path, and terms that sum to its log joint probability. Ties go to the lower state."""
+    """Viterbi's path, and terms that sum to its log joint probability."""
 
     def advance(previous, row):
         index, log_emission, first = row

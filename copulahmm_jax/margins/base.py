@@ -15,6 +15,7 @@ from copulahmm_jax.numerics.normal import normal_score
 from copulahmm_jax.parameters.part import Part, parameters_of
 from copulahmm_jax.parameters.term import Prior
 
+Flags = Bool[Array | np.ndarray, " states"] | bool
 PerState = Float[Array, " states"]
 # Cells that a margin cannot score, and what to tell the user about them.
 Fault = tuple[Bool[np.ndarray, " rows"], str]
@@ -85,7 +86,7 @@ class AbstractMargin(Part):
         """What one pseudo-row adds to the objective; at most 0."""
         return 0.0
 
-    def collapsed(self, spread: Spread) -> Bool[Array, " states"] | bool:
+    def collapsed(self, spread: Spread) -> Flags:
         """Whether a state has shrunk onto one value."""
         return False
 

@@ -13,8 +13,11 @@ from copulahmm_jax.margins.base import AbstractExponentialFamily, Fault, PerStat
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.numerics.sums import ratio
 from copulahmm_jax.parameters.constraints import smallest_probability, unit_interval
+from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
 from copulahmm_jax.parameters.term import Prior, no_data
+
+Values = Float[Array, "*shape"]
 
 
 class Bernoulli(AbstractExponentialFamily):
@@ -28,23 +31,11 @@ class Bernoulli(AbstractExponentialFamily):
     def spacing(self) -> float:
         return 1.0
 
-    def _log_masses(self) -> tuple[Array, Array]:
-        """Of a 0 and of a 1."""
-        logit = self.coordinates("probs")
-        finite = jnp.where(jnp.isinf(logit), 0, logit)
-        no, yes = (
-            jnp.where(
-                jnp.isinf(logit), jnp.minimum(sign * logit, 0), jax.nn.log_sigmoid(sign * finite)
-            )
-            for sign in (-1, 1)
-        )
-        return no, yes
-
     def log_prob(self, y: Scalar) -> Scalar:
-        return jnp.where(y == 0, *self._log_masses())
+        return jnp.where(y == 0, *log_masses(self.coordinates("probs")))
 
     def log_tails(self, y: Scalar) -> tuple[Scalar, Scalar]:
-        no, yes = self._log_masses()
+        no, yes = log_masses(self.coordinates("probs"))
         log_cdf = jnp.where(y < 0, -jnp.inf, jnp.where(y < 1, no, 0))
         return log_cdf, jnp.where(y < 0, 0, jnp.where(y < 1, yes, -jnp.inf))
 
@@ -67,12 +58,31 @@ class Bernoulli(AbstractExponentialFamily):
         return 1 - y, y
 
     def expected_log_prob(self, weight: PerState, totals: Sequence[PerState]) -> PerState:
-        no, yes = (jnp.where(mass > -jnp.inf, mass, 0) for mass in self._log_masses())
-        return totals[0] * no + totals[1] * yes
+        return expected_log_mass(self.coordinates("probs"), *totals)
 
     def maximise(self, weight: PerState, totals: Sequence[PerState], prior: Prior) -> Self:
-        probs = self.stored("probs")
-        rows = probs.pool(weight)
-        no, yes = (jnp.maximum(ratio(probs.pool(t), rows), smallest_probability()) for t in totals)
-        logit = jnp.where(rows > no_data(), jnp.log(yes / no), probs.coordinates)
-        return self.replace(probs=probs.with_coordinates(logit))
+        return self.replace(probs=fit_odds(self.stored("probs"), *totals))
+
+
+def log_masses(logit: Values) -> tuple[Values, Values]:
+    """Of a no and of a yes. An infinite logit is a structural zero."""
+    is_certain = jnp.isinf(logit)
+    finite = jnp.where(is_certain, 0, logit)
+    no = jnp.where(is_certain, jnp.minimum(-logit, 0), jax.nn.log_sigmoid(-finite))
+    return no, jnp.where(is_certain, jnp.minimum(logit, 0), jax.nn.log_sigmoid(finite))
+
+
+def expected_log_mass(logit: Values, n_no: Values, n_yes: Values) -> Values:
+    no, yes = (jnp.where(mass > -jnp.inf, mass, 0) for mass in log_masses(logit))
+    return n_no * no + n_yes * yes
+
+
+def fit_odds(probs: Parameter, n_no: Values, n_yes: Values) -> Parameter:
+    """The share of yeses; a probability without counts stays."""
+    rows = probs.pool(n_no + n_yes)
+    no, yes = (
+        jnp.maximum(ratio(probs.pool(n), rows), smallest_probability()) for n in (n_no, n_yes)
+    )
+    return probs.with_coordinates(
+        jnp.where(rows > no_data(), jnp.log(yes) - jnp.log(no), probs.coordinates)
+    )

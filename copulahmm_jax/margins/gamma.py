@@ -6,11 +6,12 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Scalar
+from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.margins.base import (
     AbstractExponentialFamily,
     Fault,
+    Flags,
     PerState,
     outside_support,
 )
@@ -70,7 +71,7 @@ class Exponential(AbstractExponentialFamily):
         # Only exact zeros make this likelihood unbounded: add the least exposure that was seen.
         return jnp.where(self.is_live("rate"), -self.rate * spread.smallest_positive, 0)
 
-    def collapsed(self, spread: Spread) -> Bool[Array, " states"]:
+    def collapsed(self, spread: Spread) -> Flags:
         return self.is_live("rate") & (self.location() < COLLAPSED_WIDTH * spread.smallest_positive)
 
 
@@ -129,7 +130,7 @@ class Gamma(AbstractExponentialFamily):
         penalty = variance_penalty(spread.variance * self.concentration)
         return jnp.where(self.is_live("concentration"), penalty, 0)
 
-    def collapsed(self, spread: Spread) -> Bool[Array, " states"]:
+    def collapsed(self, spread: Spread) -> Flags:
         # Past the second limit, rounding in the log density outweighs the data.
         limit = jnp.minimum(
             (COLLAPSED_WIDTH * spread.resolution) ** -2, jnp.finfo(float).eps ** -0.55

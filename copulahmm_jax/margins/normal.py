@@ -7,10 +7,11 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
-from jaxtyping import Array, Bool, Float, Scalar
+from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.margins.base import (
     AbstractExponentialFamily,
+    Flags,
     PerState,
     weighted_mean_and_variance,
 )
@@ -23,7 +24,7 @@ from copulahmm_jax.parameters.part import Learned, parameter
 from copulahmm_jax.parameters.term import Prior, no_data
 
 
-def variance_penalty(precision_ratio: PerState) -> PerState:
+def variance_penalty(precision_ratio: Float[Array | np.ndarray, " states"]) -> PerState:
     """One pseudo-row at the overall variance, given that variance over the state's."""
     return (jnp.log(precision_ratio) - precision_ratio + 1) / 2
 
@@ -86,7 +87,7 @@ class AbstractNormal(AbstractExponentialFamily):
         live = self.is_live("scale")
         return jnp.where(live, variance_penalty(spread.variance / self.scale**2), 0)
 
-    def collapsed(self, spread: Spread) -> Bool[Array, " states"]:
+    def collapsed(self, spread: Spread) -> Flags:
         return self.is_live("scale") & (self.scale < COLLAPSED_WIDTH * spread.resolution)
 
 

@@ -24,7 +24,7 @@ def smoothed(model: HMM, data: Data) -> Float[Array, "rows states"]:
 
 
 def filtered(model: HMM, data: Data) -> Float[Array, "rows states"]:
-    """Each row's state probabilities given it and the earlier rows, but not its `after_visit` flag."""
+    """State probabilities given a row and the earlier ones, but not its `after_visit` flag."""
     return decode(rows.filter_task, model, data)[0]
 
 

@@ -44,7 +44,7 @@ def route(model: HMM, panel: Panel, fates: Fates, index: Index) -> tuple[list[An
     ]
     routings, indices = [], []
     for emission, own in zip(model.emissions(), states, strict=True):
-        emits = True if fates.allowed is None else fates.allowed[:, own].any(1)[index]
+        emits = True if fates.allowed is None else np.asarray(fates.allowed[:, own].any(1))[index]
         routing, by_factor = emission.route(panel, np.where(emits, index, -1))
         routings.append(routing)
         indices += by_factor
@@ -74,11 +74,11 @@ def take_sample(model: HMM, panel: Panel, fates: Fates) -> Sample:
             flags if endpoint.after_visit else np.roll(flags, -1)
         )
     scores = np.zeros((len(columns), *neighbours.shape))
-    for own, column in zip(scores, columns.values(), strict=True):
+    for j, column in enumerate(columns.values()):
         values = column[neighbours]
         ranked = np.sort(values[0][~np.isnan(values[0])])
         rank = (ranked.searchsorted(values, "left") + ranked.searchsorted(values, "right") + 1) / 2
-        own[:] = np.where(np.isnan(values), 0, ndtri(rank / (len(ranked) + 1)))
+        scores[j] = np.where(np.isnan(values), 0, ndtri(rank / (len(ranked) + 1)))
 
     # In order of value, so that starts do not depend on the order of the subjects.
     order = np.lexsort([*scores.mean(1), *scores[:, 0]])

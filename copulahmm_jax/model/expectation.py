@@ -45,7 +45,8 @@ def _task(make_reader: Callable[..., Reader]) -> Task:
                 exits = weighted_sums(weights, [kinds == k for k in range(len(group.leaving))])
                 # The expected moves behind the flags are the gradient of their log probability.
                 moves += jax.vjp(lambda m: log_exits(m, group), chain.log_matrix)[1](exits.T)[0]
-            terms = [sums[: model.n_states, 1], moves, *summarise(weights)]
+            first = sums[: model.n_states, 1]
+            terms = [first, model.initial_law.chain_counts(first, moves), *summarise(weights)]
             return Statistics(log_likelihood, sums[:, 0], terms)
 
         return one
@@ -56,5 +57,5 @@ def _task(make_reader: Callable[..., Reader]) -> Task:
 def collect(
     make_reader: Callable[..., Reader], model: HMM, data: Prepared, *others: HMM
 ) -> Statistics:
-    """`make_reader(factor, shared, *the other models' factors)` decides each factor's statistics."""
+    """`make_reader(factor, shared, *the other models' factors)` picks each one's statistics."""
     return sum_blocks(_task(make_reader), model, data, *others)

@@ -2,13 +2,15 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from copulahmm_jax.chains.discrete import Initial, Transitions
+from copulahmm_jax.chains.stationary import Stationary
 from copulahmm_jax.emissions.base import AbstractEmission, check_distinct, check_emission
 from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.errors import ModelError
@@ -54,11 +56,12 @@ class HMM(Part):
 
     A parameter left out is estimated from a start found in the data; a parameter given is the
     start. An array for `initial` or `transitions` is short for `Initial(array)` or
-    `Transitions(array)`, and a name in `endpoints` for `Endpoint(name)`. The model's leaves are
+    `Transitions(array)`, and a name in `endpoints` for `Endpoint(name)`. With
+    `initial="stationary"` the chain starts in its stationary law. The model's leaves are
     exactly its `n_parameters` free, unconstrained coordinates.
     """
 
-    initial: Initial
+    initial: Initial | Stationary
     transitions: Transitions
     emission: AbstractEmission
     endpoints: tuple[Endpoint, ...]
@@ -75,7 +78,9 @@ class HMM(Part):
         check_emission(emission, "HMM's first argument")
         listed = [endpoints] if isinstance(endpoints, str | Endpoint) else endpoints
         self.endpoints = tuple(e if isinstance(e, Endpoint) else Endpoint(e) for e in listed)
-        initial = initial if isinstance(initial, Initial) else Initial(initial)
+        if not isinstance(initial, Initial | Stationary):
+            is_stationary = isinstance(initial, str) and initial == "stationary"
+            initial = Stationary() if is_stationary else Initial(initial)
         if not isinstance(transitions, Transitions):
             transitions = Transitions(transitions)
 
@@ -85,9 +90,23 @@ class HMM(Part):
             raise ModelError(f"n_states must be a whole number from 1 to {MAX_STATES}: {n_states}.")
         self.n_states = int(n_states)
         self.emission = for_states(emission, self.n_states, "emission")
-        self.initial = initial.for_states(self.n_states)
         self.transitions = transitions.for_states(self.n_states, len(self.endpoints))
-        check_distinct((*self.measured_columns, *(e.column for e in self.endpoints)), "This HMM")
+        self.initial = initial.for_chain(self.transitions, self.n_states)
+        columns = (*self.measured_columns, *(e.column for e in self.endpoints))
+        check_distinct(columns, "This HMM", may_be_empty=True)
+
+    if not TYPE_CHECKING:
+
+        def __getattribute__(self, name: str) -> Any:
+            found = super().__getattribute__(name)
+            if name == "initial" and type(found) is Stationary and self.is_complete:
+                return found.replace(probs=_stationary_law(self.transitions))
+            return found
+
+    @property
+    def initial_law(self) -> Initial | Stationary:
+        """`initial` as it is stored, without the stationary probabilities."""
+        return vars(self)["initial"]
 
     @property
     def n_parameters(self) -> int:
@@ -100,7 +119,9 @@ class HMM(Part):
 
     @property
     def measured_columns(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(c for emission in self.emissions() for c in emission.columns))
+        return tuple(
+            dict.fromkeys(c for emission in self.emissions() for c in emission.value_columns)
+        )
 
     @property
     def state_names(self) -> list[str]:
@@ -115,7 +136,7 @@ class HMM(Part):
 
     def terms(self) -> list[AbstractTerm]:
         """The parts of EM's objective. They hold all the parameters, in the leaves' order."""
-        return [self.initial, self.transitions, *self.factors()]
+        return [self.initial_law, self.initial_law.chain_term(self.transitions), *self.factors()]
 
     def with_terms(self, terms: Sequence[Any]) -> Self:
         return with_parameters(self, parameters_of(terms))
@@ -123,9 +144,16 @@ class HMM(Part):
     def log_chain(self) -> tuple[Float[Array, " states"], Float[Array, "states states"]]:
         """The log initial law and transition matrix, over hidden states and endpoints."""
         initial = jnp.pad(
-            self.initial.log_probs, (0, len(self.endpoints)), constant_values=-jnp.inf
+            self.initial_law.log_law(self.transitions),
+            (0, len(self.endpoints)),
+            constant_values=-jnp.inf,
         )
         return initial, self.transitions.log_probs
+
+
+@jax.jit
+def _stationary_law(transitions: Transitions) -> Float[Array, " states"]:
+    return jnp.exp(Stationary().log_law(transitions))
 
 
 def check_model(model: Any) -> None:
@@ -143,7 +171,10 @@ def check_complete(model: HMM) -> None:
 
 
 def _implied_states(
-    emission: AbstractEmission, initial: Initial, transitions: Transitions, n_endpoints: int
+    emission: AbstractEmission,
+    initial: Initial | Stationary,
+    transitions: Transitions,
+    n_endpoints: int,
 ) -> int:
     if size := transitions.implied_states():
         return size - n_endpoints

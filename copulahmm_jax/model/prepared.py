@@ -140,8 +140,9 @@ def prepare(model: HMM, data: Data) -> Prepared:
     row_subjects[panel.order] = panel.subject
     is_living = True if fates.allowed is None else fates.allowed[:, : model.n_states].any(1)
     n_visits = float((panel.weight[panel.subject] * is_living).sum())
-    arrays = (priors, take_sample(model, panel, fates), row_cells, row_subjects, panel.weight)
-    return Prepared(groups, *jax.device_put(arrays), Source(panel, factor_rows, n_visits))
+    sample = take_sample(model, panel, fates)
+    priors, sample, *rows = jax.device_put((priors, sample, row_cells, row_subjects, panel.weight))
+    return Prepared(groups, priors, sample, *rows, source=Source(panel, factor_rows, n_visits))
 
 
 def _group(model: HMM, panel: Panel, fates: Fates, index: np.ndarray, first: np.ndarray) -> Group:

@@ -17,7 +17,7 @@ def state_moves(model: HMM, order: Int[np.ndarray, " states"]) -> list[Callable[
     """For each parameter, what taking the states in `order` does to an array of its shape."""
     full = np.concatenate([order, model.n_states + np.arange(len(model.endpoints))])
     return [
-        lambda initial: initial[order],
+        *[lambda initial: initial[order]] * len(parameters_of(model.initial_law)),
         lambda matrix: matrix[full][:, full],
         *[lambda by_state: by_state[order]] * len(parameters_of(model.emission)),
         *[lambda endpoint: endpoint] * len(parameters_of(model.endpoints)),

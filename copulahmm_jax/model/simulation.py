@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Int
 
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.emissions.base import AbstractEmission, Blank, Visits
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.numerics.draws import draw_categories
@@ -35,17 +36,28 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
     kept = states >= 0
     states, following = states[kept], following[kept]
 
+    firsts = np.repeat(lengths.cumsum() - lengths, lengths)
+    numbers, elapsed = (np.arange(len(kept)) - firsts)[kept], (times - times[firsts])[kept]
+
+    def draw(emission: AbstractEmission, chosen: np.ndarray, first_state: int) -> pd.DataFrame:
+        visits = Visits(states[chosen] - first_state, numbers[chosen], elapsed[chosen])
+        return pd.DataFrame(emission.draw(rng, visits), np.flatnonzero(chosen))
+
     is_hidden = states < model.n_states
-    parts = [pd.DataFrame(model.emission.draw(rng, states[is_hidden]), np.flatnonzero(is_hidden))]
+    parts = [draw(model.emission, is_hidden, 0)]
     flags = {}
     for state, endpoint in enumerate(model.endpoints, model.n_states):
         is_flagged = (following == state) & is_hidden if endpoint.after_visit else states == state
         flags[endpoint.column] = is_flagged.astype(int)
         if endpoint.emission is not None:
-            rows = np.flatnonzero(is_flagged)
-            parts.append(pd.DataFrame(endpoint.emission.draw(rng, np.zeros_like(rows)), rows))
+            parts.append(draw(endpoint.emission, is_flagged, state))
     keys = pd.DataFrame({"id": np.repeat(ids, lengths)[kept], "time": times[kept], "state": states})
-    return keys.join(pd.concat(parts)).assign(**flags)
+    table = keys.join(pd.concat(parts)).assign(**flags)
+    for key in [key for key in table if isinstance(key, Blank)]:
+        # A column that only Missingness knows has no law, so a seen cell just holds 1.
+        values = table.get(key.column, pd.Series(1.0, table.index).where(is_hidden))
+        table[key.column] = values.mask(table.pop(key).eq(True))  # pyright: ignore[reportOptionalMemberAccess]
+    return table
 
 
 def _read_design(design: Any) -> tuple[Lengths, np.ndarray, np.ndarray]:

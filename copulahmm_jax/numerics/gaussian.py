@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -20,6 +21,7 @@ class Conditionals(NamedTuple):
     fill: Float[Array, "states d d patterns"]
     covariance: Float[Array, "states d d patterns"]
     log_det: Float[Array, "states patterns"]
+    n_seen: Float[Array, " patterns"]
 
 
 def condition(
@@ -29,15 +31,39 @@ def condition(
     swept, seen = jnp.moveaxis(swept, 1, -1), seen.T
     identity = jnp.eye(len(seen))[..., None]
     fill = jnp.where(seen[None], jnp.where(seen[:, None], identity, swept), 0)
-    return Conditionals(fill, jnp.where(seen[None] | seen[:, None], 0, swept), log_det)
+    return Conditionals(
+        fill, jnp.where(seen[None] | seen[:, None], 0, swept), log_det, seen.sum(0, float)
+    )
 
 
-def complete(residuals: Vectors, given: Conditionals, pattern: Int[Array, " rows"]) -> Vectors:
+class Gaps(NamedTuple):
+    """Which cells a block's rows have seen.
+
+    With few patterns, `pattern` numbers each row's in a table that serves all blocks. With many, a
+    table would grow with the data, so each row brings its own `seen` instead.
+    """
+
+    pattern: Int[Array, "*blocks rows"] | None
+    seen: Bool[Array, "*blocks rows d"] | None
+
+    def conditionals(
+        self, covariance: Float[Array, "states d d"], table: Conditionals | None
+    ) -> Conditionals:
+        if self.seen is not None:
+            return condition(covariance, self.seen)
+        assert table is not None
+        return table
+
+    def by_row(self, by_pattern: Float[Array, "*batch patterns"]) -> Float[Array, "*batch rows"]:
+        return by_pattern if self.pattern is None else gather(by_pattern, self.pattern)
+
+
+def complete(residuals: Vectors, given: Conditionals, gaps: Gaps) -> Vectors:
     """Put conditional means in the unseen cells, which may hold any finite value.
 
     The quadratic form of the completed vector is then that of the seen cells' own law.
     """
-    total = sum(gather(given.fill[:, :, j], pattern) * r[:, None] for j, r in enumerate(residuals))
+    total = sum(gaps.by_row(given.fill[:, :, j]) * r[:, None] for j, r in enumerate(residuals))
     return list(jnp.unstack(jnp.asarray(total), axis=1))
 
 
@@ -58,20 +84,22 @@ def expected_moments(
     weights: Float[Array, "states rows"],
     completed: Vectors,
     given: Conditionals | None,
-    pattern: Int[Array, " rows"] | None,
+    gaps: Gaps | None,
 ) -> tuple[Float[Array, " states"], Float[Array, "states d"], Float[Array, "states d d"]]:
-    """Σ w, E Σ w r and E Σ w r r' over the unseen cells."""
+    """Σ w, E Σ w r and E Σ w r r' over the unseen cells, on the rows that have seen any."""
+    if given is None or gaps is None:
+        return weighted_moments(weights, completed)
+    weights = weights * gaps.by_row(given.n_seen > 0)
     weight, total, scatter = weighted_moments(weights, completed)
-    if given is not None:
-        by_pattern = jnp.zeros_like(given.log_det).at[:, pattern].add(weights)
-        scatter += jnp.einsum("kijp,kp->kij", given.covariance, by_pattern)
-    return weight, total, scatter
+    if gaps.pattern is not None:
+        weights = jax.ops.segment_sum(weights.T, gaps.pattern, len(given.n_seen)).T
+    return weight, total, scatter + jnp.einsum("kijp,kp->kij", given.covariance, weights)
 
 
 def invert_unit_lower(matrix: Float[Array, "*states d d"]) -> Float[Array, "*states d d"]:
     identity = np.broadcast_to(np.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
     if matrix.shape[-1] <= 2:
-        return 2 * identity - matrix
+        return -matrix + 2 * identity
     return lax.linalg.triangular_solve(
         matrix, identity, left_side=True, lower=True, unit_diagonal=True
     )

@@ -32,7 +32,7 @@ class Constraint(abc.ABC):
     event_ndim: ClassVar[int] = 0
     # A step of 1 in a coordinate means the same whatever the data's units.
     dimensionless: ClassVar[bool] = True
-    # The search coordinate is 0 at a boundary, where the gradient vanishes even if it is no maximum.
+    # At a boundary the gradient in the search coordinate vanishes, even if it is no maximum.
     has_boundary: ClassVar[bool] = False
 
     @abc.abstractmethod
@@ -142,6 +142,10 @@ class UnitInterval(Constraint):
 
     def from_search(self, point: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         return _log_square(jnp.sin(point)) - _log_square(jnp.cos(point))
+
+
+class UnitTable(UnitInterval):
+    event_ndim = 2
 
 
 class Simplex(Constraint):
@@ -283,6 +287,7 @@ positive = Positive()
 real_vector = RealVector()
 positive_vector = PositiveVector()
 unit_interval = UnitInterval()
+unit_table = UnitTable()
 simplex = Simplex()
 stochastic = Stochastic()
 unit_lower = UnitLower()

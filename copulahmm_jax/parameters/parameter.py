@@ -11,7 +11,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.parameters.constraints import AnyArray, Constraint, namespace
+from copulahmm_jax.parameters.constraints import AnyArray, Constraint, UnitLower, namespace
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.specs import as_spec
 
@@ -74,7 +74,7 @@ class Parameter(eqx.Module):
     def expand(self) -> Expanded:
         return Expanded.of(self.coordinates, self.layout)
 
-    def with_coordinates(self, coordinates: Float[Array, "*shape"]) -> "Parameter":
+    def with_coordinates(self, coordinates: AnyArray) -> "Parameter":
         """Take the live entries of `coordinates`, which must agree where they are tied."""
         return _packed(coordinates, self.layout)
 
@@ -179,7 +179,7 @@ def with_mask(
     value: np.ndarray, hold: Any, constraint: Constraint, name: str
 ) -> tuple[np.ndarray, np.ndarray]:
     """`value` and the mask of `fixed`, at one shape."""
-    mask, is_matrix = np.asarray(hold, bool), constraint.event_ndim == 2
+    mask, is_matrix = np.asarray(hold, bool), isinstance(constraint, UnitLower)
     if is_matrix and mask.ndim < 2:
         mask = mask[..., None, None]
     try:

@@ -1,6 +1,7 @@
 """The base of everything that holds parameters."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -85,21 +86,20 @@ class Part(eqx.Module):
         return hash(type(self))
 
     def __repr__(self) -> str:
-        shown = [f"{name}={_show(value)}" for name, value in self._fields() if _is_set(value)]
+        """The constructor call, with the arguments that have a value."""
+        shown = []
+        for name, argument in inspect.signature(type(self)).parameters.items():
+            value = getattr(self, name, None)
+            if argument.kind is argument.VAR_POSITIONAL:
+                shown += map(repr, value or ())
+            elif value is not None and not (isinstance(value, tuple) and not value):
+                shown.append(f"{name}={_show(value, len(name) + 1)}")
         return _bracket(f"{type(self).__name__}(", shown, ")")
 
 
-def _is_set(value: Any) -> bool:
-    if isinstance(value, Parameter):
-        return value.free is not None
-    return value is not None and not (isinstance(value, tuple) and not value)
-
-
-def _show(value: Any) -> str:
-    if is_parameter(value):
-        if isinstance(value.value, Tracer):
-            return "<traced>"
-        return np.array2string(np.asarray(value.value), precision=4, separator=", ", threshold=200)
+def _show(value: Any, indent: int) -> str:
+    if isinstance(value, jax.Array | np.ndarray) and not isinstance(value, Tracer):
+        return np.array2string(np.asarray(value), 80, 4, separator=", ", prefix=" " * indent)
     if isinstance(value, Mapping):
         return _bracket("{", [f"{key!r}: {item!r}" for key, item in value.items()], "}")
     return repr(value)

@@ -24,6 +24,7 @@ from copulahmm_jax.parameters.vectors import (
 
 # Maps one array for each parameter to one array for each parameter.
 Preconditioner = Callable[[list[Array]], list[Array]]
+MAX_NEWTON_STEPS = 60
 
 
 def no_data() -> float:
@@ -133,9 +134,13 @@ def ascend(part: Tree, objective: Callable[[Tree], Scalar]) -> Tree:
 
     def iterate(carry):
         x, _, count = carry
-        following = newton(x, lax.stop_gradient(constants))
-        return following, abs(following - x).max(), count + 1
+        still = lax.stop_gradient(constants)
+        following = newton(x, still)
+        before, after = value(x, *still), value(following, *still)
+        return following, after - before > 4 * eps * abs(after), count + 1
 
-    carry = (lax.stop_gradient(start), jnp.array(jnp.inf, start.dtype), 0)
-    near, *_ = lax.while_loop(lambda c: (c[1] > eps**0.4) & (c[2] < 50), iterate, carry)
+    carry = (lax.stop_gradient(start), jnp.array(True), 0)
+    near, *_ = lax.while_loop(
+        lambda carry: carry[1] & (carry[2] < MAX_NEWTON_STEPS), iterate, carry
+    )
     return unravel(newton(near, constants))

@@ -1,0 +1,273 @@
+"""Cells whose absence says something about the state."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Scalar
+
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.emissions.base import Blank, Index, OnRows, Reading, Visits, check_distinct
+from copulahmm_jax.emissions.cells import Cells, Levels, encode_column
+from copulahmm_jax.emissions.factor import (
+    AbstractFactor,
+    AbstractLeaf,
+    AbstractScoredFactor,
+    Positions,
+    Reader,
+)
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.margins.base import PerState
+from copulahmm_jax.margins.bernoulli import expected_log_mass, fit_odds, log_masses
+from copulahmm_jax.numerics.normal import normal_log_tails, normal_score
+from copulahmm_jax.numerics.sums import gather, weighted_sums
+from copulahmm_jax.parameters.constraints import real_vector, unit_table
+from copulahmm_jax.parameters.parameter import Parameter, as_array
+from copulahmm_jax.parameters.part import Learned, expand, parameter
+from copulahmm_jax.parameters.specs import Spec, as_spec, fixed
+from copulahmm_jax.parameters.term import Prior
+
+# A group is one column, or all of them under by="state".
+Table = Float[Array, "states groups visits"]
+MAX_VISITS = 1000
+
+
+class Missingness(AbstractLeaf):
+    """Whether each cell of `columns` is blank depends on the hidden state, by probit.
+
+    Put it in a `Product` beside the emission of the values. `by="state"` gives all columns one
+    probability, and `by="column"` each its own. Under `time="constant"` that is all; under
+    `"visit"` each visit number has its own; under `"linear"` it is Φ(Φ⁻¹(probs) + slope · t), with
+    t the time since the subject's first row.
+
+    `probs` is `[states]`, then `[columns]` under `by="column"`, then `[visits]` under
+    `time="visit"`. `slope` has the first one or two of those axes.
+    """
+
+    columns: tuple[str, ...] = eqx.field(static=True)  # pyright: ignore[reportIncompatibleMethodOverride]
+    by: str = eqx.field(static=True)
+    time: str = eqx.field(static=True)
+    chances: Learned[Table] = parameter(unit_table)
+    slopes: Learned[Float[Array, "states groups"]] = parameter(real_vector)
+
+    def __init__(
+        self,
+        columns: Sequence[str],
+        by: str = "state",
+        time: str = "constant",
+        probs: Any = None,
+        slope: Any = None,
+    ):
+        self.columns = (columns,) if isinstance(columns, str) else tuple(columns)
+        check_distinct(self.columns, "Missingness")
+        if by not in ("state", "column") or time not in ("constant", "visit", "linear"):
+            raise ModelError(
+                'Missingness takes by="state" or "column", and time="constant", "visit" or '
+                f'"linear", not by={by!r} and time={time!r}.'
+            )
+        if slope is not None and time != "linear":
+            raise ModelError('Missingness has a slope only under time="linear".')
+        self.by, self.time = by, time
+        groups, unit_axes = len(self.groups), self._unit_axes
+        self.chances = _stored(probs, unit_table, unit_axes, groups, self.label("probs"))
+        slope = slope if time == "linear" else fixed(0.0)
+        unit_axes = (-1,) * (by == "state")
+        self.slopes = _stored(slope, real_vector, unit_axes, groups, self.label("slope"))
+        if time == "linear" and np.isin(self.stored("chances").layout.held, (0, 1)).any():
+            raise ModelError('Under time="linear", Missingness needs probs between 0 and 1.')
+
+    @property
+    def _unit_axes(self) -> tuple[int, ...]:
+        return (-2,) * (self.by == "state") + (-1,) * (self.time != "visit")
+
+    @property
+    def groups(self) -> list[tuple[str, ...]]:
+        return [self.columns] if self.by == "state" else [(column,) for column in self.columns]
+
+    @property
+    def probs(self) -> Float[Array, "states ..."] | None:
+        return None if self.chances is None else self.chances.squeeze(self._unit_axes)
+
+    @property
+    def slope(self) -> Float[Array, "states ..."] | None:
+        if self.time != "linear" or self.slopes is None:
+            return None
+        return self.slopes[..., 0] if self.by == "state" else self.slopes
+
+    @property
+    def value_columns(self) -> tuple[str, ...]:
+        return ()
+
+    def factors(self) -> list[Any]:
+        return [LinearAbsence(self) if self.time == "linear" else CountedAbsence(self)]
+
+    def clock(self, visit: np.ndarray, elapsed: np.ndarray) -> Float[np.ndarray, " rows"]:
+        """What the probabilities depend on besides the state."""
+        return {"constant": 0.0 * visit, "visit": 1.0 * visit, "linear": elapsed}[self.time]
+
+    def log_masses(self, clock: Float[Array, " rows"]) -> tuple[Array, Array]:
+        """Of a seen and of a blank cell, each [states, groups, rows]."""
+        seen, blank = log_masses(self.coordinates("chances"))
+        if self.time == "linear":
+            probit = normal_score(blank, seen) + self.slopes[..., None] * clock
+            return normal_log_tails(-probit)
+        if seen.shape[-1] == 1:
+            return seen, blank
+        # Prepared data may hold visits that this model does not cover; those have no probability.
+        seen, blank = (
+            mass.at[..., clock.astype(int)].get(mode="fill", fill_value=-np.inf)
+            for mass in (seen, blank)
+        )
+        return seen, blank
+
+    def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
+        if 1 < self.chances.shape[-1] <= visits.number.max(initial=0):
+            raise ModelError(f"Missingness covers only {self.chances.shape[-1]} visits a subject.")
+        clock, place = np.unique(self.clock(visits.number, visits.elapsed), return_inverse=True)
+        chances = np.exp(self.log_masses(jnp.asarray(clock))[1])
+        chances = chances[visits.states, :, np.minimum(place, chances.shape[-1] - 1)]
+        is_blank = rng.random((len(place), len(self.columns))) < chances
+        return dict(zip(map(Blank, self.columns), is_blank.T, strict=True))
+
+    def location(self) -> PerState:
+        return self.chances[:, 0, 0]
+
+
+def _stored(
+    given: Any, constraint: Any, axes: tuple[int, ...], groups: int, name: str
+) -> Parameter:
+    """The parameter with `axes` of length 1 put back, and a state axis if it was written."""
+    spec = as_spec(given)
+    if spec.value is not None and (value := as_array(spec.value, name)).ndim:
+        shape = np.expand_dims(np.empty(value.shape, bool), axes).shape
+        hold = spec.hold if np.ndim(spec.hold) == 0 else np.expand_dims(spec.hold, axes)
+        spec = Spec(value.reshape(shape), hold, spec.ties)
+    stored = Parameter.of(spec, constraint, name)
+    visits = stored.layout.shape[-1:] or (1,)
+    return stored.sized((groups, *visits)[: constraint.event_ndim], name)
+
+
+class Rows(NamedTuple):
+    clock: Cells
+    n_blank: Float[Array, "*blocks groups rows"]
+
+
+class AbstractAbsence(AbstractFactor):
+    law: Missingness
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.law.columns
+
+    def _n_blank(self, panel: Panel) -> Float[np.ndarray, "groups rows"]:
+        return np.array(
+            [np.sum([*map(panel.is_blank, each)], 0) for each in self.law.groups], float
+        )
+
+    def _clock(self, panel: Panel) -> Float[np.ndarray, " rows"]:
+        first = panel.starts[panel.subject]
+        return self.law.clock(np.arange(panel.n_rows) - first, panel.time - panel.time[first])
+
+    def measures(self) -> dict[str, float | None]:
+        return {f"whether {column} is blank": 1.0 for column in self.columns}
+
+    def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
+        return {f"blanks among {self.columns}": self._n_blank(panel).sum(0)}
+
+    def survey(self, panel: Panel, rows: Positions) -> Float[np.ndarray, " visits"]:
+        """An array with one entry for each visit that has its own probability."""
+        if self.law.time != "visit":
+            return np.zeros(1)
+        numbers, chances = self._clock(panel)[rows], self.law.stored("chances")
+        limit = MAX_VISITS if chances.free is None else chances.layout.shape[-1]
+        if limit > 1 and (late := rows[numbers >= limit]).size:
+            problem = (
+                f'Missingness with time="visit" covers {limit} visits a subject, and this is a '
+                'later one. Use time="linear", or leave out the later visits.'
+            )
+            raise panel.error(late, None, problem)
+        return np.zeros(int(numbers.max(initial=0)) + 1)
+
+    def sized_for(self, spread: Float[Array, " visits"]) -> Self:
+        chances = self.law.stored("chances")
+        if chances.layout.shape[-1] > 1 or len(spread) == 1:
+            return self
+        chances = chances.rearranged(lambda a: a.repeat(len(spread), -1), self.law.label("probs"))
+        return self.replace(law=self.law.replace(chances=chances))
+
+    def encode(self, panel: Panel, index: Index) -> tuple[Rows, Levels]:
+        clock, levels = encode_column(self._clock(panel), index, self.law.time == "linear")
+        n_blank: Any = self._n_blank(panel)[:, index].swapaxes(0, 1)
+        return Rows(clock, n_blank), levels
+
+    def tabulate(self, shared: Levels) -> Any:
+        law = expand(self.law)
+        return (law, None) if shared is None else (None, law.log_masses(shared))
+
+    def _counts(self, cells: Rows) -> tuple[Array, Array]:
+        return len(self.law.groups[0]) - cells.n_blank, cells.n_blank
+
+    def log_density(self, tables: Any, cells: Rows) -> OnRows:
+        (law, at_levels), clock = tables, cells.clock.values
+        masses = (
+            law.log_masses(clock) if at_levels is None else [gather(m, clock) for m in at_levels]
+        )
+        each = zip(self._counts(cells), masses, strict=True)
+        seen, blank = (count * jnp.where(count > 0, mass, 0) for count, mass in each)
+        return (seen + blank).sum(1)
+
+    def start(self, cells: Rows, shared: Levels, weights: OnRows, spread: Any) -> Self:
+        seen, blank = (weights @ count.T + 0.5 for count in self._counts(cells))
+        overall = blank.sum(0) / (seen + blank).sum(0)
+        chances = (blank / (seen + blank) + overall)[..., None] / 2
+        return self.replace(law=self.law.started(chances=chances, slopes=jnp.zeros(())))
+
+    def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
+        chances, slopes = np.asarray(self.law.chances), np.asarray(self.law.slopes)
+        for g, group in enumerate(self.law.groups):
+            for visit in range(chances.shape[-1]):
+                when = {"constant": "", "visit": f" at visit {visit}", "linear": " at first"}
+                yield f"P({', '.join(group)} blank){when[self.law.time]}", chances[:, g, visit]
+            if self.law.time == "linear":
+                yield f"{', '.join(group)} blank: probit slope", slopes[:, g]
+
+
+class Tally(NamedTuple):
+    weight: PerState
+    seen: Table
+    blank: Table
+
+
+class CountedAbsence(AbstractAbsence):
+    """Without a slope every probability is free, so the link does not matter: shares maximise."""
+
+    def reader(self, shared: Levels) -> Reader:
+        tables, n_visits = self.tabulate(shared), self.law.is_live("chances").shape[-1]
+
+        def read(cells: Rows) -> Reading:
+            def summarise(weights: OnRows) -> Tally:
+                if n_visits == 1:
+                    sums = (weighted_sums(weights, [*c])[..., None] for c in self._counts(cells))
+                else:
+                    zeros = jnp.zeros(self.law.is_live("chances").shape)
+                    at = zeros.at[..., cells.clock.values.astype(int)]
+                    sums = (at.add(weights[:, None] * count) for count in self._counts(cells))
+                return Tally(weights.sum(1), *sums)
+
+            return self.log_density(tables, cells), summarise
+
+        return read
+
+    def objective(self, statistics: Tally, prior: Prior) -> Scalar:
+        return expected_log_mass(self.law.coordinates("chances"), *statistics[1:]).sum()
+
+    def maximise(self, statistics: Tally, prior: Prior) -> Self:
+        chances = fit_odds(self.law.stored("chances"), *statistics[1:])
+        return self.replace(law=self.law.replace(chances=chances))
+
+
+class LinearAbsence(AbstractAbsence, AbstractScoredFactor):
+    def seen(self, cells: Rows) -> bool:
+        return True
