@@ -4,7 +4,7 @@ import os
 
 import jax
 
-from copulahmm_jax import datasets, inference
+from copulahmm_jax import datasets, inference, plot
 from copulahmm_jax.analysis.hoeffding import hoeffding_test
 from copulahmm_jax.analysis.selection import Selection, select
 from copulahmm_jax.chains import Initial, Transitions
@@ -27,6 +27,7 @@ from copulahmm_jax.model.prepared import prepare
 from copulahmm_jax.model.reorder import reorder_states
 from copulahmm_jax.model.simulation import simulate
 from copulahmm_jax.parameters.specs import fixed, shared
+from copulahmm_jax.storage import load, save
 
 # No module makes an array when it is imported, so this comes in time.
 if "JAX_ENABLE_X64" not in os.environ:
@@ -69,11 +70,14 @@ __all__ = [
     "hoeffding_test",
     "inference",
     "initialize",
+    "load",
     "log_likelihood",
     "m_step",
+    "plot",
     "prepare",
     "reorder_states",
     "sample_states",
+    "save",
     "select",
     "shared",
     "simulate",

@@ -1,0 +1,111 @@
+"""Saving and loading."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.storage import parts, strict_json
+from copulahmm_jax.storage.parameters import TOLERANCES, ParameterReader, precision
+from copulahmm_jax.storage.record import read_record, write_record
+
+FORMAT = 1
+MAX_BYTES = 128 * 2**20
+_SIGNATURE = "copulahmm_jax"
+
+
+def save(fit_or_model: Fit | HMM, path: str | os.PathLike[str]) -> None:
+    """Write a fit or a model, complete or not, to a JSON file that holds no patient data.
+
+    The file is written whole or not at all, and only if it will load again.
+    """
+    is_fit = isinstance(fit_or_model, Fit)
+    model = fit_or_model.model if is_fit else fit_or_model
+    if not isinstance(model, HMM):
+        raise ModelError(f"save() takes a Fit or an HMM first, not a {type(model).__name__}.")
+    try:
+        document = {
+            "type": _SIGNATURE,
+            "format": FORMAT,
+            "precision": precision(),
+            "model": parts.write(model, "model"),
+            "fit": write_record(fit_or_model) if is_fit else None,
+        }
+        content = strict_json.dumps(document)
+        _read(content, model)
+    except ValueError as error:
+        raise ModelError(f"Cannot save {path}. {error}") from None
+    _write_whole(content, Path(path))
+
+
+def load(path: str | os.PathLike[str], like: Any = None) -> Fit | HMM:
+    """Read what `save` wrote: a `Fit`, without its `data`, or an `HMM`. No code in the file is run.
+
+    Args:
+        path: The file.
+        like: A model, fit or part that uses the classes of your own which the file names. Only its
+            classes matter, not its values.
+
+    Raises:
+        ModelError: If the file is damaged, inconsistent, foreign, too large or of a newer format.
+    """
+    with Path(path).open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    try:
+        return _read(content, like.model if isinstance(like, Fit) else like)
+    except ModelError as error:
+        raise ModelError(f"Cannot load {path}. {error}") from None
+
+
+def _read(content: bytes, like: Any) -> Fit | HMM:
+    if len(content) > MAX_BYTES:
+        raise ModelError(f"It is too large for a model file: over {MAX_BYTES:,} bytes.")
+    document = strict_json.loads(content)
+    _check_header(document)
+    reader = parts.PartReader(like, ParameterReader(document["precision"]))
+    try:
+        model = reader.read(document["model"], "model")
+        if not isinstance(model, HMM):
+            raise ModelError("Its model is not an HMM.")
+        return model if document["fit"] is None else read_record(document["fit"], model)
+    except ModelError:
+        raise
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise ModelError(f"It is damaged ({error}).") from error
+
+
+def _check_header(document: Any) -> None:
+    if not isinstance(document, dict) or document.get("type") != _SIGNATURE:
+        raise ModelError("It is not a model file that copulahmm_jax.save() wrote.")
+    version = document.get("format")
+    if type(version) is not int or version < 1:
+        raise ModelError("Its format number is missing or damaged.")
+    if version > FORMAT:
+        raise ModelError(
+            f"It has format {version}, but this version reads {FORMAT}. Upgrade copulahmm_jax."
+        )
+    strict_json.check_fields(document, ("type", "format", "precision", "model", "fit"), "The file")
+    if document["precision"] not in list(TOLERANCES):
+        raise ModelError(f"Its precision must be one of {list(TOLERANCES)}.")
+
+
+def _write_whole(content: bytes, path: Path) -> None:
+    target = path.resolve()
+    if target.exists() and not target.is_file():
+        raise ModelError(f"Cannot save {path}. It is a folder or a device; give a file's name.")
+    try:
+        # A file in a private folder gets the usual permissions, which a temporary file does not.
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as folder:
+            draft = Path(folder, target.name)
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None

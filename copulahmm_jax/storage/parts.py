@@ -1,0 +1,129 @@
+"""A tree of parts as JSON. It walks their fields, and knows no family."""
+
+import dataclasses
+import inspect
+import math
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from copulahmm_jax import chains, copulas, emissions, margins
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.model.hmm import HMM, Endpoint
+from copulahmm_jax.parameters.parameter import Parameter
+from copulahmm_jax.parameters.part import Part
+from copulahmm_jax.storage.consistency import check_consistent
+from copulahmm_jax.storage.parameters import ParameterReader, write_parameter
+from copulahmm_jax.storage.strict_json import check_fields, is_list_of
+
+# Of columns, branches or endpoints; a constructor may allocate the square of this.
+MAX_ITEMS = 2000
+
+
+def public_parts() -> dict[str, type[Part]]:
+    packages = (margins, copulas, emissions, chains)
+    exported = [getattr(package, name) for package in packages for name in package.__all__]
+    return {
+        kind.__name__: kind
+        for kind in (HMM, Endpoint, *exported)
+        if isinstance(kind, type) and issubclass(kind, Part) and not inspect.isabstract(kind)
+    }
+
+
+def _name(kind: type[Part]) -> str:
+    """A user's class is marked, so that it never passes for one of ours, now or later."""
+    return kind.__name__ if kind in public_parts().values() else f"user:{kind.__name__}"
+
+
+def _parts_in(node: Any) -> Iterator[Part]:
+    for leaf in jax.tree.leaves(node, is_leaf=lambda each: isinstance(each, Part)):
+        if isinstance(leaf, Part):
+            yield leaf
+            yield from _parts_in([vars(leaf)[field.name] for field in dataclasses.fields(leaf)])
+
+
+def write(node: Any, where: str) -> Any:
+    if isinstance(node, Parameter):
+        return write_parameter(node, where)
+    if isinstance(node, Part):
+        names = [field.name for field in dataclasses.fields(node)]
+        fields = {name: write(vars(node)[name], f"{where}.{name}") for name in names}
+        return {"part": _name(type(node)), "fields": fields}
+    if type(node) is tuple:
+        return [write(item, f"{where}[{place}]") for place, item in enumerate(node)]
+    if isinstance(node, OrderedDict):
+        # Pairs, since a JSON object has no order and only text for keys.
+        pairs = [[write(key, where), write(node[key], f"{where}[{key!r}]")] for key in node]
+        return {"items": pairs}
+    node = node.item() if isinstance(node, np.generic) else node
+    is_number = isinstance(node, int) or (isinstance(node, float) and math.isfinite(node))
+    if node is None or is_number or isinstance(node, str):
+        return node
+    raise ModelError(
+        f"{where} holds {node!r:.60}. A file can hold parts, parameters, text, finite numbers, "
+        "None, and tuples and OrderedDicts of these."
+    )
+
+
+class PartReader:
+    """Builds only the package's public parts, and the classes that occur in `like`."""
+
+    def __init__(self, like: Any, parameters: ParameterReader):
+        self.parameters, self.public = parameters, public_parts()
+        self.kinds = dict(self.public)
+        for kind in {type(part) for part in _parts_in(like)}:
+            if self.kinds.setdefault(_name(kind), kind) is not kind:
+                raise ModelError(f"Two different parts are called {kind.__name__}. Rename one.")
+
+    def read(self, node: Any, where: str) -> Any:
+        if isinstance(node, list):
+            items = enumerate(_bounded(node, where))
+            return tuple(self.read(item, f"{where}[{place}]") for place, item in items)
+        if isinstance(node, dict):
+            return self._mapping(node, where) if "items" in node else self._part(node, where)
+        return node
+
+    def _mapping(self, node: dict[str, Any], where: str) -> OrderedDict[Any, Any]:
+        check_fields(node, ("items",), where)
+        pairs = node["items"]
+        if not is_list_of(pairs, list) or any(len(pair) != 2 for pair in pairs):
+            raise ModelError(f"{where}.items must be a list of [key, value] pairs.")
+        mapping = OrderedDict(
+            (self.read(key, where), self.read(item, f"{where}[{key!r:.60}]"))
+            for key, item in _bounded(pairs, where)
+        )
+        if len(mapping) < len(pairs):
+            raise ModelError(f"{where} has the same key twice.")
+        return mapping
+
+    def _part(self, node: dict[str, Any], where: str) -> Part:
+        check_fields(node, ("part", "fields"), where)
+        name = node["part"]
+        if not isinstance(name, str) or name not in self.kinds:
+            raise ModelError(
+                f"{where} is the unknown part {name!r:.60}. If it is your own, pass a model that "
+                "uses it as `like`; otherwise upgrade copulahmm_jax."
+            )
+        fields = dataclasses.fields(self.kinds[name])
+        check_fields(node["fields"], [field.name for field in fields], where)
+        part = object.__new__(self.kinds[name])
+        for field in fields:
+            stored, place = node["fields"][field.name], f"{where}.{field.name}"
+            constraint = field.metadata.get("constraint")
+            vars(part)[field.name] = (
+                self.read(stored, place)
+                if constraint is None
+                else self.parameters.read(stored, constraint, place)
+            )
+        if name in self.public:
+            check_consistent(part, where)
+        return part
+
+
+def _bounded(items: list[Any], where: str) -> list[Any]:
+    if len(items) > MAX_ITEMS:
+        raise ModelError(f"The model is too large: {where} has over {MAX_ITEMS:,} items.")
+    return items

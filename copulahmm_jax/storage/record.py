@@ -1,0 +1,73 @@
+"""The record of a fit as JSON. It holds no patient data."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.storage.strict_json import check_fields, is_list_of
+
+_Rule = tuple[str, Callable[[Any], bool]]
+_NUMBER: _Rule = ("a number", lambda node: type(node) in (int, float))
+_POSITIVE: _Rule = ("a positive number", lambda node: type(node) in (int, float) and node > 0)
+_RULES: dict[str, _Rule] = {
+    "log_likelihood": _NUMBER,
+    "n": _POSITIVE,
+    "n_subjects": _POSITIVE,
+    "converged": ("true or false", lambda node: type(node) is bool),
+    "passes": ("a count", lambda node: type(node) is int and node >= 0),
+    "solver": ("text", lambda node: type(node) is str),
+    "warnings": ("a list of texts", lambda node: is_list_of(node, str)),
+    "visits": ("a list of numbers", lambda node: is_list_of(node, int, float)),
+}
+# Each table, and the column that `Fit` itself reads.
+_TABLES = {"trace_columns": "objective", "restart_columns": "status"}
+_VITERBI = "viterbi_log_joint"
+# A start that failed has an objective that JSON has no number for.
+_NOT_FINITE = [{"float": "nan"}, {"float": "inf"}, {"float": "-inf"}]
+
+
+def write_record(fit: Fit) -> dict[str, Any]:
+    record = {name: _write_cell(getattr(fit, name)) for name in _RULES}
+    record[_VITERBI] = fit.viterbi_log_joint()
+    for table in _TABLES:
+        columns = getattr(fit, table).items()
+        record[table] = {name: [*map(_write_cell, cells)] for name, cells in columns}
+    return record
+
+
+def _write_cell(cell: Any) -> Any:
+    cell = cell.item() if isinstance(cell, np.generic) else cell
+    return {"float": str(cell)} if isinstance(cell, float) and not math.isfinite(cell) else cell
+
+
+def read_record(node: Any, model: HMM) -> Fit:
+    check_fields(node, (*_RULES, _VITERBI, *_TABLES), "fit")
+    for name, (wanted, holds) in (_RULES | {_VITERBI: _NUMBER}).items():
+        if not holds(node[name]):
+            raise ModelError(f"fit.{name} must be {wanted}.")
+    if len(node["visits"]) != len(model.state_names):
+        raise ModelError(f"fit.visits must have {len(model.state_names)} entries, one a state.")
+    if not model.is_complete:
+        raise ModelError("It holds a fit, but its model has a parameter without a value.")
+    fields = {name: node[name] for name in _RULES}
+    fields |= {name: _read_table(node[name], key, f"fit.{name}") for name, key in _TABLES.items()}
+    return Fit(model=model, viterbi_log_joint=functools.partial(float, node[_VITERBI]), **fields)
+
+
+def _read_table(node: Any, key: str, where: str) -> dict[str, list[Any]]:
+    if not isinstance(node, dict) or key not in node or not is_list_of([*node.values()], list):
+        raise ModelError(f"{where} must map column names, {key!r} among them, to lists.")
+    table = {
+        name: [float(cell["float"]) if cell in _NOT_FINITE else cell for cell in cells]
+        for name, cells in node.items()
+    }
+    for cells in table.values():
+        if len(cells) != len(table[key]) or not is_list_of(cells, int, float, bool, str):
+            raise ModelError(f"{where} must have columns of one length, of numbers or text.")
+    return table
