@@ -1,0 +1,5 @@
+"""The `copulahmm` command."""
+
+from copulahmm_jax.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,172 @@
+"""The copula paper's heart-failure study, on a cohort simulated from its Table 2."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import copulahmm_jax as ch
+from copulahmm_jax.cli import table_2
+from copulahmm_jax.cli.output import heading, prepare_folder, say, show
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+N_PATIENTS = 2248
+STATE_COUNTS = range(2, 8)
+# This follow-up gives about the paper's number of rows and share of deaths.
+MAX_ROWS, CHANCE_OF_LAST_ROW = 28, 0.1
+
+FILES = {
+    "scatter.png": "stay against gap, without and with intensive care",
+    "selection.png": "AIC and BIC against the number of hidden states",
+    "selection.csv": "the criteria of every candidate",
+    "comparison.csv": "the five-state fit beside Table 2",
+    "cohort.csv": "the simulated rows, with their true and decoded states",
+    "model.json": "the five-state fit, for copulahmm_jax.load",
+}
+_CAPTION = "Simulated data, from the paper's Table 2.\nThe Lombardy records are not public."
+
+
+def run_study(
+    out: Path,
+    seed: int,
+    n_patients: int = N_PATIENTS,
+    state_counts: Sequence[int] = STATE_COUNTS,
+    **fit_options: Any,
+) -> None:
+    """Print the study and write `FILES` to `out`. `state_counts` must include the paper's 5."""
+    prepare_folder(out, FILES)
+    say(
+        'The heart-failure study of "Multivariate Hidden Markov Models for disease progression" '
+        "(Martino, Guatteri and Paganoni). THE DATA ARE SIMULATED from the paper's Table 2, "
+        f"with seed {seed}, since the Lombardy records are not public."
+    )
+    truth = ch.datasets.heart_failure_model()
+    cohort = simulate_cohort(truth, n_patients, seed)
+    admissions = cohort.query("died == 0")
+    _describe(cohort, admissions)
+    _test_dependence(admissions, out)
+
+    panel = ch.Panel.from_frame(cohort.drop(columns="state"), id="id", time="time")
+    selection = _select(panel, state_counts, out, seed=seed, **fit_options)
+    if truth.n_states not in selection.fits:
+        raise ch.ModelError(f"The fit with {truth.n_states} states failed. Try another --seed.")
+    fit = table_2.in_order_of(truth, selection.fits[truth.n_states])
+    _compare(truth, fit, out)
+    _decode(fit.model, panel, cohort, out)
+    ch.save(fit, out / "model.json")
+
+    heading("Files (all from simulated data)")
+    width = max(len(str(out / name)) for name in FILES)
+    for name, content in FILES.items():
+        print(f"{out / name!s:{width}}  {content}")
+
+
+def simulate_cohort(truth: ch.HMM, n_patients: int, seed: int) -> "pd.DataFrame":
+    # With simulate's own stream, a patient's length would depend on their first state.
+    (rng,) = np.random.default_rng(seed).spawn(1)
+    lengths = np.minimum(MAX_ROWS, rng.geometric(CHANCE_OF_LAST_ROW, n_patients))
+    return ch.simulate(truth, lengths, seed=seed)
+
+
+def _describe(cohort: "pd.DataFrame", admissions: "pd.DataFrame") -> None:
+    heading("1. The simulated cohort")
+    patients, deaths = cohort["id"].nunique(), len(cohort) - len(admissions)
+    lines = [
+        ("", "simulated", "paper"),
+        ("patients", f"{patients:,}", "2,248"),
+        ("rows", f"{len(cohort):,}", "11,039"),
+        ("patients who died", f"{deaths / patients:.1%}", "57.1%"),
+        ("admissions with ICU", f"{admissions['icu'].mean():.1%}", "7.4%"),
+        ("mean gap (days)", f"{admissions['gap'].mean():.1f}", "207.3"),
+        ("mean stay (days)", f"{admissions['stay'].mean():.1f}", "10.8"),
+    ]
+    say(f"A row is one of {len(admissions):,} admissions or {deaths:,} deaths.")
+    show("\n".join(f"{name:20}{ours:>10}{theirs:>10}" for name, ours, theirs in lines))
+    say("The gap is the time to readmission, and the stay is the time in hospital.")
+
+
+def _test_dependence(admissions: "pd.DataFrame", out: Path) -> None:
+    heading("2. Do gap and stay depend on each other?")
+    test = ch.hoeffding_test(admissions["gap"].to_numpy(), admissions["stay"].to_numpy())
+    say(
+        f"Hoeffding's test on {test.n:,} admissions: D = {test.statistic:.2g}, p = "
+        f"{test.pvalue:.3g} (the paper has p = 0.0484). The rows of a patient are not "
+        "independent, so the p-value is approximate. The test pools all states, whose weak "
+        "correlations differ in sign, so it can miss the dependence that the model has."
+    )
+    labels = {"gap": "Time to readmission (days)", "stay": "Length of stay (days)", "icu": "ICU"}
+    figure = ch.plot.scatter(admissions, "gap", "stay", by="icu", labels=labels)
+    _save_figure(figure, out / "scatter.png")
+
+
+def _select(
+    panel: ch.Panel, state_counts: Sequence[int], out: Path, **fit_options: Any
+) -> ch.Selection:
+    heading("3. How many hidden states?")
+    say(
+        f"Fitting {', '.join(map(str, state_counts))} hidden states, each with death as a further "
+        "state. All starting values come from the data, none from Table 2. This is the slow step."
+    )
+    block = ch.Joint({"gap": ch.Exponential(), "stay": ch.Exponential()}, ch.GaussianCopula())
+    emission = ch.Gated("icu", {0: block, 1: block})
+    models = {count: ch.HMM(emission, count, endpoints=["died"]) for count in state_counts}
+    selection = ch.select(models, panel, n="subjects", **fit_options)
+
+    table = selection.table.rename(columns={"bic": "bic_patients"})
+    table["bic_visits"] = [selection.fits[k].bic if k in selection.fits else np.nan for k in models]
+    criteria = ["aic", "bic_patients", "bic_visits"]
+    columns = ["n_states", "n_parameters", "log_likelihood", *criteria, "converged", "warnings"]
+    table[[*columns, "error"]].to_csv(out / "selection.csv", index=False)
+    show(table[columns].to_string(index=False, float_format="%.1f"))
+    by_aic, by_patients, by_visits = (table[name].idxmin() for name in criteria)
+    say(
+        f"BIC with n = patients, which is the one plotted, picks {by_patients} hidden states. "
+        f"BIC with n = visits picks {by_visits}, and AIC picks {by_aic}. The cohort was simulated "
+        "from 5 (the paper's N = 6 counts death)."
+    )
+    figure = selection.plot()
+    figure.axes[0].set_ylabel("AIC, and BIC with n = patients")
+    _save_figure(figure, out / "selection.png")
+    return selection
+
+
+def _compare(truth: ch.HMM, fit: ch.Fit, out: Path) -> None:
+    heading("4. The five-state fit, with Table 2 in brackets")
+    say(
+        "After the fit, its states were renumbered to match the paper's. Here, in the warnings and "
+        "in the files they count from 0: state 0 is the paper's State 1, and 5 is death."
+    )
+    table = table_2.comparison(truth, fit.model)
+    table.to_csv(out / "comparison.csv", index=False)
+    show(table_2.as_text(table))
+    visits = np.array(fit.visits[: truth.n_states])
+    icu_rows = visits * table.query("quantity == 'ICU share'")["fitted"].to_numpy()
+    say(
+        "Correlations are the copula's. The ICU estimates rest on few admissions: about "
+        f"{', '.join(f'{rows:.0f}' for rows in icu_rows)} by state."
+    )
+    for warning in fit.warnings:
+        say(f"Warning: {warning}")
+
+
+def _decode(model: ch.HMM, panel: ch.Panel, cohort: "pd.DataFrame", out: Path) -> None:
+    heading("5. Decoding")
+    decoded = cohort.rename(columns={"state": "true_state"}).astype({"icu": "Int64"})
+    decoded["decoded_state"] = np.asarray(ch.viterbi(model, panel))
+    decoded.to_csv(out / "cohort.csv", index=False)
+    living = decoded.query("died == 0")
+    right = (living["decoded_state"] == living["true_state"]).mean()
+    commonest = living["true_state"].value_counts(normalize=True).max()
+    say(
+        f"Viterbi finds the true state of {right:.1%} of the admissions; always guessing the "
+        f"commonest state would find {commonest:.1%}. Deaths are observed, and not counted."
+    )
+
+
+def _save_figure(figure: "Figure", path: Path) -> None:
+    figure.suptitle(_CAPTION, fontsize="medium")
+    figure.savefig(path, dpi=150)
