@@ -1,0 +1,66 @@
+"""The tuned recursion equals the definition, however small the probabilities get."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import special
+
+import copulahmm_jax as ch
+from copulahmm_jax.inference import scaled
+from copulahmm_jax.inference.log_space import Lane
+from tests.oracle import log
+
+STEPS, STATES, LANES = 6, 3, 2
+smooth, smooth_scaled = jax.jit(scaled.smooth), jax.jit(scaled.smooth_scaled)
+FIRST = np.array([[1, 0, 0, 0, 0, 0], [1, 0, 0, 1, 1, 0]], bool).T
+SEQUENCES = [(slice(0, 6), 0), (slice(0, 3), 1), (slice(3, 4), 1), (slice(4, 6), 1)]
+WEIGHTS = np.array([[1.5] * 6, [1, 1, 1, 2, 0.5, 0.5]]).T
+
+
+def check(log_initial, log_matrix, log_emissions):
+    got = jax.device_get(smooth(Lane(log_initial, log_matrix, log_emissions, FIRST), WEIGHTS))
+    total, moves = 0, 0
+    for rows, lane in SEQUENCES:
+        own = ch.inference.forward_backward(log_initial, log_matrix, log_emissions[rows, :, lane])
+        own, weight = jax.device_get(own), WEIGHTS[rows.start, lane]
+        total, moves = total + weight * own.log_likelihood, moves + weight * own.pairwise.sum(0)
+        assert_allclose(got.smoothed[rows, :, lane], own.smoothed, atol=1e-10, rtol=0)
+    assert_allclose(got.log_likelihood, total, rtol=1e-13, atol=1e-11)
+    assert_allclose(got.moves, moves, atol=1e-10, rtol=0)
+
+
+def random_block(rng, chain_spread, emission_spread):
+    logits = -chain_spread * rng.random((STATES + 1, STATES))
+    logits[(rng.random(logits.shape) < 0.3) & ~np.eye(STATES + 1, STATES, dtype=bool)] = -np.inf
+    logits[-1, 0] = 0
+    logs = special.log_softmax(logits, 1)
+    return logs[-1], logs[:-1], -emission_spread * rng.random((STEPS, STATES, LANES))
+
+
+@pytest.mark.parametrize("chain_spread", [1, 100, 300, 700, 2000])
+@pytest.mark.parametrize("emission_spread", [1, 100, 300, 700, 3000])
+def test_random_blocks(chain_spread, emission_spread):
+    for seed in range(60):
+        check(*random_block(np.random.default_rng(seed), chain_spread, emission_spread))
+
+
+def test_ordinary_blocks_need_no_second_pass():
+    for seed in range(20):
+        block = random_block(np.random.default_rng(seed), 5, 20)
+        assert smooth_scaled(Lane(*block, FIRST), WEIGHTS)[1] < 1e-16
+
+
+def test_a_state_that_underflows_and_is_then_proved_is_not_lost():
+    emissions = np.zeros((STEPS, STATES, LANES))
+    emissions[:3, :2] = np.array([[0, -9.0], [-900, 0], [0, -1000.0]])[..., None]
+    check(log([1.0, 0, 0]), log([[0.9, 0.1, 0], [0, 1, 0], [0, 0, 1]]), emissions)
+
+
+@pytest.mark.parametrize("tiny", [-240.0, -470.0, np.log(1e-300), -2000.0])
+@pytest.mark.parametrize("evidence", [0.3, 0.9, 1, 1.1, 3])
+def test_a_move_so_rare_that_the_prediction_underflows(tiny, evidence):
+    emissions = np.zeros((STEPS, STATES, LANES))
+    emissions[2, 0] = emissions[5, :2] = evidence * tiny
+    matrix = np.array([[0, tiny, -np.inf], [-np.inf, 0, tiny], [-np.inf, -np.inf, 0]])
+    check(np.array([0, tiny, -np.inf]), matrix, emissions)

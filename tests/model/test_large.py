@@ -1,0 +1,67 @@
+"""Data that need several blocks and threads."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special, stats
+
+import copulahmm_jax as ch
+from tests import oracle
+
+
+@pytest.fixture(scope="module")
+def large():
+    branches = {b: ch.Joint({"y": ch.Normal([b, 3], [1, 2])}) for b in (0, 1)}
+    model = ch.HMM(
+        ch.Gated("icu", branches, [[0.8, 0.2], [0.4, 0.6]]),
+        initial=[0.6, 0.4],
+        transitions=[[0.7, 0.29, 0.01], [0.2, 0.77, 0.03]],
+        endpoints=["died"],
+    )
+    rng = np.random.default_rng(0)
+    table = ch.simulate(model, rng.integers(1, 25, 2600))
+    table.loc[rng.random(len(table)) < 0.1, "y"] = np.nan
+    table.loc[rng.random(len(table)) < 0.001, "icu"] = np.nan
+    table = table.assign(w=1 + table.id % 3).sample(frac=1, random_state=0).reset_index(drop=True)
+    data = ch.prepare(model, oracle.panel(table))
+    assert sum(len(group.blocks.first) for group in data.groups) > 2
+    return model, table, data
+
+
+def test_many_blocks_equal_a_plain_forward_pass(large):
+    model, table, data = large
+    y, icu = table.y.to_numpy()[:, None], table.icu.to_numpy()[:, None]
+    density = sum(
+        (icu != 1 - b) * np.array(p) * np.where(np.isnan(y), 1, stats.norm.pdf(y, [b, 3], [1, 2]))
+        for b, p in enumerate([[0.8, 0.4], [0.2, 0.6]])
+    )
+    died = table.died.to_numpy()[:, None]
+    density = np.hstack([density * (1 - died), died])
+    predicted, matrix = np.tile([0.6, 0.4, 0], (2600, 1)), np.asarray(model.transitions.matrix)
+    terms, filtered = np.zeros(len(table)), np.zeros((len(table), 3))
+    for _, rows in table.groupby("time"):
+        joint = predicted[rows.id] * density[rows.index]
+        terms[rows.index] = rows.w * np.log(joint.sum(1))
+        filtered[rows.index] = special.softmax(oracle.log(joint), 1)
+        predicted[rows.id] = filtered[rows.index] @ matrix
+    assert_allclose(ch.log_likelihood(model, data), terms.sum(), rtol=1e-12)
+    assert_allclose(ch.log_likelihood(model, data, per="row"), terms, atol=1e-10)
+    assert_allclose(ch.filtered(model, data), filtered, atol=1e-10)
+
+
+def test_threads_equal_jit_and_the_sum_over_subsets(large):
+    model, table, data = large
+    whole, panel = ch.e_step(model, data)[0], oracle.panel(table)
+    halves = [ch.e_step(model, panel.subset(panel.ids[k::2]))[0] for k in range(2)]
+    for other in (jax.jit(ch.e_step)(model, data)[0], jax.tree.map(np.add, *halves)):
+        for got, expected in zip(jax.tree.leaves(other), jax.tree.leaves(whole), strict=True):
+            assert_allclose(got, expected, rtol=1e-10)
+
+
+def test_paths_come_back_to_their_own_rows(large):
+    model, table, data = large
+    few = table[table.id % 200 == 7]
+    path = np.asarray(ch.viterbi(model, data))
+    assert_array_equal(path[few.index], ch.viterbi(model, oracle.panel(few)))
+    assert_array_equal(path == 2, table.died == 1)
