@@ -1,5 +1,6 @@
 """Commands, options and exit codes."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -46,10 +47,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (DataError, ModelError, OSError) as error:
         return _fail(str(error), FAILED)
     except KeyboardInterrupt:
-        return _fail("interrupted", INTERRUPTED)
+        _fail("interrupted", INTERRUPTED)
+        if arguments is None:
+            # The process is ours, and a normal exit would wait for other threads to end their fits.
+            os._exit(INTERRUPTED)
+        return INTERRUPTED
     return 0
 
 
 def _fail(message: str, code: int) -> int:
-    print("copulahmm:", *message.split(), file=sys.stderr)
+    print("copulahmm:", *message.split(), file=sys.stderr, flush=True)
     return code
