@@ -35,7 +35,11 @@ def main(
     with_gaps = np.where(np.random.default_rng(0).random(x.shape) < missing, np.nan, x)
     complete, incomplete = (ch.Panel.from_arrays(each, lengths) for each in (x, with_gaps))
     peer = dynamax_iteration(problem)
-    print(f"| structure | ms | against dynamax | ms, {missing:.0%} missing | cost |\n" + "|---" * 5 + "|")
+    print(
+        f"| structure | ms | against dynamax | ms, {missing:.0%} missing | cost |\n"
+        + "|---" * 5
+        + "|"
+    )
     for structure in structures:
         blank = ch.HMM(ch.MultivariateNormal(truth.emission.columns, structure), truth.n_states)
         model = ch.initialize(blank, complete, jax.random.key(0))

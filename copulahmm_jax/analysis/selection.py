@@ -26,6 +26,8 @@ class Selection:
     table: "pd.DataFrame"
     fits: dict[Hashable, Fit]
     criterion: str
+    n: str
+    """What the table's BIC and ICL count. Those of the fits themselves always count visits."""
     best_name: Hashable
 
     @property
@@ -72,7 +74,7 @@ def select(
     rows = [_row(models[name], outcome, n) for name, outcome in outcomes.items()]
     table = pd.DataFrame(rows, pd.Index(list(models), name="name", tupleize_cols=False))
     table.insert(table.columns.size - 3, "delta", table[criterion] - table[criterion].min())
-    return Selection(table, fits, criterion, list(models)[int(table[criterion].argmin())])
+    return Selection(table, fits, criterion, n, list(models)[int(table[criterion].argmin())])
 
 
 def _row(model: HMM, outcome: Fit | ValueError, n: str) -> dict[str, Any]:

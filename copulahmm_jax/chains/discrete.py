@@ -81,9 +81,11 @@ class Transitions(AbstractCounts):
                 f"{_MATRIX} has shape {matrix.layout.shape}, but {n_states} hidden states and "
                 f"{n_endpoints} endpoints need ({size}, {size})."
             )
+        is_concrete = _is_concrete(matrix)
         matrix = matrix.broadcast((size if is_square else n_states, size), _MATRIX)
         held, absorbing = matrix.layout.held, np.eye(size)[n_states:]
-        if is_square and _is_given(matrix) and (held[n_states:][absorbing == 0] != 0).any():
+        exits = held[n_states:][absorbing == 0] if is_square else np.zeros(0)
+        if is_concrete and (exits != 0).any():
             raise ModelError(f"{_MATRIX} must keep each endpoint in place: nobody leaves one.")
         if (stuck := np.flatnonzero((held[:n_states] == 0).all(1))).size:
             raise ModelError(f"State {stuck[0]} has no allowed move. Allow it to stay, at least.")
@@ -104,15 +106,15 @@ class Transitions(AbstractCounts):
         return self.started(matrix=odds * (0.5 + uniforms.reshape(odds.shape)))
 
 
-def _is_given(matrix: Parameter) -> bool:
-    return matrix.free is not None and not isinstance(matrix.free, Tracer) and matrix.free.size > 0
+def _is_concrete(matrix: Parameter) -> bool:
+    return matrix.free is not None and not isinstance(matrix.free, Tracer)
 
 
 def _restricted(matrix: Parameter, allowed: Any) -> Parameter:
     allowed = np.asarray(allowed)
     if allowed.ndim != 2 or not np.isin(allowed, (0, 1)).all():
         raise ModelError(f"allowed must be a matrix of True and False, but is {allowed.tolist()}.")
-    is_concrete = matrix.free is not None and not isinstance(matrix.free, Tracer)
+    is_concrete = _is_concrete(matrix)
     matrix = matrix.broadcast(allowed.shape, _MATRIX)
     clashes = np.argwhere((allowed == 0) & (matrix.layout.held != 0))
     if is_concrete and clashes.size:
@@ -121,4 +123,5 @@ def _restricted(matrix: Parameter, allowed: Any) -> Parameter:
             "is not allowed. Set it to 0."
         )
     held = np.where(allowed == 0, 0, matrix.layout.held)
-    return matrix.restructured(held, matrix.layout.ties, _MATRIX)
+    restricted = matrix.restructured(held, matrix.layout.ties, _MATRIX)
+    return restricted if matrix.free is not None else Parameter(None, restricted.layout)

@@ -105,4 +105,4 @@ def _recurrent(transitions: Transitions) -> Bool[np.ndarray, " states"]:
     reach = np.asarray(transitions.allowed) | np.eye(len(transitions.is_live("matrix")), dtype=bool)
     for _ in range(len(reach).bit_length()):
         reach = reach @ reach
-    return reach.all(0)
+    return np.logical_and.reduce(reach)

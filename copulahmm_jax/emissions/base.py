@@ -7,11 +7,11 @@ its own statistics and M-step; the tree only routes rows to factors and combines
 import abc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import ModelError
@@ -44,9 +44,8 @@ class AbstractOnColumns(Part):
     """`columns` may be a field or a property."""
 
     if TYPE_CHECKING:
-
-        @property
-        def columns(self) -> tuple[str, ...]: ...
+        # Unannotated, so that a subclass may override it with either.
+        columns = cast(Any, ())
 
     else:
         columns: eqx.AbstractVar[tuple[str, ...]]
@@ -77,6 +76,10 @@ class AbstractEmission(AbstractOnColumns):
     @abc.abstractmethod
     def location(self) -> PerState:
         """A typical value of the first measured column, by which states are put in order."""
+
+    def can_score(self, panel: Panel) -> Bool[np.ndarray, " rows"]:
+        """The rows whose values all lie in the support."""
+        return np.ones(panel.n_rows, bool)
 
     def contexts(self) -> list[str]:
         """For each factor, the rows that it is restricted to, in words; empty for all rows."""

@@ -46,6 +46,10 @@ class AbstractColumn(AbstractLeaf, AbstractFactor):
     def measures(self) -> dict[str, float | None]:
         return {self.column: self.margin.spacing}
 
+    def can_score(self, panel: Panel) -> Bool[np.ndarray, " rows"]:
+        faults = self.margin.faults(self.margin.read(panel, self.column), in_copula=False)
+        return ~faults[0][0] if faults else super().can_score(panel)
+
     def survey(self, panel: Panel, rows: Positions) -> Spread:
         return columns.survey_column(self.margin, self.column, panel, rows, in_copula=False)
 

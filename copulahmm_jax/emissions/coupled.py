@@ -68,6 +68,9 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
     def measures(self) -> dict[str, float | None]:
         return {member.column: member.margin.spacing for member in self.members}
 
+    def can_score(self, panel: Panel) -> Bool[np.ndarray, " rows"]:
+        return np.logical_and.reduce([member.can_score(panel) for member in self.members])
+
     def survey(self, panel: Panel, rows: Positions) -> list[Spread]:
         return [
             columns.survey_column(member.margin, member.column, panel, rows, in_copula=True)

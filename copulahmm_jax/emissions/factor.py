@@ -78,6 +78,12 @@ class AbstractFactor(AbstractOnColumns, AbstractTerm):
         """The factor with any size that only the data can tell."""
         return self
 
+    def row_size(self, panel: Panel) -> int:
+        """About how many numbers it holds for each row and state while it reads a block."""
+        size = len(self.columns)
+        has_many_gaps = size > 10 and any(panel.is_blank(column).any() for column in self.columns)
+        return size**2 if has_many_gaps else size
+
     def n_rows(self, cells: Any) -> int:
         return jax.tree.leaves(cells)[0].shape[-1]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.data.panel import Panel
@@ -88,21 +88,35 @@ class Gated(AbstractEmission):
             for context in branch.contexts()
         ]
 
-    def _takers(self, panel: Panel, index: Index) -> list[np.ndarray]:
-        """For each branch, the cells that it may have emitted."""
+    def _takers(self, panel: Panel, in_support: bool) -> Bool[np.ndarray, "branches rows"]:
+        """For each branch, the rows that the gate and the filled cells allow it to have emitted."""
         codes = panel.codes(self.column, tuple(self.branches))
-        takers = []
-        for code, branch in enumerate(self.branches.values()):
-            unscored = [c for c in self.columns[1:] if c not in branch.value_columns]
-            explains = np.all([codes < 0, *map(panel.is_blank, unscored)], 0)
-            takers.append(((codes == code) | explains)[index] & (index >= 0))
-        if (orphans := index[(index >= 0) & ~np.any(takers, 0)]).size:
-            problem = "The gate is blank, and no branch scores every value on this row. Fill it in."
-            raise panel.error(orphans, self.column, problem)
+        takers = codes == np.arange(len(self.branches))[:, None]
+        if (codes < 0).any():
+            for taker, branch in zip(takers, self.branches.values(), strict=True):
+                unscored = [c for c in self.columns[1:] if c not in branch.value_columns]
+                taker |= np.all([codes < 0, *map(panel.is_blank, unscored)], 0)
+        if in_support:
+            takers &= [branch.can_score(panel) for branch in self.branches.values()]
         return takers
 
+    def can_score(self, panel: Panel) -> Bool[np.ndarray, " rows"]:
+        return np.logical_or.reduce(self._takers(panel, in_support=True))
+
+    def _cells(self, panel: Panel, index: Index) -> Bool[np.ndarray, "branches blocks rows"]:
+        takers = self._takers(panel, in_support=False)
+        if (takers.sum(0) > 1).any():
+            # A row that no branch can score stays with them all, so that one of them reports it.
+            able = self._takers(panel, in_support=True)
+            takers = np.where(able.any(0), able, takers)
+        cells = takers[:, index] & (index >= 0)
+        if (orphans := index[(index >= 0) & ~cells.any(0)]).size:
+            problem = "the gate is blank, and no branch scores every value on this row. Fill it in."
+            raise panel.error(orphans, self.column, problem)
+        return cells
+
     def route(self, panel: Panel, index: Index) -> tuple[Routing, list[Index]]:
-        takers = self._takers(panel, index)
+        takers = self._cells(panel, index)
         widths = [min(round_up(max(t.sum(1).max(), 8), 8), index.shape[1]) for t in takers]
         slots = np.full((len(index), len(takers), index.shape[1]), sum(widths), np.int32)
         routing, indices = Routing(slots, [], []), [index]  # pyright: ignore[reportArgumentType]

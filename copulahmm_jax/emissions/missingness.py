@@ -46,7 +46,7 @@ class Missingness(AbstractLeaf):
     `time="visit"`. `slope` has the first one or two of those axes.
     """
 
-    columns: tuple[str, ...] = eqx.field(static=True)  # pyright: ignore[reportIncompatibleMethodOverride]
+    columns: tuple[str, ...] = eqx.field(static=True)
     by: str = eqx.field(static=True)
     time: str = eqx.field(static=True)
     chances: Learned[Table] = parameter(unit_table)

@@ -75,7 +75,7 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
     only that many sub-diagonals of T are free.
     """
 
-    columns: tuple[str, ...] = eqx.field(static=True)  # pyright: ignore[reportIncompatibleMethodOverride]
+    columns: tuple[str, ...] = eqx.field(static=True)
     structure: str = eqx.field(static=True)
     bands: int | None = eqx.field(static=True)
     loc: Learned[Vector] = parameter(real_vector)
@@ -203,7 +203,8 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
             shift = ratio(total, weight)
         else:  # Held or tied entries pull on the others through the precision.
             precision = self._whitener().mT @ self._whitener()
-            solve = newton_solver(loc, weight[..., None] * precision)
+            active = loc.layout.active
+            solve = newton_solver(loc, weight[..., None] * precision[:, active][..., active])
             gradient = (precision * total[:, None]).sum(-1)
             (shift,) = unstack(loc, solve(stack(loc, [gradient])), [jnp.zeros_like(total)])
         return self.replace(loc=loc.with_value(self.loc + shift, loc.pool(weight) > no_data()))

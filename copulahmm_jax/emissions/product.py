@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import (
@@ -29,6 +30,9 @@ class AbstractProduct(AbstractEmission):
 
     def factors(self) -> list[Any]:
         return [factor for part in self.parts() for factor in part.factors()]
+
+    def can_score(self, panel: Panel) -> Bool[np.ndarray, " rows"]:
+        return np.logical_and.reduce([part.can_score(panel) for part in self.parts()])
 
     def contexts(self) -> list[str]:
         return [context for part in self.parts() for context in part.contexts()]

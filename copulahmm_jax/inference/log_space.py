@@ -40,7 +40,7 @@ class Filter(NamedTuple):
     log_evidence: Float[Array, " steps"]
 
 
-def over_lanes(function: Callable[..., Any], lanes: Lane, *arguments: Array) -> Any:
+def over_lanes(function: Callable[..., Any], lanes: Lane, *arguments: Array | None) -> Any:
     """Map `function` over the last axis of a block, where it vectorises."""
     axes = (Lane(None, None, -1, -1), *[-1] * len(arguments))  # pyright: ignore[reportArgumentType]
     return jax.vmap(function, axes, -1)(lanes, *arguments)
@@ -51,9 +51,12 @@ def _finite(log_value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.where(log_value == -jnp.inf, 0, log_value)
 
 
-def forward(lane: Lane) -> Filter:
+def forward(lane: Lane, barred: Float[Array, "steps states"] | None = None) -> Filter:
+    """`barred` is -inf for the states from which the step into a row cannot have come."""
+
     def step(previous, row):
-        index, log_emission, first = row
+        index, log_emission, first, bar = row
+        previous = previous if bar is None else previous + bar
         moved = logsumexp(previous[:, None] + lane.step_into(index), axis=0)
         predicted = jnp.where(first, lane.log_initial, moved)
         # Far outliers would otherwise round the prediction away.
@@ -66,7 +69,7 @@ def forward(lane: Lane) -> Filter:
         return filtered, Filter(filtered, predicted, evidence + shift)
 
     start = jnp.zeros_like(lane.log_emissions[0])
-    return lax.scan(step, start, (lane.rows, lane.log_emissions, lane.first))[1]
+    return lax.scan(step, start, (lane.rows, lane.log_emissions, lane.first, barred))[1]
 
 
 def backward(

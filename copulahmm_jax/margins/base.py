@@ -56,6 +56,7 @@ class AbstractMargin(Part):
         return panel.numbers(column)
 
     def faults(self, values: Float[np.ndarray, " rows"], in_copula: bool) -> Sequence[Fault]:
+        """The cells that it cannot score: first those outside the support, then any others."""
         name, (low, high) = type(self).__name__, self.support
         return [
             outside_support(values, self),

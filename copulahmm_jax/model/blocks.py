@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.emissions.base import OnRows, Reading
 from copulahmm_jax.emissions.factor import AbstractFactor, Reader
@@ -54,6 +54,7 @@ class Chain(NamedTuple):
     log_initial: Float[Array, " states"]
     log_matrix: Float[Array, "states states"]
     log_exits: Float[Array, "kinds states"] | None
+    n_hidden: int
 
     @staticmethod
     def of(model: HMM, group: Group) -> "Chain":
@@ -61,24 +62,34 @@ class Chain(NamedTuple):
         if group.is_open is not None:
             log_initial = jnp.where(group.is_open, log_initial, -jnp.inf)
             log_matrix = jnp.where(group.is_open, log_matrix, -jnp.inf)
-        return Chain(log_initial, log_matrix, log_exits(log_matrix, group))
+        return Chain(log_initial, log_matrix, log_exits(log_matrix, group), model.n_states)
 
     def exit_terms(self, block: Block) -> Float[Array, "steps states lanes"]:
         assert self.log_exits is not None
         return self.log_exits[block.exits].swapaxes(1, 2)
 
-    def lanes(self, block: Block, log_density: OnRows, with_exits: bool = True) -> Lane:
+    def lanes(self, block: Block, log_density: OnRows) -> Lane:
+        """What each row says by itself, without its `after_visit` flags."""
         if block.allowed is not None:
             log_density = jnp.where(block.allowed, log_density, -jnp.inf)
         log_emissions = log_density.reshape(-1, *block.first.shape).swapaxes(0, 1)
         # Padding borrows its values, which must not make it impossible.
         log_emissions = jnp.where(block.weight[:, None] > 0, log_emissions, 0)
-        lanes = Lane(self.log_initial, self.log_matrix, log_emissions, block.first)
-        if with_exits and block.exits is not None:
+        return Lane(self.log_initial, self.log_matrix, log_emissions, block.first)
+
+    def in_hindsight(self, block: Block, lanes: Lane) -> Lane:
+        """`lanes` with all that is known once a subject's rows are over."""
+        log_emissions = lanes.log_emissions
+        if block.records is not None:
+            log_emissions += self.barring_endpoints(block.records[:, 1])
+        if block.exits is not None:
             # Before the last row, the next row already shows how the visit ended.
-            exits = jnp.where(lanes.last[:, None], self.exit_terms(block), 0)
-            return lanes._replace(log_emissions=log_emissions + exits)
-        return lanes
+            log_emissions += jnp.where(lanes.last[:, None], self.exit_terms(block), 0)
+        return lanes._replace(log_emissions=log_emissions)
+
+    def barring_endpoints(self, where: Bool[Array, "steps lanes"]) -> Array:
+        is_endpoint = jnp.arange(len(self.log_initial)) >= self.n_hidden
+        return jnp.where(where[:, None] & is_endpoint[:, None], -jnp.inf, 0)
 
 
 def log_exits(log_matrix: Float[Array, "states states"], group: Group) -> Array | None:

@@ -1,10 +1,11 @@
 """All cores, with no global setting: threads outside a trace, and plain JAX inside one."""
 
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import jax
@@ -38,29 +39,34 @@ def is_traced(*trees: Any) -> bool:
 
 def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`map` on all cores. A call from inside another stays on its thread."""
-    if len(items) == 1 or n_workers() == 1 or getattr(_thread, "is_busy", False):
+    if (failed := getattr(_thread, "failed", None)) is not None and failed.is_set():
+        raise CancelledError
+    if failed is not None or len(items) <= 1 or n_workers() == 1:
         return [function(item) for item in items]
     results: list[Any] = [None] * len(items)
-    pending = list(enumerate(items))[::-1]
+    numbers, failed, errors = itertools.count(), threading.Event(), []
 
     def work() -> None:
-        _thread.is_busy = True
+        _thread.failed = failed
         try:
-            while pending:
-                try:
-                    place, item = pending.pop()
-                except IndexError:  # Another thread took the last one.
-                    return
-                results[place] = jax.block_until_ready(function(item))
+            while (number := next(numbers)) < len(items) and not failed.is_set():
+                results[number] = jax.block_until_ready(function(items[number]))
+        except BaseException as error:
+            errors.append(error)
+            failed.set()
         finally:
-            pending.clear()  # After an error or an interrupt, the others start nothing new.
-            _thread.is_busy = False
+            _thread.failed = None
 
     helpers = [_pool().submit(work) for _ in range(min(n_workers(), len(items)) - 1)]
-    work()
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+    try:
+        work()
+        if not errors:
+            wait([helper for helper in helpers if not helper.cancel()])
+    finally:
+        # After an error or an interrupt, the other threads stop at their next pass over the data.
+        failed.set()
+    if errors:
+        raise errors[0]
     return results
 
 

@@ -36,7 +36,7 @@ def _task(make_reader: Callable[..., Reader]) -> Task:
 
         def one(block: Block, _: Array) -> Statistics:
             log_density, summarise = read_emissions(model, readers, block.encoded)
-            lanes = chain.lanes(block, log_density)
+            lanes = chain.in_hindsight(block, chain.lanes(block, log_density))
             log_likelihood, smoothed, moves = smooth(lanes, block.weight)
             weights = (smoothed * block.weight[:, None]).swapaxes(0, 1).reshape(log_density.shape)
             sums = weighted_sums(weights, [1, block.first.ravel()])

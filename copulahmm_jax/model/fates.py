@@ -16,16 +16,20 @@ class Fates(NamedTuple):
 
     `exits` numbers each row's line of `leaving`, the states that the visit may lead to according
     to its `after_visit` flags. Both are None without such flags.
+
+    Nothing is recorded after an entry. So where a blank flag leaves an entry open, `records` says
+    which rows record something (line 0) and which have such a row after them (line 1).
     """
 
     allowed: Bool[np.ndarray, "rows states"] | None
     exits: Int[np.ndarray, " rows"] | None
     leaving: Bool[np.ndarray, "kinds states"] | None
+    records: Bool[np.ndarray, "rows 2"] | None
 
 
 def read_fates(model: HMM, panel: Panel) -> Fates:
     if not model.endpoints and panel.state is None:
-        return Fates(None, None, None)
+        return Fates(None, None, None, None)
     hidden, size = model.n_states, len(model.state_names)
     flags = np.zeros((panel.n_rows, len(model.endpoints)))
     for e, endpoint in enumerate(model.endpoints):
@@ -36,9 +40,9 @@ def read_fates(model: HMM, panel: Panel) -> Fates:
     last_row = (panel.starts + panel.lengths - 1)[panel.subject]
 
     measured = {column: ~panel.is_blank(column) for column in model.measured_columns}
-    speaking = np.cumsum(np.any([is_flagged, *measured.values()], 0))
-    # Nothing is recorded after an entry, so a row that something follows was not one.
-    may_be_entry = ~is_flagged & (speaking[last_row] == speaking)
+    is_recorded = np.logical_or.reduce([is_flagged, *measured.values()])
+    n_recorded = np.cumsum(is_recorded)
+    is_followed = n_recorded[last_row] > n_recorded
 
     allowed = np.zeros((panel.n_rows, size), bool)
     allowed[:, :hidden] = ~is_entry[:, None]
@@ -48,19 +52,22 @@ def read_fates(model: HMM, panel: Panel) -> Fates:
             scored = () if endpoint.emission is None else endpoint.emission.columns
             unscored = {name: seen for name, seen in measured.items() if name not in scored}
             _check_entry(panel, endpoint.column, flags[:, e] == 1, unscored)
-            is_open = np.isnan(flags[:, e]) & may_be_entry & ~np.any([*unscored.values()], 0)
+            is_open = np.isnan(flags[:, e]) & ~is_flagged & ~np.any([*unscored.values()], 0)
             allowed[:, hidden + e] = (flags[:, e] == 1) | is_open
     if panel.state is not None:
-        allowed &= _known(panel, panel.state, allowed)
+        is_hidden = np.arange(size) < hidden
+        allowed &= _known(panel, panel.state, allowed & (is_hidden | ~is_followed[:, None]))
+    is_overruled = is_followed & np.any(allowed[:, hidden:], 1)
+    records = np.stack([is_recorded, is_followed], 1) if is_overruled.any() else None
     if not is_after.any():
-        return Fates(allowed, None, None)
+        return Fates(allowed, None, None, records)
 
     said = np.where(is_after & ~is_entry[:, None], np.nan_to_num(flags, nan=2), 2).astype(int)
     _, first, exits = np.unique(said @ 3 ** np.arange(len(is_after)), True, True)
     said = np.pad(said[first], ((0, 0), (hidden, 0)), constant_values=2)
     leaving = np.where((said == 1).any(1, keepdims=True), said == 1, said != 0)
     # Line 0 rules nothing out.
-    return Fates(allowed, exits + 1, np.concatenate([np.ones((1, size), bool), leaving]))
+    return Fates(allowed, exits + 1, np.concatenate([np.ones((1, size), bool), leaving]), records)
 
 
 def _check_final(

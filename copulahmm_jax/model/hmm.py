@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from copulahmm_jax.chains.discrete import Initial, Transitions
@@ -40,6 +41,8 @@ class Endpoint(Part):
     def __init__(
         self, column: str, after_visit: bool = False, emission: AbstractEmission | None = None
     ):
+        if not isinstance(after_visit, bool | np.bool_):
+            raise ModelError(f"after_visit must be True or False, but is {after_visit!r}.")
         if emission is not None:
             check_emission(emission, f"The emission of endpoint {column!r}")
             if after_visit:

@@ -20,6 +20,8 @@ from copulahmm_jax.parameters.term import Prior
 # Rows times states in a block: on a CPU, so that its arrays stay in the cache.
 BLOCK_SIZE = {"cpu": 24_000}
 ACCELERATOR_BLOCK_SIZE = 4_000_000
+# No array of a block is to be larger than this many times its log densities.
+WIDEST_ARRAY = 16
 # On fewer rows than this, handing work to threads costs more than it saves.
 SMALL = 8192
 
@@ -31,6 +33,7 @@ class Block(NamedTuple):
     weight: Float[Array, "*blocks steps lanes"]
     allowed: Bool[Array, "*blocks states rows"] | None
     exits: Int[Array, "*blocks steps lanes"] | None
+    records: Bool[Array, "*blocks steps 2 lanes"] | None
     encoded: Encoded
 
 
@@ -131,6 +134,8 @@ def prepare(model: HMM, data: Data) -> Prepared:
 
     size = BLOCK_SIZE.get(jax.default_backend(), ACCELERATOR_BLOCK_SIZE)
     cells = max(size // max(len(model.state_names), 4), 2048)
+    widest = max(factor.row_size(panel) * factor.n_states for factor in factors)
+    cells = min(cells, max(WIDEST_ARRAY * size // widest, 256))
     packings = pack(panel.lengths, cells=cells, workers=1 if panel.n_rows < SMALL else n_workers())
     groups = [jax.device_put(_group(model, panel, fates, p.index, p.first)) for p in packings]
 
@@ -148,13 +153,22 @@ def prepare(model: HMM, data: Data) -> Prepared:
 def _group(model: HMM, panel: Panel, fates: Fates, index: np.ndarray, first: np.ndarray) -> Group:
     flat, is_row = index.reshape(len(index), -1), index >= 0
     encoded, shared = encode(model, panel, fates, flat)
-    allowed = exits = None
+    allowed = exits = records = None
     if fates.allowed is not None:
         padding = np.arange(len(model.state_names)) < model.n_states
         allowed = np.where(flat[..., None] >= 0, fates.allowed[flat], padding).swapaxes(1, 2)
     if fates.exits is not None:
         exits = np.where(is_row, fates.exits[index], 0).astype(np.int32)
-    fields: Any = (first, panel.weight[panel.subject[index]] * is_row, allowed, exits, encoded)
+    if fates.records is not None:
+        records = (fates.records[index] & is_row[..., None]).swapaxes(2, 3)
+    fields: Any = (
+        first,
+        panel.weight[panel.subject[index]] * is_row,
+        allowed,
+        exits,
+        records,
+        encoded,
+    )
     return Group(Block(*fields), shared, fates.leaving, _signature(model))  # pyright: ignore[reportArgumentType]
 
 

@@ -21,20 +21,25 @@ from copulahmm_jax.model.prepared import Block, Group, Prepared
 from copulahmm_jax.numerics.logspace import logsumexp
 
 
-def _lanes_of(model: HMM, group: Group, with_exits: bool = True) -> Callable[[Block], Lane]:
+def _lanes_of(model: HMM, group: Group, hindsight: bool = True) -> Callable[[Block], Lane]:
     chain = Chain.of(model, group)
     readers = [density_reader(*each) for each in zip(model.factors(), group.shared, strict=True)]
-    return lambda block: chain.lanes(
-        block, read_emissions(model, readers, block.encoded)[0], with_exits
-    )
+
+    def lanes_of(block: Block) -> Lane:
+        lanes = chain.lanes(block, read_emissions(model, readers, block.encoded)[0])
+        return chain.in_hindsight(block, lanes) if hindsight else lanes
+
+    return lanes_of
 
 
 def filter_task(model: HMM, group: Group):
     """Filtered probabilities, and each row's weighted log probability given the earlier rows."""
-    lanes_of, chain = _lanes_of(model, group, with_exits=False), Chain.of(model, group)
+    lanes_of, chain = _lanes_of(model, group, hindsight=False), Chain.of(model, group)
 
     def one(block: Block, _: Array) -> tuple[Array, Array]:
-        seen = over_lanes(log_space.forward, lanes_of(block))
+        # A row that records something shows that the one before it was no entry.
+        barred = None if block.records is None else chain.barring_endpoints(block.records[:, 0])
+        seen = over_lanes(log_space.forward, lanes_of(block), barred)
         terms = seen.log_evidence
         if block.exits is not None:
             # A row's flag is its own evidence, although the next row's prediction implies it.

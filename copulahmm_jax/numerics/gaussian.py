@@ -63,8 +63,16 @@ def complete(residuals: Vectors, given: Conditionals, gaps: Gaps) -> Vectors:
 
     The quadratic form of the completed vector is then that of the seen cells' own law.
     """
-    total = sum(gaps.by_row(given.fill[:, :, j]) * r[:, None] for j, r in enumerate(residuals))
-    return list(jnp.unstack(jnp.asarray(total), axis=1))
+
+    def fill() -> Array:
+        each = enumerate(residuals)
+        return jnp.asarray(sum(gaps.by_row(given.fill[:, :, j]) * r[:, None] for j, r in each))
+
+    # The test always holds. A branch is the one boundary across which XLA's CPU back end does not
+    # recompute the result for each of its many readers.
+    shape = jax.eval_shape(fill)
+    total = lax.cond(given.n_seen[0] >= 0, fill, lambda: jnp.zeros_like(shape))
+    return list(jnp.unstack(total, axis=1))
 
 
 def squared_distance(

@@ -5,6 +5,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from copulahmm_jax.numerics.elementary import log
+
 
 def sweep(
     matrix: Float[Array, "*batch d d"], pivots: Bool[Array | np.ndarray, "*batch d"]
@@ -25,17 +27,22 @@ def sweep(
     noise = jnp.maximum(4 * limits.eps * lax.stop_gradient(diagonal), limits.tiny**0.5)
     entries = jnp.arange(size).reshape(size, *[1] * len(batch))
 
-    def one(carry, scanned):
-        (swept, log_det), (index, is_pivot, noise) = carry, scanned
-        row = swept[index]
-        is_sound = row[index] > noise
-        pivot = jnp.where(is_sound & is_pivot, row[index], 1)
-        edge = jnp.where(entries == index, -1, row) * (is_sound / pivot)
-        updated = swept - row[:, None] * edge[None]
-        updated = jnp.where((entries == index)[:, None], edge[None], updated)
-        updated = jnp.where((entries == index)[None], edge[:, None], updated)
-        return (jnp.where(is_pivot, updated, swept), log_det + jnp.log(pivot)), None
+    def applied(swept: Array, update: tuple[Array, Array, Array]) -> Array:
+        # One rank-one update also writes the pivot's own row and column.
+        kept, edge, scaled = update
+        return swept * kept[:, None] * kept[None] - edge[:, None] * scaled[None]
 
-    start = (matrix, jnp.zeros(batch, matrix.dtype))
-    (swept, log_det), _ = lax.scan(one, start, (jnp.arange(size), chosen, noise))
+    def one(carry, scanned):
+        # Each update waits for the next step, or XLA would work it out anew for every entry.
+        swept, log_det, (index, is_pivot, noise) = applied(*carry[:2]), carry[2], scanned
+        row, is_own = swept[index], (entries == index) & is_pivot
+        is_sound = is_pivot & (row[index] > noise)
+        pivot, edge = jnp.where(is_sound, row[index], 1), jnp.where(is_own, -1, row)
+        update = (1 - is_own.astype(row.dtype), edge, edge * (is_sound / pivot))
+        return (swept, update, log_det + log(pivot)), None
+
+    zeros = jnp.zeros_like(diagonal)
+    start = (matrix, (zeros + 1, zeros, zeros), zeros[0])
+    (swept, update, log_det), _ = lax.scan(one, start, (jnp.arange(size), chosen, noise))
+    swept = applied(swept, update)
     return jnp.moveaxis(swept, (0, 1), (-2, -1)), log_det

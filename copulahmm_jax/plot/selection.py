@@ -51,7 +51,7 @@ def _curves(
     ax.margins(y=0.08)
     ax.ticklabel_format(axis="y", style="plain", useOffset=False)
     ax.legend(frameon=False)
-    style.dress(ax, _STATES, "Criterion (smaller is better)")
+    style.dress(ax, _STATES, f"Criterion, counting {selection.n} (smaller is better)")
     return ax
 
 

@@ -19,7 +19,7 @@ def selection_of(names, states, bic, criterion="bic"):
     bic = np.array(bic, float)
     columns = {"n_states": states, "aic": bic - 5, "bic": bic, "icl": bic + 5}
     table = pd.DataFrame(columns, pd.Index(names, tupleize_cols=False))
-    return ch.Selection(table, {}, criterion, names[np.nanargmin(bic)])
+    return ch.Selection(table, {}, criterion, "visits", names[np.nanargmin(bic)])
 
 
 def drawn(figure):
