@@ -32,7 +32,7 @@ def main(*, replications: int = 20, first_seed: int = 1000) -> None:
         table = ch.simulate(truth, [20] * 250, seed=seed)
         data = ch.Panel.from_frame(table, id="id", time="time")
         selection = ch.select(candidates, data)
-        found, independent = selection.fits[3], ch.fit(blank_model(3, with_copula=False), data)
+        found, independent = (ch.fit(blank_model(3, copula), data) for copula in (True, False))
         gap = found.log_likelihood - ch.fit(without_zeros(truth), data).log_likelihood
         lead = found.log_likelihood - independent.log_likelihood
         results.append((gap > -1e-3, selection.best_name == 3, found.bic < independent.bic))

@@ -9,7 +9,7 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.neighbours import fit_together
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.model.hmm import HMM, check_model
-from copulahmm_jax.model.prepared import Data, Prepared
+from copulahmm_jax.model.prepared import Data, panel_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -65,8 +65,7 @@ def select(
     if criterion not in CRITERIA or n not in ("visits", "subjects"):
         raise ModelError(f'criterion must be one of {CRITERIA}, and n "visits" or "subjects".')
     _check_comparable(models)
-    panel = data.source.panel if isinstance(data, Prepared) else data
-    outcomes = fit_together(models, panel, **fit_options)
+    outcomes = fit_together(models, panel_of(data), **fit_options)
     fits = {name: each for name, each in outcomes.items() if isinstance(each, Fit)}
     if not fits:
         raise next(each for each in outcomes.values() if isinstance(each, ValueError))

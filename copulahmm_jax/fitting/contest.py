@@ -17,6 +17,7 @@ from copulahmm_jax.model.hmm import HMM, check_model
 from copulahmm_jax.model.prepared import SMALL, Prepared, prepare
 from copulahmm_jax.model.reorder import in_standard_order, interchangeable, take_states
 from copulahmm_jax.model.rows import viterbi_task
+from copulahmm_jax.parameters.part import named_parameters
 
 # All starts take the first number of steps, and the better half the second. A start that is behind
 # early can still win, so on small data, where steps are cheap, they all go further.
@@ -85,11 +86,13 @@ class Contest:
     def _checked(self, start: HMM) -> HMM:
         check_model(start)
         start = sized_for(start, self.data)
-        if start.n_parameters != self.model.n_parameters:
-            raise ModelError(
-                f"A start has {start.n_parameters} parameters and the model "
-                f"{self.model.n_parameters}. Give them the same parts, zeros and fixed values."
-            )
+        mine, theirs = (named_parameters(each) for each in (self.model, start))
+        for name in mine | theirs:
+            if name not in mine or name not in theirs or mine[name].layout != theirs[name].layout:
+                raise ModelError(
+                    f"A start differs from the model in {name}. Give them the same parts, states, "
+                    "zeros, ties and fixed values."
+                )
         return start
 
     def add(self, starts: list[HMM], templates: list[HMM] | None = None) -> list[int]:

@@ -3,13 +3,14 @@
 A *unit* is one factor in one state, such as one branch's copula block in state 2.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Scalar
+from jaxtyping import Array, Bool, Float
 
+from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.part import parameters_of
@@ -23,32 +24,44 @@ EMPTY = 0.5
 
 
 class Health(NamedTuple):
-    """By unit, factor after factor. `handicap` is what a pseudo-row would cost the thin units."""
+    """By unit, factor after factor. `handicap` is what a pseudo-row would cost a thin unit."""
 
     collapsed: Bool[Array, " units"]
     narrow: Bool[Array, " units"]
     rows: Float[Array, " units"]
-    handicap: Scalar
+    handicap: Float[Array, " units"]
 
 
 @jax.jit
 def examine(model: HMM, statistics: Statistics | None, priors: list[Prior]) -> Health:
-    collapsed, costs, rows, sizes = [], [], [], []
-    for place, factor in enumerate(model.factors(), 2):
-        spread, states = priors[place].spread, (factor.n_states,)
-        collapsed.append(jnp.broadcast_to(factor.collapsed(spread), states))
-        costs.append(jnp.broadcast_to(-factor.penalty(spread), states))
-        unknown = jnp.full(states, jnp.inf)
-        rows.append(unknown if statistics is None else factor.occupancy(statistics.terms[place]))
-        sizes.append(np.full(states, sum(len(p.layout.active) for p in parameters_of(factor))))
-    cost, rows, size = jnp.concatenate(costs), jnp.concatenate(rows), np.concatenate(sizes)
-    narrow = cost > NARROW
+    each = [
+        _examine(factor, None if statistics is None else statistics.terms[place], priors[place])
+        for place, factor in enumerate(model.factors(), 2)
+    ]
+    return jax.tree.map(lambda *by_factor: jnp.concatenate(by_factor), *each)
+
+
+def _examine(factor: AbstractFactor, statistics: Any, prior: Prior) -> Health:
+    layouts = [p.layout for p in parameters_of(factor)]
+    size = sum(len(layout.active) for layout in layouts)
+    cost = jnp.zeros(factor.n_states) - factor.penalty(prior.spread)
+    own = jnp.full_like(cost, jnp.inf) if statistics is None else factor.occupancy(statistics)
+    # A width that the states share rests on all their rows.
+    widths = [each for each in layouts if each.constraint.dimensionless and each.n_free]
+    rows = own if any(0 not in each.ties for each in widths) else own.sum()
+
+    # So few rows can be fitted exactly. A scoring step would take long to get all the way there.
+    handful = len(factor.columns) if factor.is_exact else size + 1
+    on_a_handful = (cost > NARROW) & (rows > EMPTY) & (rows < handful + 0.5)
+    is_thin = (rows < ROWS_PER_PARAMETER * size) & (prior.rows == 0)
     # What is lost once the unit has widened to take the pseudo-row in.
     refitted = (rows + 1) / 2 * jnp.log1p(2 * cost / (rows + 1))
-    is_thin = (rows < ROWS_PER_PARAMETER * size) & (jnp.concatenate([p.rows for p in priors]) == 0)
-    on_a_handful = narrow & (rows > EMPTY) & (rows < size + 1.5)
-    handicap = jnp.where(is_thin, refitted, 0).sum()
-    return Health(jnp.concatenate(collapsed) | on_a_handful, narrow, rows, handicap)
+    return Health(
+        on_a_handful | factor.collapsed(prior.spread),
+        (cost > NARROW) & (is_thin | (statistics is None)),
+        own,
+        jnp.where(is_thin, refitted, 0),
+    )
 
 
 def unit_states(model: HMM) -> np.ndarray:

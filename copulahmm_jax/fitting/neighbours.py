@@ -21,6 +21,7 @@ from copulahmm_jax.model.prepared import prepare
 # Closed states cost time on every pass, which on more rows than this outweighs compiling again.
 MAX_ROWS_TO_SHARE = 50_000
 EXCHANGES = 2
+MIN_RESTARTS = 10
 
 
 def fit_together(
@@ -49,7 +50,12 @@ def fit_together(
                     (states < model.n_states) | (states >= stand_in.n_states)
                 )
             contest = Contest(model, stand_in, data, settings)
-            contest.open_with(restarts or default_restarts(model, data), silent)
+            # Same-sized relatives pool their starts, so each needs fewer of its own.
+            peers = sum(
+                kind(m) == kind(model) and m.n_states == model.n_states for m in models.values()
+            )
+            own = default_restarts(model, data)
+            contest.open_with(restarts or max(own // peers, min(own, MIN_RESTARTS)), silent)
             report(0.6 * (len(outcomes) + 1) / len(models), f"fitted {name!r}")
             return contest
 

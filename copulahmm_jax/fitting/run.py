@@ -95,10 +95,10 @@ class Run:
             return 2, 0, 0.0
         if self.settings.penalty is not None:
             return self.status == "collapsed", 0, -self.objective
-        lost = 0
+        lost, handicap = 0, float(np.asarray(self.health.handicap)[self.open_units].sum())
         if self.statistics is not None:
             lost = degeneracy.lost_states(self.model, self.statistics, self.health, self.penalised)
-        return self.status == "collapsed", lost, float(self.health.handicap) - self.objective
+        return self.status == "collapsed", lost, handicap - self.objective
 
     def advance(self, until: int, near: float = 0) -> None:
         """Step on, but pause once the solver expects to gain less than `near`."""
@@ -150,6 +150,7 @@ class Run:
 
         self.quiet_steps = self.quiet_steps + 1 if self._is_quiet(before, info) else 0
         is_stalled = len(self.history) > STALLED_STEPS and self.solver.is_monotone
+        is_stalled = is_stalled and self.settings.tol > 0
         is_stalled = is_stalled and objective <= self.history[-STALLED_STEPS - 1][0]
         spiked = np.asarray(health.narrow if is_stalled else health.collapsed)
         spiked = spiked & self.open_units & ~self.penalised

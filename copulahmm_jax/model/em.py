@@ -13,7 +13,7 @@ from copulahmm_jax.model.cores import while_loop
 from copulahmm_jax.model.expectation import Statistics, collect
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.likelihood import total_log_likelihood
-from copulahmm_jax.model.prepared import SMALL, Data, Prepared, prepare
+from copulahmm_jax.model.prepared import SMALL, Data, Group, Prepared, prepare
 from copulahmm_jax.model.rows import check_possible
 from copulahmm_jax.parameters.term import Prior
 
@@ -55,7 +55,7 @@ def em_step(model: HMM, data: Data) -> tuple[HMM, Scalar]:
 def iterate(model: HMM, data: Prepared) -> tuple[HMM, Statistics, Any]:
     """The next model, the statistics of this one, and the number of passes taken."""
     if data.n_cells <= SMALL:
-        result = _iterate_in_one_call(model, data.blocks_only())
+        result = _iterate_in_one_call(model, data.groups, data.priors)
     else:
         result = _iterate(model, data)
     check_possible(model, data, result[1].log_likelihood)
@@ -68,7 +68,11 @@ def _iterate(model: HMM, data: Prepared) -> tuple[HMM, Statistics, Any]:
     return following, statistics, 1 + passes
 
 
-_iterate_in_one_call = jax.jit(_iterate)
+@jax.jit
+def _iterate_in_one_call(
+    model: HMM, groups: list[Group], priors: list[Prior]
+) -> tuple[HMM, Statistics, Any]:
+    return _iterate(model, Prepared.of_blocks(groups, priors))
 
 
 @jax.jit

@@ -85,10 +85,11 @@ class Prepared(eqx.Module):
     def n_cells(self) -> int:
         return sum(group.blocks.first.size for group in self.groups)
 
-    def blocks_only(self) -> "Prepared":
+    @staticmethod
+    def of_blocks(groups: list[Group], priors: list[Prior]) -> "Prepared":
         """All that an iteration needs. Its shapes are rounded, and it keeps no table alive."""
         unused: Any = None
-        return Prepared(self.groups, self.priors, unused, unused, unused, unused, unused)
+        return Prepared(groups, priors, unused, unused, unused, unused, unused)
 
     def with_open_states(self, is_open: Bool[np.ndarray, " states"]) -> "Prepared":
         """The same data, on which only these states can be entered.
@@ -110,6 +111,15 @@ class Prepared(eqx.Module):
 Data = Panel | Prepared
 
 
+def panel_of(data: Data) -> Panel:
+    if not isinstance(data, Panel | Prepared):
+        raise DataError(
+            f"Expected a Panel, but got a {type(data).__name__}. Use Panel.from_frame(table, "
+            "id=..., time=...) or Panel.from_arrays(x, lengths)."
+        )
+    return data.source.panel if isinstance(data, Prepared) else data
+
+
 def prepare(model: HMM, data: Data) -> Prepared:
     """Check `data` against `model`, and lay it out for any model of the same structure.
 
@@ -119,12 +129,7 @@ def prepare(model: HMM, data: Data) -> Prepared:
     check_model(model)
     if isinstance(data, Prepared):
         return data
-    if not isinstance(data, Panel):
-        raise DataError(
-            f"Expected a Panel, but got a {type(data).__name__}. Use Panel.from_frame(table, "
-            "id=..., time=...) or Panel.from_arrays(x, lengths)."
-        )
-    panel, factors = data, model.factors()
+    panel, factors = panel_of(data), model.factors()
     fates = read_fates(model, panel)
     _, indices = route(model, panel, fates, np.arange(panel.n_rows)[None])
     factor_rows = [index[index >= 0] for index in indices]

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from copulahmm_jax.errors import DataError, ModelError
@@ -13,7 +14,6 @@ from copulahmm_jax.inference import log_space
 from copulahmm_jax.inference.log_space import Lane, over_lanes
 from copulahmm_jax.inference.scaled import smooth
 from copulahmm_jax.model.blocks import Chain, density_reader, map_rows, read_emissions
-from copulahmm_jax.model.cores import is_traced
 from copulahmm_jax.model.encoding import route
 from copulahmm_jax.model.fates import read_fates
 from copulahmm_jax.model.hmm import HMM
@@ -87,7 +87,7 @@ def sample_task(model: HMM, group: Group, key: PRNGKeyArray):
 
 def check_possible(model: HMM, data: Prepared, log_terms: Any) -> None:
     """Outside a trace, raise if some of `log_terms` is not finite, naming the row to blame."""
-    if not is_traced(log_terms) and not np.isfinite(log_terms).all():
+    if not isinstance(log_terms, Tracer) and not np.isfinite(np.asarray(log_terms)).all():
         raise _impossible(model, data, np.asarray(map_rows(filter_task, model, data)[1]))
 
 

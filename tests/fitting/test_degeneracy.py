@@ -1,0 +1,34 @@
+"""A penalty stays only where there is no interior maximum."""
+
+import numpy as np
+import pytest
+
+import copulahmm_jax as ch
+
+OUTLIERS = np.array([999.0, 1000, 1001])
+BULK = np.random.default_rng(0).normal(size=200)
+
+
+@pytest.mark.parametrize("tol", [1e-6, 0])
+def test_a_small_distant_cluster_keeps_its_own_variance(tol):
+    data = ch.Panel.from_arrays(np.r_[BULK[:100], OUTLIERS, BULK[100:]])
+    model = ch.HMM(ch.Joint({"x0": ch.Normal()}), 2)
+    fit = ch.fit(model, data, restarts=2, tol=tol, max_iter=60)
+    scale = fit.model.emission.margins["x0"].scale
+    np.testing.assert_allclose(scale, [BULK.std(), OUTLIERS.std()], rtol=1e-6)
+    assert not any("collapsed" in note for note in fit.warnings)
+
+
+def test_one_outlier_does_not_widen_a_shared_scale():
+    data = ch.Panel.from_arrays(np.r_[BULK[:100], 1000, BULK[100:]])
+    fit = ch.fit(ch.HMM(ch.Joint({"x0": ch.Normal(scale=ch.shared())}), 2), data, restarts=4)
+    expected = np.sqrt(BULK.var() * 200 / 201)
+    np.testing.assert_allclose(fit.model.emission.margins["x0"].scale, expected, rtol=1e-6)
+
+
+def test_a_start_must_have_the_models_constraints():
+    def held(loc):
+        return ch.HMM(ch.Joint({"x0": ch.Normal(ch.fixed(loc))}), 1)
+
+    with pytest.raises(ch.ModelError, match="loc"):
+        ch.fit(held(0), ch.Panel.from_arrays(BULK), restarts=[held(1)])
