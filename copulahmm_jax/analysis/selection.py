@@ -58,7 +58,8 @@ def select(
     table's `error` column, and the search goes on. Other options are those of `fit`.
 
     Candidates that differ only in their number of states or in their constraints also start from
-    each other's fits, so a richer model does not score below one that is nested in it.
+    each other's fits, so a richer model does not score below one that is nested in it, unless it
+    has collapsed and keeps a penalty.
     """
     import pandas as pd
 

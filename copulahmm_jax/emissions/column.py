@@ -129,6 +129,9 @@ class ScoredColumn(AbstractColumn, AbstractScoredFactor):
     def seen(self, cells: Cells) -> Bool[Array, " rows"] | bool:
         return True if cells.seen is None else cells.seen
 
+    def damping(self) -> list[Any]:
+        return self.margin.damping()
+
 
 def column_factor(column: str, margin: AbstractMargin) -> AbstractColumn:
     if isinstance(margin, AbstractExponentialFamily):

@@ -29,7 +29,7 @@ from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.numerics.gaussian import Gaps
 from copulahmm_jax.parameters.part import Part, expand, parameters_of
 from copulahmm_jax.parameters.term import Prior
-from copulahmm_jax.parameters.vectors import stack
+from copulahmm_jax.parameters.vectors import no_damping, stack
 
 
 class Rows(NamedTuple):
@@ -136,6 +136,10 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
     def seen(self, cells: Rows) -> Bool[Array, " rows"] | bool:
         masks = [True if column.seen is None else column.seen for column in cells.columns]
         return functools.reduce(operator.or_, masks)
+
+    def damping(self) -> list[Any]:
+        margins = [each for member in self.members for each in member.margin.damping()]
+        return margins + no_damping(self.copula)
 
     def start(self, cells: Rows, shared: Shared, weights: OnRows, spread: list[Spread]) -> Self:
         each = zip(self.members, cells.columns, shared.levels, spread, strict=True)

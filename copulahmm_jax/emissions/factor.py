@@ -27,6 +27,7 @@ from copulahmm_jax.parameters.vectors import (
     dimensionless,
     moved,
     newton_solver,
+    no_damping,
     stack,
 )
 
@@ -195,10 +196,21 @@ class AbstractScoredFactor(AbstractFactor):
         return scoring_step(self, gradient, self.information(statistics, prior))
 
     def information(self, statistics: Scores, prior: Prior) -> Float[Array, "states p p"]:
+        weight, _, gradient, information = statistics
+        is_bounded = dimensionless(self)
+        # Far from the maximum the scores share a large mean m, and their squares overstate the
+        # curvature by about m. The factor tends to 1 as the gradient vanishes.
+        mean = abs(ratio(gradient, weight[:, None])) * is_bounded
+        shared = ratio(mean * abs(gradient), jnp.diagonal(information, axis1=1, axis2=2))
+        overstated = 1 + (shared * mean).max(1, keepdims=True, initial=0)
         # A penalty is about exponential in twice a coordinate, which bounds its curvature.
-        curvature = prior.rows * (2 - 4 * self.penalty(prior.spread))
-        ridge = (curvature[:, None] * dimensionless(self))[..., None]
-        return statistics.information + ridge * np.eye(ridge.shape[1])
+        penalty = (prior.rows * (2 - 4 * self.penalty(prior.spread)))[:, None] * is_bounded
+        ridge = penalty + stack(self, self.damping()) / overstated
+        return information / overstated[..., None] + ridge[..., None] * np.eye(ridge.shape[1])
+
+    def damping(self) -> list[Any]:
+        """For each parameter in the data's units, about one row's information; else zeros."""
+        return no_damping(self)
 
 
 def scoring_step(

@@ -144,9 +144,10 @@ class Contest:
                 "Every start ran into a log-likelihood that is not finite. Rescale columns of "
                 "extreme size, give other starting values, or use the default solver."
             )
-        sets = [[state] for state in range(size)]
-        if panel.state is None:
-            sets = interchangeable(self.templates[self.winner])
+        labelled = set() if panel.state is None else set(np.unique(panel.state).tolist())
+        sets = interchangeable(self.templates[self.winner])
+        sets = [[state for state in members if state not in labelled] for members in sets]
+        sets += [[state] for state in range(size) if state in labelled]
         order = in_standard_order(run.model, sets)
         notes = degeneracy.describe(
             run.model, run.statistics, run.health, run.penalised, run.collapsed, order

@@ -69,8 +69,7 @@ def fit_together(
         names = sorted(models, key=lambda name: -models[name].n_states)
         in_parallel(functools.partial(attempt, open_contest), names)
         names = [name for name in names if isinstance(outcomes[name], Contest)]
-        if panel.state is None:
-            _exchange([outcomes[name] for name in names], report)
+        _exchange([outcomes[name] for name in names], report)
         in_parallel(functools.partial(attempt, lambda name: _with_icl(outcomes[name])), names)
     return {name: outcomes[name] for name in models}
 
@@ -103,12 +102,15 @@ def _exchange(contests: list[Contest], report: Report) -> None:
         before = [contest.leader for contest in contests]
 
         def borrow(contest: Contest, news: dict[int, Run] = news) -> None:
+            is_labelled = contest.data.source.panel.state is not None
             rng = np.random.default_rng([contest.settings.seed, len(contest.runs)])
             starts = [
                 transplant(news[id(other)].model, contest.stand_in, states, rng)
                 for other in contests
                 if other is not contest and id(other) in news
                 for states in _borrowings(contest.model, other.model)
+                # Known states tie each number to its meaning.
+                if not is_labelled or other.model.n_states == len(states)
             ]
             if starts:
                 contest.race(contest.add(starts), silent, n_finalists=1)

@@ -67,11 +67,15 @@ class QuasiNewton(AbstractSolver):
     def step(
         self, model: HMM, state: Search | None, data: Prepared
     ) -> tuple[HMM, Search, StepInfo]:
-        statistics = em.expect(model if state is None else state.trial, data)
-        state = state or _blank(model, statistics, self.memory)
-        search, remaining = _advance(state, statistics, data.priors, self.em_steps)
+        search, passes = state, 1
+        if search is None:  # The start is a trial too, which is always taken.
+            statistics = em.expect(model, data)
+            blank = _blank(model, statistics, self.memory)
+            search, passes = _advance(blank, statistics, data.priors, self.em_steps)[0], 2
+        statistics = em.expect(search.trial, data)
+        search, remaining = _advance(search, statistics, data.priors, self.em_steps)
         best = search.best
-        return best.model, search, StepInfo(best.objective, 1, remaining, best.statistics)
+        return best.model, search, StepInfo(best.objective, passes, remaining, best.statistics)
 
 
 def _blank(model: HMM, statistics: Statistics, memory: int) -> Search:

@@ -11,7 +11,7 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting import degeneracy, search_space
 from copulahmm_jax.fitting.degeneracy import Health
 from copulahmm_jax.fitting.quasi_newton import QuasiNewton
-from copulahmm_jax.fitting.solvers import AbstractSolver, StepInfo
+from copulahmm_jax.fitting.solvers import EM, AbstractSolver, StepInfo
 from copulahmm_jax.model import em
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
@@ -36,6 +36,8 @@ class Settings:
     def __post_init__(self) -> None:
         if not isinstance(self.solver, AbstractSolver | None):
             raise ModelError(f"solver must be a solver such as EM(), but is {self.solver!r}.")
+        if not (isinstance(self.seed, int | np.integer) and 0 <= self.seed < 2**31):
+            raise ModelError(f"seed must be a whole number from 0 to 2**31 - 1: {self.seed!r}.")
         if not (0 <= (self.penalty or 0) < np.inf and self.tol >= 0 and self.max_iter >= 1):
             raise ModelError("penalty and tol cannot be negative, and max_iter must be at least 1.")
 
@@ -60,7 +62,6 @@ class Run:
     health: Health | None = None
 
     def __post_init__(self) -> None:
-        self.solver = self.settings.solver or QuasiNewton()
         is_open, states = self.plain_data.groups[0].is_open, degeneracy.unit_states(self.model)
         self.open_units = (
             np.ones(len(states), bool) if is_open is None else np.asarray(is_open)[states]
@@ -75,9 +76,10 @@ class Run:
         if rows.any():
             self.data = self.data.with_penalty(degeneracy.by_factor(self.model, rows))
         key = jax.random.key(self.settings.seed)
+        self.solver = self.settings.solver or QuasiNewton()
         self.state = self.solver.init(self.model, self.data, key)
         self.history, self.quiet_steps, self.status = [], 0, "running"
-        self.remaining = np.inf
+        self.remaining, self.stall_from = np.inf, 0
 
     @property
     def objective(self) -> float:
@@ -149,7 +151,7 @@ class Run:
         self.history.append((objective, self.passes, self.seconds))
 
         self.quiet_steps = self.quiet_steps + 1 if self._is_quiet(before, info) else 0
-        is_stalled = len(self.history) > STALLED_STEPS and self.solver.is_monotone
+        is_stalled = len(self.history) > self.stall_from + STALLED_STEPS and self.solver.is_monotone
         is_stalled = is_stalled and self.settings.tol > 0
         is_stalled = is_stalled and objective <= self.history[-STALLED_STEPS - 1][0]
         spiked = np.asarray(health.narrow if is_stalled else health.collapsed)
@@ -161,6 +163,10 @@ class Run:
             self.status = "collapsed"
         elif self.quiet_steps >= QUIET_STEPS:
             self.status = "converged"
+        elif is_stalled and self.settings.solver is None and not isinstance(self.solver, EM):
+            # A line search can fail at a kink on the boundary. EM needs none, so it has the say.
+            self.solver, self.state, self.remaining = EM(), None, np.inf
+            self.stall_from = len(self.history)
         elif is_stalled:
             self.status = "stalled"
         if self.status == "running" and self.steps >= self.settings.max_iter:
@@ -168,12 +174,14 @@ class Run:
 
     def _is_quiet(self, before: HMM, info: StepInfo) -> bool:
         tol = self.settings.tol
+        if info.is_stuck or not tol:
+            return False
         if not self.solver.is_monotone:
-            return tol > 0 and float(_change(before, self.model)) < max(tol, em.rounding_noise(10))
+            return float(_change(before, self.model)) < max(tol, em.rounding_noise(10))
         noise = float(em.rounding_noise(self.objective))
         if info.remaining is not None:
-            return tol > 0 and self.remaining < max(tol, noise)
-        if len(self.history) < 3 or not tol:
+            return self.remaining < max(tol, noise)
+        if len(self.history) < 3:
             return False
         earlier, latest = np.diff([objective for objective, _, _ in self.history[-3:]]).tolist()
         # Aitken's estimate of all the gains to come. A fall is never quiet.

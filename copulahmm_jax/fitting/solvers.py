@@ -22,13 +22,15 @@ class StepInfo(NamedTuple):
     `objective` is the log-likelihood, with any penalty in force, of the latest model that the
     solver has accepted and scored; for EM that is the model passed in. `passes` counts this step's
     passes over the data. `remaining` is the solver's own estimate of the gain still to come, if it
-    has one, and `statistics` are that model's, if the step computed them.
+    has one, and `statistics` are that model's, if the step computed them. A step that `is_stuck`
+    gained nothing because it found no way up, which is not convergence.
     """
 
     objective: Scalar
     passes: Any = 1
     remaining: Scalar | None = None
     statistics: Statistics | None = None
+    is_stuck: Any = False
 
 
 class AbstractSolver(eqx.Module):
@@ -53,7 +55,8 @@ class EM(AbstractSolver):
     def step(self, model: HMM, state: None, data: Prepared) -> tuple[HMM, None, StepInfo]:
         following, statistics, passes = em.iterate(model, data)
         objective = statistics.log_likelihood + em.penalty(model, data.priors)
-        return following, None, StepInfo(objective, passes, None, statistics)
+        is_stuck = passes > 1 + em.MAX_SHORTENINGS
+        return following, None, StepInfo(objective, passes, None, statistics, is_stuck)
 
 
 class IFM(AbstractSolver):

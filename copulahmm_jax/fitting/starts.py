@@ -81,7 +81,10 @@ def _start(
     # Converged clusterings are much alike, so most starts stop early.
     rounds = 1 + (LLOYD_ROUNDS * uniforms[1] ** 2).astype(int)
     clusters = _k_means(points, allowed.any(0), is_open, for_centres, rounds)
-    clusters = clusters[_match(guide, sample, priors, clusters)]
+    # The order in time is only a guess, so some starts do without it.
+    timing = _timing_cost(model, sample, clusters, is_open) * (for_moves[0] < 0.8)
+    cost = _likeness_cost(guide, sample, priors, clusters) + timing
+    clusters = clusters[_match(jnp.where(is_open[:, None] == is_open, cost, 1e30))]
     weights = jnp.where(allowed.all(0), clusters, allowed)
     chain = [model.initial_law.start(), model.transitions.start(is_open, for_moves)]
     return model.with_terms([*chain, *_start_factors(model, sample, priors, weights)])
@@ -132,10 +135,32 @@ def _k_means(
     return lax.fori_loop(0, rounds, improve, (centres, members))[1]
 
 
-def _match(
+def _timing_cost(
+    model: HMM, sample: Sample, clusters: Float[Array, "states rows"], is_open: Array
+) -> Float[Array, "states clusters"]:
+    """Where the chain's zeros put states in an order, early clusters suit early states."""
+    size = model.n_states
+    moves = np.asarray(model.transitions.allowed)[:size, :size] + np.eye(size)
+    moves /= moves.sum(1, keepdims=True)
+    laws = [np.ones(size)]
+    for initial in parameters_of(model.initial_law):
+        laws = [1.0 * (initial.layout.held != 0)]
+    for _ in range(4 * size):
+        laws.append(laws[-1] @ moves)
+    lateness = (np.arange(len(laws)) @ laws / (np.sum(laws, 0) + 1e-300)).round(9)
+    if not np.ptp(lateness):
+        return jnp.zeros((size, size))
+    visits = clusters @ sample.visit / jnp.maximum(clusters.sum(1), 1)
+    states, found = (
+        ((each[:, None] > each) & is_open).sum(1) for each in (jnp.asarray(lateness), visits)
+    )
+    return ((states[:, None] - found) / size) ** 2
+
+
+def _likeness_cost(
     model: HMM, sample: Sample, priors: list[Prior], clusters: Float[Array, "states rows"]
-) -> Int[Array, " states"]:
-    """For each state, the cluster that looks most like its given values and known rows."""
+) -> Float[Array, "states clusters"]:
+    """How unlike each state's given values and known rows each cluster is."""
     allowed = sample.allowed[: model.n_states]
     known = allowed & ~allowed.all(0)
     cost = -(known @ clusters.T) / jnp.maximum(known.sum(1, keepdims=True), 1) * 100
@@ -148,6 +173,11 @@ def _match(
                 wanted, own = (p.expand().value.reshape(len(cost), -1) for p in (wanted, own))
                 scale = wanted.var(0) + own.var(0) + jnp.finfo(float).tiny
                 cost += ((wanted[:, None] - own) ** 2 / scale).sum(-1)
+    return cost
+
+
+def _match(cost: Float[Array, "states clusters"]) -> Int[Array, " states"]:
+    """A cluster for each state, cheapest pair first."""
 
     def pair(_: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
         cost, chosen = state

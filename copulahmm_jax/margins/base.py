@@ -14,6 +14,7 @@ from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.numerics.normal import normal_score
 from copulahmm_jax.parameters.part import Part, parameters_of
 from copulahmm_jax.parameters.term import Prior
+from copulahmm_jax.parameters.vectors import no_damping
 
 Flags = Bool[Array | np.ndarray, " states"] | bool
 PerState = Float[Array, " states"]
@@ -82,6 +83,10 @@ class AbstractMargin(Part):
     ) -> Self:
         """Fill in what was left out, given weights that sum to 1 in each state."""
         raise ModelError(f"{type(self).__name__} finds no starting values. Give its parameters.")
+
+    def damping(self) -> list[Any]:
+        """For each parameter in the data's units, about one row's information; else zeros."""
+        return no_damping(self)
 
     def penalty(self, spread: Spread) -> PerState | float:
         """What one pseudo-row adds to the objective; at most 0."""

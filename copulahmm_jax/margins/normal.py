@@ -83,6 +83,9 @@ class AbstractNormal(AbstractExponentialFamily):
         variance = jnp.maximum(ratio(scale.pool(squares), rows), least)
         return located.replace(scale=scale.with_value(jnp.sqrt(variance), rows > no_data()))
 
+    def damping(self) -> list[Any]:
+        return [self.scale**-2, 0 * self.scale]
+
     def penalty(self, spread: Spread) -> PerState:
         live = self.is_live("scale")
         return jnp.where(live, variance_penalty(spread.variance / self.scale**2), 0)

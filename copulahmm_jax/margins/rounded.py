@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -75,6 +75,9 @@ class Rounded(AbstractMargin):
 
     def location(self) -> PerState:
         return self.margin.location()
+
+    def damping(self) -> list[Any]:
+        return self.margin.damping()
 
     def start(
         self, y: Float[Array, " rows"], weights: Float[Array, "states rows"], spread: Spread

@@ -30,6 +30,7 @@ class Sample(NamedTuple):
 
     scores: Float[Array, "columns rows"]
     nearby: Float[Array, "columns rows"]
+    visit: Float[Array, " rows"]
     allowed: Bool[Array, "states rows"]
     encoded: Encoded
     shared: list[Any]
@@ -87,5 +88,12 @@ def take_sample(model: HMM, panel: Panel, fates: Fates) -> Sample:
     scores = np.pad(scores[..., order], ((0, 0), (0, 0), (0, index.size - len(rows))))
     allowed = np.ones((1, 1), bool) if fates.allowed is None else fates.allowed[index[0]].T
     allowed = np.broadcast_to(allowed & (index >= 0), (len(model.state_names), index.size))
-    fields: Any = (scores[:, 0], scores.mean(1), allowed, *encode(model, panel, fates, index))
+    visit = (index - panel.starts[panel.subject[index]])[0].astype(float)
+    fields: Any = (
+        scores[:, 0],
+        scores.mean(1),
+        visit,
+        allowed,
+        *encode(model, panel, fates, index),
+    )
     return Sample(*fields)

@@ -73,6 +73,10 @@ def dimensionless(part: Any) -> Bool[np.ndarray, "states p"]:
     return np.asarray(stack(part, flags))
 
 
+def no_damping(part: Any) -> list[Any]:
+    return [np.zeros(p.layout.shape) for p in parameters_of(part)]
+
+
 def newton_solver(
     part: Any, information: Float[Array, "states p p"], damping: float = 1.0
 ) -> Callable[[Float[Array, "states p"]], Float[Array, "states p"]]:

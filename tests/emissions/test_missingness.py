@@ -45,8 +45,8 @@ def test_likelihood_and_recovery(by, time):
         alpha = alpha @ CHAIN["transitions"] * b[:, visit]
 
     blank = ch.HMM(ch.Product(VALUES, ch.Missingness(COLUMNS, by, time)), **CHAIN)
-    from_truth, fit = ch.fit(truth, data, max_iter=1), ch.fit(blank, data, restarts=1)
-    assert from_truth.history[0] == pytest.approx(np.log(alpha.sum(1)).sum(), rel=1e-11)
+    fit = ch.fit(blank, data, restarts=1)
+    assert ch.e_step(truth, data)[1] == pytest.approx(np.log(alpha.sum(1)).sum(), rel=1e-11)
     assert fit.converged
     assert fit.n_parameters == truth.n_parameters
     found = fit.model.emission.emissions[1]

@@ -32,3 +32,12 @@ def test_a_start_must_have_the_models_constraints():
 
     with pytest.raises(ch.ModelError, match="loc"):
         ch.fit(held(0), ch.Panel.from_arrays(BULK), restarts=[held(1)])
+
+
+def test_a_stationary_chain_that_never_switches_converges():
+    x = np.random.default_rng(0).normal(np.repeat([0, 3], 100))
+    emission = ch.Joint({"x0": ch.Normal([0, 3], 1)})
+    model = ch.HMM(emission, initial="stationary", transitions=[[0.9, 0.1], [0.1, 0.9]])
+    fit = ch.fit(model, ch.Panel.from_arrays(x, [5] * 40))
+    assert fit.converged
+    np.testing.assert_allclose(fit.model.initial.probs, 0.5, atol=1e-3)
