@@ -3,6 +3,7 @@
 A *unit* is one factor in one state, such as one branch's copula block in state 2.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,8 @@ from jaxtyping import Array, Bool, Float
 from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.parameters.part import parameters_of
+from copulahmm_jax.parameters.parameter import Parameter
+from copulahmm_jax.parameters.part import is_parameter, parameters_of
 from copulahmm_jax.parameters.term import Prior
 
 # A pseudo-row costs this many nats in a unit some thirty times narrower than the data.
@@ -77,6 +79,29 @@ def unit_states(model: HMM) -> np.ndarray:
 
 def by_factor(model: HMM, by_unit: np.ndarray) -> list[np.ndarray]:
     return np.split(by_unit, np.cumsum([factor.n_states for factor in model.factors()])[:-1])
+
+
+@jax.jit
+def rewound(model: HMM, start: HMM, units: list[Bool[Array, " states"]]) -> HMM:
+    """`model` with the widths and correlations of these units back at their starting values.
+
+    On a spike the pseudo-row costs so much that a line search would accept any damage elsewhere.
+    A closed form leaves the spike in one step, so it needs no help.
+    """
+
+    def rewind(now: Parameter, then: Parameter, states: Array) -> Parameter:
+        if not now.layout.constraint.dimensionless:
+            return now
+        chosen = now.pool(states.reshape(-1, *[1] * (len(now.layout.shape) - 1))) > 0
+        return now.with_coordinates(jnp.where(chosen, then.coordinates, now.coordinates))
+
+    factors = [
+        now
+        if now.is_exact
+        else jax.tree.map(functools.partial(rewind, states=states), now, then, is_leaf=is_parameter)
+        for now, then, states in zip(model.factors(), start.factors(), units, strict=True)
+    ]
+    return model.with_terms([*model.terms()[:2], *factors])
 
 
 def lost_states(model: HMM, statistics: Statistics, health: Health, spiked: np.ndarray) -> int:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
@@ -66,7 +67,7 @@ class Run:
         self.open_units = (
             np.ones(len(states), bool) if is_open is None else np.asarray(is_open)[states]
         )
-        self.penalised = np.zeros(len(states), bool)
+        self.start, self.penalised = self.model, np.zeros(len(states), bool)
         self._begin()
 
     def _begin(self) -> None:
@@ -76,8 +77,8 @@ class Run:
         if rows.any():
             self.data = self.data.with_penalty(degeneracy.by_factor(self.model, rows))
         key = jax.random.key(self.settings.seed)
-        self.solver = self.settings.solver or QuasiNewton()
-        self.state = self.solver.init(self.model, self.data, key)
+        self.solver: AbstractSolver = self.settings.solver or QuasiNewton()
+        self.state: Any = self.solver.init(self.model, self.data, key)
         self.history, self.quiet_steps, self.status = [], 0, "running"
         self.remaining, self.stall_from = np.inf, 0
 
@@ -157,7 +158,10 @@ class Run:
         spiked = np.asarray(health.narrow if is_stalled else health.collapsed)
         spiked = spiked & self.open_units & ~self.penalised
         if spiked.any() and self.settings.penalty is None:
-            self.model, self.penalised = before, self.penalised | spiked
+            self.model = degeneracy.rewound(
+                before, self.start, degeneracy.by_factor(before, spiked)
+            )
+            self.penalised = self.penalised | spiked
             self._begin()
         elif spiked.any() and not self.settings.penalty and not is_stalled:
             self.status = "collapsed"

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import copulahmm_jax as ch
+from copulahmm_jax.fitting.degeneracy import rewound
 
 OUTLIERS = np.array([999.0, 1000, 1001])
 BULK = np.random.default_rng(0).normal(size=200)
@@ -41,3 +42,14 @@ def test_a_stationary_chain_that_never_switches_converges():
     fit = ch.fit(model, ch.Panel.from_arrays(x, [5] * 40))
     assert fit.converged
     np.testing.assert_allclose(fit.model.initial.probs, 0.5, atol=1e-3)
+
+
+def test_a_collapsed_correlation_starts_again_and_nothing_else_does():
+    def coupled(loc, correlation):
+        margins = {"a": ch.Normal(loc, 1), "b": ch.Normal(0, 1)}
+        return ch.HMM(ch.Joint(margins, ch.GaussianCopula(correlation)), None, [1, 0], np.eye(2))
+
+    spiked, start = coupled([5, 6], [-0.999997, 0.4]), coupled([0, 1], [0.1, 0])
+    emission = rewound(spiked, start, [np.array([True, False])]).emission
+    np.testing.assert_allclose(emission.copula.correlation[:, 0, 1], [0.1, 0.4])
+    np.testing.assert_allclose(emission.margins["a"].loc, [5, 6])
