@@ -115,7 +115,7 @@ class Contest:
         for size, steps in zip(sizes, heats, strict=True):
             in_parallel(functools.partial(advance, steps=steps), alive[:size])
             alive = sorted(alive[:size], key=self._rank)
-        finalists = self.finished[:1] and [self.winner]
+        finalists = [self.winner] if self.finished else []
         while alive:
             batch, alive = alive[:n_finalists], alive[n_finalists:]
             in_parallel(functools.partial(advance, steps=self.settings.max_iter), batch)

@@ -37,6 +37,7 @@ def fit_together(
     settings = Settings(**options)
     outcomes: dict[Hashable, Any] = {}
     stand_ins = {name: _stand_in(model, models, panel, restarts) for name, model in models.items()}
+    families = {name: (kind(model), model.n_states) for name, model in models.items()}
     prepared = functools.cache(lambda name: prepare(models[name], panel))
 
     with reporting(progress, "Selecting") as report:
@@ -51,9 +52,7 @@ def fit_together(
                 )
             contest = Contest(model, stand_in, data, settings)
             # Same-sized relatives pool their starts, so each needs fewer of its own.
-            peers = sum(
-                kind(m) == kind(model) and m.n_states == model.n_states for m in models.values()
-            )
+            peers = list(families.values()).count(families[name])
             own = default_restarts(model, data)
             contest.open_with(restarts or max(own // peers, min(own, MIN_RESTARTS)), silent)
             report(0.6 * (len(outcomes) + 1) / len(models), f"fitted {name!r}")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import equinox as eqx
@@ -58,7 +58,7 @@ class Part(eqx.Module):
         return vars(self)[name].layout.live
 
     def own_parameters(self) -> dict[str, Parameter]:
-        return {name: value for name, value in self._fields() if is_parameter(value)}
+        return {name: value for name, value in vars(self).items() if is_parameter(value)}
 
     def label(self, name: str) -> str:
         return f"{type(self).__name__}'s {name}"
@@ -78,9 +78,6 @@ class Part(eqx.Module):
     def started(self, **values: Float[Array, "..."]) -> Self:
         """A copy in which the named parameters, if left out, take these values."""
         return self.replace(**{name: self.stored(name).started(v) for name, v in values.items()})
-
-    def _fields(self) -> Iterator[tuple[str, Any]]:
-        return ((field.name, vars(self).get(field.name)) for field in dataclasses.fields(self))
 
     def __hash__(self) -> int:
         return hash(type(self))
