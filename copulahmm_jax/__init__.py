@@ -8,17 +8,30 @@ from copulahmm_jax import datasets, inference, plot
 from copulahmm_jax.analysis.hoeffding import hoeffding_test
 from copulahmm_jax.analysis.selection import Selection, select
 from copulahmm_jax.chains import Initial, Transitions
-from copulahmm_jax.copulas import GaussianCopula
+from copulahmm_jax.copulas import *  # noqa: F403
 from copulahmm_jax.data.episodes import episodes
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import Gated, Joint, Missingness, MultivariateNormal, Product
 from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.fitting import *  # noqa: F403
+from copulahmm_jax.analysis import *  # noqa: F403
+from copulahmm_jax.data import *  # noqa: F403
 from copulahmm_jax.fitting.fit import fit
 from copulahmm_jax.fitting.quasi_newton import QuasiNewton
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.solvers import EM, IFM, AbstractSolver, StepInfo
 from copulahmm_jax.fitting.starts import initialize
-from copulahmm_jax.margins import Bernoulli, Exponential, Gamma, LogNormal, Normal, Rounded
+from copulahmm_jax.margins import *  # noqa: F403
+from copulahmm_jax.parameters.constraints import (
+    correlation,
+    positive,
+    positive_vector,
+    real,
+    real_vector,
+    simplex,
+    unit_interval,
+)
+from copulahmm_jax.parameters.part import parameter
 from copulahmm_jax.model.decoding import filtered, sample_states, smoothed, viterbi
 from copulahmm_jax.model.em import e_step, em_step, m_step
 from copulahmm_jax.model.hmm import HMM, Endpoint

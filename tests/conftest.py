@@ -1,6 +1,15 @@
+import os
 from pathlib import Path
 
 import pytest
+
+from copulahmm_jax.numerics.compiling import compiler_options
+
+
+def pytest_configure():
+    # The tests' own uses of jit then compile as quickly as the package's.
+    flags = [f"--{name}={str(value).lower()}" for name, value in compiler_options("cpu").items()]
+    os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
 
 
 @pytest.fixture(scope="session")

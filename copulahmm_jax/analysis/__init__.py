@@ -1,1 +1,3 @@
 """What comes after a fit."""
+
+__all__ = []

@@ -21,6 +21,9 @@ class Ranks(NamedTuple):
     A continuous column has `points`, with any finite value where it is missing. A discrete one has
     `intervals`, which span the whole scale where it is missing. `gaps` says which continuous
     columns each row has seen; it is None when every row has all columns, all continuous.
+
+    A censored or zero-inflated column has both. On the rows where `gaps` has seen it as a point,
+    its interval spans the whole scale.
     """
 
     points: dict[int, Any]
@@ -34,8 +37,11 @@ class AbstractCopula(Part):
         """The copula at the size of these margins, or a `ModelError` if it cannot join them."""
 
     @abc.abstractmethod
-    def rank(self, margin: AbstractMargin, y: Scalar) -> Any:
-        """F(y) on the scale that this copula works on, for one value in one state."""
+    def rank_of(self, log_cdf: Scalar, log_survival: Scalar) -> Scalar:
+        """F on this copula's own scale, which runs from -inf to inf, in one state."""
+
+    def rank(self, margin: AbstractMargin, y: Scalar) -> Scalar:
+        return self.rank_of(*margin.log_tails(y))
 
     @abc.abstractmethod
     def tabulate(self, patterns: Bool[Array, "patterns d"] | None) -> Any:

@@ -12,7 +12,7 @@ from copulahmm_jax.copulas.base import AbstractSufficientCopula, OnRows, Ranks
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
 from copulahmm_jax.numerics import gaussian
-from copulahmm_jax.numerics.normal import log_normal_interval
+from copulahmm_jax.numerics.normal import log_normal_interval, normal_score
 from copulahmm_jax.numerics.rectangle import log_normal_rectangle
 from copulahmm_jax.parameters import constraints
 from copulahmm_jax.parameters.part import Learned, parameter
@@ -45,6 +45,9 @@ class GaussianCopula(AbstractSufficientCopula):
                 f"columns, but {discrete} are. Put the others in a second Joint, under a Product."
             )
         return self.sized(correlation=(len(margins), len(margins)))
+
+    def rank_of(self, log_cdf: Scalar, log_survival: Scalar) -> Scalar:
+        return normal_score(log_cdf, log_survival)
 
     def rank(self, margin: AbstractMargin, y: Scalar) -> Scalar:
         return margin.normal_score(y)

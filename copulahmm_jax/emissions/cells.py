@@ -56,10 +56,12 @@ def _padded(table: np.ndarray) -> np.ndarray:
     return table[np.arange(round_up(len(table), 1)) % len(table)]
 
 
-def encode_gaps(seen: Sequence[Bool[np.ndarray, "blocks rows"]]) -> tuple[Gaps, Any]:
+def encode_gaps(
+    seen: Sequence[Bool[np.ndarray, "blocks rows"]], tabulate: bool
+) -> tuple[Gaps, Any]:
     """The rows' gaps and, if they are few, the distinct patterns of seen columns."""
     stacked: Any = np.stack(seen, -1)
-    if len(seen) <= 64:
+    if tabulate and len(seen) <= 64:
         keys = np.sum([column.astype(np.uint64) << j for j, column in enumerate(seen)], 0)
         _, first, numbers = np.unique(keys, return_index=True, return_inverse=True)
         if len(first) <= max(stacked.shape[1] // 2, 16):
@@ -69,27 +71,27 @@ def encode_gaps(seen: Sequence[Bool[np.ndarray, "blocks rows"]]) -> tuple[Gaps, 
 
 
 class ColumnTable(NamedTuple):
-    """A margin, and the values of some function of it at a column's levels, if it has any."""
+    """Parts, or the values of some function of them at a column's levels, if it has any."""
 
-    margin: AbstractMargin | None
+    parts: Any
     at_levels: Any
 
 
-def tabulate_column(function: Callable, margin: AbstractMargin, levels: Levels) -> ColumnTable:
+def tabulate_column(function: Callable, parts: Any, levels: Levels) -> ColumnTable:
     if levels is None:
-        return ColumnTable(margin, None)
-    return ColumnTable(None, _on_rows(function, margin, levels))
+        return ColumnTable(parts, None)
+    return ColumnTable(None, _on_rows(function, parts, levels))
 
 
 def look_up(function: Callable, table: ColumnTable, cells: Cells) -> Any:
-    """`function(margin, y)` for each state and row, evaluated once for each distinct y if few."""
-    if table.margin is None:
+    """`function(parts, y)` for each state and row, evaluated once for each distinct y if few."""
+    if table.parts is None:
         return jax.tree.map(lambda values: gather(values, cells.values), table.at_levels)
-    return _on_rows(function, table.margin, cells.values)
+    return _on_rows(function, table.parts, cells.values)
 
 
-def _on_rows(function: Callable, margin: AbstractMargin, y: Float[Array, " rows"]) -> Any:
-    return jax.vmap(jax.vmap(function, (None, 0)), (0, None))(margin, y)
+def _on_rows(function: Callable, parts: Any, y: Float[Array, " rows"]) -> Any:
+    return jax.vmap(jax.vmap(function, (None, 0)), (0, None))(parts, y)
 
 
 def survey_column(

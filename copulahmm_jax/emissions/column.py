@@ -20,6 +20,7 @@ from copulahmm_jax.emissions.factor import (
 )
 from copulahmm_jax.margins.base import AbstractExponentialFamily, AbstractMargin, Flags, PerState
 from copulahmm_jax.margins.spread import Spread
+from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.sums import weighted_sums
 from copulahmm_jax.parameters.part import expand, parameters_of
 from copulahmm_jax.parameters.term import Prior
@@ -29,7 +30,7 @@ def _log_prob(margin: AbstractMargin, y: Scalar) -> Scalar:
     return margin.log_prob(y)
 
 
-@jax.jit
+@compiled
 def quantiles(margin: AbstractMargin, states: Int[Array, " rows"], u: Array) -> Array:
     by_row = jax.tree.map(lambda leaf: leaf[states], expand(margin))
     return jax.vmap(lambda one, u: one.quantile(u))(by_row, u)
@@ -64,7 +65,7 @@ class AbstractColumn(AbstractLeaf, AbstractFactor):
 
     def encode(self, panel: Panel, index: Index) -> tuple[Cells, Levels]:
         values = self.margin.read(panel, self.column)
-        return columns.encode_column(values, index, tabulate=not self.is_exact)
+        return columns.encode_column(values, index, not (self.is_exact or self.varies_by_row))
 
     def tabulate(self, shared: Levels) -> ColumnTable:
         return columns.tabulate_column(_log_prob, expand(self.margin), shared)

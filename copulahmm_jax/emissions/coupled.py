@@ -48,6 +48,15 @@ class Tables(NamedTuple):
     copula_tables: Any
 
 
+def _terms(parts: tuple[AbstractMargin, AbstractCopula], y: Scalar) -> tuple[Any, Any]:
+    """A continuous cell's log density and rank, or the ranks at a discrete cell's ends."""
+    margin, copula = parts
+    if margin.spacing is None:
+        return margin.log_prob(y), copula.rank(margin, y)
+    ends = jax.vmap(lambda y: copula.rank(margin, y))(jnp.stack([y - margin.spacing, y]))
+    return ends[0], ends[1]
+
+
 class Coupled(AbstractLeaf, AbstractScoredFactor):
     members: list[AbstractColumn]
     copula: AbstractCopula
@@ -90,7 +99,8 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
             )
 
     def encode(self, panel: Panel, index: Index) -> tuple[Rows, Shared]:
-        encoded = [columns.encode_column(v, index, True) for v in self.features(panel).values()]
+        tabulate = not self.varies_by_row
+        encoded = [columns.encode_column(v, index, tabulate) for v in self.features(panel).values()]
         cells, levels = (list(each) for each in zip(*encoded, strict=True))
         if self.is_continuous and all(column.seen is None for column in cells):
             return Rows(cells, None), Shared(levels, None)
@@ -99,20 +109,13 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
             & (member.margin.spacing is None)
             for member, c in zip(self.members, cells, strict=True)
         ]
-        gaps, patterns = columns.encode_gaps(is_point)
+        gaps, patterns = columns.encode_gaps(is_point, tabulate)
         return Rows(cells, gaps), Shared(levels, patterns)
-
-    def _terms(self, margin: AbstractMargin, y: Scalar) -> tuple[Any, Any]:
-        """A continuous cell's log density and rank, or the ranks at a discrete cell's ends."""
-        if margin.spacing is None:
-            return margin.log_prob(y), self.copula.rank(margin, y)
-        ends = jax.vmap(lambda y: self.copula.rank(margin, y))(jnp.stack([y - margin.spacing, y]))
-        return ends[0], ends[1]
 
     def tabulate(self, shared: Shared) -> Tables:
         expanded = expand(self)
         tables = [
-            columns.tabulate_column(self._terms, member.margin, levels)
+            columns.tabulate_column(_terms, (member.margin, expanded.copula), levels)
             for member, levels in zip(expanded.members, shared.levels, strict=True)
         ]
         return Tables(tables, expanded.copula, expanded.copula.tabulate(shared.patterns))
@@ -121,7 +124,7 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
         """The continuous margins' log density, and every column's ranks."""
         log_density, ranks = 0, Ranks({}, {}, cells.gaps)
         for j, (table, column) in enumerate(zip(tables.columns, cells.columns, strict=True)):
-            first, second = columns.look_up(self._terms, table, column)
+            first, second = columns.look_up(_terms, table, column)
             if self.members[j].margin.spacing is None:
                 log_density += column.masked(first)
                 ranks.points[j] = column.masked(second)

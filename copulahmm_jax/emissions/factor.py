@@ -67,6 +67,11 @@ class AbstractFactor(AbstractOnColumns, AbstractTerm):
     def n_states(self) -> int:
         return parameters_of(self)[0].layout.shape[0]
 
+    @property
+    def varies_by_row(self) -> bool:
+        """Whether each row has its own parameters, so that no table can serve several rows."""
+        return False
+
     def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
         """A label and a value in each state, for every entry that a reader would want."""
         return labelled_entries(self, self.columns)

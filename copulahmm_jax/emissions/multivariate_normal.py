@@ -21,6 +21,7 @@ from copulahmm_jax.margins.base import PerState, weighted_mean_and_variance
 from copulahmm_jax.margins.normal import Normal
 from copulahmm_jax.margins.spread import COLLAPSED_WIDTH, SMALLEST_WIDTH, Spread
 from copulahmm_jax.numerics import gaussian
+from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.sums import ratio
 from copulahmm_jax.numerics.sweep import sweep
 from copulahmm_jax.parameters.constraints import positive_vector, real_vector, unit_lower
@@ -133,7 +134,7 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
         if all(column.seen is None for column in cells):
             return Rows(values, None), None
         seen = [np.broadcast_to(True if c.seen is None else c.seen, index.shape) for c in cells]
-        gaps, patterns = encoding.encode_gaps(seen)
+        gaps, patterns = encoding.encode_gaps(seen, not self.varies_by_row)
         return Rows(values, gaps), patterns
 
     def _whitener(self) -> Matrix:
@@ -266,7 +267,7 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
         return self.loc[:, 0]
 
 
-@jax.jit
+@compiled
 def _covariance(t_factor: Matrix, d_factor: Vector) -> Matrix:
     inverse = gaussian.invert_unit_lower(t_factor)
     return (inverse * d_factor[..., None, :]) @ inverse.mT

@@ -1,1 +1,3 @@
 """Starting values, solvers and the fit loop."""
+
+__all__ = []

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import is_parameter, parameters_of
 from copulahmm_jax.parameters.term import Prior
@@ -34,7 +35,7 @@ class Health(NamedTuple):
     handicap: Float[Array, " units"]
 
 
-@jax.jit
+@compiled
 def examine(model: HMM, statistics: Statistics | None, priors: list[Prior]) -> Health:
     each = [
         _examine(factor, None if statistics is None else statistics.terms[place], priors[place])
@@ -81,7 +82,7 @@ def by_factor(model: HMM, by_unit: np.ndarray) -> list[np.ndarray]:
     return np.split(by_unit, np.cumsum([factor.n_states for factor in model.factors()])[:-1])
 
 
-@jax.jit
+@compiled
 def rewound(model: HMM, start: HMM, units: list[Bool[Array, " states"]]) -> HMM:
     """`model` with the widths and correlations of these units back at their starting values.
 

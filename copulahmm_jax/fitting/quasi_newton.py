@@ -18,6 +18,7 @@ from copulahmm_jax.model import em
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Prepared
+from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.part import parameters_of
 from copulahmm_jax.parameters.term import Prior
 
@@ -89,7 +90,7 @@ def _blank(model: HMM, statistics: Statistics, memory: int) -> Search:
     return jax.device_put(Search(best, model, full(0.0), full(0)))
 
 
-@jax.jit
+@compiled
 def _advance(
     state: Search, statistics: Statistics, priors: list[Prior], em_steps: int
 ) -> tuple[Search, Scalar]:

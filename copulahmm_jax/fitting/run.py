@@ -18,6 +18,7 @@ from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Prepared
 from copulahmm_jax.model.rows import check_possible
+from copulahmm_jax.numerics.compiling import compiled
 
 # So many quiet steps in a row are convergence, and so many without gain are a stall.
 QUIET_STEPS = 3
@@ -194,7 +195,7 @@ class Run:
         )
 
 
-@jax.jit
+@compiled
 def _change(before: HMM, after: HMM) -> Scalar:
     old, new = search_space.to_point(before), search_space.to_point(after)
     return (abs(new - old) / (1 + abs(old))).max()

@@ -4,7 +4,6 @@ import abc
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
-import jax
 from jaxtyping import PRNGKeyArray, Scalar
 
 from copulahmm_jax.emissions.factor import AbstractFactor, Reader
@@ -13,6 +12,7 @@ from copulahmm_jax.model.blocks import density_reader
 from copulahmm_jax.model.expectation import Statistics, collect
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Prepared
+from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.term import Prior
 
 
@@ -95,14 +95,14 @@ def _second_stage_reader(factor: AbstractFactor, shared: Any, updated: AbstractF
     return _staged(factor, updated.stages()[1], shared)
 
 
-@jax.jit
+@compiled
 def _first_stage(model: HMM, statistics: Statistics, priors: list[Prior]) -> HMM:
     stages = [*model.terms()[:2], *(factor.stages()[0] for factor in model.factors())]
     each = zip(stages, statistics.terms, priors, strict=True)
     return model.with_terms([stage.maximise(own, prior) for stage, own, prior in each])
 
 
-@jax.jit
+@compiled
 def _second_stage(model: HMM, statistics: Statistics, priors: list[Prior]) -> HMM:
     terms: list[Any] = model.terms()
     for place, factor in enumerate(model.factors(), 2):

@@ -9,10 +9,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from copulahmm_jax.model.blocks import read_emissions
-from copulahmm_jax.model.cores import is_traced
 from copulahmm_jax.model.encoding import Sample
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
+from copulahmm_jax.numerics.compiling import compiled, is_tracing
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import map_parameters, parameters_of
@@ -31,7 +31,7 @@ def initialize(model: HMM, data: Data, key: PRNGKeyArray) -> HMM:
     model = sized_for(model, data)
     if model.is_complete:
         return model
-    if not is_traced(data):
+    if not is_tracing():
         check_estimable(model, data)
     return start_from(model, data, key, guide=model)
 
@@ -59,7 +59,7 @@ def check_estimable(model: HMM, data: Prepared) -> None:
         factor.check_estimable(data.source.panel, rows)
 
 
-@jax.jit
+@compiled
 def _start(
     model: HMM,
     guide: HMM,

@@ -8,6 +8,7 @@ from jaxtyping import Int
 
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.reorder import state_moves, take_states
+from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.constraints import smallest_probability
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Parameter
@@ -52,7 +53,7 @@ def _layouts(model: HMM) -> list[Layout]:
     return [p.layout for p in parameters_of(model)]
 
 
-@jax.jit
+@compiled
 def _coordinates(model: HMM) -> list[Any]:
     return [p.coordinates for p in parameters_of(model)]
 

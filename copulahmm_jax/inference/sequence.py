@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, Scalar
 
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.inference import log_space
+from copulahmm_jax.numerics.compiling import compiled
 
 
 class Posterior(NamedTuple):
@@ -35,7 +35,7 @@ def _lane(
     return log_space.Lane(initial, moves, emissions, jnp.arange(steps) == 0)
 
 
-@jax.jit
+@compiled
 def forward_backward(
     log_initial: Float[ArrayLike, " states"],
     log_transitions: Float[ArrayLike, "*gaps states states"],
@@ -51,7 +51,7 @@ def forward_backward(
     return Posterior(seen.log_evidence.sum(), jnp.exp(seen.log_filtered), smoothed, pairwise[:-1])
 
 
-@jax.jit
+@compiled
 def viterbi(
     log_initial: Float[ArrayLike, " states"],
     log_transitions: Float[ArrayLike, "*gaps states states"],

@@ -12,10 +12,11 @@ from jaxtyping import Array, Bool, Float
 from copulahmm_jax.emissions.base import OnRows, Reading
 from copulahmm_jax.emissions.factor import AbstractFactor, Reader
 from copulahmm_jax.inference.log_space import Lane
-from copulahmm_jax.model.cores import in_parallel, is_traced, n_workers
+from copulahmm_jax.model.cores import in_parallel, n_workers
 from copulahmm_jax.model.encoding import Encoded
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.model.prepared import Block, Group, Prepared
+from copulahmm_jax.numerics.compiling import compiled, is_tracing
 from copulahmm_jax.numerics.logspace import logsumexp
 
 # Given the model, a group and any further arguments, the function of one block and its number.
@@ -99,7 +100,7 @@ def log_exits(log_matrix: Float[Array, "states states"], group: Group) -> Array 
     return jnp.where(group.leaving.all(1, keepdims=True), 0, total)
 
 
-@functools.partial(jax.jit, static_argnames=("task", "count", "adds"))
+@functools.partial(compiled, static_argnames=("task", "count", "adds"))
 def _run(
     model: HMM, group: Group, arguments: tuple, offset: int, task: Task, count: int, adds: bool
 ) -> Any:
@@ -124,7 +125,7 @@ def _run(
 
 
 def _shares(task: Task, model: HMM, data: Prepared, arguments: tuple, adds: bool) -> list[Any]:
-    traced = is_traced(model, data.groups, arguments)
+    traced = is_tracing()
     shares = []
     for group in data.groups:
         n_blocks = len(group.blocks.first)
@@ -138,7 +139,7 @@ def _shares(task: Task, model: HMM, data: Prepared, arguments: tuple, adds: bool
     return [*map(run, shares)] if traced else in_parallel(run, shares)
 
 
-@jax.jit
+@compiled
 def _add(shares: list[Any]) -> Any:
     return jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *shares)
 
@@ -149,7 +150,7 @@ def sum_blocks(task: Task, model: HMM, data: Prepared, *arguments: Any) -> Any:
     return shares[0] if len(shares) == 1 else _add(shares)
 
 
-@jax.jit
+@compiled
 def _in_table_order(shares: list[Any], row_cells: Array) -> Any:
     def join(*results: Array) -> Array:
         by_cell = [jnp.moveaxis(r, -1, 2).reshape(-1, *r.shape[2:-1]) for r in results]

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import jax
 from jax import lax
-from jax.core import Tracer
+
+from copulahmm_jax.numerics.compiling import is_tracing
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -27,14 +28,6 @@ def n_workers() -> int:
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(n_workers(), "copulahmm")
-
-
-_probe = jax.jit(lambda: False)
-
-
-def is_traced(*trees: Any) -> bool:
-    """Whether a computation on `trees` would be traced rather than run."""
-    return any(isinstance(leaf, Tracer) for leaf in (_probe(), *jax.tree.leaves(trees)))
 
 
 def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -72,7 +65,7 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
 
 def while_loop(goes_on: Callable[[Item], Any], body: Callable[[Item], Item], state: Item) -> Item:
     """`lax.while_loop` under a trace; otherwise a Python loop, whose body can use all cores."""
-    if is_traced(state):
+    if is_tracing():
         return lax.while_loop(goes_on, body, state)
     while goes_on(state):
         state = body(state)

@@ -15,6 +15,7 @@ from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.likelihood import total_log_likelihood
 from copulahmm_jax.model.prepared import SMALL, Data, Group, Prepared, prepare
 from copulahmm_jax.model.rows import check_possible
+from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.term import Prior
 
 MAX_SHORTENINGS = 12
@@ -68,21 +69,21 @@ def _iterate(model: HMM, data: Prepared) -> tuple[HMM, Statistics, Any]:
     return following, statistics, 1 + passes
 
 
-@jax.jit
+@compiled
 def _iterate_in_one_call(
     model: HMM, groups: list[Group], priors: list[Prior]
 ) -> tuple[HMM, Statistics, Any]:
     return _iterate(model, Prepared.of_blocks(groups, priors))
 
 
-@jax.jit
+@compiled
 def penalty(model: HMM, priors: list[Prior]) -> Scalar:
     each = zip(model.factors(), priors[2:], strict=True)
     terms = (jnp.where(p.rows > 0, p.rows * f.penalty(p.spread), 0).sum() for f, p in each)
     return jnp.asarray(sum(terms))
 
 
-@jax.jit
+@compiled
 def _propose(model: HMM, statistics: Statistics, priors: list[Prior]) -> tuple[HMM, tuple | None]:
     """Every term's own M-step, and None if they are all exact, which spares the host a search."""
     with jax.default_matmul_precision("highest"):
@@ -96,7 +97,7 @@ def rounding_noise(objective: Any) -> Any:
     return 8 * float(jnp.finfo(float).eps) * (abs(objective) + 1)
 
 
-@jax.jit
+@compiled
 def _shortened(model: HMM, proposal: HMM, shortenings: Int[Array, ""]) -> HMM:
     length = jnp.where(shortenings < MAX_SHORTENINGS, 0.4**shortenings, 0)
     terms = [

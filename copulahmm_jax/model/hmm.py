@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -15,6 +14,7 @@ from copulahmm_jax.chains.stationary import Stationary
 from copulahmm_jax.emissions.base import AbstractEmission, check_distinct, check_emission
 from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.errors import ModelError
+from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.part import (
     Part,
     for_states,
@@ -154,7 +154,7 @@ class HMM(Part):
         return initial, self.transitions.log_probs
 
 
-@jax.jit
+@compiled
 def _stationary_law(transitions: Transitions) -> Float[Array, " states"]:
     return jnp.exp(Stationary().log_law(transitions))
 

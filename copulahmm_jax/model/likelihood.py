@@ -14,6 +14,7 @@ from copulahmm_jax.model.decoding import decode
 from copulahmm_jax.model.expectation import Statistics, collect
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
+from copulahmm_jax.numerics.compiling import compiled
 
 
 def log_likelihood(
@@ -52,7 +53,7 @@ def _(primals: tuple[HMM, Prepared], tangents: tuple[HMM, Any]) -> tuple[Scalar,
     return statistics.log_likelihood, _slope(model, statistics, tangents[0])
 
 
-@jax.jit
+@compiled
 def _slope(model: HMM, statistics: Statistics, direction: HMM) -> Scalar:
     def chain_objective(chain: list[Any]) -> Scalar:
         counts = statistics.terms[:2]

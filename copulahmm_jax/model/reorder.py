@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Int
 
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import parameters_of, with_parameters
 
@@ -65,7 +65,7 @@ def interchangeable(model: HMM) -> list[list[int]]:
     return sets
 
 
-@jax.jit
+@compiled
 def _location(model: HMM) -> Any:
     return model.emission.location()
 

@@ -11,6 +11,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.errors import ModelError
+from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.constraints import AnyArray, Constraint, UnitLower, namespace
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.specs import as_spec
@@ -157,7 +158,7 @@ class Parameter(eqx.Module):
         return xp.asarray(xp.pad(free, (1, 0))[slots + 1])
 
 
-@jax.jit
+@compiled
 def _value(parameter: Parameter) -> Float[Array, "*shape"]:
     return parameter.expand().value
 

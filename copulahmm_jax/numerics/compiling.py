@@ -1,0 +1,40 @@
+"""`jax.jit` with the compiler options that suit this package's graphs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+with jax.ensure_compile_time_eval():
+    _UNTRACED = get_opaque_trace_state()
+
+
+def is_tracing() -> bool:
+    """Whether this thread is inside `jit`, `grad`, `vmap` or a JAX loop."""
+    return get_opaque_trace_state() != _UNTRACED
+
+
+def compiler_options(backend: str) -> dict[str, Any]:
+    # jax 0.10 still has XLA's older CPU emitters. On these graphs they compile in half the time.
+    has_choice = backend == "cpu" and jax.__version_info__ < (0, 11)
+    return {"xla_cpu_use_fusion_emitters": False} if has_choice else {}
+
+
+def compiled(function: Function, **options: Any) -> Function:
+    """JAX takes compiler options on the outermost `jit` only."""
+    nested = jax.jit(function, **options)
+    outermost = functools.cache(
+        lambda: jax.jit(
+            function, compiler_options=compiler_options(jax.default_backend()), **options
+        )
+    )
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        return (nested if is_tracing() else outermost())(*arguments, **named)
+
+    return call  # pyright: ignore[reportReturnType]
