@@ -32,6 +32,7 @@ from copulahmm_jax.parameters.constraints import (
     unit_interval,
 )
 from copulahmm_jax.parameters.part import parameter
+from copulahmm_jax.model.batches import batches
 from copulahmm_jax.model.decoding import filtered, sample_states, smoothed, viterbi
 from copulahmm_jax.model.em import e_step, em_step, m_step
 from copulahmm_jax.model.hmm import HMM, Endpoint
@@ -73,6 +74,7 @@ __all__ = [
     "Selection",
     "StepInfo",
     "Transitions",
+    "batches",
     "datasets",
     "e_step",
     "em_step",

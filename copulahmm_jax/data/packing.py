@@ -60,6 +60,27 @@ def pack(lengths: Int[np.ndarray, " subjects"], *, cells: int, workers: int) -> 
     ]
 
 
+def pack_batches(
+    lengths: Int[np.ndarray, " subjects"], batches: list[np.ndarray], *, cells: int
+) -> Packing:
+    """Pack each batch of sequences into as many blocks as the others, one batch after another."""
+    starts, steps = np.cumsum(lengths) - lengths, round_up(lengths.max())
+    batches = [batch[np.argsort(lengths[batch], kind="stable")] for batch in batches]
+    fillings = [_fill_lanes(_histogram(lengths[batch]), steps) for batch in batches]
+    n_lanes = max(sum(pattern.n_lanes for pattern in patterns) for patterns in fillings)
+    blocks, lanes = _share_lanes(round_up(n_lanes), max(_MIN_LANES, cells // steps), 1)
+    each = [
+        _place(lengths[batch], starts[batch], _Plan((blocks, steps, lanes), patterns))
+        for batch, patterns in zip(batches, fillings, strict=True)
+    ]
+    return Packing(np.concatenate([p.index for p in each]), np.concatenate([p.first for p in each]))
+
+
+def _histogram(lengths: Int[np.ndarray, " members"]) -> dict[int, int]:
+    sizes, counts = np.unique(lengths[lengths > 0], return_counts=True)
+    return dict(zip(sizes.tolist(), counts.tolist(), strict=True))
+
+
 def _length_classes(
     lengths: Int[np.ndarray, " subjects"], cells: int
 ) -> list[Int[np.ndarray, " members"]]:
@@ -82,9 +103,7 @@ def _plan(lengths: Int[np.ndarray, " members"], cells: int, workers: int) -> _Pl
     """The plan with the roundest number of steps that wastes little, or else wastes least."""
     n_rows = int(lengths.sum())
     steps_per_doubling, enough_fill = (32, 0.97) if n_rows >= _MANY_ROWS else (8, 0.885)
-    sizes, counts = np.unique(lengths, return_counts=True)
-    histogram = dict(zip(sizes.tolist(), counts.tolist(), strict=True))
-    plans = []
+    histogram, plans = _histogram(lengths), []
     for steps in _step_choices(max(histogram), n_rows, cells, workers):
         patterns = _fill_lanes(histogram, steps)
         n_lanes = sum(pattern.n_lanes for pattern in patterns)

@@ -39,6 +39,14 @@ def smooth_in_log_space(block: Lane, weights: Float[Array, "steps lanes"]) -> Sm
     return Smoothing(log_likelihood.sum(), smoothed, moves.sum(-1))
 
 
+def follow_best_path(block: Lane, weights: Float[Array, "steps lanes"]) -> Smoothing:
+    """What `smooth` gives, if Viterbi's path were certain. The likelihood is that path's."""
+    path, terms = log_space.over_lanes(log_space.best_path, block)
+    is_in = (path[:, None] == jnp.arange(len(block.log_initial))[:, None]).astype(terms.dtype)
+    leaving = is_in * jnp.where(block.last, 0, weights)[:, None]
+    return Smoothing((terms * weights).sum(), is_in, outer_sum(leaving[:-1], is_in[1:]))
+
+
 def smooth_scaled(block: Lane, weights: Float[Array, "steps lanes"]) -> tuple[Smoothing, Scalar]:
     """The scaled recursion, and the posterior mass that rests on raised cells."""
     # A raised move from a raised cell, floor³, must not underflow.

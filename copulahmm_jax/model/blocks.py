@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.emissions.base import OnRows, Reading
 from copulahmm_jax.emissions.factor import AbstractFactor, Reader
+from copulahmm_jax.errors import DataError
 from copulahmm_jax.inference.log_space import Lane
 from copulahmm_jax.model.cores import in_parallel, n_workers
 from copulahmm_jax.model.encoding import Encoded
@@ -161,4 +162,9 @@ def _in_table_order(shares: list[Any], row_cells: Array) -> Any:
 
 def map_rows(task: Task, model: HMM, data: Prepared, *arguments: Any) -> Any:
     """A task's results, [steps, ..., lanes] for each block, as [rows, ...] in the user's order."""
+    if data.row_cells is None:
+        raise DataError(
+            "A minibatch gives totals only. For results by row or subject, pass "
+            "`panel.subset(batch.ids)`."
+        )
     return _in_table_order(_shares(task, model, data, arguments, False), data.row_cells)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.emissions.factor import Reader
-from copulahmm_jax.inference.scaled import smooth
+from copulahmm_jax.inference.scaled import follow_best_path, smooth
 from copulahmm_jax.model.blocks import Chain, Task, log_exits, read_emissions, sum_blocks
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Block, Group, Prepared
@@ -28,7 +28,7 @@ class Statistics(NamedTuple):
 
 
 @functools.cache
-def _task(make_reader: Callable[..., Reader]) -> Task:
+def _task(make_reader: Callable[..., Reader], hard: bool) -> Task:
     def task(model: HMM, group: Group, *others: HMM):
         chain = Chain.of(model, group)
         each = zip(model.factors(), group.shared, *(o.factors() for o in others), strict=True)
@@ -37,7 +37,9 @@ def _task(make_reader: Callable[..., Reader]) -> Task:
         def one(block: Block, _: Array) -> Statistics:
             log_density, summarise = read_emissions(model, readers, block.encoded)
             lanes = chain.in_hindsight(block, chain.lanes(block, log_density))
-            log_likelihood, smoothed, moves = smooth(lanes, block.weight)
+            log_likelihood, smoothed, moves = (follow_best_path if hard else smooth)(
+                lanes, block.weight
+            )
             weights = (smoothed * block.weight[:, None]).swapaxes(0, 1).reshape(log_density.shape)
             sums = weighted_sums(weights, [1, block.first.ravel()])
             if group.leaving is not None and block.exits is not None:
@@ -55,7 +57,10 @@ def _task(make_reader: Callable[..., Reader]) -> Task:
 
 
 def collect(
-    make_reader: Callable[..., Reader], model: HMM, data: Prepared, *others: HMM
+    make_reader: Callable[..., Reader], model: HMM, data: Prepared, *others: HMM, hard: bool = False
 ) -> Statistics:
-    """`make_reader(factor, shared, *the other models' factors)` picks each one's statistics."""
-    return sum_blocks(_task(make_reader), model, data, *others)
+    """`make_reader(factor, shared, *the other models' factors)` picks each one's statistics.
+
+    With `hard`, they and the log-likelihood are those of the Viterbi paths.
+    """
+    return sum_blocks(_task(make_reader, hard), model, data, *others)

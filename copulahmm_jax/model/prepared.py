@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from copulahmm_jax.data.packing import pack
+from copulahmm_jax.data.packing import Packing, pack
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.cores import n_workers
@@ -62,6 +62,8 @@ class Source:
     panel: Panel = field(compare=False)
     factor_rows: list[np.ndarray] = field(compare=False, repr=False)
     n_visits: float = field(compare=False)
+    # In a minibatch, its subjects' places in the panel.
+    subjects: np.ndarray | slice = field(compare=False, default_factory=lambda: slice(None))
 
 
 class Prepared(eqx.Module):
@@ -79,7 +81,7 @@ class Prepared(eqx.Module):
 
     @property
     def ids(self) -> np.ndarray:
-        return self.source.panel.ids
+        return self.source.panel.ids[self.source.subjects]
 
     @property
     def n_cells(self) -> int:
@@ -137,12 +139,9 @@ def prepare(model: HMM, data: Data) -> Prepared:
     for factor, rows in zip(factors, factor_rows, strict=True):
         priors.append(Prior(np.zeros(factor.n_states), factor.survey(panel, rows)))  # pyright: ignore[reportArgumentType]
 
-    size = BLOCK_SIZE.get(jax.default_backend(), ACCELERATOR_BLOCK_SIZE)
-    cells = max(size // max(len(model.state_names), 4), 2048)
-    widest = max(factor.row_size(panel) * factor.n_states for factor in factors)
-    cells = min(cells, max(WIDEST_ARRAY * size // widest, 256))
-    packings = pack(panel.lengths, cells=cells, workers=1 if panel.n_rows < SMALL else n_workers())
-    groups = [jax.device_put(_group(model, panel, fates, p.index, p.first)) for p in packings]
+    workers = 1 if panel.n_rows < SMALL else n_workers()
+    packings = pack(panel.lengths, cells=block_cells(model, panel), workers=workers)
+    groups = [jax.device_put(lay_out(model, panel, fates, packing)) for packing in packings]
 
     placed = np.concatenate([packing.index.ravel() for packing in packings])
     row_cells, row_subjects = np.empty((2, panel.n_rows), np.int32)
@@ -155,7 +154,15 @@ def prepare(model: HMM, data: Data) -> Prepared:
     return Prepared(groups, priors, sample, *rows, source=Source(panel, factor_rows, n_visits))
 
 
-def _group(model: HMM, panel: Panel, fates: Fates, index: np.ndarray, first: np.ndarray) -> Group:
+def block_cells(model: HMM, panel: Panel) -> int:
+    size = BLOCK_SIZE.get(jax.default_backend(), ACCELERATOR_BLOCK_SIZE)
+    cells = max(size // max(len(model.state_names), 4), 2048)
+    widest = max(factor.row_size(panel) * factor.n_states for factor in model.factors())
+    return min(cells, max(WIDEST_ARRAY * size // widest, 256))
+
+
+def lay_out(model: HMM, panel: Panel, fates: Fates, packing: Packing) -> Group:
+    index, first = packing.index, packing.first
     flat, is_row = index.reshape(len(index), -1), index >= 0
     encoded, shared = encode(model, panel, fates, flat)
     allowed = exits = records = None

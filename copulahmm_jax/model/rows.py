@@ -17,7 +17,7 @@ from copulahmm_jax.model.blocks import Chain, density_reader, map_rows, read_emi
 from copulahmm_jax.model.encoding import route
 from copulahmm_jax.model.fates import read_fates
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Block, Group, Prepared
+from copulahmm_jax.model.prepared import Block, Group, Prepared, prepare
 from copulahmm_jax.numerics.logspace import logsumexp
 
 
@@ -88,6 +88,8 @@ def sample_task(model: HMM, group: Group, key: PRNGKeyArray):
 def check_possible(model: HMM, data: Prepared, log_terms: Any) -> None:
     """Outside a trace, raise if some of `log_terms` is not finite, naming the row to blame."""
     if not isinstance(log_terms, Tracer) and not np.isfinite(np.asarray(log_terms)).all():
+        if data.row_cells is None:
+            data = prepare(model, data.source.panel)
         raise _impossible(model, data, np.asarray(map_rows(filter_task, model, data)[1]))
 
 

@@ -1,0 +1,49 @@
+"""Minibatches of subjects."""
+
+import numbers
+from dataclasses import replace
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from copulahmm_jax.data.packing import pack_batches
+from copulahmm_jax.errors import DataError
+from copulahmm_jax.model.fates import read_fates
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.prepared import Data, Prepared, block_cells, lay_out, prepare
+
+
+def batches(model: HMM, data: Data, size: int, key: PRNGKeyArray) -> list[Prepared]:
+    """The subjects, shuffled and dealt evenly into prepared batches of at most `size`.
+
+    All have one shape, so one compiled step serves them, and their log-likelihoods and statistics
+    add up to those of `data`. `batch.ids` lists a batch's subjects.
+    """
+    if not isinstance(size, numbers.Integral) or size < 1:
+        raise DataError(f"size must be a positive number of subjects, but is {size!r}.")
+    data = prepare(model, data)
+    panel = data.source.panel
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    subjects = rng.permutation(np.arange(panel.n_subjects)[data.source.subjects])
+    members = [np.sort(each) for each in np.array_split(subjects, -(-len(subjects) // size))]
+
+    # Encoding all batches together gives them the same tables and masks.
+    packing = pack_batches(panel.lengths, members, cells=block_cells(model, panel))
+    group = lay_out(model, panel, read_fates(model, panel), packing)
+    by_batch = jax.tree.map(lambda a: a.reshape(len(members), -1, *a.shape[1:]), group.blocks)
+    common = jax.device_put(replace(group, blocks=None, is_open=data.groups[0].is_open))
+
+    def batch(number: int, own: np.ndarray) -> Prepared:
+        blocks = jax.device_put(jax.tree.map(lambda array: array[number], by_batch))
+        weights = np.pad(panel.weight[own], (0, len(members[0]) - len(own)))
+        return replace(
+            data,
+            groups=[replace(common, blocks=blocks)],
+            row_cells=None,
+            row_subjects=None,
+            subject_weights=jax.device_put(weights),
+            source=replace(data.source, subjects=own),
+        )
+
+    return [batch(number, own) for number, own in enumerate(members)]
