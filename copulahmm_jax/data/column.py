@@ -1,14 +1,17 @@
 """One column of the user's table, read as numbers, yes/no flags, level codes or ids."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from copulahmm_jax.data.places import Places, show, show_some
 from copulahmm_jax.errors import DataError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 ONE_DAY = np.timedelta64(1, "D")
 _FLAG_WORDS = {"no": 0.0, "false": 0.0, "yes": 1.0, "true": 1.0}
@@ -31,6 +34,21 @@ class Column:
     values: Shaped[np.ndarray, " rows"]
     zone: Any
     places: Places
+    categories: tuple[Any, ...] | None = None
+    """The levels in their declared order, if the user's table calls the column categorical."""
+
+    def take(self, rows: Int[np.ndarray, " kept"]) -> "Column":
+        return replace(self, values=self.values[rows], places=self.places.take(rows))
+
+    def to_pandas(self) -> "pd.Series":
+        import pandas as pd
+
+        if self.categories is not None:
+            return pd.Series(pd.Categorical(self.values, self.categories))
+        series = pd.Series(self.values, copy=True)
+        if self.zone is None:
+            return series
+        return pd.to_datetime(series, utc=True).dt.tz_convert(self.zone)
 
     def error(self, rows: Int[np.ndarray, " faults"], problem: str) -> DataError:
         value = show(self.values[np.min(rows)])
@@ -92,16 +110,20 @@ class Column:
         """Where a cell is yes, no or blank."""
         return self.blank | (self.parsed_with_words == 0) | (self.parsed_with_words == 1)
 
+    @property
+    def has_commas(self) -> Bool[np.ndarray, " rows"]:
+        """Where text is a number but for a decimal comma or a thousands separator."""
+        text = self.distinct.text
+        without_commas = np.strings.replace(np.strings.replace(text, ".", ""), ",", "")
+        has_comma = np.strings.find(text, ",") >= 0
+        has_comma &= np.isfinite(parse_numbers(without_commas.astype(object)))
+        return has_comma[self.distinct.of_row]
+
     def numbers(self) -> Float[np.ndarray, " rows"]:
         unread = np.isnan(self.parsed) & ~self.blank
         if self.holds_objects and unread.any():
-            without_commas = np.strings.replace(
-                np.strings.replace(self.distinct.text, ".", ""), ",", ""
-            )
-            has_comma = np.strings.find(self.distinct.text, ",") >= 0
-            has_comma &= np.isfinite(parse_numbers(without_commas.astype(object)))
             self.refuse(
-                has_comma[self.distinct.of_row],
+                self.has_commas,
                 "this number has a decimal comma or a thousands separator. Read the file with "
                 "decimal=',' (or thousands=','), or write numbers as 1234.5.",
             )
@@ -122,7 +144,8 @@ class Column:
         )
         return self.parsed_with_words
 
-    def codes(self, levels: tuple[Any, ...]) -> Int[np.ndarray, " rows"]:
+    def match(self, levels: tuple[Any, ...]) -> Int[np.ndarray, " rows"]:
+        """Each cell's position in `levels`, -1 where it is blank or not among them."""
         level_numbers = parse_numbers(np.array(levels, object))
         yes_or_no = np.isin(level_numbers, (0, 1)).all()
         codes = np.full(len(self.values), -1)
@@ -133,6 +156,10 @@ class Column:
             else:
                 matches = (self.parsed_with_words if yes_or_no else self.parsed) == number
             codes[matches & ~self.blank] = code
+        return codes
+
+    def codes(self, levels: tuple[Any, ...]) -> Int[np.ndarray, " rows"]:
+        codes = self.match(levels)
         self.refuse(
             (codes < 0) & ~self.blank,
             f"this is not one of the known levels ({show_some(levels)}). Correct it, add it to "

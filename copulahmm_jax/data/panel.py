@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
@@ -11,9 +11,19 @@ from jaxtyping import Bool, Float, Int, Shaped
 from copulahmm_jax.data.arrays import table_from_arrays
 from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.places import show, show_some
+from copulahmm_jax.data.roles import (
+    known_states,
+    leading_rows,
+    sort_by_time,
+    subject_weights,
+    visit_numbers,
+)
 from copulahmm_jax.data.table import Table, copy_to_array
 from copulahmm_jax.data.times import Times, read_time, read_times
 from copulahmm_jax.errors import DataError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -34,14 +44,19 @@ class Panel:
     weight: Float[np.ndarray, " subjects"]
     state: Int[np.ndarray, " rows"] | None
     """Known states, -1 where unknown."""
+    given: Bool[np.ndarray, " rows"] | None
+    """The leading rows that are conditioned on and not scored."""
     id_column: str | None
     time_column: str | None
     state_column: str | None
+    weight_column: str | None
+    given_column: str | None
     _table: Table
     _cache: dict[Hashable, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for array in (self.ids, self.subject, self.order, self.time, self.weight, self.state):
+        per_row = (self.subject, self.order, self.time, self.state, self.given)
+        for array in (self.ids, self.weight, *per_row):
             if array is not None:
                 _read_only(array)
 
@@ -54,6 +69,7 @@ class Panel:
         time: str | None = None,
         state: str | None = None,
         weight: str | None = None,
+        given: str | None = None,
     ) -> "Panel":
         """A panel from a long table with one row a visit, in any row order.
 
@@ -64,6 +80,8 @@ class Panel:
                 count in days. Without it each subject's rows are taken to be in order.
             state: A column of known states, blank where unknown.
             weight: A column of positive weights, the same on all of a subject's rows.
+            given: A yes/no column (blank is no) that marks each subject's leading rows, which
+                are conditioned on and not scored.
         """
         table = Table.from_frame(frame, id=id, keys=[time])
         if id is None:
@@ -72,19 +90,22 @@ class Panel:
             ids, subject = table[id].subjects()
         if time is None:
             order = np.argsort(subject, kind="stable")
-            times = _visit_numbers(subject[order])
+            times = visit_numbers(subject[order])
         else:
-            order, times = _sort_by_time(table[time], subject)
+            order, times = sort_by_time(table[time], subject)
         return cls(
             ids=ids,
             subject=subject[order],
             order=order,
             time=times,
-            weight=np.ones(len(ids)) if weight is None else _weights(table[weight], subject),
-            state=None if state is None else _known_states(table[state])[order],
+            weight=np.ones(len(ids)) if weight is None else subject_weights(table[weight], subject),
+            state=None if state is None else known_states(table[state])[order],
+            given=None if given is None else leading_rows(table[given], subject, order),
             id_column=None if id is None else table[id].name,
             time_column=None if time is None else table[time].name,
             state_column=None if state is None else table[state].name,
+            weight_column=None if weight is None else table[weight].name,
+            given_column=None if given is None else table[given].name,
             _table=table,
         )
 
@@ -106,12 +127,15 @@ class Panel:
             ids=np.arange(subject[-1] + 1),
             subject=subject,
             order=np.arange(len(table)),
-            time=_visit_numbers(subject),
+            time=visit_numbers(subject),
             weight=np.ones(subject[-1] + 1),
             state=None,
+            given=None,
             id_column=None,
             time_column=None,
             state_column=None,
+            weight_column=None,
+            given_column=None,
             _table=table,
         )
 
@@ -126,6 +150,18 @@ class Panel:
     @property
     def columns(self) -> tuple[str, ...]:
         return tuple(self._table.sources)
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """The keyword arguments of `from_frame` that made this panel."""
+        roles = {
+            "id": self.id_column,
+            "time": self.time_column,
+            "state": self.state_column,
+            "weight": self.weight_column,
+            "given": self.given_column,
+        }
+        return {role: name for role, name in roles.items() if name is not None}
 
     @cached_property
     def lengths(self) -> Int[np.ndarray, " subjects"]:
@@ -151,6 +187,23 @@ class Panel:
     def is_blank(self, column: str) -> Bool[np.ndarray, " rows"]:
         """Where the column holds a null, a NaN or only spaces."""
         return self._sorted(("blank", column), lambda: self._table[column].blank)
+
+    def cells(self, column: str, positions: Int[np.ndarray, " cells"]) -> Column:
+        """The column at these sorted positions alone, so that other rows may hold anything."""
+        return self._table[column].take(self.order[positions])
+
+    def cached(self, key: Hashable, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """A read-only array that is computed once for this panel."""
+        if key not in self._cache:
+            self._cache[key] = _read_only(compute())
+        return self._cache[key]
+
+    def to_frame(self, columns: Iterable[str] | None = None) -> "pd.DataFrame":
+        """A copy of the panel's rows as they were given, in the order of the user's table."""
+        import pandas as pd
+
+        names = self.columns if columns is None else columns
+        return pd.DataFrame({name: self._table[name].to_pandas() for name in names})
 
     def error(
         self, positions: Int[np.ndarray, " faults"], column: str | None, problem: str
@@ -206,8 +259,7 @@ class Panel:
     def __repr__(self) -> str:
         shortest, longest = self.lengths.min(), self.lengths.max()
         each = f"{shortest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
-        roles = {"id": self.id_column, "time": self.time_column, "state": self.state_column}
-        named = "".join(f"{role}={name!r}, " for role, name in roles.items() if name is not None)
+        named = "".join(f"{role}={name!r}, " for role, name in self.roles.items())
         return (
             f"Panel(subjects={self.n_subjects:,}, rows={self.n_rows:,} ({each} each), "
             f"{named}columns=[{', '.join(map(repr, self.columns[:20]))}"
@@ -221,9 +273,7 @@ class Panel:
         return read_times(self._table[self.time_column])
 
     def _sorted(self, key: Hashable, read: Callable[[], np.ndarray]) -> np.ndarray:
-        if key not in self._cache:
-            self._cache[key] = _read_only(read()[self.order])
-        return self._cache[key]
+        return self.cached(key, lambda: read()[self.order])
 
     def _keep(self, kept: Bool[np.ndarray, " rows"]) -> "Panel":
         kept_in_table = np.empty_like(kept)
@@ -237,6 +287,7 @@ class Panel:
             time=self.time[kept],
             weight=self.weight[has_rows],
             state=None if self.state is None else self.state[kept],
+            given=None if self.given is None else self.given[kept],
             _table=self._table.take(np.flatnonzero(kept_in_table)),
             _cache={},
         )
@@ -245,57 +296,3 @@ class Panel:
 def _read_only(array: np.ndarray) -> np.ndarray:
     array.flags.writeable = False
     return array
-
-
-def _visit_numbers(sorted_subject: Int[np.ndarray, " rows"]) -> Float[np.ndarray, " rows"]:
-    lengths = np.bincount(sorted_subject)
-    starts = np.cumsum(lengths) - lengths
-    return np.arange(len(sorted_subject), dtype=np.float64) - starts[sorted_subject]
-
-
-def _sort_by_time(
-    column: Column, subject: Int[np.ndarray, " rows"]
-) -> tuple[Int[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
-    column.refuse(column.blank, "the time is blank. Fill it in, or remove the row.")
-    days, n_rows = read_times(column).days, len(subject)
-    # Sorting one integer key is several times faster than lexsort.
-    by_time = np.argsort(days)
-    order = by_time[np.sort(subject[by_time] * n_rows + np.arange(n_rows)) % n_rows]
-    days = days[order]
-    tied = np.flatnonzero((np.diff(days) == 0) & (np.diff(subject[order]) == 0))
-    if len(tied):
-        positions = np.union1d(tied, tied + 1)
-        first = positions[np.argmin(order[positions])]
-        twins = np.sort(order[(days == days[first]) & (subject[order] == subject[order[first]])])
-        raise column.error(
-            order[positions],
-            f"this time is tied with that of row {twins[1]}, so their order is unknown. Merge or "
-            "remove repeated rows, use finer times, or leave out `time` to keep the table's order.",
-        )
-    return order, days
-
-
-def _weights(column: Column, subject: Int[np.ndarray, " rows"]) -> Float[np.ndarray, " subjects"]:
-    values = column.numbers()
-    column.refuse(
-        ~(values > 0),
-        "a weight must be a positive number. Correct it, or remove the subject's rows.",
-    )
-    rows = column.one_per_subject(
-        values,
-        subject,
-        "this weight differs from the one on the subject's first row. Give all of a subject's "
-        "rows the same weight.",
-    )
-    return values[rows]
-
-
-def _known_states(column: Column) -> Int[np.ndarray, " rows"]:
-    values = column.parsed
-    is_state = (values >= 0) & (values < 2**31) & (values == np.floor(values))
-    column.refuse(
-        ~is_state & ~column.blank,
-        "a known state must be a whole number, counting from 0. Recode it, or leave the cell "
-        "blank if the state is unknown.",
-    )
-    return np.where(is_state, values, -1).astype(np.int64)

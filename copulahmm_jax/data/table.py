@@ -49,7 +49,9 @@ class Table:
             values, zone = _to_numpy(self.sources[name])
             if len(values) != len(self):
                 values = values[self.places.rows]
-            self._columns[name] = Column(name, values, zone, self.places)
+            self._columns[name] = Column(
+                name, values, zone, self.places, _categories(self.sources[name])
+            )
         return self._columns[name]
 
     def take(self, rows: Int[np.ndarray, " kept"]) -> "Table":
@@ -130,6 +132,17 @@ def _from_mapping(columns: Mapping[Any, Any]) -> dict[str, Source]:
                 f"Column {name!r} has shape {shape}{beside}. Give every column one value a row."
             )
     return sources
+
+
+def _categories(source: Source) -> tuple[Any, ...] | None:
+    """Levels in an order that the user chose: a pandas categorical or a polars enum."""
+    if isinstance(source, np.ndarray):
+        return None
+    if source.implementation.is_pandas_like():
+        declared = getattr(source.to_native().dtype, "categories", None)
+    else:
+        declared = source.dtype.categories if isinstance(source.dtype, nw.Enum) else None
+    return None if declared is None else tuple(declared)
 
 
 def _to_numpy(source: Source) -> tuple[Shaped[np.ndarray, " rows"], Any]:

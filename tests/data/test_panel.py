@@ -261,3 +261,27 @@ def test_from_arrays(convert):
 def test_masked_cells_are_blank():
     panel = Panel.from_arrays(np.ma.masked_equal([1, -99, 3], -99))
     assert_array_equal(panel.numbers("x0"), [1, NAN, 3])
+
+
+def test_given_marks_leading_rows():
+    table = {"id": [2, 1, 1, 2, 1], "t": [0, 2, 0, 1, 1], "lead": ["yes", None, "1", "no", "YES"]}
+    panel = Panel.from_frame(table, id="id", time="t", given="lead")
+    assert panel.given.tolist() == [True, True, False, True, False]
+    assert panel.subset([2]).given.tolist() == [True, False]
+    assert panel.until(0).given.all()
+    assert Panel.from_frame(table).given is None
+    with pytest.raises(DataError, match=r"Subject 1, row 4, column 'lead'.*row before it is not"):
+        Panel.from_frame(table | {"lead": [1, 0, 0, 0, 1]}, id="id", time="t", given="lead")
+
+
+def test_to_frame_gives_back_the_rows_as_they_were():
+    frame = pd.DataFrame(
+        {
+            "id": ["b", "007", "b"],
+            "when": pd.date_range("2021-03-01", periods=3, tz="Europe/Rome")[::-1],
+            "grade": pd.Categorical(["low", None, "high"], ["low", "high"]),
+        }
+    )
+    panel = Panel.from_frame(frame, id="id", time="when")
+    pd.testing.assert_frame_equal(panel.to_frame(), frame)
+    pd.testing.assert_frame_equal(panel.subset(["b"]).to_frame(), frame[::2].reset_index(drop=True))

@@ -1,0 +1,306 @@
+"""The grammar of formulas. formulaic expands the terms; nothing in one is ever run as Python."""
+
+import ast
+import math
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from copulahmm_jax.data.transforms import TRANSFORMS
+from copulahmm_jax.errors import ModelError
+
+MAX_TERMS = 200
+_MAX_CHARACTERS = 4000
+_MAX_DEPTH = 20
+_MAX_EXPANSION = 10_000
+_MAX_INTERACTION = 6
+
+FUNCTIONS = {
+    "I": np.positive,
+    **{
+        name: getattr(np, name)
+        for name in ("log", "log2", "log10", "log1p", "exp", "sqrt", "abs", "sin", "cos", "tanh")
+    },
+}
+PAIRWISE = {"minimum": np.minimum, "maximum": np.maximum}
+_OPERATORS = {
+    ast.Add: np.add,
+    ast.Sub: np.subtract,
+    ast.Mult: np.multiply,
+    ast.Div: np.divide,
+    ast.Pow: np.power,
+    ast.USub: np.negative,
+    ast.UAdd: np.positive,
+    ast.Lt: np.less,
+    ast.LtE: np.less_equal,
+    ast.Gt: np.greater,
+    ast.GtE: np.greater_equal,
+    ast.Eq: np.equal,
+    ast.NotEq: np.not_equal,
+}
+_QUOTED = re.compile(r"""("[^"]*"|'[^']*')|`([^`]*)`""")
+
+
+class Name(NamedTuple):
+    """A column of the user's table."""
+
+    column: str
+
+
+class Factor(NamedTuple):
+    """`C(column)`: a column of levels, whatever its type."""
+
+    column: str
+    levels: tuple[Any, ...] | None
+    reference: Any
+
+
+class Is(NamedTuple):
+    """`column == "level"`."""
+
+    column: str
+    level: str
+
+
+class Apply(NamedTuple):
+    """A NumPy function of numbers, cell by cell."""
+
+    function: np.ufunc
+    arguments: tuple["Expression", ...]
+
+
+class Transform(NamedTuple):
+    """One of `TRANSFORMS`, which learns a state from the data and keeps it under `key`."""
+
+    name: str
+    argument: "Expression"
+    options: dict[str, Any]
+    key: str
+
+
+Expression = float | Name | Factor | Is | Apply | Transform
+
+
+class Formula(NamedTuple):
+    """Each term is a product of factors, which go by their text."""
+
+    terms: tuple[tuple[str, ...], ...]
+    factors: dict[str, Expression]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        found = (column for factor in self.factors.values() for column in columns_of(factor))
+        return tuple(dict.fromkeys(found))
+
+
+class _Refusal(Exception):
+    pass
+
+
+def columns_of(expression: Expression) -> Iterator[str]:
+    match expression:
+        case Name() | Factor() | Is():
+            yield expression.column
+        case Transform():
+            yield from columns_of(expression.argument)
+        case Apply():
+            for argument in expression.arguments:
+                yield from columns_of(argument)
+
+
+@lru_cache(maxsize=256)
+def parse(formula: str) -> Formula:
+    """The terms of `formula`, without the intercept. Anything outside the grammar is refused."""
+    from formulaic.errors import FormulaicError
+
+    try:
+        return _parse(formula)
+    except _Refusal as refusal:
+        problem = str(refusal)
+    except (FormulaicError, SyntaxError, ValueError, ArithmeticError, RecursionError) as error:
+        problem = (
+            f"it cannot be read ({str(error).partition(chr(10))[0].rstrip('.')}). Write it like "
+            "'age + sex + age:sex', with back quotes around a name such as `blood pressure`"
+        )
+    shown = formula if len(formula) <= 200 else formula[:197] + "..."
+    raise ModelError(f"The formula {shown!r} is not allowed: {problem}.")
+
+
+def _parse(formula: str) -> Formula:
+    import formulaic
+    from formulaic.parser import DefaultFormulaParser
+
+    if len(formula) > _MAX_CHARACTERS:
+        raise _Refusal(f"it is longer than {_MAX_CHARACTERS} characters")
+    right_side = formula.strip().removeprefix("~")
+    if not right_side.strip():
+        raise _Refusal("it is empty. Write '1' for no covariates")
+    if _expansion(DefaultFormulaParser().get_ast(right_side)) > _MAX_EXPANSION:
+        raise _too_many_terms()
+    terms: list[Any] = list(formulaic.SimpleFormula.from_spec(right_side))
+    if not terms or str(terms[0]) != "1":
+        raise _Refusal("the baseline is the intercept and cannot be removed. Drop '0 +' or '- 1'")
+    if len(terms) > MAX_TERMS + 1 or max(len(term.factors) for term in terms) > _MAX_INTERACTION:
+        raise _too_many_terms()
+    return Formula(
+        tuple(tuple(factor.expr for factor in term.factors) for term in terms[1:]),
+        {factor.expr: _factor(factor) for term in terms[1:] for factor in term.factors},
+    )
+
+
+def _too_many_terms() -> _Refusal:
+    return _Refusal(
+        f"it has more than {MAX_TERMS} terms, or an interaction of more than {_MAX_INTERACTION} "
+        "columns. Use fewer interactions"
+    )
+
+
+def _expansion(node: Any) -> int:
+    """A bound on the terms that formulaic would make, found without making them."""
+    if not hasattr(node, "operator"):
+        return 1
+    sizes = [_expansion(argument) for argument in node.args]
+    match node.operator.symbol:
+        case "+" | "-" | "/" | "in":
+            size = sum(sizes)
+        case ":":
+            size = math.prod(sizes)
+        case "*":
+            size = math.prod(sizes) + sum(sizes)
+        case "**" | "^" if str(node.args[1]) in map(str, range(1, _MAX_INTERACTION + 1)):
+            size = sizes[0] ** int(str(node.args[1]))
+        case "**" | "^":
+            raise _Refusal(f"a power of terms must be a whole number up to {_MAX_INTERACTION}")
+        case symbol:
+            raise _Refusal(f"{symbol!r} has no meaning here. List the covariates alone")
+    if size > _MAX_EXPANSION:
+        raise _too_many_terms()
+    return size
+
+
+def _factor(factor: Any) -> Expression:
+    if factor.eval_method.value == "lookup":
+        return Name(factor.expr)
+    reader = _Reader(factor.expr)
+    expression = reader.read(reader.root, depth=0)
+    if not any(columns_of(expression)):
+        raise _Refusal(f"{factor.expr} names no column. Write arithmetic as I(2 * age)")
+    return expression
+
+
+class _Reader:
+    """Turns the Python syntax of one factor into an `Expression`."""
+
+    def __init__(self, text: str):
+        self.text = text
+        self.quoted: dict[str, str] = {}
+        self.root = ast.parse(_QUOTED.sub(self._alias, text).strip(), mode="eval").body
+
+    def _alias(self, found: re.Match[str]) -> str:
+        if found[1]:
+            return found[1]
+        alias = f"_{len(self.quoted)}"
+        while alias in self.text:
+            alias += "_"
+        self.quoted[alias] = found[2]
+        return alias
+
+    def _name(self, node: ast.expr) -> str:
+        match node:
+            case ast.Name(name):
+                return self.quoted.get(name, name)
+            case ast.Attribute(owner, name):
+                return f"{self._name(owner)}.{name}"
+        raise self._unknown()
+
+    def _unknown(self) -> _Refusal:
+        known = ", ".join(["C", *TRANSFORMS, *FUNCTIONS, *PAIRWISE])
+        return _Refusal(
+            f"{self.text} is not a known kind of term. Use columns, numbers, + - * / **, "
+            f"comparisons and the functions {known}, or compute the column in the table"
+        )
+
+    def read(self, node: ast.expr, depth: int) -> Expression:
+        if depth > _MAX_DEPTH:
+            raise _Refusal(f"a term is nested more than {_MAX_DEPTH} deep")
+
+        def apply(function: np.ufunc, *nodes: ast.expr) -> Apply:
+            return Apply(function, tuple(self.read(inner, depth + 1) for inner in nodes))
+
+        match node:
+            case ast.Constant(int() | float() as number):
+                return float(number)
+            case ast.Name() | ast.Attribute():
+                name = Name(self._name(node))
+                return name if depth else Apply(np.positive, (name,))
+            case ast.Compare(left, [ast.Eq() | ast.NotEq() as op], [ast.Constant(str(level))]):
+                return Apply(_OPERATORS[type(op)], (Is(self._name(left), level), 1.0))
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
+                type(op) in _OPERATORS
+            ):
+                return apply(_OPERATORS[type(op)], left, right)
+            case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
+                return apply(_OPERATORS[type(op)], operand)
+            case ast.Call(function, [first, *rest], keywords):
+                name = self._name(function).removeprefix("np.")
+                if name in FUNCTIONS and not rest and not keywords:
+                    return apply(FUNCTIONS[name], first)
+                if name in PAIRWISE and len(rest) == 1 and not keywords:
+                    return apply(PAIRWISE[name], first, *rest)
+                if name == "C" and not depth:
+                    return self._levels(self._name(first), rest, keywords)
+                if name in TRANSFORMS and not (depth and TRANSFORMS[name].is_basis):
+                    options = self._options(name, rest, keywords)
+                    key = f"{self.text} at {node.col_offset}" if depth else self.text
+                    return Transform(name, self.read(first, depth + 1), options, key)
+        raise self._unknown()
+
+    def _literal(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(str() | int() | float() as value):
+                return value
+            case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
+                return -number
+            case ast.List(items) | ast.Tuple(items):
+                return tuple(map(self._literal, items))
+        raise self._unknown()
+
+    def _options(
+        self, name: str, rest: list[ast.expr], keywords: list[ast.keyword]
+    ) -> dict[str, Any]:
+        checks = TRANSFORMS[name].options
+        given = [*zip(checks, rest, strict=False), *((k.arg, k.value) for k in keywords)]
+        options = {str(option): self._literal(node) for option, node in given}
+        if len(options) != len(rest) + len(keywords) or options.keys() - checks.keys():
+            raise _Refusal(
+                f"{name} takes a column and these options: {', '.join(checks) or 'none'}"
+            )
+        for option, value in options.items():
+            if not checks[option].holds(value):
+                raise _Refusal(f"in {self.text}, {option} must be {checks[option].wanted}")
+        return options
+
+    def _levels(self, column: str, rest: list[ast.expr], keywords: list[ast.keyword]) -> Factor:
+        levels = reference = None
+        for option, node in [
+            *(("contrasts", n) for n in rest),
+            *((k.arg, k.value) for k in keywords),
+        ]:
+            match option, node:
+                case "levels", ast.List() | ast.Tuple():
+                    levels = self._literal(node)
+                case "contrasts", (
+                    ast.Call(coding, [base], [])
+                    | ast.Call(coding, [], [ast.keyword("base" | "reference", base)])
+                ) if self._name(coding) in ("contr.treatment", "Treatment"):
+                    reference = self._literal(base)
+                case _:
+                    raise _Refusal(
+                        "C takes a column, levels=[...] and contr.treatment(reference level)"
+                    )
+        if levels is not None and len(set(map(str, levels))) < max(len(levels), 2):
+            raise _Refusal(f"{self.text} needs two or more levels, each given once")
+        return Factor(column, levels, reference)
