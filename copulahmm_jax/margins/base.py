@@ -53,6 +53,16 @@ class AbstractMargin(Part):
         """For a discrete margin, the h for which `y` has the mass F(y) - F(y - h)."""
         return None
 
+    @property
+    def has_intervals(self) -> bool:
+        """Whether a cell can stand for an interval: a count, a rounded, censored or zero value."""
+        return self.spacing is not None
+
+    @property
+    def has_points(self) -> bool:
+        """Whether a cell can be scored by a density."""
+        return self.spacing is None
+
     def read(self, panel: Panel, column: str) -> Float[np.ndarray, " rows"]:
         return panel.numbers(column)
 
