@@ -7,11 +7,24 @@ import jax
 from copulahmm_jax import datasets, inference, plot
 from copulahmm_jax.analysis.hoeffding import hoeffding_test
 from copulahmm_jax.analysis.selection import Selection, select
-from copulahmm_jax.chains import Initial, Transitions
+from copulahmm_jax.chains import (
+    AbstractInitial,
+    AbstractTransitions,
+    ContinuousTime,
+    Initial,
+    Transitions,
+)
 from copulahmm_jax.copulas import *  # noqa: F403
 from copulahmm_jax.data.episodes import episodes
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions import Gated, Joint, Missingness, MultivariateNormal, Product
+from copulahmm_jax.emissions import (
+    AbstractEmission,
+    Gated,
+    Joint,
+    Missingness,
+    MultivariateNormal,
+    Product,
+)
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting import *  # noqa: F403
 from copulahmm_jax.analysis import *  # noqa: F403
@@ -31,6 +44,8 @@ from copulahmm_jax.parameters.constraints import (
     simplex,
     unit_interval,
 )
+from copulahmm_jax.parameters.linear import linear
+from copulahmm_jax.parameters.network import network
 from copulahmm_jax.parameters.part import parameter
 from copulahmm_jax.model.batches import batches
 from copulahmm_jax.model.decoding import filtered, sample_states, smoothed, viterbi

@@ -1,6 +1,15 @@
 """The laws of the hidden chain."""
 
+from copulahmm_jax.chains.base import AbstractInitial, AbstractTransitions
+from copulahmm_jax.chains.continuous import ContinuousTime
 from copulahmm_jax.chains.discrete import Initial, Transitions
 from copulahmm_jax.chains.stationary import Stationary
 
-__all__ = ["Initial", "Stationary", "Transitions"]
+__all__ = [
+    "AbstractInitial",
+    "AbstractTransitions",
+    "ContinuousTime",
+    "Initial",
+    "Stationary",
+    "Transitions",
+]

@@ -1,37 +1,47 @@
 """A chain that starts in its own stationary law."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Scalar
 
-from copulahmm_jax.chains.discrete import Transitions
+from copulahmm_jax.chains.base import AbstractInitial, AbstractTransitions, Reading, expected_log
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.numerics.logspace import logsumexp
+from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.parameters.term import AbstractTerm, Preconditioner, Prior, ascend
 
-# The transition counts, and below them the first-row counts.
-Counts = Float[Array, "states+1 states"]
+
+class Counts(NamedTuple):
+    first: Float[Array, " states"]
+    moves: Any
 
 
-class Stationary(AbstractTerm):
+class Stationary(AbstractInitial):
     """The initial law δ with δA = δ, for `initial="stationary"`. It has no parameter of its own.
 
     `probs` is filled in when the law is read from a complete model.
     """
+
+    has_state_axes = True
 
     probs: Float[Array, " states"] | None = None
 
     def implied_states(self) -> None:
         return None
 
-    def for_chain(self, transitions: Transitions, n_states: int) -> Self:
-        if len(transitions.is_live("matrix")) > n_states:
+    def for_chain(self, transitions: AbstractTransitions, n_states: int) -> Self:
+        if transitions.implied_states() != n_states:
             raise ModelError(
                 'With an endpoint the stationary law has everyone in it, so initial="stationary" '
                 "cannot be used. Leave `initial` out to estimate it."
+            )
+        if regressions_of(transitions):
+            raise ModelError(
+                "With covariates the transitions change from row to row, so there is no one "
+                "stationary law. Leave `initial` out to estimate it."
             )
         if not _recurrent(transitions).any():
             raise ModelError(
@@ -40,7 +50,7 @@ class Stationary(AbstractTerm):
             )
         return self.replace(probs=None)
 
-    def log_law(self, transitions: Transitions) -> Float[Array, " states"]:
+    def log_law(self, transitions: AbstractTransitions) -> Float[Array, " states"]:
         """By the Grassmann-Taksar-Heyman elimination, which subtracts nothing."""
         recurrent = np.flatnonzero(_recurrent(transitions))
         states = jnp.arange(len(recurrent))
@@ -55,54 +65,56 @@ class Stationary(AbstractTerm):
             state, entering = step
             return jnp.where(states == state, logsumexp(law + entering, axis=0), law), None
 
-        closed = transitions.log_probs[recurrent][:, recurrent]
+        closed = transitions.log_matrix()[recurrent][:, recurrent]
         _, entering = lax.scan(eliminate, closed, states[1:], reverse=True)
         law, _ = lax.scan(restore, jnp.zeros_like(closed[0]), (states[1:], entering))
-        full = jnp.full(len(transitions.log_probs), -jnp.inf)
+        full = jnp.full(len(transitions.log_matrix()), -jnp.inf)
         return full.at[recurrent].set(law - logsumexp(law, axis=0))
 
-    def chain_term(self, transitions: Transitions) -> "StationaryChain":
+    def chain_term(self, transitions: AbstractTransitions) -> "StationaryChain":
         return StationaryChain(transitions)
 
-    def chain_counts(self, first: Array, moves: Array) -> Counts:
-        return jnp.concatenate([moves, first[None]])
+    def chain_statistics(self, first: Array, moves: Any) -> Counts:
+        return Counts(first, moves)
 
-    def start(self) -> Self:
-        return self
+    def log_initial(self) -> Float[Array, " states"]:
+        if self.probs is None:
+            raise ModelError("A stationary law has values only as `initial` of a complete model.")
+        return jnp.log(self.probs)
+
+    def read(self, cells: None, transitions: AbstractTransitions) -> Reading:
+        return self.log_law(transitions), lambda first: first.sum(1)
 
     def objective(self, statistics: Any, prior: Prior) -> Scalar:
         return jnp.zeros(())
-
-    def maximise(self, statistics: Any, prior: Prior) -> Self:
-        return self
-
-    def preconditioner(self, statistics: Any, prior: Prior) -> Preconditioner:
-        return lambda arrays: arrays
 
 
 class StationaryChain(AbstractTerm):
     """The matrix answers for the first rows too, so normalised counts do not maximise it."""
 
-    transitions: Transitions
+    transitions: AbstractTransitions
 
     def objective(self, statistics: Counts, prior: Prior) -> Scalar:
-        log_law = Stationary().log_law(self.transitions)
-        first = statistics[-1] @ jnp.where(log_law > -jnp.inf, log_law, 0)
-        return first + self.transitions.objective(statistics[:-1], prior)
+        first = expected_log(statistics.first, Stationary().log_law(self.transitions))
+        return first + self.transitions.objective(statistics.moves, prior)
 
     def maximise(self, statistics: Counts, prior: Prior) -> Self:
-        counted = StationaryChain(self.transitions.maximise(statistics[:-1], prior))
+        counted = StationaryChain(self.transitions.maximise(statistics.moves, prior))
         is_better = counted.objective(statistics, prior) > self.objective(statistics, prior)
         start: Any = lax.cond(is_better, lambda: counted, lambda: self)
         return ascend(start, lambda chain: chain.objective(statistics, prior))
 
     def preconditioner(self, statistics: Counts, prior: Prior) -> Preconditioner:
-        return self.transitions.preconditioner(statistics[:-1], prior)
+        return self.transitions.preconditioner(statistics.moves, prior)
+
+    def departures(self, statistics: Counts) -> Float[Array, " states"]:
+        return self.transitions.departures(statistics.moves)
 
 
-def _recurrent(transitions: Transitions) -> Bool[np.ndarray, " states"]:
+def _recurrent(transitions: AbstractTransitions) -> Bool[np.ndarray, " states"]:
     """The states that every state leads to: the one closed class, or none if there are several."""
-    reach = np.asarray(transitions.allowed) | np.eye(len(transitions.is_live("matrix")), dtype=bool)
+    reach = np.asarray(transitions.allowed)
+    reach = reach | np.eye(len(reach), dtype=bool)
     for _ in range(len(reach).bit_length()):
         reach = reach @ reach
     return np.logical_and.reduce(reach)

@@ -160,9 +160,11 @@ class Covariates:
         most = sum(math.prod(widths[text] for text in term) for term in formula.terms)
         if most <= MAX_TERMS:
             return
-        if most > 10 * MAX_TERMS or len(
-            _combine(formula, {text: values[:0] for text, values in factors.items()}, 0)
-        ) > MAX_TERMS:
+        if (
+            most > 10 * MAX_TERMS
+            or len(_combine(formula, {text: values[:0] for text, values in factors.items()}, 0))
+            > MAX_TERMS
+        ):
             widest = max(widths, key=widths.__getitem__)
             raise DataError(
                 f"The formula makes more than {MAX_TERMS} terms: {widest!r} alone has "

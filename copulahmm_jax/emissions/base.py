@@ -4,19 +4,20 @@ An emission is a tree whose leaves are *factors*. A factor scores some columns o
 its own statistics and M-step; the tree only routes rows to factors and combines their densities.
 """
 
-import abc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Scalar
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import PerState
-from copulahmm_jax.parameters.part import Part
+from copulahmm_jax.parameters.part import Part, expand, parameters_of
 
 OnRows = Float[Array, "states rows"]
 # Positions in a panel, block by block; -1 marks a cell whose density nobody reads.
@@ -52,30 +53,55 @@ class AbstractOnColumns(Part):
 
 
 class AbstractEmission(AbstractOnColumns):
+    """The law of a row's `columns` in each state.
+
+    One of your own needs only `columns` and `log_prob`, which is written for one row in one state.
+    """
+
+    def log_prob(self, y: Float[Array, " columns"]) -> Scalar:
+        raise ModelError(f"{type(self).__name__} has no method log_prob(y).")
+
+    def marginal_log_prob(
+        self, y: Float[Array, " columns"], seen: Bool[Array, " columns"]
+    ) -> Scalar:
+        """Of the `seen` cells alone; the others hold any finite value. For missing cells."""
+        return self.log_prob(y)
+
+    def sample(self, key: PRNGKeyArray) -> Float[Array, " columns"]:
+        """One row, for `simulate`."""
+        raise ModelError(f"{type(self).__name__} has no method sample(key), so it cannot simulate.")
+
     @property
     def value_columns(self) -> tuple[str, ...]:
         """The columns whose values it scores, and not only whether they are there."""
-        return self.columns
+        return tuple(self.columns)
 
-    @abc.abstractmethod
     def factors(self) -> list[Any]:
         """The factors, which between them hold this emission's parameters, in their order."""
+        from copulahmm_jax.emissions.own import OwnFactor
 
-    @abc.abstractmethod
+        return [OwnFactor(self)]
+
     def route(self, panel: Panel, index: Index) -> tuple[Any, list[Index]]:
         """What `combine` needs, by block, and the rows of each factor."""
+        return None, [index]
 
-    @abc.abstractmethod
     def combine(self, routing: Any, readings: Iterator[Reading]) -> Reading:
         """One block's reading, from the next of the factors' readings. Statistics form a list."""
+        log_density, summarise = next(readings)
+        return log_density, lambda weights: [summarise(weights)]
 
-    @abc.abstractmethod
     def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         """One array for each column."""
+        keys = jax.random.split(jax.random.key(rng.integers(2**31)), len(visits.states))
+        by_row = jax.tree.map(lambda leaf: leaf[visits.states], expand(self))
+        rows = jax.vmap(lambda one, key: jnp.ravel(one.sample(key)))(by_row, keys)
+        return dict(zip(self.columns, np.asarray(rows).T, strict=True))
 
-    @abc.abstractmethod
     def location(self) -> PerState:
         """A typical value of the first measured column, by which states are put in order."""
+        value = parameters_of(self)[0].value
+        return value.reshape(len(value), -1)[:, 0]
 
     def can_score(self, panel: Panel) -> Bool[np.ndarray, " rows"]:
         """The rows whose values all lie in the support."""

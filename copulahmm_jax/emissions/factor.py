@@ -2,12 +2,11 @@
 
 import abc
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Scalar
 
 from copulahmm_jax.data.panel import Panel
@@ -15,26 +14,26 @@ from copulahmm_jax.emissions.base import AbstractEmission, AbstractOnColumns, In
 from copulahmm_jax.margins.base import Flags, PerState
 from copulahmm_jax.numerics.sums import ratio, weighted_moments
 from copulahmm_jax.parameters.part import (
-    Tree,
     expand,
     map_parameters,
     named_parameters,
     parameters_of,
 )
-from copulahmm_jax.parameters.term import AbstractTerm, Prior, no_data
+from copulahmm_jax.parameters.regression import regressions_of
+from copulahmm_jax.parameters.scoring import LONGEST_STEP as LONGEST_STEP
+from copulahmm_jax.parameters.scoring import AbstractScoredTerm, Scores
+from copulahmm_jax.parameters.scoring import scoring_step as scoring_step
+from copulahmm_jax.parameters.term import AbstractTerm, Prior
 from copulahmm_jax.parameters.vectors import (
     along_coordinates,
     dimensionless,
     moved,
-    newton_solver,
     no_damping,
     stack,
 )
 
 Positions = Int[np.ndarray, " rows"]
 Reader = Callable[[Any], Reading]
-# The longest move of a log, a logit or a Fisher z in one step.
-LONGEST_STEP = 1.5
 
 
 class AbstractFactor(AbstractOnColumns, AbstractTerm):
@@ -70,7 +69,7 @@ class AbstractFactor(AbstractOnColumns, AbstractTerm):
     @property
     def varies_by_row(self) -> bool:
         """Whether each row has its own parameters, so that no table can serve several rows."""
-        return False
+        return bool(regressions_of(self))
 
     def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
         """A label and a value in each state, for every entry that a reader would want."""
@@ -116,6 +115,14 @@ class AbstractFactor(AbstractOnColumns, AbstractTerm):
         """Whether a state has run into a spike of the likelihood."""
         return False
 
+    def seen(self, cells: Any) -> Bool[Array, " rows"] | bool:
+        """The rows that say anything about the parameters."""
+        return True
+
+    def damping(self) -> list[Any]:
+        """For each parameter in the data's units, about one row's information; else zeros."""
+        return no_damping(self)
+
     def stages(self) -> tuple[Any, Any | None]:
         """What the two-stage M-step maximises first and second. Each holds all the parameters."""
         return self, None
@@ -131,46 +138,18 @@ def labelled_entries(part: Any, columns: tuple[str, ...]) -> Iterator[tuple[str,
 
 
 class AbstractLeaf(AbstractEmission):
-    """An emission with one factor, by default itself."""
+    """An emission that is its own one factor."""
 
     def factors(self) -> list[Any]:
         return [self]
 
-    def route(self, panel: Panel, index: Index) -> tuple[None, list[Index]]:
-        return None, [index]
 
-    def combine(self, routing: None, readings: Iterator[Reading]) -> Reading:
-        log_density, summarise = next(readings)
-        return log_density, lambda weights: [summarise(weights)]
-
-
-class Scores(NamedTuple):
-    """Σ w, Σ w θ, Σ w s and Σ w s s', for s the gradient of a row's log density at θ."""
-
-    weight: PerState
-    anchors: Float[Array, "states p"]
-    gradient: Float[Array, "states p"]
-    information: Float[Array, "states p p"]
-
-
-class AbstractScoredFactor(AbstractFactor):
+class AbstractScoredFactor(AbstractScoredTerm, AbstractFactor):
     """A factor without a closed form. Its M-step is a scoring step, which the caller checks."""
-
-    @property
-    def is_exact(self) -> bool:
-        return False
-
-    @abc.abstractmethod
-    def seen(self, cells: Any) -> Bool[Array, " rows"] | bool:
-        """The rows that say anything about the parameters."""
-
-    def _position(self) -> Float[Array, "states p"]:
-        coordinates = stack(self)
-        return jnp.where(jnp.isinf(coordinates), 0, coordinates)
 
     def reader(self, shared: Any) -> Reader:
         expanded = expand(self)
-        position = expanded._position()
+        position = expanded.position()
         tables, slopes = along_coordinates(
             lambda step: moved(expanded, step).tabulate(shared), jnp.zeros_like(position)
         )
@@ -191,14 +170,8 @@ class AbstractScoredFactor(AbstractFactor):
         return read
 
     def objective(self, statistics: Scores, prior: Prior) -> Scalar:
-        weight, anchors, gradient, information = statistics
-        shift = (self._position() - ratio(anchors, weight[:, None])) * (weight > no_data())[:, None]
-        quadratic = (shift * (gradient - (information * shift[:, None]).sum(-1) / 2)).sum()
-        return quadratic + (prior.rows * self.penalty(prior.spread)).sum()
-
-    def maximise(self, statistics: Scores, prior: Prior) -> Self:
-        gradient = self.gradient(statistics, prior)
-        return scoring_step(self, gradient, self.information(statistics, prior))
+        penalty = (prior.rows * self.penalty(prior.spread)).sum()
+        return super().objective(statistics, prior) + penalty
 
     def information(self, statistics: Scores, prior: Prior) -> Float[Array, "states p p"]:
         weight, _, gradient, information = statistics
@@ -212,15 +185,3 @@ class AbstractScoredFactor(AbstractFactor):
         penalty = (prior.rows * (2 - 4 * self.penalty(prior.spread)))[:, None] * is_bounded
         ridge = penalty + stack(self, self.damping()) / overstated
         return information / overstated[..., None] + ridge[..., None] * np.eye(ridge.shape[1])
-
-    def damping(self) -> list[Any]:
-        """For each parameter in the data's units, about one row's information; else zeros."""
-        return no_damping(self)
-
-
-def scoring_step(
-    part: Tree, gradient: Float[Array, "states p"], information: Float[Array, "states p p"]
-) -> Tree:
-    step = newton_solver(part, information)(gradient)
-    longest = abs(step * dimensionless(part)).max(initial=0)
-    return moved(part, step / lax.stop_gradient(jnp.maximum(longest / LONGEST_STEP, 1)))

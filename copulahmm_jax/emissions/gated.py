@@ -1,13 +1,13 @@
 """An observed column that picks the emission."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.data.panel import Panel
@@ -20,7 +20,7 @@ from copulahmm_jax.emissions.base import (
     check_distinct,
     check_emission,
 )
-from copulahmm_jax.emissions.factor import AbstractFactor, Positions, Reader
+from copulahmm_jax.emissions.gate import ByBranch, Gate, RowGate
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import PerState
 from copulahmm_jax.numerics.draws import draw_categories
@@ -29,9 +29,7 @@ from copulahmm_jax.numerics.sums import gather
 from copulahmm_jax.parameters.constraints import simplex
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
-from copulahmm_jax.parameters.term import AbstractCounts
-
-ByBranch = Float[Array, "states branches"]
+from copulahmm_jax.parameters.regression import is_regression
 
 
 class Routing(NamedTuple):
@@ -77,8 +75,14 @@ class Gated(AbstractEmission):
         scored = (column for branch in self.branches.values() for column in branch.value_columns)
         return (self.column, *dict.fromkeys(scored))
 
+    @property
+    def _varies(self) -> bool:
+        return is_regression(self.stored("probs"))
+
     def factors(self) -> list[Any]:
-        gate = Gate(self.column, tuple(self.branches), self.stored("probs"))
+        gate = (RowGate if self._varies else Gate)(
+            self.column, tuple(self.branches), self.stored("probs")
+        )
         return [gate, *(factor for branch in self.branches.values() for factor in branch.factors())]
 
     def contexts(self) -> list[str]:
@@ -131,6 +135,8 @@ class Gated(AbstractEmission):
             routing.sources.append(sources)
             routing.branches.append(own_routing)
             indices += own_indices
+        if self._varies:
+            indices[0] = np.concatenate(np.where(takers, index, -1), 1)
         if np.sum(takers, 0).max() <= 1:
             routing = routing._replace(slots=slots.min(1, keepdims=True) % sum(widths))
         return routing, indices
@@ -139,7 +145,11 @@ class Gated(AbstractEmission):
         log_probs, summarise_gate = next(readings)
         each = zip(self.branches.values(), routing.branches, strict=True)
         branches = [branch.combine(own, readings) for branch, own in each]
-        terms = [density + log_probs[:, b, None] for b, (density, _) in enumerate(branches)]
+        by_branch = jnp.split(log_probs, len(branches), 1)
+        places = [jnp.maximum(sources, 0) for sources in routing.sources]
+        if self._varies:
+            by_branch = list(map(gather, by_branch, places))
+        terms = [density + own for (density, _), own in zip(branches, by_branch, strict=True)]
         is_mixed = len(routing.slots) > 1
         if is_mixed:
             joined = jnp.concatenate([*terms, jnp.full((len(log_probs), 1), -jnp.inf)], 1)
@@ -149,18 +159,22 @@ class Gated(AbstractEmission):
 
         def summarise(weights: OnRows) -> list[Any]:
             shares = []
-            for term, sources in zip(terms, routing.sources, strict=True):
-                cells = jnp.maximum(sources, 0)
+            for term, sources, cells in zip(terms, routing.sources, places, strict=True):
                 share = jnp.where(sources >= 0, gather(weights, cells), 0)
                 if is_mixed:
                     is_possible = (share != 0) & (term > -jnp.inf)
                     share *= exp_where(is_possible, term - gather(log_density, cells))
                 shares.append(share)
-            counts = jnp.stack([share.sum(1) for share in shares], 1)
+            counts = [
+                jnp.zeros_like(weights).at[:, cells].add(share)
+                if self._varies
+                else share.sum(1, keepdims=True)
+                for share, cells in zip(shares, places, strict=True)
+            ]
             own = [
                 s for (_, each), share in zip(branches, shares, strict=True) for s in each(share)
             ]
-            return [summarise_gate(counts), *own]
+            return [summarise_gate(jnp.concatenate(counts, 1)), *own]
 
         return log_density, summarise
 
@@ -179,54 +193,3 @@ class Gated(AbstractEmission):
     def location(self) -> PerState:
         locations = jnp.stack([branch.location() for branch in self.branches.values()], 1)
         return (self.probs * locations).sum(1)
-
-
-class Gate(AbstractCounts, AbstractFactor):
-    """The gate's own probabilities. Its "rows" are the branches, and their weights its counts."""
-
-    column: str = eqx.field(static=True)
-    levels: tuple[Hashable, ...] = eqx.field(static=True)
-    probs: Learned[ByBranch] = parameter(simplex)
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        return (self.column,)
-
-    def survey(self, panel: Panel, rows: Positions) -> None:
-        return None
-
-    def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
-        codes = panel.codes(self.column, self.levels)
-        return {self.column: np.where(codes >= 0, codes, np.nan)}
-
-    def encode(self, panel: Panel, index: Index) -> tuple[None, None]:
-        return None, None
-
-    def tabulate(self, shared: None) -> ByBranch:
-        return self.log_probs
-
-    def log_density(self, tables: ByBranch, cells: None) -> ByBranch:
-        return tables
-
-    def reader(self, shared: None) -> Reader:
-        log_probs = self.log_probs
-        return lambda _: (log_probs, lambda counts: counts)
-
-    def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
-        labels = (f"P({self.column} = {level!r})" for level in self.levels)
-        return zip(labels, np.asarray(self.probs).T, strict=True)
-
-    def measures(self) -> dict[str, float | None]:
-        return {self.column: 1.0}
-
-    def n_rows(self, cells: None) -> int:
-        return len(self.levels)
-
-    def occupancy(self, statistics: ByBranch) -> PerState:
-        return statistics.sum(1)
-
-    def start(self, cells: None, shared: None, weights: ByBranch, spread: None) -> Self:
-        # A cluster is often pure, and EM would not leave a probability of 0.
-        counts = weights + 0.5
-        overall = counts.sum(0) / counts.sum()
-        return self.started(probs=0.5 * counts / counts.sum(1, keepdims=True) + 0.5 * overall)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Scalar
@@ -21,12 +22,13 @@ from copulahmm_jax.emissions.factor import (
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import PerState
 from copulahmm_jax.margins.bernoulli import expected_log_mass, fit_odds, log_masses
+from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.normal import normal_log_tails, normal_score
 from copulahmm_jax.numerics.sums import gather, weighted_sums
 from copulahmm_jax.parameters.constraints import real_vector, unit_table
 from copulahmm_jax.parameters.parameter import Parameter, as_array
 from copulahmm_jax.parameters.part import Learned, expand, parameter
-from copulahmm_jax.parameters.specs import Spec, as_spec, fixed
+from copulahmm_jax.parameters.specs import AbstractDependence, Spec, as_spec, fixed
 from copulahmm_jax.parameters.term import Prior
 
 # A group is one column, or all of them under by="state".
@@ -88,13 +90,18 @@ class Missingness(AbstractLeaf):
 
     @property
     def probs(self) -> Float[Array, "states ..."] | None:
-        return None if self.chances is None else self.chances.squeeze(self._unit_axes)
+        is_array = isinstance(self.chances, jax.Array)
+        return self.chances.squeeze(self._unit_axes) if is_array else self.chances
 
     @property
     def slope(self) -> Float[Array, "states ..."] | None:
         if self.time != "linear" or self.slopes is None:
             return None
-        return self.slopes[..., 0] if self.by == "state" else self.slopes
+        return (
+            self.slopes[..., 0]
+            if self.by == "state" and isinstance(self.slopes, jax.Array)
+            else self.slopes
+        )
 
     @property
     def value_columns(self) -> tuple[str, ...]:
@@ -125,26 +132,35 @@ class Missingness(AbstractLeaf):
     def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         if 1 < self.chances.shape[-1] <= visits.number.max(initial=0):
             raise ModelError(f"Missingness covers only {self.chances.shape[-1]} visits a subject.")
-        clock, place = np.unique(self.clock(visits.number, visits.elapsed), return_inverse=True)
-        chances = np.exp(self.log_masses(jnp.asarray(clock))[1])
-        chances = chances[visits.states, :, np.minimum(place, chances.shape[-1] - 1)]
-        is_blank = rng.random((len(place), len(self.columns))) < chances
+        chances = _chances(self, visits.states, self.clock(visits.number, visits.elapsed))
+        is_blank = rng.random((len(chances), len(self.columns))) < np.asarray(chances)
         return dict(zip(map(Blank, self.columns), is_blank.T, strict=True))
 
     def location(self) -> PerState:
         return self.chances[:, 0, 0]
 
 
+@compiled
+def _chances(law: Missingness, states: Any, clock: Any) -> Float[Array, "rows groups"]:
+    by_row = jax.tree.map(lambda leaf: leaf[states, None], expand(law))
+    return jax.vmap(lambda one, t: jnp.exp(one.log_masses(t[None])[1][0, :, 0]))(by_row, clock)
+
+
 def _stored(
     given: Any, constraint: Any, axes: tuple[int, ...], groups: int, name: str
 ) -> Parameter:
     """The parameter with `axes` of length 1 put back, and a state axis if it was written."""
-    spec = as_spec(given)
-    if spec.value is not None and (value := as_array(spec.value, name)).ndim:
+
+    def with_axes(written: Any) -> Spec:
+        spec = as_spec(written)
+        if spec.value is None or not (value := as_array(spec.value, name)).ndim:
+            return spec
         shape = np.expand_dims(np.empty(value.shape, bool), axes).shape
         hold = spec.hold if np.ndim(spec.hold) == 0 else np.expand_dims(spec.hold, axes)
-        spec = Spec(value.reshape(shape), hold, spec.ties)
-    stored = Parameter.of(spec, constraint, name)
+        return Spec(value.reshape(shape), hold, spec.ties)
+
+    given = given.map(with_axes) if isinstance(given, AbstractDependence) else with_axes(given)
+    stored = Parameter.of(given, constraint, name)
     visits = stored.layout.shape[-1:] or (1,)
     return stored.sized((groups, *visits)[: constraint.event_ndim], name)
 
@@ -198,7 +214,9 @@ class AbstractAbsence(AbstractFactor):
         return self.replace(law=self.law.replace(chances=chances))
 
     def encode(self, panel: Panel, index: Index) -> tuple[Rows, Levels]:
-        clock, levels = encode_column(self._clock(panel), index, self.law.time == "linear")
+        clock, levels = encode_column(
+            self._clock(panel), index, self.law.time == "linear" and not self.varies_by_row
+        )
         n_blank: Any = self._n_blank(panel)[:, index].swapaxes(0, 1)
         return Rows(clock, n_blank), levels
 
@@ -269,5 +287,4 @@ class CountedAbsence(AbstractAbsence):
 
 
 class LinearAbsence(AbstractAbsence, AbstractScoredFactor):
-    def seen(self, cells: Rows) -> bool:
-        return True
+    """A probit regression on time."""

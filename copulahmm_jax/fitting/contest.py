@@ -13,6 +13,7 @@ from copulahmm_jax.fitting.run import Run, Settings
 from copulahmm_jax.fitting.starts import check_estimable, forgotten, sized_for, start_from
 from copulahmm_jax.model.cores import in_parallel
 from copulahmm_jax.model.decoding import decode
+from copulahmm_jax.model.em import expect
 from copulahmm_jax.model.hmm import HMM, check_model
 from copulahmm_jax.model.prepared import SMALL, Prepared, prepare
 from copulahmm_jax.model.reorder import in_standard_order, interchangeable, take_states
@@ -185,4 +186,7 @@ class Contest:
 
 
 def _viterbi_log_joint(model: HMM, data: Prepared) -> float:
-    return float(np.asarray(decode(viterbi_task, model, data)[1], float).sum())
+    """Given the rows that are conditioned on, if any."""
+    joint = float(np.asarray(decode(viterbi_task, model, data)[1], float).sum())
+    given = expect(model, data).given if data.has_given else None
+    return joint if given is None else joint - float(given.log_likelihood)

@@ -16,7 +16,7 @@ from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.parameter import Parameter
-from copulahmm_jax.parameters.part import is_parameter, parameters_of
+from copulahmm_jax.parameters.part import is_parameter, parameters_of, stored_in
 from copulahmm_jax.parameters.term import Prior
 
 # A pseudo-row costs this many nats in a unit some thirty times narrower than the data.
@@ -124,8 +124,11 @@ def describe(
     """Warnings, on the states in `order`, of which `order[i]` is called i."""
     names = {state: f"State {number}" for number, state in enumerate(order)}
     names |= {i: f"Endpoint {e.column!r}" for i, e in enumerate(model.endpoints, model.n_states)}
-    visits, departures = np.asarray(statistics.visits), np.asarray(statistics.terms[1]).sum(1)
-    can_move = model.transitions.stored("matrix").layout.slots.max(1) >= 0
+    visits = np.asarray(statistics.visits)
+    departures = np.asarray(model.terms()[1].departures(statistics.terms[1]))
+    can_move = np.zeros(len(visits), bool)
+    if model.transitions.has_state_axes:
+        can_move = stored_in(model.transitions)[0].layout.slots.max(1) >= 0
     notes = []
     for state in order:
         if visits[state] < EMPTY:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from copulahmm_jax.chains.stationary import Stationary
+from copulahmm_jax.chains import Stationary, Transitions
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.contest import NEAR, Contest, check_restarts, default_restarts
@@ -85,6 +85,8 @@ def _stand_in(model: HMM, models: Mapping[Hashable, HMM], panel: Panel, restarts
     may_share = may_share and not isinstance(restarts, Sequence)
     # A stationary law would spread over the closed states too.
     may_share = may_share and not isinstance(model.initial_law, Stationary)
+    is_plain = isinstance(model.transitions, Transitions) and not model.covariates
+    may_share = may_share and is_plain
     by_size = sorted(models, key=lambda name: -models[name].n_states)
     return next(
         name

@@ -4,6 +4,7 @@ Probabilities enter by their square roots, so a maximum at zero is an ordinary o
 at minus infinity. The vector has a place for every entry; held ones stay 0 and ties stay equal.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.layout import Layout
-from copulahmm_jax.parameters.parameter import Expanded
+from copulahmm_jax.parameters.parameter import Expanded, against_references
 from copulahmm_jax.parameters.part import parameters_of, with_parameters
 
 Point = Float[Array, " entries"]
@@ -28,7 +29,7 @@ def join(arrays: Sequence[Array]) -> Point:
 
 def split(model: HMM, point: Point) -> list[Array]:
     shapes = [layout.shape for layout in _layouts(model)]
-    pieces = jnp.split(point, np.cumsum([np.prod(shape) for shape in shapes])[:-1])
+    pieces = jnp.split(point, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
     return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
@@ -60,5 +61,9 @@ def expanded_at_point(model: HMM, point: Point) -> HMM:
     """Like `at_point`, but tied entries stay apart, so that each has its own derivative."""
     parameters = []
     for layout, raw in zip(_layouts(model), _raw(model, point), strict=True):
-        parameters.append(Expanded.of(layout.constraint.complete(raw, layout.held), layout))
+        parameters.append(
+            Expanded.of(
+                layout.constraint.complete(against_references(raw, layout), layout.held), layout
+            )
+        )
     return with_parameters(model, parameters)

@@ -9,13 +9,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from copulahmm_jax.model.blocks import read_emissions
+from copulahmm_jax.model.covariates import with_designs
 from copulahmm_jax.model.encoding import Sample
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
 from copulahmm_jax.numerics.compiling import compiled, is_tracing
 from copulahmm_jax.parameters.layout import Layout
+from copulahmm_jax.parameters.network import Weights
 from copulahmm_jax.parameters.parameter import Parameter
-from copulahmm_jax.parameters.part import map_parameters, parameters_of
+from copulahmm_jax.parameters.part import map_parameters, parameters_of, stored_in
+from copulahmm_jax.parameters.regression import at_centre, map_regressions, with_intercepts
 from copulahmm_jax.parameters.term import Prior
 
 LLOYD_ROUNDS = 8
@@ -45,13 +48,14 @@ def start_from(model: HMM, data: Prepared, key: Any, guide: HMM) -> HMM:
 def sized_for(model: HMM, data: Prepared) -> HMM:
     """`model` with the sizes that only the data can tell, such as the number of visits."""
     data.groups[0].check_suits(model)
+    model = with_designs(model, data.groups[0].designs)
     each = zip(model.factors(), data.priors[2:], strict=True)
     return model.with_terms([*model.terms()[:2], *(f.sized_for(p.spread) for f, p in each)])
 
 
 def forgotten(model: HMM) -> HMM:
     """`model` with its structure and held values, and no other."""
-    return map_parameters(lambda p: Parameter(None, p.layout) if p.layout.n_free else p, model)
+    return map_parameters(lambda p: p if p.layout.constraint == Weights() else p.forgotten(), model)
 
 
 def check_estimable(model: HMM, data: Prepared) -> None:
@@ -86,7 +90,10 @@ def _start(
     cost = _likeness_cost(guide, sample, priors, clusters) + timing
     clusters = clusters[_match(jnp.where(is_open[:, None] == is_open, cost, 1e30))]
     weights = jnp.where(allowed.all(0), clusters, allowed)
-    chain = [model.initial_law.start(), model.transitions.start(is_open, for_moves)]
+    laws = [model.initial_law, model.transitions]
+    initial, transitions = at_centre(laws)
+    chain = [initial.start(), transitions.start(is_open, for_moves, priors[1].spread)]
+    chain = map_regressions(lambda each: each.without_effect(), with_intercepts(laws, chain))
     return model.with_terms([*chain, *_start_factors(model, sample, priors, weights)])
 
 
@@ -143,7 +150,7 @@ def _timing_cost(
     moves = np.asarray(model.transitions.allowed)[:size, :size] + np.eye(size)
     moves /= moves.sum(1, keepdims=True)
     laws = [np.ones(size)]
-    for initial in parameters_of(model.initial_law):
+    for initial in stored_in(model.initial_law) if model.initial_law.has_state_axes else ():
         laws = [1.0 * (initial.layout.held != 0)]
     for _ in range(4 * size):
         laws.append(laws[-1] @ moves)
@@ -164,10 +171,11 @@ def _likeness_cost(
     allowed = sample.allowed[: model.n_states]
     known = allowed & ~allowed.all(0)
     cost = -(known @ clusters.T) / jnp.maximum(known.sum(1, keepdims=True), 1) * 100
-    given = parameters_of(model.emission)
+    given = parameters_of(at_centre(model.emission))
     if any(p.free is not None for p in given):
-        blank = model.replace(emission=map_parameters(_unconstrained, model.emission))
-        found = parameters_of(_start_factors(blank, sample, priors, clusters))
+        blank = map_parameters(_unconstrained, at_centre(model.emission))
+        blank = model.replace(emission=with_intercepts(model.emission, blank))
+        found = parameters_of(at_centre(_start_factors(blank, sample, priors, clusters)))
         for wanted, own in zip(given, found, strict=False):
             if wanted.free is not None:
                 wanted, own = (p.expand().value.reshape(len(cost), -1) for p in (wanted, own))

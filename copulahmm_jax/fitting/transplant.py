@@ -7,12 +7,13 @@ import numpy as np
 from jaxtyping import Int
 
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.reorder import state_moves, take_states
+from copulahmm_jax.model.reorder import can_reorder, state_moves, take_states
 from copulahmm_jax.numerics.compiling import compiled
-from copulahmm_jax.parameters.constraints import smallest_probability
+from copulahmm_jax.parameters.constraints import Simplex, smallest_probability
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import parameters_of, with_parameters
+from copulahmm_jax.parameters.regression import regressions_of
 
 # How far the two halves of a split state are pushed apart.
 SPLIT_NOISE = 0.4
@@ -21,7 +22,8 @@ SPLIT_NOISE = 0.4
 def kind(model: HMM) -> Any:
     """Equal for models that have the same parameters, whatever their states and constraints."""
     endpoints = tuple((e.column, e.after_visit) for e in model.endpoints)
-    chain = type(model.initial_law), endpoints
+    chain = type(model.initial_law), type(model.transitions), endpoints
+    chain += (tuple((type(each), each.design) for each in regressions_of(model)),)
     return chain, [factor.signature() for factor in model.factors()], model.emission.contexts()
 
 
@@ -34,7 +36,7 @@ def is_cut_from(smaller: HMM, larger: HMM) -> bool:
     """Whether `smaller` is `larger` without its last states, both blank."""
     if not (is_blank(smaller) and is_blank(larger)) or smaller.n_states > larger.n_states:
         return False
-    if kind(smaller) != kind(larger):
+    if kind(smaller) != kind(larger) or not can_reorder(larger):
         return False
     cut = take_states(larger, np.arange(smaller.n_states))
     return _layouts(cut) == _layouts(smaller)
@@ -75,7 +77,9 @@ def transplant(
     shares[: target.n_states] = np.pad(1 / copies, (0, target.n_states - len(states)))
     least = smallest_probability()
     n_chain = len(parameters_of(target.terms()[:2]))
-    for chain in range(n_chain):
+    for chain, layout in enumerate(_layouts(target)[:n_chain]):
+        if not isinstance(layout.constraint, Simplex):
+            continue
         probs = np.maximum(np.exp(arrays[chain]), least if rng is None else 1e-3)
         arrays[chain] = np.log(np.maximum(probs * shares[: probs.shape[-1]], least))
     if rng is not None and (halves := np.flatnonzero(copies > 1)).size:

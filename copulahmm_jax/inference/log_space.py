@@ -1,7 +1,7 @@
 """The definition: recursions in log space along one lane.
 
 A lane holds sequences end to end, and `first` marks their starts. Transitions are one matrix, or
-one for each row, which then governs the step into that row.
+one for each row, which then governs the step out of that row.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from copulahmm_jax.numerics.logspace import logsumexp
+from copulahmm_jax.numerics.logspace import logsumexp, safe_log
 
 
 class Lane(NamedTuple):
@@ -21,9 +21,12 @@ class Lane(NamedTuple):
     log_emissions: Float[Array, "steps states"]
     first: Bool[Array, " steps"]
 
-    def step_into(self, row: Int[Array, ""]) -> Float[Array, "states states"]:
+    def step_from(self, row: Int[Array, ""]) -> Float[Array, "states states"]:
         matrices = self.log_transitions
-        return matrices if matrices.ndim == 2 else matrices[row % len(matrices)]
+        return matrices if matrices.ndim == 2 else matrices[row]
+
+    def with_matrices(self, matrices: Float[Array, "states states steps lanes"]) -> "Lane":
+        return self._replace(log_transitions=jnp.moveaxis(safe_log(matrices), 2, 0))
 
     @property
     def rows(self) -> Int[Array, " steps"]:
@@ -42,7 +45,8 @@ class Filter(NamedTuple):
 
 def over_lanes(function: Callable[..., Any], lanes: Lane, *arguments: Array | None) -> Any:
     """Map `function` over the last axis of a block, where it vectorises."""
-    axes = (Lane(None, None, -1, -1), *[-1] * len(arguments))  # pyright: ignore[reportArgumentType]
+    moves = None if lanes.log_transitions.ndim == 2 else -1
+    axes = (Lane(None, moves, -1, -1), *[-1] * len(arguments))  # pyright: ignore[reportArgumentType]
     return jax.vmap(function, axes, -1)(lanes, *arguments)
 
 
@@ -57,7 +61,7 @@ def forward(lane: Lane, barred: Float[Array, "steps states"] | None = None) -> F
     def step(previous, row):
         index, log_emission, first, bar = row
         previous = previous if bar is None else previous + bar
-        moved = logsumexp(previous[:, None] + lane.step_into(index), axis=0)
+        moved = logsumexp(previous[:, None] + lane.step_from(index - 1), axis=0)
         predicted = jnp.where(first, lane.log_initial, moved)
         # Far outliers would otherwise round the prediction away.
         shift = lax.stop_gradient(
@@ -82,7 +86,7 @@ def backward(
 
     def step(carry, row):
         (log_ratio, total), (index, filtered, predicted, last, weight) = carry, row
-        pairs = filtered[:, None] + lane.step_into(index + 1) + log_ratio
+        pairs = filtered[:, None] + lane.step_from(index) + log_ratio
         smoothed = jnp.where(last, filtered, logsumexp(pairs, axis=1))
         pairs = jnp.exp(jnp.where(last, -jnp.inf, pairs))
         log_ratio = smoothed - _finite(predicted)
@@ -103,7 +107,7 @@ def best_path(lane: Lane) -> tuple[Int[Array, " steps"], Float[Array, " steps"]]
 
     def advance(previous, row):
         index, log_emission, first = row
-        moved = (previous[:, None] + lane.step_into(index)).max(0)
+        moved = (previous[:, None] + lane.step_from(index - 1)).max(0)
         score = jnp.where(first, lane.log_initial, moved) + log_emission
         best = score.max()
         return score - _finite(best), (score - _finite(best), best)
@@ -124,7 +128,7 @@ def sample_path(
 def _trace_back(lane: Lane, scores: Float[Array, "steps states"]) -> Int[Array, " steps"]:
     def step(following, row):
         index, score, last = row
-        onward = lane.step_into(index + 1)[:, following]
+        onward = lane.step_from(index)[:, following]
         state = lax.argmax(score + jnp.where(last, 0, onward), 0, jnp.int32)
         return state, state
 

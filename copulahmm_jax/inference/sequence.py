@@ -31,7 +31,7 @@ def _lane(
             f"{initial.shape}, {moves.shape} and {emissions.shape}."
         )
     if moves.ndim == 3:
-        moves = jnp.pad(moves, ((1, 0), (0, 0), (0, 0)))
+        moves = jnp.pad(moves, ((0, 1), (0, 0), (0, 0)))
     return log_space.Lane(initial, moves, emissions, jnp.arange(steps) == 0)
 
 

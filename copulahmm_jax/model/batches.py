@@ -8,10 +8,13 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from copulahmm_jax.data.packing import pack_batches
+from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError
+from copulahmm_jax.model.covariates import with_designs
 from copulahmm_jax.model.fates import read_fates
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Data, Prepared, block_cells, lay_out, prepare
+from copulahmm_jax.model.layout import Group, block_cells, lay_out
+from copulahmm_jax.model.prepared import Data, Prepared, given_rows, prepare
 
 
 def batches(model: HMM, data: Data, size: int, key: PRNGKeyArray) -> list[Prepared]:
@@ -28,22 +31,37 @@ def batches(model: HMM, data: Data, size: int, key: PRNGKeyArray) -> list[Prepar
     subjects = rng.permutation(np.arange(panel.n_subjects)[data.source.subjects])
     members = [np.sort(each) for each in np.array_split(subjects, -(-len(subjects) // size))]
 
-    # Encoding all batches together gives them the same tables and masks.
-    packing = pack_batches(panel.lengths, members, cells=block_cells(model, panel))
-    group = lay_out(model, panel, read_fates(model, panel), packing)
-    by_batch = jax.tree.map(lambda a: a.reshape(len(members), -1, *a.shape[1:]), group.blocks)
-    common = jax.device_put(replace(group, blocks=None, is_open=data.groups[0].is_open))
+    model = with_designs(model, data.groups[0].designs)
+    parts = [_split(model, panel, members, is_given=False)]
+    if (given := given_rows(panel)) is not None:
+        has_given = np.isin(panel.ids, given.ids)
+        places = has_given.cumsum() - 1
+        parts.append(
+            _split(model, given, [places[m[has_given[m]]] for m in members], is_given=True)
+        )
 
     def batch(number: int, own: np.ndarray) -> Prepared:
-        blocks = jax.device_put(jax.tree.map(lambda array: array[number], by_batch))
         weights = np.pad(panel.weight[own], (0, len(members[0]) - len(own)))
         return replace(
             data,
-            groups=[replace(common, blocks=blocks)],
+            groups=[replace(part[number], is_open=data.groups[0].is_open) for part in parts],
             row_cells=None,
             row_subjects=None,
+            row_is_given=None,
             subject_weights=jax.device_put(weights),
             source=replace(data.source, subjects=own),
         )
 
     return [batch(number, own) for number, own in enumerate(members)]
+
+
+def _split(model: HMM, panel: Panel, members: list[np.ndarray], is_given: bool) -> list[Group]:
+    """Encoding all batches together gives them the same tables and masks."""
+    packing = pack_batches(panel.lengths, members, cells=block_cells(model, panel))
+    group = lay_out(model, panel, read_fates(model, panel), packing, is_given)
+    by_batch = jax.tree.map(lambda a: a.reshape(len(members), -1, *a.shape[1:]), group.blocks)
+    common = jax.device_put(replace(group, blocks=None))
+    return [
+        replace(common, blocks=jax.device_put(jax.tree.map(lambda a, n=number: a[n], by_batch)))
+        for number in range(len(members))
+    ]

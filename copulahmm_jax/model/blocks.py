@@ -2,23 +2,22 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array
 
 from copulahmm_jax.emissions.base import OnRows, Reading
 from copulahmm_jax.emissions.factor import AbstractFactor, Reader
 from copulahmm_jax.errors import DataError
-from copulahmm_jax.inference.log_space import Lane
 from copulahmm_jax.model.cores import in_parallel, n_workers
 from copulahmm_jax.model.encoding import Encoded
 from copulahmm_jax.model.hmm import HMM, check_complete
-from copulahmm_jax.model.prepared import Block, Group, Prepared
+from copulahmm_jax.model.layout import Block, Group
+from copulahmm_jax.model.prepared import Prepared
 from copulahmm_jax.numerics.compiling import compiled, is_tracing
-from copulahmm_jax.numerics.logspace import logsumexp
 
 # Given the model, a group and any further arguments, the function of one block and its number.
 Task = Callable[..., Callable[[Block, Array], Any]]
@@ -50,57 +49,6 @@ def read_emissions(model: HMM, readers: list[Reader], encoded: Encoded) -> Readi
     return jnp.concatenate([hidden, *(density for density, _ in ends)]), summarise
 
 
-class Chain(NamedTuple):
-    """`log_exits` is, for each kind of `after_visit` flag, its log probability in each state."""
-
-    log_initial: Float[Array, " states"]
-    log_matrix: Float[Array, "states states"]
-    log_exits: Float[Array, "kinds states"] | None
-    n_hidden: int
-
-    @staticmethod
-    def of(model: HMM, group: Group) -> "Chain":
-        log_initial, log_matrix = model.log_chain()
-        if group.is_open is not None:
-            log_initial = jnp.where(group.is_open, log_initial, -jnp.inf)
-            log_matrix = jnp.where(group.is_open, log_matrix, -jnp.inf)
-        return Chain(log_initial, log_matrix, log_exits(log_matrix, group), model.n_states)
-
-    def exit_terms(self, block: Block) -> Float[Array, "steps states lanes"]:
-        assert self.log_exits is not None
-        return self.log_exits[block.exits].swapaxes(1, 2)
-
-    def lanes(self, block: Block, log_density: OnRows) -> Lane:
-        """What each row says by itself, without its `after_visit` flags."""
-        if block.allowed is not None:
-            log_density = jnp.where(block.allowed, log_density, -jnp.inf)
-        log_emissions = log_density.reshape(-1, *block.first.shape).swapaxes(0, 1)
-        # Padding borrows its values, which must not make it impossible.
-        log_emissions = jnp.where(block.weight[:, None] > 0, log_emissions, 0)
-        return Lane(self.log_initial, self.log_matrix, log_emissions, block.first)
-
-    def in_hindsight(self, block: Block, lanes: Lane) -> Lane:
-        """`lanes` with all that is known once a subject's rows are over."""
-        log_emissions = lanes.log_emissions
-        if block.records is not None:
-            log_emissions += self.barring_endpoints(block.records[:, 1])
-        if block.exits is not None:
-            # Before the last row, the next row already shows how the visit ended.
-            log_emissions += jnp.where(lanes.last[:, None], self.exit_terms(block), 0)
-        return lanes._replace(log_emissions=log_emissions)
-
-    def barring_endpoints(self, where: Bool[Array, "steps lanes"]) -> Array:
-        is_endpoint = jnp.arange(len(self.log_initial)) >= self.n_hidden
-        return jnp.where(where[:, None] & is_endpoint[:, None], -jnp.inf, 0)
-
-
-def log_exits(log_matrix: Float[Array, "states states"], group: Group) -> Array | None:
-    if group.leaving is None:
-        return None
-    total = logsumexp(jnp.where(group.leaving[:, None], log_matrix, -jnp.inf), axis=2)
-    return jnp.where(group.leaving.all(1, keepdims=True), 0, total)
-
-
 @functools.partial(compiled, static_argnames=("task", "count", "adds"))
 def _run(
     model: HMM, group: Group, arguments: tuple, offset: int, task: Task, count: int, adds: bool
@@ -125,10 +73,10 @@ def _run(
         )[0]
 
 
-def _shares(task: Task, model: HMM, data: Prepared, arguments: tuple, adds: bool) -> list[Any]:
+def _shares(task: Task, model: HMM, groups: list[Group], arguments: tuple, adds: bool) -> list[Any]:
     traced = is_tracing()
     shares = []
-    for group in data.groups:
+    for group in groups:
         n_blocks = len(group.blocks.first)
         count = n_blocks if traced or n_blocks % n_workers() else n_blocks // n_workers()
         shares += [(group, offset, count) for offset in range(0, n_blocks, count)]
@@ -145,9 +93,9 @@ def _add(shares: list[Any]) -> Any:
     return jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *shares)
 
 
-def sum_blocks(task: Task, model: HMM, data: Prepared, *arguments: Any) -> Any:
+def sum_blocks(task: Task, model: HMM, groups: list[Group], *arguments: Any) -> Any:
     """The sum of a task's results. Memory does not grow with the number of blocks."""
-    shares = _shares(task, model, data, arguments, True)
+    shares = _shares(task, model, groups, arguments, True)
     return shares[0] if len(shares) == 1 else _add(shares)
 
 
@@ -167,4 +115,5 @@ def map_rows(task: Task, model: HMM, data: Prepared, *arguments: Any) -> Any:
             "A minibatch gives totals only. For results by row or subject, pass "
             "`panel.subset(batch.ids)`."
         )
-    return _in_table_order(_shares(task, model, data, arguments, False), data.row_cells)
+    groups = [group for group in data.groups if not group.is_given]
+    return _in_table_order(_shares(task, model, groups, arguments, False), data.row_cells)

@@ -28,6 +28,11 @@ def filtered(model: HMM, data: Data) -> Float[Array, "rows states"]:
     return decode(rows.filter_task, model, data)[0]
 
 
+def predicted(model: HMM, data: Data) -> Float[Array, "rows states"]:
+    """State probabilities given the earlier rows. Only their ratios among hidden states are used."""
+    return decode(rows.predict_task, model, data)[0]
+
+
 def viterbi(model: HMM, data: Data) -> Int[Array, " rows"]:
     """Each subject's most probable path of states."""
     return decode(rows.viterbi_task, model, data)[0]

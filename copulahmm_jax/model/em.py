@@ -1,5 +1,6 @@
 """One iteration of EM, as pure functions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +13,9 @@ from copulahmm_jax.emissions.factor import AbstractFactor, Reader
 from copulahmm_jax.model.cores import while_loop
 from copulahmm_jax.model.expectation import Statistics, collect
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.layout import Group
 from copulahmm_jax.model.likelihood import total_log_likelihood
-from copulahmm_jax.model.prepared import SMALL, Data, Group, Prepared, prepare
+from copulahmm_jax.model.prepared import SMALL, Data, Prepared, prepare
 from copulahmm_jax.model.rows import check_possible
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.term import Prior
@@ -25,9 +27,9 @@ def _own_reader(factor: AbstractFactor, shared: Any) -> Reader:
     return factor.reader(shared)
 
 
-def expect(model: HMM, data: Prepared) -> Statistics:
+def expect(model: HMM, data: Prepared, hard: bool = False) -> Statistics:
     """The E-step, unchecked: the log-likelihood is -inf for impossible data."""
-    return collect(_own_reader, model, data)
+    return collect(_own_reader, model, data, hard=hard)
 
 
 def e_step(model: HMM, data: Data) -> tuple[Statistics, Scalar]:
@@ -84,7 +86,7 @@ def penalty(model: HMM, priors: list[Prior]) -> Scalar:
 
 
 @compiled
-def _propose(model: HMM, statistics: Statistics, priors: list[Prior]) -> tuple[HMM, tuple | None]:
+def propose(model: HMM, statistics: Statistics, priors: list[Prior]) -> tuple[HMM, tuple | None]:
     """Every term's own M-step, and None if they are all exact, which spares the host a search."""
     with jax.default_matmul_precision("highest"):
         each = zip(model.terms(), statistics.terms, priors, strict=True)
@@ -111,18 +113,26 @@ def _improve(
     model: HMM, statistics: Statistics, data: Prepared, log_likelihood: Scalar | None
 ) -> tuple[HMM, Any]:
     """The monotone M-step, and the number of passes over the data that it took."""
-    proposal, doubts = _propose(model, statistics, data.priors)
+    proposal, doubts = propose(model, statistics, data.priors)
     if doubts is None:
         return proposal, 0
+
+    def score(trial: HMM) -> Scalar:
+        return total_log_likelihood(trial, data) + penalty(trial, data.priors)
+
+    level = score(model) if log_likelihood is None else log_likelihood + penalty(model, data.priors)
+    return shorten(model, proposal, level, score)
+
+
+def shorten(
+    model: HMM, proposal: HMM, level: Scalar, score: Callable[[HMM], Scalar]
+) -> tuple[HMM, Any]:
+    """`proposal`, with its inexact steps cut back until it scores `level`, and the passes taken."""
     # The step's length is piecewise constant in the model, so it has no derivative.
-    old, new, known = lax.stop_gradient((model, proposal, log_likelihood))
-    level = (total_log_likelihood(old, data) if known is None else known) + penalty(
-        old, data.priors
-    )
+    old, new, level = lax.stop_gradient((model, proposal, level))
 
     def try_next(state: tuple[Any, Any]) -> tuple[Any, Any]:
-        trial = _shortened(old, new, state[0] + 1)
-        objective = total_log_likelihood(trial, data) + penalty(trial, data.priors)
+        objective = score(_shortened(old, new, state[0] + 1))
         return state[0] + 1, objective >= level - rounding_noise(level)
 
     shortenings, _ = while_loop(

@@ -4,52 +4,50 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.emissions.factor import Reader
 from copulahmm_jax.inference.scaled import follow_best_path, smooth
-from copulahmm_jax.model.blocks import Chain, Task, log_exits, read_emissions, sum_blocks
+from copulahmm_jax.model.blocks import Task, read_emissions, sum_blocks
+from copulahmm_jax.model.chain import Chain
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Block, Group, Prepared
-from copulahmm_jax.numerics.sums import weighted_sums
+from copulahmm_jax.model.layout import Block, Group
+from copulahmm_jax.model.prepared import Prepared
 
 
 class Statistics(NamedTuple):
     """Sums over subjects, so they add over any split of the data.
 
     `terms` follows `model.terms()`: first-row counts, transition counts, then each factor's own.
+    They cover all rows. `given` is the same for the rows that are conditioned on, by themselves,
+    whose log-likelihood has been taken off.
     """
 
     log_likelihood: Scalar
     visits: Float[Array, " states"]
     terms: list[Any]
+    given: "Statistics | None" = None
 
 
 @functools.cache
 def _task(make_reader: Callable[..., Reader], hard: bool) -> Task:
     def task(model: HMM, group: Group, *others: HMM):
-        chain = Chain.of(model, group)
         each = zip(model.factors(), group.shared, *(o.factors() for o in others), strict=True)
         readers = [make_reader(*arguments) for arguments in each]
 
         def one(block: Block, _: Array) -> Statistics:
             log_density, summarise = read_emissions(model, readers, block.encoded)
-            lanes = chain.in_hindsight(block, chain.lanes(block, log_density))
-            log_likelihood, smoothed, moves = (follow_best_path if hard else smooth)(
-                lanes, block.weight
-            )
-            weights = (smoothed * block.weight[:, None]).swapaxes(0, 1).reshape(log_density.shape)
-            sums = weighted_sums(weights, [1, block.first.ravel()])
-            if group.leaving is not None and block.exits is not None:
-                kinds = jnp.where(lanes.last, block.exits, 0).ravel()
-                exits = weighted_sums(weights, [kinds == k for k in range(len(group.leaving))])
+            chain = Chain.of(model, group, block)
+            lanes = chain.in_hindsight(chain.lanes(log_density))
+            recursion = follow_best_path if hard else smooth
+            log_likelihood, smoothed, slope = recursion(lanes, block.weight, chain.matrices)
+            smoothed *= block.weight[:, None]
+            if group.leaving is not None:
                 # The expected moves behind the flags are the gradient of their log probability.
-                moves += jax.vjp(lambda m: log_exits(m, group), chain.log_matrix)[1](exits.T)[0]
-            first = sums[: model.n_states, 1]
-            terms = [first, model.initial_law.chain_counts(first, moves), *summarise(weights)]
-            return Statistics(log_likelihood, sums[:, 0], terms)
+                slope += chain.exit_slope(smoothed)
+            weights = smoothed.swapaxes(0, 1).reshape(log_density.shape)
+            terms = [*chain.summarise(weights, slope), *summarise(weights)]
+            return Statistics(log_likelihood, weights.sum(1), terms)
 
         return one
 
@@ -63,4 +61,12 @@ def collect(
 
     With `hard`, they and the log-likelihood are those of the Viterbi paths.
     """
-    return sum_blocks(_task(make_reader, hard), model, data, *others)
+
+    def total(is_given: bool) -> Statistics:
+        groups = [group for group in data.groups if group.is_given == is_given]
+        return sum_blocks(_task(make_reader, hard), model, groups, *others)
+
+    if not data.has_given:
+        return total(False)
+    whole, given = total(False), total(True)
+    return whole._replace(log_likelihood=whole.log_likelihood - given.log_likelihood, given=given)

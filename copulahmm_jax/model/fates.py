@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
+from copulahmm_jax.chains.base import Steps
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.model.hmm import HMM
 
@@ -25,11 +26,15 @@ class Fates(NamedTuple):
     exits: Int[np.ndarray, " rows"] | None
     leaving: Bool[np.ndarray, "kinds states"] | None
     records: Bool[np.ndarray, "rows 2"] | None
+    steps: Steps
 
 
 def read_fates(model: HMM, panel: Panel) -> Fates:
+    goes_on = np.diff(panel.subject, append=-1) == 0
+    gap = np.diff(panel.time, append=0) * goes_on
+    steps = Steps(goes_on, gap, np.zeros_like(goes_on), model.n_states)
     if not model.endpoints and panel.state is None:
-        return Fates(None, None, None, None)
+        return Fates(None, None, None, None, steps)
     hidden, size = model.n_states, len(model.state_names)
     flags = np.zeros((panel.n_rows, len(model.endpoints)))
     for e, endpoint in enumerate(model.endpoints):
@@ -59,15 +64,20 @@ def read_fates(model: HMM, panel: Panel) -> Fates:
         allowed &= _known(panel, panel.state, allowed & (is_hidden | ~is_followed[:, None]))
     is_overruled = is_followed & np.any(allowed[:, hidden:], 1)
     records = np.stack([is_recorded, is_followed], 1) if is_overruled.any() else None
+    steps = steps._replace(
+        is_taken=goes_on | (~np.isnan(flags[:, is_after]).all(1) & ~is_entry),
+        is_entry=np.where(goes_on, np.roll(is_entry, -1), is_flagged & ~is_entry),
+    )
     if not is_after.any():
-        return Fates(allowed, None, None, records)
+        return Fates(allowed, None, None, records, steps)
 
     said = np.where(is_after & ~is_entry[:, None], np.nan_to_num(flags, nan=2), 2).astype(int)
     _, first, exits = np.unique(said @ 3 ** np.arange(len(is_after)), True, True)
     said = np.pad(said[first], ((0, 0), (hidden, 0)), constant_values=2)
     leaving = np.where((said == 1).any(1, keepdims=True), said == 1, said != 0)
     # Line 0 rules nothing out.
-    return Fates(allowed, exits + 1, np.concatenate([np.ones((1, size), bool), leaving]), records)
+    leaving = np.concatenate([np.ones((1, size), bool), leaving])
+    return Fates(allowed, exits + 1, leaving, records, steps)
 
 
 def _check_final(

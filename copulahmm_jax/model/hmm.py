@@ -5,23 +5,29 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from copulahmm_jax.chains.base import AbstractInitial, AbstractTransitions
 from copulahmm_jax.chains.discrete import Initial, Transitions
 from copulahmm_jax.chains.stationary import Stationary
 from copulahmm_jax.emissions.base import AbstractEmission, check_distinct, check_emission
 from copulahmm_jax.emissions.factor import AbstractFactor
+from copulahmm_jax.emissions.regressed import as_term
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.part import (
     Part,
     for_states,
+    is_stored,
     named_parameters,
     parameters_of,
+    stored_in,
     with_parameters,
 )
+from copulahmm_jax.parameters.regression import map_regressions, regressions_of
 from copulahmm_jax.parameters.term import AbstractTerm
 
 MAX_STATES = 1000
@@ -60,15 +66,17 @@ class HMM(Part):
     A parameter left out is estimated from a start found in the data; a parameter given is the
     start. An array for `initial` or `transitions` is short for `Initial(array)` or
     `Transitions(array)`, and a name in `endpoints` for `Endpoint(name)`. With
-    `initial="stationary"` the chain starts in its stationary law. The model's leaves are
+    `initial="stationary"` the chain starts in its stationary law. `clock` names the columns that
+    add up to the time since the row before, for forecasts by time. The model's leaves are
     exactly its `n_parameters` free, unconstrained coordinates.
     """
 
-    initial: Initial | Stationary
-    transitions: Transitions
+    initial: AbstractInitial
+    transitions: AbstractTransitions
     emission: AbstractEmission
     endpoints: tuple[Endpoint, ...]
     n_states: int = eqx.field(static=True)
+    clock: tuple[str, ...] = eqx.field(static=True, default=(), metadata={"optional": True})
 
     def __init__(
         self,
@@ -77,16 +85,18 @@ class HMM(Part):
         initial: Any = None,
         transitions: Any = None,
         endpoints: Sequence[str | Endpoint] | str | Endpoint = (),
+        clock: Sequence[str] | str | None = None,
     ):
         check_emission(emission, "HMM's first argument")
         listed = [endpoints] if isinstance(endpoints, str | Endpoint) else endpoints
         self.endpoints = tuple(e if isinstance(e, Endpoint) else Endpoint(e) for e in listed)
-        if not isinstance(initial, Initial | Stationary):
+        if not isinstance(initial, AbstractInitial):
             is_stationary = isinstance(initial, str) and initial == "stationary"
             initial = Stationary() if is_stationary else Initial(initial)
-        if not isinstance(transitions, Transitions):
+        if not isinstance(transitions, AbstractTransitions):
             transitions = Transitions(transitions)
 
+        _check_leaves((emission, initial, transitions, self.endpoints))
         if n_states is None:
             n_states = _implied_states(emission, initial, transitions, len(self.endpoints))
         if not isinstance(n_states, numbers.Integral) or not 1 <= n_states <= MAX_STATES:
@@ -97,6 +107,15 @@ class HMM(Part):
         self.initial = initial.for_chain(self.transitions, self.n_states)
         columns = (*self.measured_columns, *(e.column for e in self.endpoints))
         check_distinct(columns, "This HMM", may_be_empty=True)
+        self.clock = (clock,) if isinstance(clock, str) else tuple(clock or ())
+        check_distinct(self.clock, "The clock", may_be_empty=True)
+        if self.clock and (
+            self.transitions.is_timed or not {*self.clock} <= {*self.measured_columns}
+        ):
+            raise ModelError(
+                f"clock must name columns among {list(self.measured_columns)} that add up to the "
+                "time between rows. ContinuousTime reads the rows' times, and takes no clock."
+            )
 
     if not TYPE_CHECKING:
 
@@ -107,7 +126,7 @@ class HMM(Part):
             return found
 
     @property
-    def initial_law(self) -> Initial | Stationary:
+    def initial_law(self) -> AbstractInitial:
         """`initial` as it is stored, without the stationary probabilities."""
         return vars(self)["initial"]
 
@@ -127,6 +146,10 @@ class HMM(Part):
         )
 
     @property
+    def covariates(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(c for each in regressions_of(self) for c in each.design.columns))
+
+    @property
     def state_names(self) -> list[str]:
         return [*map(str, range(self.n_states)), *(e.column for e in self.endpoints)]
 
@@ -135,28 +158,36 @@ class HMM(Part):
         return [self.emission, *(e.emission for e in self.endpoints if e.emission is not None)]
 
     def factors(self) -> list[AbstractFactor]:
-        return [factor for emission in self.emissions() for factor in emission.factors()]
+        return [as_term(f) for emission in self.emissions() for f in emission.factors()]
 
     def terms(self) -> list[AbstractTerm]:
         """The parts of EM's objective. They hold all the parameters, in the leaves' order."""
-        return [self.initial_law, self.initial_law.chain_term(self.transitions), *self.factors()]
+        initial = self.initial_law
+        return [initial.term(), initial.chain_term(self.transitions), *self.factors()]
 
     def with_terms(self, terms: Sequence[Any]) -> Self:
         return with_parameters(self, parameters_of(terms))
 
-    def log_chain(self) -> tuple[Float[Array, " states"], Float[Array, "states states"]]:
-        """The log initial law and transition matrix, over hidden states and endpoints."""
-        initial = jnp.pad(
-            self.initial_law.log_law(self.transitions),
-            (0, len(self.endpoints)),
-            constant_values=-jnp.inf,
-        )
-        return initial, self.transitions.log_probs
+    def at(self, **values: Any) -> Self:
+        """The plain model at these values of its covariates."""
+        if unknown := sorted(set(values) - set(self.covariates)):
+            raise ModelError(f"The model's covariates are {list(self.covariates)}, not {unknown}.")
+        check_complete(self)
+        return map_regressions(lambda each: each.parameter_at(each.terms_at(values)), self)
 
 
 @compiled
-def _stationary_law(transitions: Transitions) -> Float[Array, " states"]:
+def _stationary_law(transitions: AbstractTransitions) -> Float[Array, " states"]:
     return jnp.exp(Stationary().log_law(transitions))
+
+
+def _check_leaves(parts: Any) -> None:
+    for path, leaf in jax.tree.leaves_with_path(parts, is_leaf=is_stored):
+        if not is_stored(leaf) and path[1:] != (jax.tree_util.GetAttrKey("probs"),):
+            raise ModelError(
+                f"The field {jax.tree_util.keystr(path[1:]).lstrip('.')} of one of your parts holds "
+                f"{leaf!r:.40}. Declare it with parameter(constraint), or eqx.field(static=True)."
+            )
 
 
 def check_model(model: Any) -> None:
@@ -175,13 +206,13 @@ def check_complete(model: HMM) -> None:
 
 def _implied_states(
     emission: AbstractEmission,
-    initial: Initial | Stationary,
-    transitions: Transitions,
+    initial: AbstractInitial,
+    transitions: AbstractTransitions,
     n_endpoints: int,
 ) -> int:
     if size := transitions.implied_states():
         return size - n_endpoints
-    sizes = [initial.implied_states(), *(p.n_states for p in parameters_of(emission))]
+    sizes = [initial.implied_states(), *(p.n_states for p in stored_in(emission))]
     if not any(sizes):
         raise ModelError("Nothing given says how many states there are. Pass n_states.")
     return max(filter(None, sizes))

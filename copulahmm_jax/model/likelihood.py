@@ -34,6 +34,8 @@ def log_likelihood(
         rows.check_possible(model, data, total)
         return total
     terms = decode(rows.filter_task, model, data)[1]
+    if data.row_is_given is not None:
+        terms = jnp.where(data.row_is_given, 0, terms)
     if per == "row":
         return terms
     return jax.ops.segment_sum(terms, data.row_subjects, len(data.subject_weights))
@@ -61,7 +63,8 @@ def _slope(model: HMM, statistics: Statistics, direction: HMM) -> Scalar:
 
     gradient = [jax.grad(chain_objective)(model.terms()[:2]), statistics.terms[2:]]
     pairs = zip(jax.tree.leaves(gradient), jax.tree.leaves(direction), strict=True)
-    return jnp.asarray(sum((slope * step).sum() for slope, step in pairs))
+    total = jnp.asarray(sum((slope * step).sum() for slope, step in pairs))
+    return total if statistics.given is None else total - _slope(model, statistics.given, direction)
 
 
 def _gradient_reader(factor: AbstractFactor, shared: Any) -> Reader:

@@ -1,58 +1,26 @@
 """The host-side work, done once: checks, codes and packing."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from copulahmm_jax.data.packing import Packing, pack
+from copulahmm_jax.data.packing import pack
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.errors import DataError
 from copulahmm_jax.model.cores import n_workers
-from copulahmm_jax.model.encoding import Encoded, Sample, encode, route, take_sample
+from copulahmm_jax.model.covariates import learn_designs
+from copulahmm_jax.model.encoding import Sample, route, take_sample
 from copulahmm_jax.model.fates import Fates, read_fates
 from copulahmm_jax.model.hmm import HMM, check_model
+from copulahmm_jax.model.layout import Group, block_cells, lay_out
 from copulahmm_jax.parameters.term import Prior
 
-# Rows times states in a block: on a CPU, so that its arrays stay in the cache.
-BLOCK_SIZE = {"cpu": 24_000}
-ACCELERATOR_BLOCK_SIZE = 4_000_000
-# No array of a block is to be larger than this many times its log densities.
-WIDEST_ARRAY = 16
 # On fewer rows than this, handing work to threads costs more than it saves.
 SMALL = 8192
-
-
-class Block(NamedTuple):
-    """Sequences end to end in lanes. `rows` is steps times lanes; padding has weight 0."""
-
-    first: Bool[Array, "*blocks steps lanes"]
-    weight: Float[Array, "*blocks steps lanes"]
-    allowed: Bool[Array, "*blocks states rows"] | None
-    exits: Int[Array, "*blocks steps lanes"] | None
-    records: Bool[Array, "*blocks steps 2 lanes"] | None
-    encoded: Encoded
-
-
-class Group(eqx.Module):
-    """Blocks of one shape, and what they share."""
-
-    blocks: Block
-    shared: list[Any]
-    leaving: Bool[Array, "kinds states"] | None
-    signature: Any = eqx.field(static=True)
-    # Which states the chain may enter; None for all. See `Prepared.with_open_states`.
-    is_open: Bool[Array, " states"] | None = None
-
-    def check_suits(self, model: HMM) -> None:
-        if self.signature != _signature(model):
-            raise ModelError(
-                "These data were prepared for a model with other columns, parts or states. "
-                "Call prepare() with this model."
-            )
 
 
 @dataclass(frozen=True)
@@ -76,6 +44,7 @@ class Prepared(eqx.Module):
     # For each row of the user's table, its place among all blocks' cells, and its subject.
     row_cells: Int[Array, " rows"]
     row_subjects: Int[Array, " rows"]
+    row_is_given: Bool[Array, " rows"] | None
     subject_weights: Float[Array, " subjects"]
     source: Source = eqx.field(static=True)
 
@@ -87,11 +56,15 @@ class Prepared(eqx.Module):
     def n_cells(self) -> int:
         return sum(group.blocks.first.size for group in self.groups)
 
+    @property
+    def has_given(self) -> bool:
+        return self.groups[-1].is_given
+
     @staticmethod
     def of_blocks(groups: list[Group], priors: list[Prior]) -> "Prepared":
         """All that an iteration needs. Its shapes are rounded, and it keeps no table alive."""
         unused: Any = None
-        return Prepared(groups, priors, unused, unused, unused, unused, unused)
+        return Prepared(groups, priors, unused, unused, unused, unused, unused, unused)
 
     def with_open_states(self, is_open: Bool[np.ndarray, " states"]) -> "Prepared":
         """The same data, on which only these states can be entered.
@@ -131,60 +104,48 @@ def prepare(model: HMM, data: Data) -> Prepared:
     check_model(model)
     if isinstance(data, Prepared):
         return data
-    panel, factors = panel_of(data), model.factors()
+    panel = panel_of(data)
     fates = read_fates(model, panel)
     _, indices = route(model, panel, fates, np.arange(panel.n_rows)[None])
     factor_rows = [index[index >= 0] for index in indices]
-    priors: list[Any] = [Prior(np.zeros(0), None)] * 2  # pyright: ignore[reportArgumentType]
-    for factor, rows in zip(factors, factor_rows, strict=True):
+    model = learn_designs(
+        model, panel, [panel.starts, np.flatnonzero(fates.steps.is_taken), *factor_rows]
+    )
+    no_rows: Any = np.zeros(0)
+    priors = [Prior(no_rows, None), Prior(no_rows, model.transitions.survey(fates.steps))]
+    for factor, rows in zip(model.factors(), factor_rows, strict=True):
         priors.append(Prior(np.zeros(factor.n_states), factor.survey(panel, rows)))  # pyright: ignore[reportArgumentType]
 
-    workers = 1 if panel.n_rows < SMALL else n_workers()
-    packings = pack(panel.lengths, cells=block_cells(model, panel), workers=workers)
-    groups = [jax.device_put(lay_out(model, panel, fates, packing)) for packing in packings]
-
-    placed = np.concatenate([packing.index.ravel() for packing in packings])
+    groups, placed = _groups(model, panel, fates, is_given=False)
     row_cells, row_subjects = np.empty((2, panel.n_rows), np.int32)
     row_cells[panel.order[placed[placed >= 0]]] = np.flatnonzero(placed >= 0)
     row_subjects[panel.order] = panel.subject
-    is_living = True if fates.allowed is None else fates.allowed[:, : model.n_states].any(1)
-    n_visits = float((panel.weight[panel.subject] * is_living).sum())
-    sample = take_sample(model, panel, fates)
-    priors, sample, *rows = jax.device_put((priors, sample, row_cells, row_subjects, panel.weight))
-    return Prepared(groups, priors, sample, *rows, source=Source(panel, factor_rows, n_visits))
-
-
-def block_cells(model: HMM, panel: Panel) -> int:
-    size = BLOCK_SIZE.get(jax.default_backend(), ACCELERATOR_BLOCK_SIZE)
-    cells = max(size // max(len(model.state_names), 4), 2048)
-    widest = max(factor.row_size(panel) * factor.n_states for factor in model.factors())
-    return min(cells, max(WIDEST_ARRAY * size // widest, 256))
-
-
-def lay_out(model: HMM, panel: Panel, fates: Fates, packing: Packing) -> Group:
-    index, first = packing.index, packing.first
-    flat, is_row = index.reshape(len(index), -1), index >= 0
-    encoded, shared = encode(model, panel, fates, flat)
-    allowed = exits = records = None
-    if fates.allowed is not None:
-        padding = np.arange(len(model.state_names)) < model.n_states
-        allowed = np.where(flat[..., None] >= 0, fates.allowed[flat], padding).swapaxes(1, 2)
-    if fates.exits is not None:
-        exits = np.where(is_row, fates.exits[index], 0).astype(np.int32)
-    if fates.records is not None:
-        records = (fates.records[index] & is_row[..., None]).swapaxes(2, 3)
-    fields: Any = (
-        first,
-        panel.weight[panel.subject[index]] * is_row,
-        allowed,
-        exits,
-        records,
-        encoded,
+    is_counted = True if fates.allowed is None else fates.allowed[:, : model.n_states].any(1)
+    is_given = None
+    if (given := given_rows(panel)) is not None and panel.given is not None:
+        groups += _groups(model, given, read_fates(model, given), is_given=True)[0]
+        is_counted, is_given = is_counted & ~panel.given, np.empty_like(panel.given)
+        is_given[panel.order] = panel.given
+    source = Source(panel, factor_rows, float((panel.weight[panel.subject] * is_counted).sum()))
+    arrays = (
+        priors,
+        take_sample(model, panel, fates),
+        row_cells,
+        row_subjects,
+        is_given,
+        panel.weight,
     )
-    return Group(Block(*fields), shared, fates.leaving, _signature(model))  # pyright: ignore[reportArgumentType]
+    return Prepared(groups, *jax.device_put(arrays), source=source)
 
 
-def _signature(model: HMM) -> Any:
-    endpoints = tuple((e.column, e.after_visit, e.emission is None) for e in model.endpoints)
-    factors = tuple(factor.signature() for factor in model.factors())
-    return model.n_states, endpoints, factors, tuple(model.emission.contexts())
+def given_rows(panel: Panel) -> Panel | None:
+    """The leading rows that are conditioned on. Their likelihood is taken off that of all rows."""
+    return None if panel.given is None or not panel.given.any() else panel._keep(panel.given)
+
+
+def _groups(model: HMM, panel: Panel, fates: Fates, is_given: bool) -> tuple[list[Group], Any]:
+    """The groups, and the row in each of their cells."""
+    workers = 1 if panel.n_rows < SMALL else n_workers()
+    packings = pack(panel.lengths, cells=block_cells(model, panel), workers=workers)
+    groups = [jax.device_put(lay_out(model, panel, fates, each, is_given)) for each in packings]
+    return groups, np.concatenate([packing.index.ravel() for packing in packings])

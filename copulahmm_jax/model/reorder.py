@@ -9,19 +9,30 @@ from jaxtyping import Int
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.network import Outputs, Weights
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import parameters_of, with_parameters
+from copulahmm_jax.parameters.regression import at_centre
 
 
 def state_moves(model: HMM, order: Int[np.ndarray, " states"]) -> list[Callable[[Any], Any]]:
     """For each parameter, what taking the states in `order` does to an array of its shape."""
     full = np.concatenate([order, model.n_states + np.arange(len(model.endpoints))])
-    return [
-        *[lambda initial: initial[order]] * len(parameters_of(model.initial_law)),
-        lambda matrix: matrix[full][:, full],
-        *[lambda by_state: by_state[order]] * len(parameters_of(model.emission)),
-        *[lambda endpoint: endpoint] * len(parameters_of(model.endpoints)),
+    moves = [
+        (model.initial_law, model.initial_law.has_state_axes, lambda initial: initial[order]),
+        (model.transitions, model.transitions.has_state_axes, lambda matrix: matrix[full][:, full]),
+        (model.emission, True, lambda by_state: by_state[order]),
+        (model.endpoints, False, None),
     ]
+    return [
+        move if has_axes and p.layout.constraint != Weights() else lambda same: same
+        for part, has_axes, move in moves
+        for p in parameters_of(part)
+    ]
+
+
+def can_reorder(model: HMM) -> bool:
+    return model.initial_law.has_state_axes and model.transitions.has_state_axes
 
 
 def take_states(model: HMM, order: Int[np.ndarray, " states"]) -> HMM:
@@ -35,12 +46,16 @@ def reorder_states(model: HMM, order: Sequence[int] | np.ndarray) -> HMM:
     """The same model, in which state i is the one that was `order[i]`."""
     if sorted(np.ravel(order).tolist()) != list(range(model.n_states)):
         raise ModelError(f"order must list each of the {model.n_states} hidden states once.")
+    if not can_reorder(model) and list(order) != sorted(order):
+        raise ModelError("Only you know how your own chain's parameters depend on the states.")
     return take_states(model, np.asarray(order, int))
 
 
 def _description(parameter: Parameter) -> np.ndarray:
     """All that the user said of a parameter."""
     held = parameter.layout.held
+    if parameter.layout.constraint == Outputs():
+        return np.zeros(held.shape)
     given = np.zeros(held.shape) if parameter.free is None else np.asarray(parameter.value)
     return np.stack([held, given], -1)
 
@@ -53,7 +68,9 @@ def interchangeable(model: HMM) -> list[list[int]]:
         order = np.arange(model.n_states)
         order[[first, second]] = second, first
         each = zip(described, state_moves(model, order), strict=True)
-        return all(np.allclose(said, move(said), 1e-12, 0, equal_nan=True) for said, move in each)
+        return can_reorder(model) and all(
+            np.allclose(said, move(said), 1e-12, 0, equal_nan=True) for said, move in each
+        )
 
     sets: list[list[int]] = []
     for state in range(model.n_states):
@@ -67,7 +84,7 @@ def interchangeable(model: HMM) -> list[list[int]]:
 
 @compiled
 def _location(model: HMM) -> Any:
-    return model.emission.location()
+    return at_centre(model.emission).location()
 
 
 def in_standard_order(model: HMM, sets: list[list[int]]) -> Int[np.ndarray, " states"]:

@@ -1,5 +1,6 @@
 """Results by row, from the log-space recursions, and the error for a row that cannot happen."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,49 +14,65 @@ from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.inference import log_space
 from copulahmm_jax.inference.log_space import Lane, over_lanes
 from copulahmm_jax.inference.scaled import smooth
-from copulahmm_jax.model.blocks import Chain, density_reader, map_rows, read_emissions
+from copulahmm_jax.model.blocks import density_reader, map_rows, read_emissions
+from copulahmm_jax.model.chain import Chain
 from copulahmm_jax.model.encoding import route
 from copulahmm_jax.model.fates import read_fates
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Block, Group, Prepared, prepare
+from copulahmm_jax.model.layout import Block, Group
+from copulahmm_jax.model.prepared import Prepared, prepare
 from copulahmm_jax.numerics.logspace import logsumexp
+from copulahmm_jax.parameters.regression import at_centre
 
 
-def _lanes_of(model: HMM, group: Group, hindsight: bool = True) -> Callable[[Block], Lane]:
-    chain = Chain.of(model, group)
+def _reader(
+    model: HMM, group: Group, hindsight: bool = True
+) -> Callable[[Block], tuple[Chain, Lane]]:
     readers = [density_reader(*each) for each in zip(model.factors(), group.shared, strict=True)]
 
-    def lanes_of(block: Block) -> Lane:
-        lanes = chain.lanes(block, read_emissions(model, readers, block.encoded)[0])
-        return chain.in_hindsight(block, lanes) if hindsight else lanes
+    def read(block: Block) -> tuple[Chain, Lane]:
+        chain = Chain.of(model, group, block)
+        lanes = chain.lanes(read_emissions(model, readers, block.encoded)[0])
+        return chain, chain.in_hindsight(lanes) if hindsight else lanes
 
-    return lanes_of
+    return read
 
 
-def filter_task(model: HMM, group: Group):
-    """Filtered probabilities, and each row's weighted log probability given the earlier rows."""
-    lanes_of, chain = _lanes_of(model, group, hindsight=False), Chain.of(model, group)
+def _forward_task(model: HMM, group: Group, predicts: bool):
+    read = _reader(model, group, hindsight=False)
 
     def one(block: Block, _: Array) -> tuple[Array, Array]:
+        chain, lanes = read(block)
         # A row that records something shows that the one before it was no entry.
         barred = None if block.records is None else chain.barring_endpoints(block.records[:, 0])
-        seen = over_lanes(log_space.forward, lanes_of(block), barred)
+        seen = over_lanes(log_space.forward, lanes, barred)
         terms = seen.log_evidence
         if block.exits is not None:
             # A row's flag is its own evidence, although the next row's prediction implies it.
-            flags = logsumexp(seen.log_filtered + chain.exit_terms(block), axis=1)
+            flags = logsumexp(seen.log_filtered + chain.exit_terms(), axis=1)
+            flags = jnp.where(lanes.last | (not model.transitions.is_timed), flags, 0)
             earlier = jnp.roll(flags, 1, 0)
             terms += flags - jnp.where(block.first | (earlier == -jnp.inf), 0, earlier)
+        if predicts:
+            return jax.nn.softmax(
+                seen.log_predicted + chain.initial_terms(), 1
+            ), terms * block.weight
         return jnp.exp(seen.log_filtered), terms * block.weight
 
     return one
 
 
+# State probabilities, and each row's weighted log probability given the earlier rows.
+filter_task = functools.partial(_forward_task, predicts=False)
+predict_task = functools.partial(_forward_task, predicts=True)
+
+
 def smooth_task(model: HMM, group: Group):
-    lanes_of = _lanes_of(model, group)
+    read = _reader(model, group)
 
     def one(block: Block, _: Array) -> tuple[Array, Array]:
-        log_likelihood, smoothed, _ = smooth(lanes_of(block), block.weight)
+        chain, lanes = read(block)
+        log_likelihood, smoothed, _ = smooth(lanes, block.weight, chain.matrices)
         return smoothed, jnp.full(block.first.shape, log_likelihood)
 
     return one
@@ -63,22 +80,22 @@ def smooth_task(model: HMM, group: Group):
 
 def viterbi_task(model: HMM, group: Group):
     """The best path, and weighted terms that sum to its log joint probability."""
-    lanes_of = _lanes_of(model, group)
+    read = _reader(model, group)
 
     def one(block: Block, _: Array) -> tuple[Array, Array]:
-        path, terms = over_lanes(log_space.best_path, lanes_of(block))
+        path, terms = over_lanes(log_space.best_path, read(block)[1])
         return path, terms * block.weight
 
     return one
 
 
 def sample_task(model: HMM, group: Group, key: PRNGKeyArray):
-    lanes_of = _lanes_of(model, group)
+    read = _reader(model, group)
     # Groups differ in their number of steps, so each block gets its own stream.
     key = jax.random.fold_in(key, group.blocks.first.shape[1])
 
     def one(block: Block, number: Array) -> tuple[Array, Array]:
-        lanes = lanes_of(block)
+        _, lanes = read(block)
         noise = jax.random.gumbel(jax.random.fold_in(key, number), lanes.log_emissions.shape)
         return over_lanes(log_space.sample_path, lanes, noise)
 
@@ -105,8 +122,8 @@ def _impossible(model: HMM, data: Prepared, terms: Float[np.ndarray, " rows"]) -
     row = rows[np.argmin(panel.order[rows])]
 
     suspects = []
-    _, indices = route(model, panel, read_fates(model, panel), np.array([[row]]))
-    for factor, index in zip(model.factors(), indices, strict=True):
+    _, indices = route(at_centre(model), panel, read_fates(model, panel), np.array([[row]]))
+    for factor, index in zip(at_centre(model).factors(), indices, strict=True):
         cells, shared = factor.encode(panel, index)
         cells = jax.tree.map(lambda array: jnp.asarray(array[0]), cells)
         log_density = factor.log_density(factor.tabulate(jax.device_put(shared)), cells)

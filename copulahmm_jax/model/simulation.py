@@ -2,27 +2,30 @@
 
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
-from jaxtyping import Int
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import AbstractEmission, Blank, Visits
 from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.model.covariates import learn_designs
 from copulahmm_jax.model.hmm import HMM, check_complete
-from copulahmm_jax.numerics.draws import draw_categories
+from copulahmm_jax.model.paths import draw_paths
+from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.part import expand
+from copulahmm_jax.parameters.regression import map_regressions, regressions_of
 
 if TYPE_CHECKING:
     import pandas as pd
-
-Lengths = Int[np.ndarray, " subjects"]
 
 
 def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
     """A long table with `id`, `time`, the true `state` and the model's columns.
 
-    `design` is one length for each subject, or a `Panel` that supplies ids and times. A subject
-    who reaches an endpoint has no later rows. An entry takes one of the subject's rows; under
-    `after_visit` it is the flag on the last living row.
+    `design` is one length for each subject, or a `Panel` that supplies ids, times and covariates.
+    A subject who reaches an endpoint has no later rows. An entry takes one of the subject's rows;
+    under `after_visit` it is the flag on the last living row. In continuous time that row falls at
+    the very time of the entry.
     """
     import pandas as pd
 
@@ -30,28 +33,39 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
     columns = [*model.measured_columns, *(e.column for e in model.endpoints)]
     if clashes := sorted({"id", "time", "state"} & set(columns)):
         raise ModelError(f"simulate() writes its own columns {clashes}. Rename the model's.")
-    lengths, ids, times = _read_design(design)
+    if clashes := sorted({"state", *columns} & set(model.covariates)):
+        raise ModelError(f"simulate() draws {clashes}, so it cannot also take them as covariates.")
+    plan = _read_design(design, model)
+    is_left = np.diff(plan.subject, append=-1) == 0
+    every = [np.arange(plan.n_rows)] * len(model.factors())
+    model = learn_designs(model, plan, [plan.starts, np.flatnonzero(is_left), *every])
     rng = np.random.default_rng(seed)
-    states, following = _walk(model, lengths, rng)
-    kept = states >= 0
-    states, following = states[kept], following[kept]
-
-    firsts = np.repeat(lengths.cumsum() - lengths, lengths)
-    numbers, elapsed = (np.arange(len(kept)) - firsts)[kept], (times - times[firsts])[kept]
+    paths = draw_paths(model, plan, rng)
+    kept = np.flatnonzero(paths.states >= 0)
+    states, endings, times = (each[kept] for each in paths)
+    firsts = plan.starts[plan.subject[kept]]
 
     def draw(emission: AbstractEmission, chosen: np.ndarray, first_state: int) -> pd.DataFrame:
-        visits = Visits(states[chosen] - first_state, numbers[chosen], elapsed[chosen])
+        rows, own = kept[chosen], states[chosen] - first_state
+        if regressions := regressions_of(emission):
+            terms = [each.design.matrix(plan, rows)[rows] for each in regressions]
+            emission, own = _by_row(emission, own, terms), np.arange(len(own))
+        visits = Visits(own, rows - firsts[chosen], (times - plan.time[firsts])[chosen])
         return pd.DataFrame(emission.draw(rng, visits), np.flatnonzero(chosen))
 
     is_hidden = states < model.n_states
     parts = [draw(model.emission, is_hidden, 0)]
     flags = {}
     for state, endpoint in enumerate(model.endpoints, model.n_states):
-        is_flagged = (following == state) & is_hidden if endpoint.after_visit else states == state
+        is_flagged = (endings if endpoint.after_visit else states) == state
         flags[endpoint.column] = is_flagged.astype(int)
         if endpoint.emission is not None:
             parts.append(draw(endpoint.emission, is_flagged, state))
-    keys = pd.DataFrame({"id": np.repeat(ids, lengths)[kept], "time": times[kept], "state": states})
+    if not (isinstance(design, Panel) or model.transitions.is_timed):
+        times = times.astype(int)
+    keys = pd.DataFrame({"id": plan.ids[plan.subject[kept]], "time": times, "state": states})
+    if covariates := [column for column in model.covariates if column not in keys]:
+        keys = keys.join(plan.to_frame(covariates).iloc[plan.order[kept]].reset_index(drop=True))
     table = keys.join(pd.concat(parts)).assign(**flags)
     for key in [key for key in table if isinstance(key, Blank)]:
         # A column that only Missingness knows has no law, so a seen cell just holds 1.
@@ -60,9 +74,9 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
     return table
 
 
-def _read_design(design: Any) -> tuple[Lengths, np.ndarray, np.ndarray]:
+def _read_design(design: Any, model: HMM) -> Panel:
     if isinstance(design, Panel):
-        return design.lengths, design.ids, design.time
+        return design
     lengths = np.asarray(design)
     is_valid = lengths.ndim == 1 and lengths.size and lengths.dtype.kind in "iuf"
     if not is_valid or not ((lengths >= 1) & (lengths % 1 == 0)).all():
@@ -70,23 +84,18 @@ def _read_design(design: Any) -> tuple[Lengths, np.ndarray, np.ndarray]:
             "design must be a Panel, or one positive whole length for each subject, such as "
             "[20] * 250."
         )
+    if model.covariates:
+        raise DataError(f"design must be a Panel with the covariates {list(model.covariates)}.")
     lengths = lengths.astype(int)
-    times = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
-    return lengths, np.arange(len(lengths)), times
+    return Panel.from_arrays(np.zeros(lengths.sum()), lengths)
 
 
-def _walk(model: HMM, lengths: Lengths, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Each planned row's state, -1 if it never takes place, and the state that follows it."""
-    matrix, starts = np.asarray(model.transitions.matrix), lengths.cumsum() - lengths
-    has_row = np.array([True] * model.n_states + [not e.after_visit for e in model.endpoints])
-    states, following = np.full((2, lengths.sum()), -1)
-    subjects = np.arange(len(lengths))
-    current = draw_categories(rng, np.asarray(model.initial.probs)[None], 0 * subjects)
-    for step in range(lengths.max()):
-        rows, upcoming = starts[subjects] + step, draw_categories(rng, matrix, current)
-        states[rows], following[rows] = current, upcoming
-        goes_on = (current < model.n_states) & has_row[upcoming] & (lengths[subjects] > step + 1)
-        subjects, current = subjects[goes_on], upcoming[goes_on]
-        if not subjects.size:
-            break
-    return states, following
+@compiled
+def _by_row(emission: AbstractEmission, states: Any, terms: list[Any]) -> AbstractEmission:
+    """The emission with one state for each row."""
+
+    def one(state: Any, terms: list[Any]) -> AbstractEmission:
+        here = map_regressions(lambda regression, x: regression.at(x), expand(emission), terms)
+        return jax.tree.map(lambda leaf: leaf[state], here)
+
+    return jax.vmap(one)(states, terms)

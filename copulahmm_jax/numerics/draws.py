@@ -10,6 +10,5 @@ def draw_categories(
     laws: Int[np.ndarray, " rows"],
 ) -> Int[np.ndarray, " rows"]:
     """One outcome for each row, under that row's law. An outcome of probability 0 never comes."""
-    edges = probs.cumsum(1, dtype=np.float64)
-    edges /= edges[:, -1:]
-    return (rng.random((len(laws), 1)) >= edges[laws]).sum(1)
+    edges = probs[laws].cumsum(1, dtype=np.float64)
+    return (rng.random((len(laws), 1)) >= edges / edges[:, -1:]).sum(1)

@@ -209,6 +209,24 @@ class Stochastic(Simplex):
     against_diagonal = True
 
 
+class Rates(Positive):
+    """A square matrix of hazards. A zero is structure, and the diagonal is 0."""
+
+    event_ndim = 1
+
+    def coordinates(self, value: AnyArray) -> AnyArray:
+        return Simplex().coordinates(value)
+
+    def checked(self, value: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        is_diagonal = np.eye(*value.shape, dtype=bool) if value.ndim == 2 else False
+        if np.where(is_diagonal, value > 0, value < 0).any():
+            raise ValueError("must be non-negative off its diagonal, and 0 or less on it")
+        return np.where(is_diagonal, 0, value)
+
+    def structural(self, value: Float[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
+        return value == 0
+
+
 class UnitLower(Constraint):
     """A lower triangular matrix with ones on its diagonal."""
 
@@ -290,5 +308,6 @@ unit_interval = UnitInterval()
 unit_table = UnitTable()
 simplex = Simplex()
 stochastic = Stochastic()
+rates = Rates()
 unit_lower = UnitLower()
 correlation = Correlation()

@@ -14,7 +14,7 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.constraints import AnyArray, Constraint, UnitLower, namespace
 from copulahmm_jax.parameters.layout import Layout
-from copulahmm_jax.parameters.specs import as_spec
+from copulahmm_jax.parameters.specs import AbstractDependence, as_spec
 
 
 class Expanded(eqx.Module):
@@ -41,6 +41,8 @@ class Parameter(eqx.Module):
     @staticmethod
     def of(given: Any, constraint: Constraint, name: str) -> "Parameter":
         """Check what the user wrote for the parameter called `name`."""
+        if isinstance(given, AbstractDependence):
+            return given.stored(constraint, name)
         spec = as_spec(given)
         if spec.value is None:
             return Parameter(None, Layout.of(constraint, np.array(np.nan), spec.ties))
@@ -101,6 +103,15 @@ class Parameter(eqx.Module):
         total = self.pool(self.layout.constraint.coordinates(value))
         return self.with_coordinates(total / jnp.maximum(self.pool(jnp.ones(())), 1))
 
+    def forgotten(self) -> "Parameter":
+        """Its structure and held values, and no other."""
+        return Parameter(None if self.layout.n_free else _leaf(np.zeros(0)), self.layout)
+
+    def at_origin(self) -> "Parameter":
+        """This parameter if it has a value; else with coordinates of 0."""
+        is_blank = self.free is None
+        return Parameter(_leaf(np.zeros(self.layout.n_free)), self.layout) if is_blank else self
+
     def broadcast(self, shape: tuple[int, ...], name: str) -> "Parameter":
         """The parameter at the shape that it has in a model."""
         own, event = self.layout.shape, self.layout.constraint.event_ndim
@@ -144,7 +155,7 @@ class Parameter(eqx.Module):
         """The same live values under other `held` values and `ties`."""
         layout = Layout.of(self.layout.constraint, held, ties)
         if self.free is None:
-            return Parameter(None if layout.n_free else _leaf(np.zeros(0)), layout)
+            return Parameter(None, layout).forgotten()
         free = self.free if isinstance(self.free, Tracer) else np.asarray(self.free)
         return _checked_ties(move(self._scatter(free)), layout, name)
 
@@ -201,7 +212,7 @@ def _leaf(free: AnyArray) -> Float[Array, " free"]:
         return jax.device_put(free.astype(jnp.result_type(float)))
 
 
-def _against_references(coordinates: AnyArray, layout: Layout) -> AnyArray:
+def against_references(coordinates: AnyArray, layout: Layout) -> AnyArray:
     if not layout.references.any():
         return coordinates
     xp = namespace(coordinates)
@@ -209,7 +220,7 @@ def _against_references(coordinates: AnyArray, layout: Layout) -> AnyArray:
 
 
 def _packed(coordinates: AnyArray, layout: Layout) -> Parameter:
-    flat = _against_references(coordinates, layout).reshape(-1)
+    flat = against_references(coordinates, layout).reshape(-1)
     return Parameter(_leaf(flat if layout.n_free == flat.size else flat[layout.sources]), layout)
 
 
@@ -217,7 +228,7 @@ def _checked_ties(coordinates: AnyArray, layout: Layout, name: str) -> Parameter
     packed = _packed(coordinates, layout)
     if layout.ties and not isinstance(coordinates, jax.Array):
         kept = packed._scatter(np.asarray(packed.free))[layout.live]
-        given = np.asarray(_against_references(coordinates, layout))[layout.live]
+        given = np.asarray(against_references(coordinates, layout))[layout.live]
         if not np.allclose(kept, given, rtol=1e-6, atol=1e-6):
             raise ModelError(f"{name} is tied, so it takes the same value in every tied place.")
     return packed

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.parameters.constraints import Constraint
 from copulahmm_jax.parameters.parameter import Expanded, Parameter
+from copulahmm_jax.parameters.regression import is_regression
 
 Tree = TypeVar("Tree")
 Natural = TypeVar("Natural")
@@ -29,13 +30,18 @@ def is_parameter(node: Any) -> bool:
     return isinstance(node, Parameter | Expanded)
 
 
+def is_stored(node: Any) -> bool:
+    """Whether `node` is what a `parameter` field holds."""
+    return is_parameter(node) or is_regression(node)
+
+
 class Part(eqx.Module):
     """Stores each `parameter` field as a `Parameter`, and reads it back in natural units."""
 
     def __check_init__(self) -> None:
         for field in dataclasses.fields(self):
             given = vars(self).get(field.name)
-            if "constraint" in field.metadata and not is_parameter(given):
+            if "constraint" in field.metadata and not is_stored(given):
                 stored = Parameter.of(given, field.metadata["constraint"], self.label(field.name))
                 object.__setattr__(self, field.name, stored)
 
@@ -58,7 +64,7 @@ class Part(eqx.Module):
         return vars(self)[name].layout.live
 
     def own_parameters(self) -> dict[str, Parameter]:
-        return {name: value for name, value in vars(self).items() if is_parameter(value)}
+        return {name: value for name, value in vars(self).items() if is_stored(value)}
 
     def label(self, name: str) -> str:
         return f"{type(self).__name__}'s {name}"
@@ -115,6 +121,11 @@ def parameters_of(tree: Any) -> list[Any]:
     return [node for node in jax.tree.leaves(tree, is_leaf=is_parameter) if is_parameter(node)]
 
 
+def stored_in(tree: Any) -> list[Any]:
+    """The same, with each regression as one."""
+    return [node for node in jax.tree.leaves(tree, is_leaf=is_stored) if is_stored(node)]
+
+
 def with_parameters(tree: Tree, parameters: list[Any]) -> Tree:
     """`tree` with `parameters` in place of its own."""
     remaining = iter(parameters)
@@ -138,8 +149,12 @@ def named_parameters(tree: Any) -> dict[str, Parameter]:
 
 def for_states(tree: Tree, n_states: int, prefix: str) -> Tree:
     """`tree` with a state axis of this length on every parameter."""
-    named = named_parameters(tree).items()
-    return with_parameters(tree, [p.for_states(n_states, f"{prefix}.{name}") for name, p in named])
+
+    def sized(path: Any, node: Any) -> Any:
+        name = prefix + jax.tree_util.keystr(path)
+        return node.for_states(n_states, name) if is_stored(node) else node
+
+    return jax.tree.map_with_path(sized, tree, is_leaf=is_stored)
 
 
 def expand(tree: Tree) -> Tree:

@@ -1,5 +1,7 @@
 """What a user may write in place of a parameter's value."""
 
+import abc
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +17,24 @@ class Spec:
     ties: tuple[int, ...] = ()
 
 
+class AbstractDependence(abc.ABC):
+    """What `linear` and `network` return."""
+
+    @abc.abstractmethod
+    def stored(self, constraint: Any, name: str) -> Any:
+        """The regression that stands for a parameter in this range."""
+
+    @abc.abstractmethod
+    def map(self, change: Callable[[Any], Spec]) -> "AbstractDependence":
+        """The same, with `change` applied to each value of the parameter's shape."""
+
+
 def as_spec(value: Any) -> Spec:
+    if isinstance(value, AbstractDependence):
+        raise ModelError(
+            "linear() and network() cannot stand inside fixed(), shared() or each other, or for a "
+            "covariance. Write linear(formula, baseline=fixed(...), coefficients=shared())."
+        )
     return value if isinstance(value, Spec) else Spec(value)
 
 

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +40,9 @@ class Prior(NamedTuple):
 
 
 class AbstractTerm(Part):
+    # Information that every dimensionless coordinate is credited with, to bound its step.
+    ridge: ClassVar[float] = 1.0
+
     @property
     def is_exact(self) -> bool:
         """Whether `maximise` is sure to raise the true objective, and not only a model of it."""
@@ -76,7 +79,7 @@ class AbstractTerm(Part):
             stretches.append(jnp.where(p.layout.live, slope, 0))
         stretch = stack(self, stretches)
         information = self.information(statistics, prior) * stretch[:, None] * stretch[..., None]
-        solve = newton_solver(self, information)
+        solve = newton_solver(self, information, self.ridge)
         return lambda arrays: unstack(
             self, solve(stack(self, arrays)), [jnp.zeros_like(a) for a in arrays]
         )

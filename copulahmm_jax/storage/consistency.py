@@ -12,10 +12,12 @@ from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Part, named_parameters
+from copulahmm_jax.parameters.regression import at_centre
 
 
 def check_consistent(part: Part, where: str) -> None:
     """Run the constructor's own checks, and compare `part` with what it builds."""
+    part = at_centre(part)
     if isinstance(part, HMM):
         _check_state_axes(part, where)
     try:
@@ -45,7 +47,7 @@ def check_consistent(part: Part, where: str) -> None:
 def _check_state_axes(model: HMM, where: str) -> None:
     """Before the constructor, which would broadcast to a false `n_states`, however large."""
     for name, parameter in named_parameters(model.emission).items():
-        if (size := parameter.layout.shape[0]) != model.n_states:
+        if (size := (*parameter.layout.shape, 0)[0]) != model.n_states:
             raise ModelError(
                 f"{where}.emission.{name} has {size} states, but n_states is {model.n_states}."
             )

@@ -70,10 +70,8 @@ class ParameterReader:
 
     def _layout(self, node: dict[str, Any], constraint: Constraint, where: str) -> Layout:
         shape, ties = node["shape"], node["ties"]
-        has_axes = (
-            is_list_of(shape, int) and max(constraint.event_ndim, 1) <= len(shape) <= _MAX_AXES
-        )
-        if not has_axes or min(shape) < 1:
+        has_axes = is_list_of(shape, int) and constraint.event_ndim <= len(shape) <= _MAX_AXES
+        if not has_axes or min(shape, default=1) < 1:
             raise ModelError(f"{where}.shape must list the positive length of each of its axes.")
         self.entries += math.prod(shape)
         if self.entries > MAX_ENTRIES:

@@ -13,10 +13,14 @@ import numpy as np
 from copulahmm_jax import chains, copulas, emissions, margins
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.hmm import HMM, Endpoint
+from copulahmm_jax.parameters.constraints import Constraint
+from copulahmm_jax.parameters.network import Network
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Part
+from copulahmm_jax.parameters.regression import is_regression, regressions_of
 from copulahmm_jax.storage.consistency import check_consistent
 from copulahmm_jax.storage.parameters import ParameterReader, write_parameter
+from copulahmm_jax.storage.regressions import read_regression, write_regression
 from copulahmm_jax.storage.strict_json import check_fields, is_list_of
 
 # Of columns, branches or endpoints; a constructor may allocate the square of this.
@@ -48,6 +52,8 @@ def _parts_in(node: Any) -> Iterator[Part]:
 def write(node: Any, where: str) -> Any:
     if isinstance(node, Parameter):
         return write_parameter(node, where)
+    if is_regression(node):
+        return write_regression(node, where)
     if isinstance(node, Part):
         names = [field.name for field in dataclasses.fields(node)]
         fields = {name: write(vars(node)[name], f"{where}.{name}") for name in names}
@@ -74,6 +80,7 @@ class PartReader:
     def __init__(self, like: Any, parameters: ParameterReader):
         self.parameters, self.public = parameters, public_parts()
         self.kinds = dict(self.public)
+        self.networks = (each for each in regressions_of(like) if isinstance(each, Network))
         for kind in {type(part) for part in _parts_in(like)}:
             if self.kinds.setdefault(_name(kind), kind) is not kind:
                 raise ModelError(f"Two different parts are called {kind.__name__}. Rename one.")
@@ -108,19 +115,27 @@ class PartReader:
                 "uses it as `like`; otherwise upgrade copulahmm_jax."
             )
         fields = dataclasses.fields(self.kinds[name])
-        check_fields(node["fields"], [field.name for field in fields], where)
+        # A field that was added after the format came out may be absent.
+        defaults = {field.name: field.default for field in fields if "optional" in field.metadata}
+        written = defaults | node["fields"] if isinstance(node["fields"], dict) else node["fields"]
+        check_fields(written, [field.name for field in fields], where)
         part = object.__new__(self.kinds[name])
         for field in fields:
-            stored, place = node["fields"][field.name], f"{where}.{field.name}"
+            stored, place = written[field.name], f"{where}.{field.name}"
             constraint = field.metadata.get("constraint")
             vars(part)[field.name] = (
                 self.read(stored, place)
                 if constraint is None
-                else self.parameters.read(stored, constraint, place)
+                else self._parameter(stored, constraint, place)
             )
         if name in self.public:
             check_consistent(part, where)
         return part
+
+    def _parameter(self, node: Any, constraint: Constraint, where: str) -> Any:
+        if isinstance(node, dict) and "design" in node:
+            return read_regression(node, constraint, where, self.parameters, self.networks)
+        return self.parameters.read(node, constraint, where)
 
 
 def _bounded(items: list[Any], where: str) -> list[Any]:

@@ -1,0 +1,129 @@
+"""A chain that moves at any time, and is seen at the rows' times."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, Scalar
+
+from copulahmm_jax.chains.base import Reading, Steps, expected_log
+from copulahmm_jax.chains.matrix import AbstractMatrixLaw
+from copulahmm_jax.chains.regressed import Events
+from copulahmm_jax.numerics.exponential import Matrices, exponential_and_adjoint, product
+from copulahmm_jax.numerics.sums import ratio
+from copulahmm_jax.parameters import constraints
+from copulahmm_jax.parameters.part import Learned, parameter
+from copulahmm_jax.parameters.term import Preconditioner, Prior, no_data
+
+Square = Float[Array, "states states"]
+
+
+class Gaps(NamedTuple):
+    """`entries` marks, on a step that enters an endpoint at a known time, the endpoints."""
+
+    time: Float[Array, "*blocks rows"]
+    entries: Bool[Array, "*blocks states rows"] | None
+
+
+class Jumps(NamedTuple):
+    """Expected jumps, and the expected time and number of steps spent in each state."""
+
+    counts: Square
+    exposure: Float[Array, "states 1"]
+    steps: Float[Array, " states"]
+
+
+class ContinuousTime(AbstractMatrixLaw):
+    r"""`rates[i, j]` is the hazard of moving from state i to j, per unit of the panel's time.
+
+    Over a gap t the chain moves by $P(t) = e^{Qt}$. An endpoint is entered exactly at its row's
+    time, with the density $\sum_j P_{ij}(t) q_{je}$. A zero in `rates`, or a False in `allowed`,
+    stays zero; the diagonal may hold 0 or Q's own, and reads back as 0. With a `formula`, the log
+    rates are linear in the covariates of the row that a gap leaves.
+    """
+
+    field = "rates"
+    title = "The matrix of rates"
+    is_timed = True
+    ridge = 1e-8
+
+    rates: Learned[Square] = parameter(constraints.rates)
+
+    def __init__(self, rates: Any = None, allowed: Any = None, formula: str | None = None):
+        self.rates = self._store(rates, constraints.rates, allowed, formula)
+
+    def _completed(self, held: np.ndarray, is_tied: bool) -> Float[np.ndarray, "states states"]:
+        size = held.shape[1]
+        return np.where(np.eye(size), 0, np.pad(held, ((0, size - len(held)), (0, 0))))
+
+    def survey(self, steps: Steps) -> Float[np.ndarray, ""]:
+        return np.array(steps.gap[steps.gap > 0].mean() if steps.gap.any() else 1.0)
+
+    def start(self, is_open: Bool[Array, " hidden"], uniforms: Array, spread: Scalar) -> Self:
+        """A stay lasts about four of the usual gaps."""
+        allowed = np.asarray(self.allowed)
+        n_exits = np.maximum(allowed.sum(1, keepdims=True), 1)
+        return self.started(rates=(0.5 + uniforms.reshape(allowed.shape)) / (4 * spread * n_exits))
+
+    def encode(self, steps: Steps, index: Int[np.ndarray, "blocks rows"]) -> Gaps:
+        time: Any = np.where(index >= 0, steps.gap[index], 0)
+        if steps.n_hidden == len(self.is_live("rates")):
+            return Gaps(time, None)
+        is_endpoint = np.arange(len(self.is_live("rates"))) >= steps.n_hidden
+        entries: Any = (steps.is_entry[index] & (index >= 0))[:, None] & is_endpoint[:, None]
+        return Gaps(time, entries)
+
+    def events(self, coordinates: Float[Array, "states states rows"], cells: Gaps) -> Events:
+        rates = jnp.exp(coordinates)
+        matrices, follow = _steps(rates, cells)
+
+        def count(slope: Matrices) -> tuple[Array, Array]:
+            jumps, exposure = follow(slope)
+            return jumps, rates * exposure
+
+        return matrices, count
+
+    def read(self, cells: Gaps) -> Reading:
+        matrices, follow = _steps(jnp.exp(self.log_matrix()), cells)
+        return matrices, lambda slope: Jumps(*follow(slope), (slope * matrices).sum((1, 2)))
+
+    def objective(self, statistics: Jumps, prior: Prior) -> Scalar:
+        at_risk = (jnp.exp(self.log_matrix()) * statistics.exposure).sum()
+        return expected_log(statistics.counts, self.log_matrix()) - at_risk
+
+    def maximise(self, statistics: Jumps, prior: Prior) -> Self:
+        rates = self.stored("rates")
+        counts = jnp.maximum(rates.pool(statistics.counts), constraints.smallest_probability())
+        has_data = rates.pool(statistics.steps[:, None]) > no_data()
+        best = ratio(counts, rates.pool(statistics.exposure))
+        return self.replace(rates=rates.with_value(best, has_data & (best > 0)))
+
+    def preconditioner(self, statistics: Jumps, prior: Prior) -> Preconditioner:
+        rates = self.stored("rates")
+        information = rates.pool(statistics.counts) + self.ridge
+        return lambda arrays: [rates.pool(arrays[0]) / information]
+
+    def departures(self, statistics: Jumps) -> Float[Array, " states"]:
+        return statistics.steps
+
+
+def _steps(rates: Float[Array, "states states *rows"], cells: Gaps) -> tuple[Matrices, Any]:
+    """Each step's matrix, and the map from a gradient in those to the jumps and exposures."""
+    passed, adjoint = exponential_and_adjoint(rates, cells.time)
+
+    def enter(passed: Matrices, rates: Array) -> Matrices:
+        if cells.entries is None:
+            return passed
+        entering = product(passed, rates if rates.ndim == 3 else rates[..., None])
+        return jnp.where(cells.entries, entering, passed)
+
+    matrices, pull_back = jax.vjp(enter, passed, rates)
+
+    def follow(slope: Matrices) -> tuple[Array, Array]:
+        in_passed, in_rates = pull_back(slope)
+        in_generator = adjoint(in_passed)
+        exposure = jnp.moveaxis(jnp.diagonal(in_generator), -1, 0)[:, None]
+        return rates * (in_generator + in_rates), exposure
+
+    return matrices, follow

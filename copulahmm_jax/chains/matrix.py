@@ -1,0 +1,88 @@
+"""What discrete and continuous time share: one square parameter, with moves ruled out by zeros."""
+
+import abc
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, Bool, Float
+
+from copulahmm_jax.chains.base import AbstractTransitions
+from copulahmm_jax.chains.regressed import Events, RegressedLaw, formula_of, with_formula
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.parameters.constraints import Constraint, namespace
+from copulahmm_jax.parameters.parameter import Parameter
+from copulahmm_jax.parameters.regression import is_regression
+
+
+class AbstractMatrixLaw(AbstractTransitions):
+    has_state_axes = True
+    # The parameter's field, and its name in messages.
+    field: ClassVar[str]
+    title: ClassVar[str]
+
+    @abc.abstractmethod
+    def events(self, coordinates: Float[Array, "states states *rows"], cells: Any) -> Events: ...
+
+    @abc.abstractmethod
+    def _completed(self, held: np.ndarray, is_tied: bool) -> Float[np.ndarray, "states states"]:
+        """The hidden states' held values, checked, with the endpoints' rows below them."""
+
+    @property
+    def formula(self) -> str | None:
+        return formula_of(self.stored(self.field))
+
+    @property
+    def allowed(self) -> Bool[np.ndarray, "states states"] | None:
+        held = self.stored(self.field).layout.held
+        return held != 0 if held.ndim else None
+
+    def log_matrix(self) -> Float[Array, "states states"]:
+        return self.coordinates(self.field)
+
+    def term(self) -> Any:
+        return RegressedLaw(self) if is_regression(self.stored(self.field)) else self
+
+    def _store(self, value: Any, constraint: Constraint, allowed: Any, formula: str | None) -> Any:
+        matrix = Parameter.of(with_formula(value, formula), constraint, self.title)
+        if allowed is None:
+            return matrix
+        allowed = np.asarray(allowed)
+        if allowed.ndim != 2 or not np.isin(allowed, (0, 1)).all():
+            raise ModelError(f"allowed must be a matrix of True and False: {allowed.tolist()}.")
+        is_written = _is_concrete(matrix) and matrix.layout.shape != ()
+        matrix = matrix.broadcast(allowed.shape, self.title)
+        clashes = np.argwhere((allowed == 0) & (matrix.layout.held != 0))
+        if is_written and clashes.size:
+            raise ModelError(
+                f"{self.title} gives the move {clashes[0, 0]} to {clashes[0, 1]} a value, but it "
+                "is not allowed. Set it to 0."
+            )
+        held = np.where(allowed == 0, 0, matrix.layout.held)
+        return matrix.restructured(held, matrix.layout.ties, self.title)
+
+    def for_states(self, n_states: int, n_endpoints: int) -> Self:
+        matrix, size = self.stored(self.field), n_states + n_endpoints
+        is_square = matrix.layout.shape == (size, size)
+        if matrix.layout.shape[-1:] not in ((), (size,)):
+            raise ModelError(
+                f"{self.title} has shape {matrix.layout.shape}, but {n_states} hidden states and "
+                f"{n_endpoints} endpoints need ({size}, {size})."
+            )
+        is_written = _is_concrete(matrix) and matrix.layout.n_free > 0
+        matrix = matrix.broadcast((size if is_square else n_states, size), self.title)
+        held, ties = matrix.layout.held, matrix.layout.ties
+        exits = held[n_states:][np.eye(size)[n_states:] == 0] if is_square else np.zeros(0)
+        if (exits > 0).any() or (is_written and (exits != 0).any()):
+            raise ModelError(f"{self.title} must keep each endpoint in place: nobody leaves one.")
+
+        def with_endpoint_rows(rows: Any) -> Any:
+            return namespace(rows).pad(rows[:n_states], ((0, n_endpoints), (0, 0)))
+
+        held = self._completed(held[:n_states], bool(ties))
+        bound = matrix.restructured(held, ties, self.title, with_endpoint_rows)
+        return self.replace(**{self.field: bound})
+
+
+def _is_concrete(matrix: Parameter) -> bool:
+    return matrix.free is not None and not isinstance(matrix.free, Tracer)

@@ -1,0 +1,110 @@
+"""A panel's rows in blocks, as one model structure reads them."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from copulahmm_jax.chains.regressed import LawCells
+from copulahmm_jax.data.design import Design
+from copulahmm_jax.data.packing import Packing
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.model.encoding import Encoded, encode
+from copulahmm_jax.model.fates import Fates
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.parameters.regression import encode_terms, regressions_of
+
+# Rows times states in a block: on a CPU, so that its arrays stay in the cache.
+BLOCK_SIZE = {"cpu": 24_000}
+ACCELERATOR_BLOCK_SIZE = 4_000_000
+# No array of a block is to be larger than this many times its log densities.
+WIDEST_ARRAY = 16
+
+
+class Block(NamedTuple):
+    """Sequences end to end in lanes. `rows` is steps times lanes; padding has weight 0."""
+
+    first: Bool[Array, "*blocks steps lanes"]
+    weight: Float[Array, "*blocks steps lanes"]
+    allowed: Bool[Array, "*blocks states rows"] | None
+    exits: Int[Array, "*blocks steps lanes"] | None
+    records: Bool[Array, "*blocks steps 2 lanes"] | None
+    # The cells of the initial law and of the transitions.
+    chain: tuple[Any, Any]
+    encoded: Encoded
+
+
+class Group(eqx.Module):
+    """Blocks of one shape, and what they share."""
+
+    blocks: Block
+    shared: list[Any]
+    leaving: Bool[Array, "kinds states"] | None
+    signature: Any = eqx.field(static=True)
+    designs: tuple[Design, ...] = eqx.field(static=True)
+    # Whether it holds the leading rows that are conditioned on, as sequences of their own.
+    is_given: bool = eqx.field(static=True, default=False)
+    # Which states the chain may enter; None for all. See `Prepared.with_open_states`.
+    is_open: Bool[Array, " states"] | None = None
+
+    def check_suits(self, model: HMM) -> None:
+        each = zip(regressions_of(model), self.designs, strict=False)
+        if self.signature != signature(model) or not all(r.suits(design) for r, design in each):
+            raise ModelError(
+                "These data were prepared for a model with other columns, parts, covariates or "
+                "states. Call prepare() with this model."
+            )
+
+
+def block_cells(model: HMM, panel: Panel) -> int:
+    size, states = (
+        BLOCK_SIZE.get(jax.default_backend(), ACCELERATOR_BLOCK_SIZE),
+        len(model.state_names),
+    )
+    cells = max(size // max(states, 4), 2048)
+    widest = max(factor.row_size(panel) * factor.n_states for factor in model.factors())
+    if model.transitions.is_timed or regressions_of(model.transitions):
+        widest = max(widest, 6 * states**2)
+    return min(cells, max(WIDEST_ARRAY * size // widest, 256))
+
+
+def lay_out(model: HMM, panel: Panel, fates: Fates, packing: Packing, is_given: bool) -> Group:
+    index, first = packing.index, packing.first
+    flat, is_row = index.reshape(len(index), -1), index >= 0
+    encoded, shared = encode(model, panel, fates, flat)
+    allowed = exits = records = None
+    if fates.allowed is not None:
+        padding = np.arange(len(model.state_names)) < model.n_states
+        allowed = np.where(flat[..., None] >= 0, fates.allowed[flat], padding).swapaxes(1, 2)
+    if fates.exits is not None:
+        exits = np.where(is_row, fates.exits[index], 0).astype(np.int32)
+    if fates.records is not None:
+        records = (fates.records[index] & is_row[..., None]).swapaxes(2, 3)
+
+    def with_terms(law: Any, cells: Any, is_read: np.ndarray) -> Any:
+        for regression in regressions_of(law):
+            return LawCells(cells, encode_terms(regression, panel, np.where(is_read, flat, -1)))
+        return cells
+
+    steps = fates.steps
+    chain = (
+        with_terms(model.initial_law, None, first.reshape(flat.shape)),
+        with_terms(model.transitions, model.transitions.encode(steps, flat), steps.is_taken[flat]),
+    )
+    weight = panel.weight[panel.subject[index]] * is_row
+    fields: Any = first, weight, allowed, exits, records, chain, encoded
+    designs = tuple(regression.design for regression in regressions_of(model))
+    leaving: Any = fates.leaving
+    return Group(Block(*fields), shared, leaving, signature(model), designs, is_given)
+
+
+def signature(model: HMM) -> Any:
+    """Equal for models that can use each other's blocks, if their covariates agree."""
+    endpoints = tuple((e.column, e.after_visit, e.emission is None) for e in model.endpoints)
+    factors = tuple(factor.signature() for factor in model.factors())
+    varying = tuple(len(regressions_of(term)) for term in model.terms())
+    contexts = tuple(model.emission.contexts())
+    return model.n_states, endpoints, factors, contexts, model.transitions.is_timed, varying

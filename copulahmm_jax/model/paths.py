@@ -1,0 +1,103 @@
+"""Drawing the hidden paths of planned rows."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.numerics.draws import draw_categories
+from copulahmm_jax.parameters.regression import regressions_of
+
+Rows = Int[np.ndarray, " rows"]
+
+
+class Paths(NamedTuple):
+    """By planned row. A row that never takes place has the state -1."""
+
+    states: Rows
+    # The `after_visit` endpoint in which the visit ends, or -1.
+    endings: Rows
+    time: Float[np.ndarray, " rows"]
+
+
+def draw_paths(model: HMM, plan: Panel, rng: np.random.Generator) -> Paths:
+    """In continuous time, an entry replaces the planned row that it comes before."""
+    hidden, starts, lengths = model.n_states, plan.starts, plan.lengths
+    ends_visit = np.array([False] * hidden + [e.after_visit for e in model.endpoints])
+    is_timed = model.transitions.is_timed
+    is_left = np.ones(plan.n_rows, bool)
+    is_left[starts + lengths - 1] = ends_visit.any() and not is_timed
+    laws, law_of = _laws(model.transitions, model.transitions.log_matrix, plan, is_left)
+    initial, initial_of = _laws(
+        model.initial_law, lambda: model.initial.log_initial(), plan, starts
+    )
+
+    paths = Paths(np.full(plan.n_rows, -1), np.full(plan.n_rows, -1), plan.time.copy())
+    subjects = np.arange(plan.n_subjects)
+    current = draw_categories(rng, initial, initial_of[starts])
+    for step in range(lengths.max()):
+        rows, has_next = starts[subjects] + step, lengths[subjects] > step + 1
+        paths.states[rows] = current
+        if is_timed:
+            goes_on = (current < hidden) & has_next & (paths.endings[rows] < 0)
+            subjects, rows = subjects[goes_on], rows[goes_on] + 1
+            last, current, time = _jump(
+                laws, law_of[rows - 1], current[goes_on], *plan.time[[rows - 1, rows]], hidden, rng
+            )
+            paths.time[rows] = time
+            paths.endings[rows] = np.where(ends_visit[current], current, -1)
+            current = np.where(ends_visit[current], last, current)
+        else:
+            size = laws.shape[-1]
+            upcoming = draw_categories(rng, laws.reshape(-1, size), law_of[rows] * size + current)
+            paths.endings[rows] = np.where(ends_visit[upcoming], upcoming, -1)
+            goes_on = (current < hidden) & has_next & ~ends_visit[upcoming]
+            subjects, current = subjects[goes_on], upcoming[goes_on]
+        if not subjects.size:
+            break
+    return paths
+
+
+@compiled
+def _at_rows(regression: Any, terms: Float[Array, "rows terms"]) -> Float[Array, "rows ..."]:
+    return jnp.moveaxis(jnp.exp(regression.at_rows(terms.T)), -1, 0)
+
+
+def _laws(law: Any, log_values: Any, plan: Panel, rows: np.ndarray) -> tuple[np.ndarray, Rows]:
+    """The probabilities or rates that `rows` use, and each row's place among them."""
+    places = np.zeros(plan.n_rows, int)
+    for regression in regressions_of(law):
+        terms = regression.design.matrix(plan, rows)[rows]
+        places[rows] = np.arange(len(terms))
+        terms = np.vstack([terms, regression.design.centres])
+        return np.asarray(_at_rows(regression, terms), float), places
+    return np.exp(np.asarray(log_values(), float))[None], places
+
+
+def _jump(
+    rates: Float[np.ndarray, "laws states states"],
+    laws: Rows,
+    states: Rows,
+    time: Float[np.ndarray, " rows"],
+    until: Float[np.ndarray, " rows"],
+    n_hidden: int,
+    rng: np.random.Generator,
+) -> tuple[Rows, Rows, Float[np.ndarray, " rows"]]:
+    """The last hidden state, and the state and time at `until` or at an entry before it."""
+    last, states, time = states.copy(), states.copy(), time.astype(float)
+    moving = np.arange(len(states))
+    while moving.size:
+        exits = rates[laws[moving], states[moving]]
+        with np.errstate(divide="ignore"):
+            arrival = time[moving] + rng.exponential(size=len(moving)) / exits.sum(1)
+        jumps = arrival < until[moving]
+        time[moving] = np.minimum(arrival, until[moving])
+        moving = moving[jumps]
+        last[moving] = states[moving]
+        states[moving] = draw_categories(rng, exits[jumps], np.arange(len(moving)))
+        moving = moving[states[moving] < n_hidden]
+    return last, states, time

@@ -1,0 +1,118 @@
+"""exp(Q t) for a generator Q and many t, by uniformisation, and its adjoint.
+
+With r the largest exit rate, exp(Q t) = Σ Poisson(k; r t) (I + Q / r)^k. No term is negative, so
+every entry has full relative accuracy, whatever the eigenvalues. A long t is halved first, and the
+result squared. Rows lie on the last axis.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from copulahmm_jax.numerics.sums import UNROLL_LIMIT
+
+Matrices = Float[Array, "states states rows"]
+# Rates by row, or one matrix for all rows. Their diagonal is 0.
+Rates = Float[Array, "states states *rows"]
+
+# The longest r t that a series takes, and its number of terms before those that the longest chain
+# of jumps needs. Powers that all rows share make a long series cheap.
+_SHARED_SERIES = 3.0, 26
+_OWN_SERIES = 0.5, 13
+MAX_SQUARINGS = 48
+
+
+def product(left: Matrices, right: Matrices) -> Matrices:
+    if len(left) > UNROLL_LIMIT:
+        return jnp.einsum("ikr,kjr->ijr", left, right)
+    return jnp.asarray(sum(left[:, k, None] * right[k] for k in range(len(left))))
+
+
+def exponential(rates: Rates, times: Float[Array, " rows"]) -> Matrices:
+    return exponential_and_adjoint(rates, times)[0]
+
+
+def exponential_and_adjoint(
+    rates: Rates, times: Float[Array, " rows"]
+) -> tuple[Matrices, Callable[[Matrices], Rates]]:
+    """exp(Q t), and the map from weights W to the gradient of Σ W exp(Q t) in Q's entries."""
+    identity = np.eye(len(rates)).reshape(rates.shape[:2] + (1,) * (rates.ndim - 2))
+    exits = rates.sum(1, keepdims=True)
+    reach, n_terms = _SHARED_SERIES if rates.ndim == 2 else _OWN_SERIES
+    # The identity holds for any r, so r is a constant. The margin keeps the diagonal positive.
+    pace = lax.stop_gradient(exits.max((0, 1))) * 1.01 + jnp.finfo(float).tiny ** 0.25
+    halvings = jnp.maximum(jnp.frexp(pace * times / reach)[1], 0) * (times > 0)
+    span = pace * times * jnp.exp2(-halvings.astype(float))
+
+    def series(generator: Rates) -> Matrices:
+        expand = _shared_series if rates.ndim == 2 else _own_series
+        return expand(identity + generator / pace, span, n_terms + len(rates))
+
+    short, pull_back = jax.vjp(series, rates - exits * identity)
+
+    def square(number: Array, matrices: Matrices) -> Matrices:
+        squared = product(matrices, matrices)
+        # A row's rounding error would otherwise double each time.
+        return jnp.where(number < halvings, squared / squared.sum(1, keepdims=True), matrices)
+
+    def adjoint(weights: Matrices) -> Rates:
+        # The squarings' adjoints commute, so they can run forwards, with nothing stored.
+        def double(number: Array, pair: tuple[Matrices, Matrices]) -> tuple[Matrices, Matrices]:
+            matrices, weights = pair
+            turned = matrices.swapaxes(0, 1)
+            doubled = product(turned, weights) + product(weights, turned)
+            return square(number, matrices), jnp.where(number < halvings, doubled, weights)
+
+        return pull_back(_repeat(double, halvings.max(), (short, weights))[1])[0]
+
+    return _repeat(square, halvings.max(), short), adjoint
+
+
+def _shared_series(jumps: Float[Array, "states states"], span: Array, n_terms: int) -> Matrices:
+    powers, spans, step = jnp.eye(len(jumps))[None], jnp.exp(-span)[None], span
+    while len(powers) < n_terms:  # By doubling, which takes few operations.
+        wanted = n_terms - len(powers)
+        powers = jnp.concatenate([powers, powers[:wanted] @ jumps])
+        spans = jnp.concatenate([spans, spans[:wanted] * step])
+        jumps, step = jumps @ jumps, step * step
+    inverse_factorials = np.cumprod(1 / np.maximum(np.arange(n_terms), 1))
+    terms = powers.reshape(n_terms, -1).T * inverse_factorials
+    return (terms @ spans).reshape(*jumps.shape, -1)
+
+
+def _own_series(jumps: Matrices, span: Array, n_terms: int) -> Matrices:
+    identity, scaled = np.eye(len(jumps))[..., None], jumps * span
+
+    def horner(total: Matrices, count: Array) -> tuple[Matrices, None]:
+        return identity + product(scaled, total) * count, None
+
+    counts = 1 / jnp.arange(n_terms - 1.0, 0, -1)
+    return lax.scan(horner, identity + jnp.zeros_like(jumps), counts)[0] * jnp.exp(-span)
+
+
+def _repeat(body: Callable[[Array, Any], Any], count: Int[Array, ""], state: Any) -> Any:
+    """`lax.fori_loop` up to a traced `count`, which also differentiates in reverse."""
+    converted, constants = jax.closure_convert(body, count, state)
+    return _repeat_closed(converted, count, state, constants)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _repeat_closed(body: Callable, count: Array, state: Any, constants: Any) -> Any:
+    return lax.fori_loop(0 * count, count, lambda i, state: body(i, state, *constants), state)
+
+
+@_repeat_closed.defjvp
+def _(body: Callable, primals: tuple, tangents: tuple) -> tuple[Any, Any]:
+    count, state, constants = primals
+
+    def step(state: Any, i: Array) -> tuple[Any, None]:
+        return lax.cond(i < count, lambda: body(i, state, *constants), lambda: state), None
+
+    numbers = jnp.arange(MAX_SQUARINGS, dtype=count.dtype)
+    return jax.jvp(lambda state: lax.scan(step, state, numbers)[0], (state,), (tangents[1],))

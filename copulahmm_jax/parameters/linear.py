@@ -1,0 +1,232 @@
+"""Linear dependence on covariates."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from copulahmm_jax.data.design import Design
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.parameters.constraints import AnyArray, Constraint
+from copulahmm_jax.parameters.layout import Layout
+from copulahmm_jax.parameters.parameter import Parameter
+from copulahmm_jax.parameters.regression import AbstractRegression, Terms, structure
+from copulahmm_jax.parameters.specs import AbstractDependence, Spec, as_spec
+
+# The key of the one blank slope that stands for all, until the data say what the terms are.
+EVERY_TERM = ""
+
+
+@dataclass(frozen=True)
+class Slope(Constraint):
+    """A shift in the coordinates of `base`.
+
+    Log odds are taken against a reference. Once some slopes are fixed, it `is_pinned` to 0.
+    """
+
+    base: Constraint
+    is_pinned: bool = False
+
+    @property
+    def event_ndim(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.base.event_ndim
+
+    @property
+    def dimensionless(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.base.dimensionless
+
+    def value(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return coordinates
+
+    def coordinates(self, value: AnyArray) -> AnyArray:
+        return value
+
+    def shaped(self, value: AnyArray) -> AnyArray:
+        return self.base.shaped(value)
+
+    def checked(self, value: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        if value.any() and not value.ndim and self.base.references(np.ones(2, bool), False).any():
+            raise ValueError("must give log odds for each outcome, with 0 for the reference")
+        return value
+
+    def used(self, shape: tuple[int, ...]) -> Bool[np.ndarray, "*shape"]:
+        return self.base.used(shape)
+
+    def references(self, live: Bool[np.ndarray, "*shape"], tied: bool) -> Bool[np.ndarray, "..."]:
+        has_one = live.ndim > 0 and not self.is_pinned
+        return self.base.references(live, tied) if has_one else np.zeros(live.shape, bool)
+
+
+class Linear(AbstractRegression):
+    """What `linear` reads back as: `formula`, `baseline` and `coefficients`, in the user's units.
+
+    Inside, `slopes` apply to centred and scaled terms, and `intercept` is the value at the centre.
+    """
+
+    slopes: OrderedDict[str, Parameter]
+
+    @property
+    def formula(self) -> str:
+        return self.design.formula
+
+    @property
+    def baseline(self) -> Float[Array, "*shape"] | None:
+        """The parameter, in natural units, with all terms at 0."""
+        return self.baseline_parameter().value
+
+    def baseline_parameter(self) -> Parameter:
+        if self.free is None or not any(self.design.centres):
+            return self.intercept
+        origin = self.without_effect().at(jnp.zeros(len(self.slopes)))
+        return self.intercept.with_coordinates(origin.coordinates)
+
+    @property
+    def coefficients(self) -> dict[str, Float[Array, "*shape"]] | None:
+        """For each term, the change in the parameter's unconstrained scale per unit."""
+        if any(slope.free is None for slope in self.slopes.values()):
+            return None
+        each = zip(self.slopes.items(), self.design.scales or [1] * len(self.slopes), strict=True)
+        return {term: slope.coordinates / scale for (term, slope), scale in each}
+
+    @property
+    def _named_terms(self) -> tuple[str, ...] | None:
+        return None if EVERY_TERM in self.slopes else tuple(self.slopes)
+
+    def shift(self, terms: Terms) -> Float[Array, "*shape"]:
+        each = zip(self.slopes.values(), self.standardised(terms), strict=True)
+        return jnp.asarray(sum(slope.coordinates * term for slope, term in each))
+
+    def around(self, intercept: Parameter) -> Self:
+        zeros = structure(intercept.layout)
+        slopes = ((term, _conformed(slope, zeros, term)) for term, slope in self.slopes.items())
+        return self.replace(intercept=intercept, slopes=OrderedDict(slopes))
+
+    def restructured(
+        self, held: np.ndarray, ties: tuple[int, ...], name: str, move: Callable = lambda a: a
+    ) -> Self:
+        slopes = OrderedDict((term, p.rearranged(move, name)) for term, p in self.slopes.items())
+        return self.replace(slopes=slopes).around(
+            self.intercept.restructured(held, ties, name, move)
+        )
+
+    def learn(self, panel: Panel, rows: np.ndarray) -> Design:
+        return self.design.learn(panel, rows, self._named_terms)
+
+    def suits(self, design: Design) -> bool:
+        return super().suits(design) and self._named_terms in (None, design.names)
+
+    def with_design(self, design: Design) -> Self:
+        if self.design.is_learned:
+            return self
+        if not design.names:
+            raise ModelError(f"The formula {self.formula!r} has no terms. Leave it out.")
+        slopes = [self.slopes.get(term) or self.slopes[EVERY_TERM] for term in design.names]
+        layout = self.layout
+        is_held = (structure(layout).live & ~layout.live).any()
+        if is_held or (layout.ties and not all(slope.layout.ties for slope in slopes)):
+            # What is fixed or tied is so with the terms at 0, so the intercept must stay there.
+            design = replace(design, centres=(0.0,) * len(slopes))
+        intercept = self.intercept
+        if intercept.free is not None and any(slope.free is not None for slope in slopes):
+            centred = self.without_effect().at(jnp.array(design.centres))
+            intercept = intercept.with_coordinates(centred.coordinates)
+        scaled = map(_scaled, slopes, design.scales)
+        slopes = OrderedDict(zip(design.names or (), scaled, strict=True))
+        return self.replace(intercept=intercept, design=design, slopes=slopes)
+
+    def without_effect(self) -> Self:
+        slopes = ((term, slope.started(jnp.zeros(()))) for term, slope in self.slopes.items())
+        return self.replace(slopes=OrderedDict(slopes))
+
+    def terms_at(self, values: dict[str, Any]) -> np.ndarray:
+        return self.design.at(values, self._named_terms)
+
+    def reported(self) -> dict[str, tuple[Any, Layout]]:
+        coefficients = (self.coefficients or {}).items()
+        return {"baseline": (self.baseline, self.layout)} | {
+            f"coefficients[{term!r}]": (value, self.slopes[term].layout)
+            for term, value in coefficients
+        }
+
+    def __repr__(self) -> str:
+        values = {"baseline": self.baseline, "coefficients": self.coefficients}
+        shown = [f", {name}={_lists(value)}" for name, value in values.items() if value is not None]
+        return f"linear({self.formula!r}{''.join(shown)})"
+
+
+def _lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {term: _lists(item) for term, item in value.items()}
+    return np.vectorize(lambda x: float(f"{x:.4g}"))(value).tolist()
+
+
+def _conformed(slope: Parameter, zeros: Layout, term: str) -> Parameter:
+    name, constraint = f"The coefficient of {term!r}", slope.layout.constraint
+    slope = slope.broadcast(np.broadcast_shapes(slope.layout.shape, zeros.shape), name)
+    is_still = ~np.isnan(zeros.held)
+    if slope.layout.ties and zeros.references.any():
+        rows = zeros.live[zeros.live.any(-1)] if zeros.live.ndim > 1 else None
+        if rows is None or (rows != rows[0]).any():
+            raise ModelError(f"{name} is shared, so every state must have the same outcomes.")
+    if isinstance(constraint, Slope) and constraint.is_pinned:
+        is_still = is_still | zeros.references
+    held = np.where(is_still, 0, slope.layout.held)
+    if np.array_equal(held, slope.layout.held, equal_nan=True):
+        return slope
+    return slope.restructured(held, slope.layout.ties, name)
+
+
+def _scaled(slope: Parameter, scale: float) -> Parameter:
+    layout = Layout.of(slope.layout.constraint, slope.layout.held * scale, slope.layout.ties)
+    return Parameter(None if slope.free is None else slope.free * scale, layout)
+
+
+@dataclass(frozen=True)
+class _Written(AbstractDependence):
+    design: Design
+    baseline: Any
+    coefficients: dict[str, Spec]
+
+    def map(self, change: Callable[[Any], Spec]) -> Self:
+        coefficients = {term: change(spec) for term, spec in self.coefficients.items()}
+        return replace(self, baseline=change(self.baseline), coefficients=coefficients)
+
+    def stored(self, constraint: Constraint, name: str) -> Linear:
+        slopes = OrderedDict(
+            (term, Parameter.of(spec, Slope(constraint, spec.hold is not False), f"{name}: {term}"))
+            for term, spec in self.coefficients.items()
+        )
+        intercept = Parameter.of(self.baseline, constraint, name)
+        try:
+            shape = np.broadcast_shapes(*(p.layout.shape for p in (intercept, *slopes.values())))
+        except ValueError:
+            raise ModelError(f"{name} needs coefficients of its baseline's shape.") from None
+        return Linear(intercept, self.design, slopes).broadcast(shape, name)
+
+
+def linear(formula: str, baseline: Any = None, coefficients: Any = None) -> Any:
+    """Make a parameter linear in the terms of `formula`, on its unconstrained scale.
+
+    Args:
+        formula: Such as `"age + sex"` or `"bs(age, df=4) + treatment * sex"`.
+        baseline: The parameter in natural units with all terms at 0; it may be `fixed` or `shared`.
+        coefficients: For each term an array of the parameter's shape, per unit of the term: log
+            odds against staying or the first level, log ratios, or shifts of a mean. Each may be
+            `fixed` or `shared`, and `shared()` alone ties all of them across states.
+    """
+    spec = as_spec(coefficients)
+    if spec.value is None:
+        return _Written(Design.of(formula), as_spec(baseline), {EVERY_TERM: spec})
+    if not isinstance(spec.value, Mapping) or not spec.value or EVERY_TERM in spec.value:
+        raise ModelError(f'coefficients must map terms to values, as {{"age": 0.1}}: {spec.value}.')
+    by_term = {}
+    for term, given in spec.value.items():
+        own = as_spec(given)
+        hold = own.hold if spec.hold is False else spec.hold
+        by_term[term] = Spec(own.value, hold, own.ties or spec.ties)
+    return _Written(Design.of(formula), as_spec(baseline), by_term)

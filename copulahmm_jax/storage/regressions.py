@@ -1,0 +1,87 @@
+"""A parameter that depends on covariates, as JSON."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from copulahmm_jax.data.design import Design
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.parameters.constraints import Constraint
+from copulahmm_jax.parameters.linear import EVERY_TERM, Linear, Slope
+from copulahmm_jax.parameters.network import Network, Outputs, Weights
+from copulahmm_jax.parameters.part import parameters_of
+from copulahmm_jax.parameters.regression import AbstractRegression
+from copulahmm_jax.storage.parameters import ParameterReader, write_parameter
+from copulahmm_jax.storage.strict_json import check_fields, is_list_of
+
+
+def write_regression(regression: Any, where: str) -> dict[str, Any]:
+    node = {
+        "design": regression.design.to_json(),
+        "intercept": write_parameter(regression.intercept, where),
+    }
+    if isinstance(regression, Network):
+        return node | {
+            n: write_parameter(getattr(regression, n), where) for n in ("weights", "outputs")
+        }
+    slopes = [
+        {
+            "term": term,
+            "pinned": slope.layout.constraint.is_pinned,
+            "slope": write_parameter(slope, where),
+        }
+        for term, slope in regression.slopes.items()
+    ]
+    return node | {"slopes": slopes}
+
+
+def read_regression(
+    node: dict[str, Any],
+    constraint: Constraint,
+    where: str,
+    reader: ParameterReader,
+    networks: Iterator[Network],
+) -> AbstractRegression:
+    """`networks` are those of the user's template, which supply the modules' code."""
+    own = ("slopes",) if "slopes" in node else ("weights", "outputs")
+    check_fields(node, ("design", "intercept", *own), where)
+    intercept = reader.read(node["intercept"], constraint, f"{where}.intercept")
+    design = Design.from_json(node["design"])
+    if "slopes" in node:
+        found = Linear(intercept, design, _slopes(node["slopes"], constraint, where, reader))
+        terms = tuple(found.slopes)
+        agrees = terms == design.names if design.is_learned else EVERY_TERM not in terms[1:]
+        agrees = agrees and _layouts(found) == _layouts(found.around(intercept))
+    else:
+        if (like := next(networks, None)) is None:
+            raise ModelError(f"{where} is a network. Pass a model with the same modules as `like`.")
+        weights = reader.read(node["weights"], Weights(), f"{where}.weights")
+        outputs = reader.read(node["outputs"], Outputs(), f"{where}.outputs")
+        found, places = (
+            Network(intercept, design, weights, outputs, like.skeleton),
+            outputs.layout.held,
+        )
+        agrees = weights.layout.shape == (intercept.layout.shape[0], like.weights.layout.n_free)
+        agrees = agrees and weights.layout.ties == (0,) and len(design.columns) == len(like.columns)
+        agrees = agrees and places.shape == intercept.layout.shape and bool((places >= -1).all())
+    if not agrees:
+        raise ModelError(f"{where} has terms, shapes or weights that do not suit each other.")
+    return found
+
+
+def _slopes(nodes: Any, base: Constraint, where: str, reader: ParameterReader) -> OrderedDict:
+    if not is_list_of(nodes, dict) or not nodes:
+        raise ModelError(f"{where}.slopes must list one slope for each term.")
+    slopes = OrderedDict()
+    for node in nodes:
+        check_fields(node, ("term", "pinned", "slope"), f"{where}.slopes")
+        if not isinstance(node["term"], str) or not isinstance(node["pinned"], bool):
+            raise ModelError(
+                f"{where}.slopes needs text for `term`, and true or false for `pinned`."
+            )
+        slopes[node["term"]] = reader.read(node["slope"], Slope(base, node["pinned"]), where)
+    return slopes
+
+
+def _layouts(regression: AbstractRegression) -> list[Any]:
+    return [parameter.layout for parameter in parameters_of(regression)]
