@@ -17,9 +17,7 @@ from copulahmm_jax.fitting import *  # noqa: F403
 from copulahmm_jax.analysis import *  # noqa: F403
 from copulahmm_jax.data import *  # noqa: F403
 from copulahmm_jax.fitting.fit import fit
-from copulahmm_jax.fitting.quasi_newton import QuasiNewton
 from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.fitting.solvers import EM, IFM, AbstractSolver, StepInfo
 from copulahmm_jax.fitting.starts import initialize
 from copulahmm_jax.margins import *  # noqa: F403
 from copulahmm_jax.parameters.constraints import (

@@ -6,7 +6,7 @@ from copulahmm_jax.fitting.contest import Contest, check_restarts, default_resta
 from copulahmm_jax.fitting.progress import Report, reporting
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Settings
-from copulahmm_jax.fitting.solvers import AbstractSolver
+from copulahmm_jax.fitting.solvers.base import AbstractSolver
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, prepare
 

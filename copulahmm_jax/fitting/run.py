@@ -11,8 +11,16 @@ from jaxtyping import Scalar
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting import degeneracy, search_space
 from copulahmm_jax.fitting.degeneracy import Health
-from copulahmm_jax.fitting.quasi_newton import QuasiNewton
-from copulahmm_jax.fitting.solvers import EM, AbstractSolver, StepInfo
+from copulahmm_jax.fitting.solvers.base import (
+    AbstractSolver,
+    StepInfo,
+    check_solver,
+    is_monotone,
+    penalised,
+    take_step,
+)
+from copulahmm_jax.fitting.solvers.plain import EM
+from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
 from copulahmm_jax.model import em
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
@@ -23,6 +31,8 @@ from copulahmm_jax.numerics.compiling import compiled
 # So many quiet steps in a row are convergence, and so many without gain are a stall.
 QUIET_STEPS = 3
 STALLED_STEPS = 40
+# A solver that has stopped moving while it expects more nats than this has not converged.
+CLEAR_GAIN = 1e-3
 
 
 @dataclass(frozen=True)
@@ -36,8 +46,8 @@ class Settings:
     max_iter: int = 5000
 
     def __post_init__(self) -> None:
-        if not isinstance(self.solver, AbstractSolver | None):
-            raise ModelError(f"solver must be a solver such as EM(), but is {self.solver!r}.")
+        if self.solver is not None:
+            check_solver(self.solver)
         if not (isinstance(self.seed, int | np.integer) and 0 <= self.seed < 2**31):
             raise ModelError(f"seed must be a whole number from 0 to 2**31 - 1: {self.seed!r}.")
         if not (0 <= (self.penalty or 0) < np.inf and self.tol >= 0 and self.max_iter >= 1):
@@ -77,9 +87,8 @@ class Run:
         self.data = self.plain_data
         if rows.any():
             self.data = self.data.with_penalty(degeneracy.by_factor(self.model, rows))
-        key = jax.random.key(self.settings.seed)
         self.solver: AbstractSolver = self.settings.solver or QuasiNewton()
-        self.state: Any = self.solver.init(self.model, self.data, key)
+        self.state: Any = None
         self.history, self.quiet_steps, self.status = [], 0, "running"
         self.remaining, self.stall_from = np.inf, 0
 
@@ -130,7 +139,7 @@ class Run:
             self.statistics = em.expect(self.model, self.data)
             self.health = degeneracy.examine(self.model, self.statistics, self.data.priors)
             self.passes += 1
-            objective = self.statistics.log_likelihood + em.penalty(self.model, self.data.priors)
+            objective = penalised(self.model, self.statistics, self.data)
             self.history.append((float(objective), self.passes, self.seconds))
             if not np.isfinite(self.objective):
                 self.status = "failed"
@@ -138,30 +147,37 @@ class Run:
 
     def _step(self) -> None:
         began, before = time.perf_counter(), self.model
-        self.model, self.state, info = self.solver.step(before, self.state, self.data)
+        if not self.history:  # `init` may pass over the data, so it is timed and runs on any core.
+            self.state = self.solver.init(before, self.data, jax.random.key(self.settings.seed))
+        self.model, self.state, info = take_step(self.solver, before, self.state, self.data)
         health = degeneracy.examine(self.model, info.statistics, self.data.priors)
         objective = float(info.objective)
         self.steps, self.passes = self.steps + 1, self.passes + int(info.passes)
         self.seconds += time.perf_counter() - began
         if not np.isfinite(objective):
-            if self.steps == 1:
-                check_possible(before, self.data, objective)
-            self.model, self.status = before, "failed"
+            self._fail(before)
             return
         self.statistics, self.health = info.statistics, health
         self.remaining = np.inf if info.remaining is None else float(info.remaining)
         self.history.append((objective, self.passes, self.seconds))
-
         self.quiet_steps = self.quiet_steps + 1 if self._is_quiet(before, info) else 0
-        is_stalled = len(self.history) > self.stall_from + STALLED_STEPS and self.solver.is_monotone
-        is_stalled = is_stalled and self.settings.tol > 0
-        is_stalled = is_stalled and objective <= self.history[-STALLED_STEPS - 1][0]
+        self._judge(before, health)
+        if self.status == "running" and self.steps >= self.settings.max_iter:
+            self.status = "max_iter"
+
+    def _fail(self, before: HMM) -> None:
+        if self.steps == 1:
+            check_possible(before, self.data, em.expect(before, self.data).log_likelihood)
+        self.model, self.status = before, "failed"
+
+    def _judge(self, before: HMM, health: Health) -> None:
+        """After a step: end the run, or let it go on under a penalty or with EM."""
+        is_stalled = self._is_stalled()
         spiked = np.asarray(health.narrow if is_stalled else health.collapsed)
         spiked = spiked & self.open_units & ~self.penalised
         if spiked.any() and self.settings.penalty is None:
-            self.model = degeneracy.rewound(
-                before, self.start, degeneracy.by_factor(before, spiked)
-            )
+            units = degeneracy.by_factor(before, spiked)
+            self.model = degeneracy.rewound(before, self.start, units)
             self.penalised = self.penalised | spiked
             self._begin()
         elif spiked.any() and not self.settings.penalty and not is_stalled:
@@ -174,16 +190,22 @@ class Run:
             self.stall_from = len(self.history)
         elif is_stalled:
             self.status = "stalled"
-        if self.status == "running" and self.steps >= self.settings.max_iter:
-            self.status = "max_iter"
+
+    def _is_stalled(self) -> bool:
+        is_due = len(self.history) > self.stall_from + STALLED_STEPS
+        if not (is_due and is_monotone(self.solver) and self.settings.tol > 0):
+            return False
+        return self.objective <= self.history[-STALLED_STEPS - 1][0]
 
     def _is_quiet(self, before: HMM, info: StepInfo) -> bool:
         tol = self.settings.tol
         if info.is_stuck or not tol:
             return False
-        if not self.solver.is_monotone:
-            return float(_change(before, self.model)) < max(tol, em.rounding_noise(10))
         noise = float(em.rounding_noise(self.objective))
+        if not is_monotone(self.solver):
+            if info.remaining is not None and not self.remaining < max(tol, noise, CLEAR_GAIN):
+                return False
+            return float(_change(before, self.model)) < max(tol, em.rounding_noise(10))
         if info.remaining is not None:
             return self.remaining < max(tol, noise)
         if len(self.history) < 3:

@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, Scalar
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Scalar
 
 from copulahmm_jax.emissions.factor import LONGEST_STEP
 from copulahmm_jax.fitting import search_space
 from copulahmm_jax.fitting.search_space import Point
-from copulahmm_jax.fitting.solvers import AbstractSolver, StepInfo
+from copulahmm_jax.fitting.solvers import metric
+from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, check_count, select
 from copulahmm_jax.model import em
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Prepared
+from copulahmm_jax.model.prepared import Data, prepare
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.part import parameters_of
 from copulahmm_jax.parameters.term import Prior
@@ -49,6 +50,8 @@ class Search(NamedTuple):
     trial: HMM
     length: Scalar
     failures: Int[Array, ""]
+    # What the next step will report: its own pass and, at first, that of `init`.
+    passes: Int[Array, ""]
 
 
 class QuasiNewton(AbstractSolver):
@@ -65,18 +68,24 @@ class QuasiNewton(AbstractSolver):
     em_steps: int = eqx.field(static=True, default=5)
     memory: int = eqx.field(static=True, default=48)
 
-    def step(
-        self, model: HMM, state: Search | None, data: Prepared
-    ) -> tuple[HMM, Search, StepInfo]:
-        search, passes = state, 1
-        if search is None:  # The start is a trial too, which is always taken.
-            statistics = em.expect(model, data)
-            blank = _blank(model, statistics, self.memory)
-            search, passes = _advance(blank, statistics, data.priors, self.em_steps)[0], 2
-        statistics = em.expect(search.trial, data)
-        search, remaining = _advance(search, statistics, data.priors, self.em_steps)
+    def __check_init__(self) -> None:
+        check_count(self, "em_steps", 0)
+        check_count(self, "memory")
+
+    def init(self, model: HMM, data: Data, key: PRNGKeyArray) -> Search:
+        data = prepare(model, data)
+        statistics = em.expect(model, data)
+        # The start is a trial too, which is always taken.
+        blank = _blank(model, statistics, self.memory)
+        return _advance(blank, statistics, data.priors, self.em_steps)[0]
+
+    def step(self, model: HMM, state: Search, data: Data) -> tuple[HMM, Search, StepInfo]:
+        data = prepare(model, data)
+        statistics = em.expect(state.trial, data)
+        search, remaining = _advance(state, statistics, data.priors, self.em_steps)
         best = search.best
-        return best.model, search, StepInfo(best.objective, passes, remaining, best.statistics)
+        info = StepInfo(best.objective, state.passes, remaining, best.statistics)
+        return best.model, search, info
 
 
 def _blank(model: HMM, statistics: Statistics, memory: int) -> Search:
@@ -87,7 +96,7 @@ def _blank(model: HMM, statistics: Statistics, memory: int) -> Search:
     vector, history = full(0.0, size), full(0.0, memory, size)
     line = (vector, vector, vector, full(0.0))
     best = Accepted(model, statistics, full(-np.inf), *line, history, history, full(0))
-    return jax.device_put(Search(best, model, full(0.0), full(0)))
+    return jax.device_put(Search(best, model, full(0.0), full(0), full(0)))
 
 
 @compiled
@@ -95,14 +104,14 @@ def _advance(
     state: Search, statistics: Statistics, priors: list[Prior], em_steps: int
 ) -> tuple[Search, Scalar]:
     """Judge the trial by its statistics and choose the next; also estimate the remaining gain."""
-    best, trial, length, failures = state
+    best, trial, length, failures, _ = state
     objective = statistics.log_likelihood + em.penalty(trial, priors)
     gain, is_first = objective - best.objective, best.steps == 0
     is_better = (gain >= 0) | is_first
     # Where a direction fails time and again, forget the history that gave it.
     is_reset = (failures == FAILURES_BEFORE_RESET) & ~is_better
     point = jnp.where(is_first, search_space.to_point(trial), best.point + length * best.direction)
-    arrived = _select(
+    arrived = select(
         is_better,
         best._replace(model=trial, statistics=statistics, objective=objective, point=point),
         best._replace(moves=0 * best.moves),
@@ -116,16 +125,12 @@ def _advance(
     full_length = jnp.minimum(jnp.where(is_straight, jnp.maximum(2 * length, 1), 1), longest)
     vertex = slope * length**2 / (2 * (slope * length - gain))
     shorter = jnp.clip(jnp.nan_to_num(vertex), 0.1 * length, 0.5 * length)
-    best = _select(is_better | is_reset, arrived, best)
+    best = select(is_better | is_reset, arrived, best)
     length = jnp.where(is_better | is_reset, full_length, shorter)
     trial = search_space.at_point(trial, best.point + length * best.direction)
-    state = Search(best, trial, length, jnp.where(is_better, 0, failures + 1))
+    failures = jnp.where(is_better, 0, failures + 1)
+    state = Search(best, trial, length, failures, 1 + is_first.astype(int))
     return state, jnp.maximum(best.promise, jnp.where(gain > 0, gain, 0))
-
-
-def _select(condition: Array, chosen: Accepted, other: Accepted) -> Accepted:
-    # Unlike a `where` on each leaf, this adds no kernel to compile.
-    return lax.cond(condition, lambda: chosen, lambda: other)
 
 
 def _aim(
@@ -133,11 +138,11 @@ def _aim(
 ) -> tuple[Accepted, Scalar]:
     """`here` with its gradient, history and direction, and the longest move to try along it."""
     model, point = here.model, here.point
-    each = list(zip(model.terms(), here.statistics.terms, priors, strict=True))
 
     def expected(point: Point) -> Scalar:
-        terms = search_space.expanded_at_point(model, point).terms()
-        return jnp.asarray(sum(t.objective(*own[1:]) for t, own in zip(terms, each, strict=True)))
+        return metric.expected(
+            search_space.expanded_at_point(model, point), here.statistics, priors
+        )
 
     gradient = jnp.where(search_space.mask(model, lambda _: True), jax.grad(expected)(point), 0)
     move, fall = point - previous.point, previous.gradient - gradient
@@ -147,18 +152,7 @@ def _aim(
         for history, latest in ((here.moves, move), (here.falls, fall))
     )
 
-    # A closed form's information is taken at its maximum, where it is positive definite.
-    maximised = [t.maximise(own, prior) if t.is_exact else t for t, own, prior in each]
-    dividers = [t.preconditioner(*own[1:]) for t, own in zip(maximised, each, strict=True)]
-
-    def precondition(vector: Point) -> Point:
-        arrays = iter(search_space.split(model, vector))
-        divided = (
-            divide([next(arrays) for _ in parameters_of(term)])
-            for term, divide in zip(maximised, dividers, strict=True)
-        )
-        return search_space.join([array for arrays in divided for array in arrays])
-
+    maximised, precondition = metric.at_maximum(model, here.statistics, priors)
     is_warm_up = here.steps < em_steps
     direction = _two_loop(gradient, moves * ~is_warm_up, falls, precondition)
     promise = abs(gradient @ direction)

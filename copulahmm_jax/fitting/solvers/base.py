@@ -1,0 +1,112 @@
+"""What a solver provides."""
+
+import abc
+import dataclasses
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import equinox as eqx
+from jax import lax
+from jaxtyping import Array, PRNGKeyArray, Scalar
+
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.model import em
+from copulahmm_jax.model.expectation import Statistics
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.prepared import Data, Prepared
+from copulahmm_jax.parameters.part import Tree
+
+
+class StepInfo(NamedTuple):
+    """What a step reports.
+
+    `objective` is the log-likelihood, with any penalty in force, of the latest model that the
+    solver has accepted and scored; for EM that is the model passed in. `passes` counts this step's
+    passes over the data. `remaining` is the solver's own estimate of the gain still to come, if it
+    has one, and `statistics` are that model's, if the step computed them. A step that `is_stuck`
+    gained nothing because it found no way up, which is not convergence.
+    """
+
+    objective: Scalar
+    passes: Any = 1
+    remaining: Scalar | None = None
+    statistics: Statistics | None = None
+    is_stuck: Any = False
+
+
+class AbstractSolver(eqx.Module):
+    """A pure `init` and `step`; `fit` is a loop around them."""
+
+    # A monotone solver has converged when little gain remains; any other, when it stops moving.
+    if TYPE_CHECKING:
+        is_monotone = cast(Any, False)  # So that a subclass may make it a property.
+    else:
+        is_monotone = False
+
+    def init(self, model: HMM, data: Data, key: PRNGKeyArray) -> Any:
+        """The solver's own state."""
+        return None
+
+    @abc.abstractmethod
+    def step(self, model: HMM, state: Any, data: Data) -> tuple[HMM, Any, StepInfo]:
+        """The next model and state. Pass the next call the model that this one returns."""
+
+    def __repr__(self) -> str:
+        """The constructor call, with the arguments that are not at their defaults."""
+        shown = []
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, AbstractSolver):
+                shown.append(repr(value))
+            elif not isinstance(value, int | float | str):
+                shown += [f"{field.name}=..."] * (value is not field.default)
+            elif value != field.default:
+                shown.append(f"{field.name}={value!r}")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def check_solver(solver: Any) -> None:
+    """Anything with the two methods will do, whatever it derives from."""
+    has_methods = all(callable(getattr(solver, name, None)) for name in ("init", "step"))
+    if isinstance(solver, type) or not has_methods:
+        raise ModelError(
+            f"solver must be a solver such as EM(), with an init and a step, but is {solver!r}."
+        )
+
+
+def check_count(solver: AbstractSolver, name: str, least: int = 1) -> None:
+    value = getattr(solver, name)
+    if not hasattr(value, "__index__") or value < least:
+        raise ModelError(
+            f"{type(solver).__name__}'s {name} must be a whole number from {least}: {value!r}."
+        )
+
+
+def is_monotone(solver: Any) -> bool:
+    return getattr(solver, "is_monotone", False)
+
+
+def take_step(solver: Any, model: HMM, state: Any, data: Prepared) -> tuple[HMM, Any, StepInfo]:
+    """Any solver's step. If its info is not a `StepInfo`, one more pass scores `model`."""
+    result = solver.step(model, state, data)
+    if not (isinstance(result, tuple | list) and len(result) == 3 and isinstance(result[0], HMM)):
+        raise ModelError(f"{type(solver).__name__}'s step must return (model, state, info).")
+    following, state, info = result
+    if not isinstance(info, StepInfo):
+        statistics = em.expect(model, data)
+        info = StepInfo(penalised(model, statistics, data), 2, None, statistics)
+    return following, state, info
+
+
+def penalised(model: HMM, statistics: Statistics, data: Prepared) -> Scalar:
+    """The objective of the model that gave these statistics."""
+    return statistics.log_likelihood + em.penalty(model, data.priors)
+
+
+def blocks_of(data: Prepared) -> Prepared:
+    """`data` for a compiled function, whose cache would otherwise keep the table alive."""
+    return Prepared.of_blocks(data.groups, data.priors)
+
+
+def select(condition: Array, chosen: Tree, other: Tree) -> Tree:
+    # Unlike a `where` on each leaf, this adds no kernel to compile.
+    return lax.cond(condition, lambda: chosen, lambda: other)

@@ -1,0 +1,82 @@
+"""EM's objective and its curvature, in search coordinates. One E-step gives both."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Int, Scalar
+
+from copulahmm_jax.fitting import search_space
+from copulahmm_jax.fitting.search_space import Point
+from copulahmm_jax.model.expectation import Statistics
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.part import parameters_of
+from copulahmm_jax.parameters.term import Prior
+
+# The largest unit of a log, an angle or a Fisher z, however little the data say about it.
+LARGEST_UNIT = 4.0
+
+
+def expected(model: HMM, statistics: Statistics, priors: list[Prior]) -> Scalar:
+    """At the model that gave the statistics, its gradient is the penalised likelihood's."""
+    each = zip(model.terms(), statistics.terms, priors, strict=True)
+    return jnp.asarray(sum(term.objective(own, prior) for term, own, prior in each))
+
+
+def at_maximum(
+    model: HMM, statistics: Statistics, priors: list[Prior]
+) -> tuple[list[Any], Callable[[Point], Point]]:
+    """The terms after their exact M-steps, and the division by the complete-data information.
+
+    A closed form's information is taken at its maximum, where it is positive definite.
+    """
+    each = list(zip(model.terms(), statistics.terms, priors, strict=True))
+    maximised = [t.maximise(own, prior) if t.is_exact else t for t, own, prior in each]
+    dividers = [t.preconditioner(*own[1:]) for t, own in zip(maximised, each, strict=True)]
+
+    def precondition(vector: Point) -> Point:
+        arrays = iter(search_space.split(model, vector))
+        divided = (
+            divide([next(arrays) for _ in parameters_of(term)])
+            for term, divide in zip(maximised, dividers, strict=True)
+        )
+        return search_space.join([array for arrays in divided for array in arrays])
+
+    return maximised, precondition
+
+
+@compiled
+def units(model: HMM, statistics: Statistics, priors: list[Prior]) -> Point:
+    """For each coordinate, its standard error from one complete row; 0 if it is held or a copy.
+
+    In these units the mean log-likelihood has a curvature of about 1, whatever the data's scale.
+    """
+    probes = _probes(model)
+    with jax.default_matmul_precision("highest"):
+        precondition = at_maximum(model, statistics, priors)[1]
+        variances = jax.lax.map(
+            lambda probe: jnp.where(probes == probe, precondition(1.0 * (probes == probe)), 0),
+            jnp.arange(max(probes.max() + 1, 1)),
+        ).sum(0)
+    unit = jnp.sqrt(variances * statistics.visits.sum())
+    is_bounded = search_space.mask(model, lambda layout: layout.constraint.dimensionless)
+    unit = jnp.where(jnp.isfinite(unit) & (unit > 0), unit, 1)
+    return jnp.where(is_bounded, jnp.minimum(unit, LARGEST_UNIT), unit) * (probes >= 0)
+
+
+def _probes(model: HMM) -> Int[np.ndarray, " entries"]:
+    """Equal numbers for coordinates of different terms or states, which do not interact."""
+    probes = []
+    for term in model.terms():
+        count = 0
+        for layout in (p.layout for p in parameters_of(term)):
+            groups, width = layout.groups.ravel(), int(np.prod(layout.shape[1:]))
+            is_first = np.isin(np.arange(groups.size), np.unique(groups, return_index=True)[1])
+            probes.append(
+                np.where(is_first & (groups >= 0), count + np.arange(groups.size) % width, -1)
+            )
+            count += width
+    return np.concatenate(probes)

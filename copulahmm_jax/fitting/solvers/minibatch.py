@@ -1,0 +1,107 @@
+"""EM with an M-step after each minibatch of subjects."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, PRNGKeyArray, Scalar
+
+from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, check_count, select
+from copulahmm_jax.model import em
+from copulahmm_jax.model.batches import batches
+from copulahmm_jax.model.expectation import Statistics
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.prepared import Block, Data, Group, Prepared, prepare
+from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.term import Prior
+
+DEFAULT_BATCHES = 16
+# The first average spans this many rows for each parameter, and each epoch's this many times more.
+ROWS_PER_PARAMETER, WIDENING = 50, 4
+
+
+class Epochs(NamedTuple):
+    """The `blocks` of each of the batches' groups, and `table`, have the batches first."""
+
+    blocks: list[Block]
+    # What all batches share.
+    groups: list[Group]
+    # Each batch's latest statistics.
+    table: Statistics
+    # The share of the batches that the running average spans.
+    span: Scalar
+    is_first: Bool[Array, ""]
+
+
+class MinibatchEM(AbstractSolver):
+    """EM with an M-step after every `batch_size` subjects; by default, a sixteenth of them.
+
+    A step is one epoch. The first epochs use a running average of the statistics, which spans more
+    rows each time. Once it would span them all, each batch's new statistics replace its old ones in
+    the total (Neal and Hinton's incremental EM), which leaves no noise: the end point is that of
+    `EM()`. The objective that a step reports adds up the batches, each under the model of its time.
+    """
+
+    batch_size: int | None = eqx.field(static=True, default=None)
+
+    def __check_init__(self) -> None:
+        if self.batch_size is not None:
+            check_count(self, "batch_size")
+
+    def init(self, model: HMM, data: Data, key: PRNGKeyArray) -> Epochs:
+        """Lays the batches out on the host, so it cannot be traced."""
+        data = prepare(model, data)
+        size = self.batch_size or -(-len(data.ids) // DEFAULT_BATCHES)
+        each = [batch.groups for batch in batches(model, data, size, key)]
+        blocks = [[group.blocks for group in groups] for groups in each]
+        blocks = jax.tree.map(lambda *arrays: np.stack(arrays), *blocks)
+        shapes = jax.eval_shape(em.expect, model, Prepared.of_blocks(each[0], data.priors))
+        table = jax.tree.map(lambda leaf: np.zeros((len(each), *leaf.shape), leaf.dtype), shapes)
+        span = ROWS_PER_PARAMETER * max(model.n_parameters, 1) / data.source.panel.n_rows
+        common = [replace(group, blocks=None) for group in each[0]]
+        fields: Any = blocks, common, table, np.array(span), np.array(True)
+        return jax.device_put(Epochs(*fields))
+
+    def step(self, model: HMM, state: Epochs, data: Data) -> tuple[HMM, Epochs, StepInfo]:
+        model, changes, info = _epoch(model, state, prepare(model, data).priors)
+        return model, state._replace(**changes), info
+
+
+@compiled
+def _epoch(model: HMM, state: Epochs, priors: list[Prior]) -> tuple[HMM, dict[str, Any], StepInfo]:
+    n_batches = len(state.table.log_likelihood)
+    is_incremental = ~state.is_first & (state.span >= 1)
+    window = jnp.clip(state.span * n_batches, 1, n_batches)
+    decay = jnp.where(state.span >= 1, 1, 1 - 1 / window)
+
+    def later(table: Array) -> Array:
+        # Summed afresh, since subtracting a batch's old statistics could leave a negative count.
+        sums = lax.cumsum(table, reverse=True)
+        return jnp.concatenate([sums[1:], jnp.zeros_like(sums[:1])]) * is_incremental
+
+    def visit(carry: tuple[HMM, Statistics, Scalar], batch: tuple[Any, ...]) -> tuple[Any, Any]:
+        (model, running, count), (number, blocks, stale) = carry, batch
+        groups = [replace(g, blocks=own) for g, own in zip(state.groups, blocks, strict=True)]
+        own = em.expect(model, Prepared.of_blocks(groups, priors))
+        running = jax.tree.map(lambda old, new: decay * old + new, running, own)
+        count = decay * count + 1
+        # Scaled to all the data, so that the penalty keeps its weight.
+        scale = jnp.where(is_incremental, 1, n_batches / count)
+        total = jax.tree.map(lambda new, old: scale * new + old, running, stale)
+        # On a few rows a rare move would get probability 0, and never come back.
+        has_enough = is_incremental | (number + 1 >= window)
+        model = select(has_enough, em.propose(model, total, priors)[0], model)
+        return (model, running, count), own
+
+    nothing = jax.tree.map(lambda table: jnp.zeros_like(table[0]), state.table)
+    each = jnp.arange(n_batches), state.blocks, jax.tree.map(later, state.table)
+    (model, *_), table = lax.scan(visit, (model, nothing, jnp.zeros(())), each)
+    total = jax.tree.map(lambda by_batch: by_batch.sum(0), table)
+    span = jnp.minimum(WIDENING * state.span, 1)
+    changes = {"table": table, "span": span, "is_first": jnp.array(False)}
+    info = StepInfo(total.log_likelihood + em.penalty(model, priors), statistics=total)
+    return model, changes, info
