@@ -42,6 +42,8 @@ from copulahmm_jax.parameters.constraints import (
     simplex,
     unit_interval,
 )
+from copulahmm_jax.parameters.jacobian import log_jacobian
+from copulahmm_jax.analysis.comparison import Comparison, compare_solvers
 from copulahmm_jax.parameters.linear import linear
 from copulahmm_jax.parameters.network import network
 from copulahmm_jax.parameters.part import parameter

@@ -69,11 +69,11 @@ class AbstractMatrixLaw(AbstractTransitions):
                 f"{self.title} has shape {matrix.layout.shape}, but {n_states} hidden states and "
                 f"{n_endpoints} endpoints need ({size}, {size})."
             )
-        is_written = _is_concrete(matrix) and matrix.layout.n_free > 0
+        is_written = _is_concrete(matrix) and matrix.layout.shape != ()
         matrix = matrix.broadcast((size if is_square else n_states, size), self.title)
         held, ties = matrix.layout.held, matrix.layout.ties
         exits = held[n_states:][np.eye(size)[n_states:] == 0] if is_square else np.zeros(0)
-        if (exits > 0).any() or (is_written and (exits != 0).any()):
+        if is_written and (exits != 0).any():
             raise ModelError(f"{self.title} must keep each endpoint in place: nobody leaves one.")
 
         def with_endpoint_rows(rows: Any) -> Any:

@@ -1,7 +1,6 @@
 """A tree of parts as JSON. It walks their fields, and knows no family."""
 
 import dataclasses
-import inspect
 import math
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -33,7 +32,9 @@ def public_parts() -> dict[str, type[Part]]:
     return {
         kind.__name__: kind
         for kind in (HMM, Endpoint, *exported)
-        if isinstance(kind, type) and issubclass(kind, Part) and not inspect.isabstract(kind)
+        if isinstance(kind, type)
+        and issubclass(kind, Part)
+        and not kind.__name__.startswith("Abstract")
     }
 
 

@@ -15,7 +15,8 @@ from copulahmm_jax.model import em
 from copulahmm_jax.model.batches import batches
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Block, Data, Group, Prepared, prepare
+from copulahmm_jax.model.layout import Block, Group
+from copulahmm_jax.model.prepared import Data, Prepared, prepare
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.term import Prior
 
