@@ -125,7 +125,7 @@ class Column:
             self.refuse(
                 self.has_commas,
                 "this number has a decimal comma or a thousands separator. Read the file with "
-                "decimal=',' (or thousands=','), or write numbers as 1234.5.",
+                "the right decimal= (decimal=',' for 1,5), or write numbers as 1234.5.",
             )
         self.refuse(
             unread, "this is not a number. Correct it, or leave the cell blank if it is missing."

@@ -9,6 +9,9 @@ from jaxtyping import Int, Shaped
 
 from copulahmm_jax.errors import DataError
 
+FILE_ROW = "file row"
+"""The name of a pandas index that holds the numbers of the rows in the file that they came from."""
+
 
 def show(value: Any) -> str:
     """A cell's value as the user would write it."""
@@ -34,16 +37,23 @@ class Places(NamedTuple):
 
     rows: Int[np.ndarray, " rows"]
     ids: Shaped[np.ndarray, " rows"] | None
+    in_file: Int[np.ndarray, " table"] | None = None
+    """For every row of the user's table, its number in the file that it was read from."""
 
     def take(self, rows: Int[np.ndarray, " kept"]) -> "Places":
-        return Places(self.rows[rows], None if self.ids is None else self.ids[rows])
+        return self._replace(rows=self.rows[rows], ids=None if self.ids is None else self.ids[rows])
+
+    def number(self, row: int) -> str:
+        """A held row as the user would look it up."""
+        position = self.rows[row]
+        return str(position) if self.in_file is None else f"{self.in_file[position]} of the file"
 
     def error(self, rows: Int[np.ndarray, " faults"], problem: str, cell: str = "") -> DataError:
         """The error for the first of `rows`, whose cell is described by `cell`."""
         first, others = np.min(rows), len(rows) - 1
         subject = "blank" if self.ids is None else show(self.ids[first])
         place = "Row" if subject == "blank" else f"Subject {subject}, row"
-        message = f"{place} {self.rows[first]}{cell}: {problem}"
+        message = f"{place} {self.number(first)}{cell}: {problem}"
         if others:
             noun = "cell" if cell else "row"
             counted = f"{noun} has" if others == 1 else f"{noun}s have"

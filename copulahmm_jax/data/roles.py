@@ -29,8 +29,9 @@ def sort_by_time(
         twins = np.sort(order[(days == days[first]) & (subject[order] == subject[order[first]])])
         raise column.error(
             order[positions],
-            f"this time is tied with that of row {twins[1]}, so their order is unknown. Merge or "
-            "remove repeated rows, use finer times, or leave out `time` to keep the table's order.",
+            f"this time is tied with that of row {column.places.number(twins[1])}, so their order "
+            "is unknown. Merge or remove repeated rows, use finer times, or leave out `time` to "
+            "keep the table's order.",
         )
     return order, days
 

@@ -1,8 +1,9 @@
 """A private copy of the user's table, whose columns become NumPy arrays when first used."""
 
 import difflib
+import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import narwhals as nw
@@ -11,7 +12,7 @@ from jaxtyping import Int, Shaped
 from narwhals.exceptions import DuplicateError
 
 from copulahmm_jax.data.column import Column
-from copulahmm_jax.data.places import Places, show_some
+from copulahmm_jax.data.places import FILE_ROW, Places, show_some
 from copulahmm_jax.errors import DataError
 
 Source = nw.Series[Any] | np.ndarray
@@ -32,9 +33,9 @@ class Table:
         n_rows = len(next(iter(sources.values()), ()))
         if not n_rows:
             raise DataError("The table is empty. It needs at least one row and one column.")
-        table = cls(sources, Places(np.arange(n_rows), None))
+        table = cls(sources, Places(np.arange(n_rows), None, _file_rows(frame)))
         if id is not None:
-            table.places = Places(table.places.rows, table[id].values)
+            table.places = table.places._replace(ids=table[id].values)
         table._refuse_blank_rows([key for key in (id, *keys) if key is not None])
         return table
 
@@ -42,10 +43,8 @@ class Table:
         return len(self.places.rows)
 
     def __getitem__(self, name: str) -> Column:
-        name = str(name)
+        name = find_column(str(name), self.sources, any_case=self.places.in_file is not None)
         if name not in self._columns:
-            if name not in self.sources:
-                raise self._unknown(name)
             values, zone = _to_numpy(self.sources[name])
             if len(values) != len(self):
                 values = values[self.places.rows]
@@ -57,14 +56,6 @@ class Table:
     def take(self, rows: Int[np.ndarray, " kept"]) -> "Table":
         """The table of these ascending rows. Errors still give the user's row numbers."""
         return Table(self.sources, self.places.take(rows))
-
-    def _unknown(self, name: str) -> DataError:
-        folded = {known.strip().casefold(): known for known in self.sources}
-        near = difflib.get_close_matches(name.strip().casefold(), folded, n=1)
-        hint = f" Did you mean {folded[near[0]]!r}?" if near else ""
-        return DataError(
-            f"The table has no column {name!r}.{hint} Its columns are {show_some(self.sources)}."
-        )
 
     def _refuse_blank_rows(self, keys: list[str]) -> None:
         if not keys:
@@ -79,6 +70,24 @@ class Table:
             "the row is blank in every column, like the padding at the end of a spreadsheet. "
             "Remove such rows, for example with frame.dropna(how='all').",
         )
+
+
+def folded(name: str) -> str:
+    """A column's name without its letter case and spacing."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def find_column(name: str, known: Collection[str], any_case: bool) -> str:
+    """The known name that `name` stands for."""
+    if name in known:
+        return name
+    alike = {other for other in known if folded(other) == folded(name)}
+    if any_case and len(alike) == 1:
+        return alike.pop()
+    by_folded = {folded(other): other for other in known}
+    near = difflib.get_close_matches(folded(name), by_folded, n=1)
+    hint = f" Did you mean {by_folded[near[0]]!r}?" if near else ""
+    raise DataError(f"The table has no column {name!r}.{hint} Its columns are {show_some(known)}.")
 
 
 def copy_to_array(values: Any) -> Shaped[np.ndarray, "..."]:
@@ -100,6 +109,11 @@ def unique_names(names: Iterable[Any]) -> list[str]:
             "Rename or remove the extra columns."
         )
     return texts
+
+
+def _file_rows(frame: Any) -> Int[np.ndarray, " rows"] | None:
+    index: Any = getattr(frame, "index", None)
+    return np.array(index) if getattr(index, "name", None) == FILE_ROW else None
 
 
 def _from_dataframe(frame: Any) -> dict[str, Source]:

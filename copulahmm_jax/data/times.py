@@ -98,7 +98,8 @@ def _parse_dates(column: Column) -> Times:
         column.refuse(
             text.str.match(_YEAR_LAST).to_numpy(bool)[of_row],
             "this date is ambiguous, as the day or the month may come first. Write dates as "
-            "2021-03-31, or convert the column with pandas.to_datetime(..., format=...).",
+            "2021-03-31, read the file with the right date_order=, or convert the column with "
+            "pandas.to_datetime(..., format=...).",
         )
         column.refuse(
             unread,

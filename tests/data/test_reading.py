@@ -1,0 +1,165 @@
+"""Files as people save them give the same panel, or an error that names the cause."""
+
+import datetime
+import unicodedata
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from numpy.testing import assert_array_equal
+
+import copulahmm_jax as ch
+
+ROWS = [
+    ["patient", "date", "cost", "icu"],
+    ["007", "2021-01-31", "1234.5", "yes"],
+    ["José", "2021-02-03", "", "No"],
+    ["7", "2021-03-04", "-0.25", "TRUE"],
+    ["007", "2021-01-05", "12", "0"],
+]
+
+
+def text(rows=ROWS, separator=",", **columns):
+    header, *rows = rows
+    table = pd.DataFrame(rows, columns=header).assign(**columns)
+    return table.to_csv(sep=separator, index=False, lineterminator="\n")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="visits [1].csv", **options):
+        path = tmp_path / name
+        if isinstance(content, list):
+            book = openpyxl.Workbook()
+            for number, rows in enumerate(content):
+                sheet = book.create_sheet(f"s{number}")
+                for row in rows:
+                    sheet.append(row)
+            book.save(path := path.with_suffix(".XLSX"))
+        else:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return ch.read_panel(path, **{"id": "patient", "time": "date"} | options)
+
+    return read
+
+
+def assert_is_the_sample(panel):
+    assert panel.ids.tolist() == ["007", "7", "José"]
+    assert_array_equal(panel.order, [3, 0, 2, 1])
+    assert_array_equal(panel.time - panel.time[0], [0, 26, 58, 29])
+    assert_array_equal(panel.numbers("cost"), [12, 1234.5, -0.25, np.nan])
+    assert_array_equal(panel.flags("icu"), [0, 1, 1, 0])
+
+
+SPELLINGS = {
+    "plain": text(),
+    "byte-order mark": text().encode("utf-8-sig"),
+    "windows": text().replace("\n", "\r\n").encode("cp1252"),
+    "unicode text": text(separator="\t").encode("utf-16"),
+    "old mac": unicodedata.normalize("NFD", text()).replace("\n", "\r"),
+    "german": text(separator=";", cost=["1.234,5", "", "-0,25", "12"]),
+    "french": text(separator="|", cost=["1\u202f234,5", "n/a", "−0,25", "12"]),
+    "thousands": text(cost=["1,234.5", "NA", "-2.5e-1", "+12."]),
+    "title": 'sep=,\n"Visits;\n2021",,\n\n' + text().replace("\n7", "\n\n,,,\n \n7") + "\n\n",
+    "spaces": text().replace(",", " , ").replace("\n", ",\n"),
+    "capitals": text([[name.upper() for name in ROWS[0]], *ROWS[1:]]),
+    "day first": text(date=["31/01/2021", "3.2.2021", "04-03-2021", "5/1/2021 00:00"]),
+    "month first": text(date=["1/31/21", "2/3/21", "3/4/21", "1/5/21 12:00 AM"]),
+    "names": text(date=["31JAN2021", "Feb 3rd, 2021", "4 March 2021", "2021/1/5"]),
+    "compact": text(date=[20210131, 20210203, 20210304, 20210105]),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_every_spelling_gives_the_same_panel(read, spelling):
+    assert_is_the_sample(read(SPELLINGS[spelling]))
+
+
+def test_workbooks(read):
+    typed = [
+        [None, name, datetime.date.fromisoformat(day), float(cost) if cost else None, icu]
+        for name, day, cost, icu in ROWS[1:]
+    ]
+    typed[2][1], typed[2][4] = 7, True
+    sheet = [["Visits"], [], [None, *ROWS[0]], *typed]
+    assert_is_the_sample(read([[["Read me"]], sheet]))
+    with pytest.raises(ch.DataError, match=r"any of the sheets 's0', 's1'.*sheet="):
+        read([sheet, sheet])
+    typed[1][3] = "#REF!"
+    with pytest.raises(ch.DataError, match=r"row 5 of the file, column 'cost' \('#REF!'\)"):
+        read([ROWS, sheet], sheet="s1").numbers("cost")
+
+
+def test_parquet(read):
+    table = pd.DataFrame(ROWS[1:], columns=["Patient", *ROWS[0][1:]])
+    table["date"] = pd.to_datetime(table.date).dt.tz_localize("Europe/Rome")
+    table["cost"] = pd.to_numeric(table.cost)
+    assert_is_the_sample(read(table.to_parquet(), "visits [1].parquet"))
+    with pytest.raises(ch.DataError, match="not a whole Parquet file"):
+        read(table.to_parquet()[:-9], "visits.parquet")
+
+
+def test_options_settle_what_is_ambiguous(read):
+    dates = text(date=["02/01/2021", "03/02/2021", "04/03/2021", "01/01/2021"])
+    with pytest.raises(ch.DataError, match=r"row 2 of the file.*'02/01/2021'.*date_order='dmy'"):
+        read(dates)
+    assert np.diff(read(dates, date_order="dmy").time)[0] == 1
+    assert np.diff(read(dates, date_order="mdy").time)[0] == 31
+
+    costs = text(separator=";", cost=["1,234", "", "3", "12"])
+    with pytest.raises(ch.DataError, match=r"row 2 of the file.*'1,234'.*decimal="):
+        read(costs)
+    assert read(costs, decimal=",").numbers("cost")[1] == 1.234
+    assert read(costs, decimal=".").numbers("cost")[1] == 1234
+    assert read(costs, columns=["icu"]).columns == ("patient", "date", "icu")
+
+    assert read(text(icu="NA"), missing=[]).codes("icu", ["NA"]).tolist() == [0] * 4
+    russian = text(patient="Иван").encode("cp1251")
+    assert read(russian, encoding="cp1251").ids.tolist() == ["Иван"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "it is empty"),
+        ("patient,date\n", "no rows below its header"),
+        (bytes(range(256)), "not text in UTF-8"),
+        (text().replace("patient", "patients"), "no column 'patient'. Did you mean 'patients'"),
+        (text().replace("icu", "cost"), "duplicate column names: 'cost'"),
+        (text().replace("-0.25", "-0,25"), "row 4 has 5 fields where the table has 4"),
+        ("x\n\n" + text().replace("-0.25", "1,0,0,0"), "row 6 has more fields"),
+        (text().replace("José", '"José').replace("\n7", '\n"7"'), "row 3 has a quotation mark"),
+        (text()[:-3], "row 5 has 3 fields"),
+        (text().replace("José", '"José'), "row 3 has a quotation mark"),
+        (text() + "Total,,1246.25,\n", r"row 6 \('Total'\) is a summary"),
+        (text(patient=["1.23E+11", "1", "2", "3"]), "Row 2 of the file.*rounded this id"),
+        (text(cost=["1,5", "2,5", "1.234", "0.5"]), "row 4 of the file.*ambiguous"),
+        (text(date=["31/1/2021", "30/2/2021", "4/3/2021", "5/1/2021"]), "row 3 of the file"),
+        (
+            text().replace("\n7", "\n\n7").replace("01-05", "01-31"),
+            "row 2 of the file.*tied with that of row 6 of the file",
+        ),
+        (text(cost=["1,5", "2,5", "<0,5", "3"]), r"Subject '7', row 4 of the file.*not a number"),
+    ],
+)
+def test_a_fault_is_named_by_its_row_in_the_file(read, content, message):
+    with pytest.raises(ch.DataError, match=message):
+        read(content).numbers("cost")
+
+
+def test_a_table_keeps_the_file_s_rows_through_episodes(tmp_path):
+    path = tmp_path / "stays.tsv"
+    with pytest.raises(ch.DataError, match="No such file"):
+        ch.read_table(path)
+    path.write_text("Stays\nid\tin\tout\n10\t01/02/2021\t13/02/2021\n9\t05/02/2021\t04/02/2021\n")
+    table = ch.read_table(path)
+    assert table["id"].tolist() == [10, 9] and table["in"][3] == "2021-02-01"
+    with pytest.raises(ch.DataError, match="Subject 9, row 4 of the file"):
+        ch.episodes(table, id="id", start="in", stop="out")
+
+
+def test_real_visits_are_read_as_pandas_reads_them(reference):
+    path = reference / "mimic4_demo_visits.csv"
+    expected = pd.read_csv(path)
+    pd.testing.assert_frame_equal(ch.read_panel(path, id="id", time="day").to_frame(), expected)
