@@ -1,0 +1,67 @@
+"""The change of variables from a model's leaves to its parameters in natural units."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Scalar
+
+from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.constraints import Constraint, Correlation, Simplex, UnitInterval
+from copulahmm_jax.parameters.layout import Layout
+from copulahmm_jax.parameters.part import parameters_of
+
+Entries = Float[Array, "*shape"]
+
+
+@compiled
+def log_jacobian(model: Any) -> Scalar:
+    """log |det ∂(free parameters in natural units) / ∂(leaves)|, of a model or any part.
+
+    Added to a log prior density in natural units, it gives the density of the leaves. A tied value
+    counts once. Probabilities that sum to 1 count without one of them, as a Dirichlet density
+    expects, and a correlation matrix by its lower triangle. A covariance counts as its `t_factor`
+    and `d_factor`.
+    """
+    total = jnp.zeros(())
+    for p in parameters_of(model):
+        if p.layout.n_free:
+            terms = _terms(p.layout.constraint, p.coordinates, p.layout)
+            total += terms.ravel()[p.layout.sources].sum()
+    return total
+
+
+@functools.singledispatch
+def _terms(constraint: Constraint, coordinates: Entries, layout: Layout) -> Entries:
+    """A share of the log determinant for each free entry. By default, they map one by one."""
+    coordinates = jnp.where(layout.live, coordinates, 0)
+    _, slopes = jax.jvp(constraint.value, (coordinates,), (jnp.ones_like(coordinates),))
+    return jnp.log(abs(jnp.where(layout.live, slopes, 1)))
+
+
+@_terms.register(UnitInterval)
+def _(constraint: UnitInterval, coordinates: Entries, layout: Layout) -> Entries:
+    logits = jnp.where(layout.live, coordinates, 0)
+    return jax.nn.log_sigmoid(logits) + jax.nn.log_sigmoid(-logits)
+
+
+@_terms.register(Simplex)
+def _(constraint: Simplex, coordinates: Entries, layout: Layout) -> Entries:
+    # The product of a row's live probabilities, over the mass that they share.
+    mass = np.where(layout.live.any(-1), 1 - np.nansum(layout.held, -1), 1)
+    return _spread(jnp.where(layout.live, coordinates, 0).sum(-1) - np.log(mass), layout)
+
+
+@_terms.register(Correlation)
+def _(constraint: Correlation, coordinates: Entries, layout: Layout) -> Entries:
+    _, squares = constraint.unscaled(coordinates)
+    by_row = -(layout.shape[-1] + 1) / 2 * jnp.log(squares)
+    return jnp.log(jnp.cosh(coordinates)) + _spread(by_row, layout)
+
+
+def _spread(by_row: Float[Array, "*rows"], layout: Layout) -> Entries:
+    """Each row's term, in equal shares for its free entries."""
+    n_free = np.maximum((layout.slots >= 0).sum(-1), 1)
+    return jnp.broadcast_to((by_row / n_free)[..., None], layout.shape)
