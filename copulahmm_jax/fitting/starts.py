@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from copulahmm_jax.model.blocks import read_emissions
-from copulahmm_jax.model.covariates import with_designs
+from copulahmm_jax.model.covariates import with_designs, with_levels
 from copulahmm_jax.model.encoding import Sample
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
@@ -47,6 +47,7 @@ def start_from(model: HMM, data: Prepared, key: Any, guide: HMM) -> HMM:
 
 def sized_for(model: HMM, data: Prepared) -> HMM:
     """`model` with the sizes that only the data can tell, such as the number of visits."""
+    model = with_levels(model, data.source.panel)
     data.groups[0].check_suits(model)
     model = with_designs(model, data.groups[0].designs)
     each = zip(model.factors(), data.priors[2:], strict=True)

@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 from copulahmm_jax.data.packing import pack_batches
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError
-from copulahmm_jax.model.covariates import with_designs
+from copulahmm_jax.model.covariates import with_designs, with_levels
 from copulahmm_jax.model.fates import read_fates
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.layout import Group, block_cells, lay_out
@@ -31,7 +31,7 @@ def batches(model: HMM, data: Data, size: int, key: PRNGKeyArray) -> list[Prepar
     subjects = rng.permutation(np.arange(panel.n_subjects)[data.source.subjects])
     members = [np.sort(each) for each in np.array_split(subjects, -(-len(subjects) // size))]
 
-    model = with_designs(model, data.groups[0].designs)
+    model = with_designs(with_levels(model, panel), data.groups[0].designs)
     parts = [_split(model, panel, members, is_given=False)]
     if (given := given_rows(panel)) is not None:
         has_given = np.isin(panel.ids, given.ids)

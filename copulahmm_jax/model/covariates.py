@@ -1,11 +1,34 @@
 """Learning levels, knots and scales from the rows that each part reads."""
 
+from collections import OrderedDict
+from typing import Any
+
+import jax
 import numpy as np
 
 from copulahmm_jax.data.design import Design
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.emissions.joint import Joint
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.parameters.regression import map_regressions, regressions_of
+from copulahmm_jax.parameters.regression import (
+    at_centre,
+    map_regressions,
+    regressions_of,
+    with_intercepts,
+)
+
+
+def with_levels(model: HMM, panel: Panel) -> HMM:
+    """`model` with the levels that its margins leave to the data."""
+
+    def learn(node: Any) -> Any:
+        if not isinstance(node, Joint):
+            return node
+        margins = at_centre(node.margins).items()
+        found = OrderedDict((name, margin.with_levels(panel, name)) for name, margin in margins)
+        return node.replace(margins=with_intercepts(node.margins, found))
+
+    return jax.tree.map(learn, model, is_leaf=lambda node: isinstance(node, Joint))
 
 
 def learn_designs(model: HMM, panel: Panel, rows: list[np.ndarray]) -> HMM:

@@ -12,7 +12,7 @@ from copulahmm_jax.data.packing import pack
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.model.cores import n_workers
-from copulahmm_jax.model.covariates import learn_designs
+from copulahmm_jax.model.covariates import learn_designs, with_levels
 from copulahmm_jax.model.encoding import Sample, route, take_sample
 from copulahmm_jax.model.fates import Fates, read_fates
 from copulahmm_jax.model.hmm import HMM, check_model
@@ -105,6 +105,7 @@ def prepare(model: HMM, data: Data) -> Prepared:
     if isinstance(data, Prepared):
         return data
     panel = panel_of(data)
+    model = with_levels(model, panel)
     fates = read_fates(model, panel)
     _, indices = route(model, panel, fates, np.arange(panel.n_rows)[None])
     factor_rows = [index[index >= 0] for index in indices]

@@ -44,13 +44,15 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
     kept = np.flatnonzero(paths.states >= 0)
     states, endings, times = (each[kept] for each in paths)
     firsts = plan.starts[plan.subject[kept]]
+    # An entry between two planned rows keeps the covariates of the earlier one.
+    sources = kept - (times < plan.time[kept])
 
     def draw(emission: AbstractEmission, chosen: np.ndarray, first_state: int) -> pd.DataFrame:
-        rows, own = kept[chosen], states[chosen] - first_state
+        rows, own = sources[chosen], states[chosen] - first_state
         if regressions := regressions_of(emission):
             terms = [each.design.matrix(plan, rows)[rows] for each in regressions]
             emission, own = _by_row(emission, own, terms), np.arange(len(own))
-        visits = Visits(own, rows - firsts[chosen], (times - plan.time[firsts])[chosen])
+        visits = Visits(own, (kept - firsts)[chosen], (times - plan.time[firsts])[chosen])
         return pd.DataFrame(emission.draw(rng, visits), np.flatnonzero(chosen))
 
     is_hidden = states < model.n_states
@@ -65,7 +67,7 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
         times = times.astype(int)
     keys = pd.DataFrame({"id": plan.ids[plan.subject[kept]], "time": times, "state": states})
     if covariates := [column for column in model.covariates if column not in keys]:
-        keys = keys.join(plan.to_frame(covariates).iloc[plan.order[kept]].reset_index(drop=True))
+        keys = keys.join(plan.to_frame(covariates).iloc[plan.order[sources]].reset_index(drop=True))
     table = keys.join(pd.concat(parts)).assign(**flags)
     for key in [key for key in table if isinstance(key, Blank)]:
         # A column that only Missingness knows has no law, so a seen cell just holds 1.

@@ -167,7 +167,9 @@ def _lists(value: Any) -> Any:
 
 def _conformed(slope: Parameter, zeros: Layout, term: str) -> Parameter:
     name, constraint = f"The coefficient of {term!r}", slope.layout.constraint
-    slope = slope.broadcast(np.broadcast_shapes(slope.layout.shape, zeros.shape), name)
+    if slope.free is None:  # It takes any shape, as when the data give a margin more levels.
+        slope = Parameter(None, Layout.of(constraint, np.array(np.nan), slope.layout.ties))
+    slope = slope.broadcast(zeros.shape, name)
     is_still = ~np.isnan(zeros.held)
     if slope.layout.ties and zeros.references.any():
         rows = zeros.live[zeros.live.any(-1)] if zeros.live.ndim > 1 else None

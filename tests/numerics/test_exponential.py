@@ -1,0 +1,51 @@
+import jax
+import mpmath
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import linalg
+
+from copulahmm_jax.numerics.exponential import exponential, exponential_and_adjoint
+
+SIZE = 12
+TIMES = np.array([0, 1e-9, 0.01, 1, 2.9, 40, 1e6])
+CHAINS = {
+    "repeated eigenvalues": np.eye(SIZE, k=1),
+    "complex eigenvalues": np.roll(np.eye(SIZE), 1, 1),
+    "stiff": np.eye(SIZE, k=1) * np.logspace(-6, 0, SIZE) + np.eye(SIZE, k=-1) * 1e-3,
+}
+
+
+def generator(rates):
+    return rates - np.diag(rates.sum(1))
+
+
+def by_row(rates, is_shared):
+    return rates if is_shared else np.repeat(rates[..., None], len(TIMES), -1)
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+@pytest.mark.parametrize("name", CHAINS)
+def test_every_entry_has_relative_accuracy(name, is_shared):
+    got = jax.jit(exponential)(by_row(CHAINS[name], is_shared), TIMES)
+    with mpmath.workdps(130):
+        exact = mpmath.matrix(CHAINS[name].tolist())
+        exact -= mpmath.diag(exact * mpmath.ones(SIZE, 1))
+        for row in (1, 4, 5, 6):
+            expected = np.array(mpmath.expm(exact * TIMES[row]).tolist(), float)
+            assert_allclose(got[..., row], expected, rtol=1e-9, atol=1e-125)
+    assert (got[..., 0] == np.eye(SIZE)).all()
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_the_adjoint_equals_scipys_frechet_derivative(is_shared):
+    rng = np.random.default_rng(0)
+    rates, times = rng.random((3, 3)) * (1 - np.eye(3)), np.minimum(TIMES, 90)
+    weights = rng.random((3, 3, len(times)))
+    adjoint = jax.jit(lambda rates: exponential_and_adjoint(rates, times)[1](weights))
+    each = zip(times, np.moveaxis(weights, -1, 0), strict=True)
+    expected = np.stack(
+        [linalg.expm_frechet(generator(rates).T * t, w * t)[1] for t, w in each], -1
+    )
+    got = adjoint(by_row(rates, is_shared))
+    assert_allclose(got, expected.sum(-1) if is_shared else expected, rtol=1e-10)
