@@ -17,17 +17,27 @@ from copulahmm_jax.margins.base import AbstractMargin
 from copulahmm_jax.margins.spread import N_QUANTILES, Spread, survey
 from copulahmm_jax.numerics.gaussian import Gaps
 from copulahmm_jax.numerics.sums import gather
+from copulahmm_jax.parameters.parameter import Expanded
+from copulahmm_jax.parameters.part import Tree, expand, map_parameters
 
 # A table over a column's distinct values pays off when there are this many rows to each.
 ROWS_PER_LEVEL = 4
 MAX_LEVELS = 1 << 14
 
 
+# Kinds of cell, beside the ordinary 0. The first two are a margin's `sides`.
+ABOVE, AT_MOST, ZERO = 1, -1, 2
+
+
 class Cells(NamedTuple):
-    """A column's values, or their places among its levels. `seen` is None if all are."""
+    """A column's values, or their places among its levels. `seen` is None if all are.
+
+    `kinds` tells bounds, and a continuous margin's zeros, from ordinary values, where any can be.
+    """
 
     values: Float[Array, "*blocks rows"] | Int[Array, "*blocks rows"]
     seen: Bool[Array, "*blocks rows"] | None
+    kinds: Int[Array, "*blocks rows"] | None = None
 
     def masked(self, terms: Any, otherwise: Any = 0) -> Any:
         return terms if self.seen is None else jnp.where(self.seen, terms, otherwise)
@@ -36,19 +46,59 @@ class Cells(NamedTuple):
 Levels = Float[Array, " levels"] | None
 
 
-def encode_column(values: np.ndarray, index: Index, tabulate: bool) -> tuple[Cells, Any]:
+def read_column(margin: AbstractMargin, column: str, panel: Panel) -> Float[np.ndarray, " rows"]:
+    """A bound that rules nothing out, such as a gap of more than 0 days, reads as a blank."""
+    values, sides = margin.read(panel, column), margin.sides(panel, column)
+    if sides is None:
+        return values
+    at_end = (sides != 0) & (values == np.where(sides == ABOVE, *margin.support))
+    has_no_mass = np.any([is_faulty for is_faulty, _ in margin.faults(values, True)], 0)
+    return np.where(at_end & has_no_mass, np.nan, values)
+
+
+def encode_margin(
+    margin: AbstractMargin, column: str, panel: Panel, index: Index, tabulate: bool, edges: bool
+) -> tuple[Cells, Any]:
+    """With `edges`, each discrete level comes after the value a step lower."""
+    values, kinds = read_column(margin, column, panel), margin.sides(panel, column)
+    if margin.has_zero_mass and margin.has_points:
+        sides = 0 if kinds is None else kinds
+        kinds = np.where((values == 0) & (sides == 0), ZERO, sides)
+    step = margin.spacing if edges else None
+    cells, levels = encode_column(values, index, tabulate, margin.interior, step)
+    if kinds is not None:
+        kinds = np.where((index >= 0) & ~np.isnan(values[index]), kinds[index], 0).astype(np.int8)
+    return cells._replace(kinds=kinds), levels
+
+
+def encode_column(
+    values: np.ndarray, index: Index, tabulate: bool, filler: float = 1, step: float | None = None
+) -> tuple[Cells, Any]:
     """Missing and unread cells get a value from the column, so that every density is finite."""
     cells, is_read = values[index], index >= 0
     seen = is_read & ~np.isnan(cells)
     present = cells[seen]
-    cells = np.where(seen, cells, present[0] if present.size else 1.0)
+    cells = np.where(seen, cells, present[0] if present.size else filler)
     mask: Any = None if present.size == is_read.sum() else seen
     if tabulate and len(np.unique(present[: 2 * MAX_LEVELS])) <= MAX_LEVELS:
         levels = np.unique(cells)
         if len(levels) <= min(present.size / ROWS_PER_LEVEL, MAX_LEVELS):
-            codes: Any = np.searchsorted(levels, cells).astype(np.int32)
-            return Cells(codes, mask), _padded(levels)
+            table, places = _with_lower_edges(levels, step)
+            codes: Any = places[np.searchsorted(levels, cells)]
+            return Cells(codes, mask), _padded(table)
     return Cells(cells, mask), None  # pyright: ignore[reportArgumentType]
+
+
+def _with_lower_edges(levels: np.ndarray, step: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """A table in which each level follows the value a `step` lower, and the levels' places."""
+    if step is None:
+        return levels, np.arange(len(levels), dtype=np.int32)
+    follows = abs(np.diff(levels, prepend=-np.inf) - step) < 1e-11 * step
+    places = np.cumsum(2 - follows, dtype=np.int32) - 1
+    table = np.empty(places[-1] + 1)
+    table[places - 1] = levels - step
+    table[places] = levels
+    return table, places
 
 
 def _padded(table: np.ndarray) -> np.ndarray:
@@ -77,37 +127,48 @@ class ColumnTable(NamedTuple):
     at_levels: Any
 
 
+def by_state(parts: Tree) -> Tree:
+    """`expand`, with probabilities that still sum to 1 when one coordinate is moved."""
+
+    def normalised(p: Any) -> Any:
+        if not p.layout.references.any() or p.coordinates.shape != p.layout.shape:
+            return p
+        return Expanded.of(p.layout.constraint.complete(p.coordinates, p.layout.held), p.layout)
+
+    return map_parameters(normalised, expand(parts))
+
+
 def tabulate_column(function: Callable, parts: Any, levels: Levels) -> ColumnTable:
+    """`function(parts, values, is_table)` is written for one state."""
     if levels is None:
         return ColumnTable(parts, None)
-    return ColumnTable(None, _on_rows(function, parts, levels))
+    return ColumnTable(None, jax.vmap(lambda one: function(one, levels, True))(parts))
 
 
 def look_up(function: Callable, table: ColumnTable, cells: Cells) -> Any:
-    """`function(parts, y)` for each state and row, evaluated once for each distinct y if few."""
+    """`function` for each state and row, evaluated once for each distinct value if they are few."""
     if table.parts is None:
         return jax.tree.map(lambda values: gather(values, cells.values), table.at_levels)
-    return _on_rows(function, table.parts, cells.values)
-
-
-def _on_rows(function: Callable, parts: Any, y: Float[Array, " rows"]) -> Any:
-    return jax.vmap(jax.vmap(function, (None, 0)), (0, None))(parts, y)
+    return jax.vmap(lambda one: function(one, cells.values, False))(table.parts)
 
 
 def survey_column(
     margin: AbstractMargin, column: str, panel: Panel, rows: Positions, in_copula: bool
 ) -> Spread:
-    column_values = margin.read(panel, column)
-    values = column_values[rows]
-    for is_faulty, problem in margin.faults(values, in_copula):
+    column_values = read_column(margin, column, panel)
+    for is_faulty, problem in margin.faults(column_values[rows], in_copula):
         if is_faulty.any():
             raise panel.error(rows[is_faulty], column, problem)
-    values = values[~np.isnan(values)]
+
+    def with_spread(values: np.ndarray) -> np.ndarray:
+        return values[~np.isnan(margin.working_scale(values))]
+
+    values = with_spread(column_values[rows])
     if not values.size or values.min() == values.max():
         # Too few to set a scale, as in a rare branch, so borrow from the whole column.
         faults = [is_faulty for is_faulty, _ in margin.faults(column_values, in_copula)]
-        values = column_values[~np.any([np.isnan(column_values), *faults], 0)]
-    values = np.sort(values) if values.size else np.ones(1)
+        values = with_spread(column_values[~np.any([np.isnan(column_values), *faults], 0)])
+    values = np.sort(values) if values.size else np.full(1, margin.interior)
     return survey(values, margin.working_scale(values))
 
 

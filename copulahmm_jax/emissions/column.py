@@ -1,16 +1,19 @@
 """One column under one margin, as a factor."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Scalar
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as columns
+from copulahmm_jax.emissions import terms
 from copulahmm_jax.emissions.base import Index, OnRows, Reading, Visits
-from copulahmm_jax.emissions.cells import Cells, ColumnTable, Levels
+from copulahmm_jax.emissions.cells import ABOVE, AT_MOST, Cells, ColumnTable, Levels
 from copulahmm_jax.emissions.factor import (
     AbstractFactor,
     AbstractLeaf,
@@ -18,22 +21,18 @@ from copulahmm_jax.emissions.factor import (
     Positions,
     Reader,
 )
-from copulahmm_jax.margins.base import AbstractExponentialFamily, AbstractMargin, Flags, PerState
+from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
+from copulahmm_jax.margins.exponential_family import AbstractExponentialFamily
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.numerics.compiling import compiled
-from copulahmm_jax.numerics.sums import weighted_sums
 from copulahmm_jax.parameters.part import expand, parameters_of
 from copulahmm_jax.parameters.term import Prior
-
-
-def _log_prob(margin: AbstractMargin, y: Scalar) -> Scalar:
-    return margin.log_prob(y)
 
 
 @compiled
 def quantiles(margin: AbstractMargin, states: Int[Array, " rows"], u: Array) -> Array:
     by_row = jax.tree.map(lambda leaf: leaf[states], expand(margin))
-    return jax.vmap(lambda one, u: one.quantile(u))(by_row, u)
+    return jax.vmap(lambda one, u: one.sample(u))(by_row, u)
 
 
 class AbstractColumn(AbstractLeaf, AbstractFactor):
@@ -45,17 +44,20 @@ class AbstractColumn(AbstractLeaf, AbstractFactor):
         return (self.column,)
 
     def measures(self) -> dict[str, float | None]:
-        return {self.column: self.margin.spacing}
+        return self.margin.measures(self.column)
+
+    def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
+        return self.margin.estimates(self.column)
 
     def can_score(self, panel: Panel) -> Bool[np.ndarray, " rows"]:
-        faults = self.margin.faults(self.margin.read(panel, self.column), in_copula=False)
+        faults = self.margin.faults(self.features(panel)[self.column], in_copula=False)
         return ~faults[0][0] if faults else super().can_score(panel)
 
     def survey(self, panel: Panel, rows: Positions) -> Spread:
         return columns.survey_column(self.margin, self.column, panel, rows, in_copula=False)
 
     def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
-        return {self.column: self.margin.read(panel, self.column)}
+        return {self.column: columns.read_column(self.margin, self.column, panel)}
 
     def check_estimable(self, panel: Panel, rows: Positions) -> None:
         if any(p.layout.n_free for p in parameters_of(self)):
@@ -64,14 +66,25 @@ class AbstractColumn(AbstractLeaf, AbstractFactor):
             columns.check_varies(self.features(panel)[self.column], self.column, needs_spread)
 
     def encode(self, panel: Panel, index: Index) -> tuple[Cells, Levels]:
-        values = self.margin.read(panel, self.column)
-        return columns.encode_column(values, index, not (self.is_exact or self.varies_by_row))
+        # A continuous density that has a closed-form M-step costs no more than looking it up.
+        is_cheap = self.is_exact and self.margin.has_points
+        tabulate, edges = not (is_cheap or self.varies_by_row), self.margin.is_rounded
+        return columns.encode_margin(self.margin, self.column, panel, index, tabulate, edges)
+
+    @property
+    def _terms(self) -> Any:
+        return terms.log_probs_and_tails if self.margin.is_censored else terms.log_probs
 
     def tabulate(self, shared: Levels) -> ColumnTable:
-        return columns.tabulate_column(_log_prob, expand(self.margin), shared)
+        return columns.tabulate_column(self._terms, columns.by_state(self.margin), shared)
 
     def log_density(self, tables: ColumnTable, cells: Cells) -> OnRows:
-        return cells.masked(columns.look_up(_log_prob, tables, cells))
+        found = columns.look_up(self._terms, tables, cells)
+        if not self.margin.is_censored:
+            return cells.masked(found)
+        log_prob, (log_cdf, log_survival) = found
+        exact_or_above = jnp.where(cells.kinds == ABOVE, log_survival, log_prob)
+        return cells.masked(jnp.where(cells.kinds == AT_MOST, log_cdf, exact_or_above))
 
     def start(self, cells: Cells, shared: Levels, weights: OnRows, spread: Spread) -> Self:
         if all(p.free is not None for p in parameters_of(self)):
@@ -91,7 +104,8 @@ class AbstractColumn(AbstractLeaf, AbstractFactor):
     def draw_at(self, u: np.ndarray, states: Int[np.ndarray, " rows"]) -> dict[str, Any]:
         eps = np.finfo(jax.dtypes.canonicalize_dtype(float)).epsneg
         # A draw can round to 0 or 1, where the quantile is infinite.
-        return {self.column: np.asarray(quantiles(self.margin, states, u.clip(eps**2, 1 - eps)))}
+        values = np.asarray(quantiles(self.margin, states, u.clip(eps**2, 1 - eps)))
+        return self.margin.write(values, self.column)
 
     def location(self) -> PerState:
         return self.margin.location()
@@ -99,7 +113,7 @@ class AbstractColumn(AbstractLeaf, AbstractFactor):
 
 class Sums(NamedTuple):
     weight: PerState
-    totals: list[PerState]
+    totals: list[Array]
 
 
 class ExactColumn(AbstractColumn):
@@ -111,7 +125,7 @@ class ExactColumn(AbstractColumn):
         def read(cells: Cells) -> Reading:
             def summarise(weights: OnRows) -> Sums:
                 y = cells.values if shared is None else shared[cells.values]
-                weight, *totals = weighted_sums(cells.masked(weights), [1, *margin.features(y)]).T
+                weight, *totals = margin.sums(y, cells.masked(weights))
                 return Sums(weight, totals)
 
             return self.log_density(tables, cells), summarise

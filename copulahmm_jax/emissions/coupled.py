@@ -5,16 +5,16 @@ import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Scalar
+from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.copulas.base import AbstractCopula, AbstractSufficientCopula, Ranks
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as columns
+from copulahmm_jax.emissions import repeats, terms
 from copulahmm_jax.emissions.base import Index, OnRows, Reading, Visits
-from copulahmm_jax.emissions.cells import Cells, ColumnTable, Levels
+from copulahmm_jax.emissions.cells import ABOVE, AT_MOST, ZERO, Cells, ColumnTable, Levels
 from copulahmm_jax.emissions.column import AbstractColumn
 from copulahmm_jax.emissions.factor import (
     AbstractLeaf,
@@ -27,7 +27,8 @@ from copulahmm_jax.emissions.factor import (
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.numerics.gaussian import Gaps
-from copulahmm_jax.parameters.part import Part, expand, parameters_of
+from copulahmm_jax.numerics.sums import gather
+from copulahmm_jax.parameters.part import Part, parameters_of
 from copulahmm_jax.parameters.term import Prior
 from copulahmm_jax.parameters.vectors import no_damping, stack
 
@@ -38,8 +39,16 @@ class Rows(NamedTuple):
 
 
 class Shared(NamedTuple):
+    """If rows repeat, `distinct` has each once, in chunks, and a block holds their numbers."""
+
     levels: list[Levels]
     patterns: Bool[Array, "patterns d"] | None
+    distinct: Rows | None
+
+    def spelled_out(self, cells: Rows | Cells) -> Rows:
+        if isinstance(cells, Rows):
+            return cells
+        return repeats.at_places(self.distinct, cells.values)
 
 
 class Tables(NamedTuple):
@@ -48,13 +57,19 @@ class Tables(NamedTuple):
     copula_tables: Any
 
 
-def _terms(parts: tuple[AbstractMargin, AbstractCopula], y: Scalar) -> tuple[Any, Any]:
-    """A continuous cell's log density and rank, or the ranks at a discrete cell's ends."""
-    margin, copula = parts
-    if margin.spacing is None:
-        return margin.log_prob(y), copula.rank(margin, y)
-    ends = jax.vmap(lambda y: copula.rank(margin, y))(jnp.stack([y - margin.spacing, y]))
-    return ends[0], ends[1]
+def _is_point(margin: AbstractMargin, cells: Cells) -> Any:
+    is_ordinary = True if cells.kinds is None else cells.kinds == 0
+    return margin.has_points & is_ordinary & (True if cells.seen is None else cells.seen)
+
+
+def _interval(margin: AbstractMargin, kinds: Any, lower: Any, rank: OnRows) -> tuple[Any, Any]:
+    """The ranks at each cell's ends. A point spans the whole scale."""
+    if kinds is None:
+        return lower, rank
+    has_own = kinds == (ZERO if margin.has_points else 0)
+    lower = -jnp.inf if lower is None else jnp.where(has_own, lower, -jnp.inf)
+    upper = jnp.where(has_own | (kinds == AT_MOST), rank, jnp.inf)
+    return jnp.where(kinds == ABOVE, rank, lower), upper
 
 
 class Coupled(AbstractLeaf, AbstractScoredFactor):
@@ -67,7 +82,7 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
 
     @property
     def is_continuous(self) -> bool:
-        return all(member.margin.spacing is None for member in self.members)
+        return not any(member.margin.has_intervals for member in self.members)
 
     def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
         for member in self.members:
@@ -75,7 +90,7 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
         yield from labelled_entries(self.copula, self.columns)
 
     def measures(self) -> dict[str, float | None]:
-        return {member.column: member.margin.spacing for member in self.members}
+        return functools.reduce(operator.or_, (member.measures() for member in self.members))
 
     def can_score(self, panel: Panel) -> Bool[np.ndarray, " rows"]:
         return np.logical_and.reduce([member.can_score(panel) for member in self.members])
@@ -98,54 +113,80 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
                 {m.column: m.margin.working_scale(values[m.column][rows]) for m in self.members}
             )
 
-    def encode(self, panel: Panel, index: Index) -> tuple[Rows, Shared]:
+    def encode(self, panel: Panel, index: Index) -> tuple[Rows | Cells, Shared]:
         tabulate = not self.varies_by_row
-        encoded = [columns.encode_column(v, index, tabulate) for v in self.features(panel).values()]
-        cells, levels = (list(each) for each in zip(*encoded, strict=True))
-        if self.is_continuous and all(column.seen is None for column in cells):
-            return Rows(cells, None), Shared(levels, None)
-        is_point = [
-            np.broadcast_to(True if c.seen is None else c.seen, index.shape)
-            & (member.margin.spacing is None)
-            for member, c in zip(self.members, cells, strict=True)
+        encoded = [
+            columns.encode_margin(member.margin, member.column, panel, index, tabulate, edges=True)
+            for member in self.members
         ]
-        gaps, patterns = columns.encode_gaps(is_point, tabulate)
-        return Rows(cells, gaps), Shared(levels, patterns)
+        cells, levels = (list(each) for each in zip(*encoded, strict=True))
+        rows, patterns = Rows(cells, None), None
+        if not self.is_continuous or any(column.seen is not None for column in cells):
+            is_point = [
+                np.broadcast_to(_is_point(member.margin, column), index.shape)
+                for member, column in zip(self.members, cells, strict=True)
+            ]
+            gaps, patterns = columns.encode_gaps(is_point, tabulate)
+            rows = Rows(cells, gaps)
+        if all(own is not None for own in levels):
+            found = repeats.find_repeats(cells, [*map(len, levels)], int((index >= 0).sum()))
+            if found is not None:
+                numbers: Any = found[0]
+                seen: Any = None if (seen := self.seen(rows)) is True else seen
+                distinct = repeats.at_places(rows, found[1])
+                return Cells(numbers, seen), Shared(levels, patterns, distinct)
+        return rows, Shared(levels, patterns, None)
 
-    def tabulate(self, shared: Shared) -> Tables:
-        expanded = expand(self)
+    def tables(self, shared: Shared) -> Tables:
+        expanded = columns.by_state(self)
         tables = [
-            columns.tabulate_column(_terms, (member.margin, expanded.copula), levels)
+            columns.tabulate_column(terms.ranked, (member.margin, expanded.copula), levels)
             for member, levels in zip(expanded.members, shared.levels, strict=True)
         ]
         return Tables(tables, expanded.copula, expanded.copula.tabulate(shared.patterns))
 
+    def tabulate(self, shared: Shared) -> Tables | OnRows:
+        tables = self.tables(shared)
+        if shared.distinct is None:
+            return tables
+        return repeats.score_distinct(lambda rows: self.log_density(tables, rows), shared.distinct)
+
     def margins_and_ranks(self, tables: Tables, cells: Rows) -> tuple[Any, Ranks]:
-        """The continuous margins' log density, and every column's ranks."""
+        """What the margins add to the copula's log density, and every column's ranks."""
         log_density, ranks = 0, Ranks({}, {}, cells.gaps)
         for j, (table, column) in enumerate(zip(tables.columns, cells.columns, strict=True)):
-            first, second = columns.look_up(_terms, table, column)
-            if self.members[j].margin.spacing is None:
-                log_density += column.masked(first)
-                ranks.points[j] = column.masked(second)
-            else:
-                ranks.intervals[j] = column.masked(first, -jnp.inf), column.masked(second, jnp.inf)
+            margin, kinds = self.members[j].margin, column.kinds
+            log_factor, rank, lower = columns.look_up(terms.ranked, table, column)
+            if log_factor is not None:
+                is_bound = False if kinds is None else (kinds == ABOVE) | (kinds == AT_MOST)
+                log_density += column.masked(jnp.where(is_bound, 0, log_factor))
+            if margin.has_points:
+                ranks.points[j] = jnp.where(_is_point(margin, column), rank, 0)
+            if margin.has_intervals:
+                lower, upper = _interval(margin, kinds, lower, rank)
+                ranks.intervals[j] = column.masked(lower, -jnp.inf), column.masked(upper, jnp.inf)
         return log_density, ranks
 
-    def log_density(self, tables: Tables, cells: Rows) -> OnRows:
+    def log_density(self, tables: Any, cells: Rows | Cells) -> OnRows:
+        if isinstance(cells, Cells):
+            return gather(tables, cells.values)
         margins, ranks = self.margins_and_ranks(tables, cells)
         return margins + tables.copula.log_density(tables.copula_tables, ranks)
 
-    def seen(self, cells: Rows) -> Bool[Array, " rows"] | bool:
-        masks = [True if column.seen is None else column.seen for column in cells.columns]
-        return functools.reduce(operator.or_, masks)
+    def seen(self, cells: Rows | Cells) -> Bool[Array, " rows"] | bool:
+        masks = [each.seen for each in (cells.columns if isinstance(cells, Rows) else [cells])]
+        return any(mask is None for mask in masks) or functools.reduce(operator.or_, masks)
 
     def damping(self) -> list[Any]:
         margins = [each for member in self.members for each in member.margin.damping()]
         return margins + no_damping(self.copula)
 
-    def start(self, cells: Rows, shared: Shared, weights: OnRows, spread: list[Spread]) -> Self:
-        each = zip(self.members, cells.columns, shared.levels, spread, strict=True)
+    def start(
+        self, cells: Rows | Cells, shared: Shared, weights: OnRows, spread: list[Spread]
+    ) -> Self:
+        each = zip(
+            self.members, shared.spelled_out(cells).columns, shared.levels, spread, strict=True
+        )
         members = [member.start(c, levels, weights, own) for member, c, levels, own in each]
         return self.replace(members=members, copula=self.copula.start())
 
@@ -178,8 +219,9 @@ class MarginStage(Part):
         members = zip(self.factor.members, shared.levels, strict=True)
         readers = [member.reader(levels) for member, levels in members]
 
-        def read(cells: Rows) -> Reading:
-            readings = [read(column) for read, column in zip(readers, cells.columns, strict=True)]
+        def read(cells: Rows | Cells) -> Reading:
+            each = zip(readers, shared.spelled_out(cells).columns, strict=True)
+            readings = [read(column) for read, column in each]
             return readings[0][0], lambda weights: [each(weights) for _, each in readings]
 
         return read
@@ -204,10 +246,10 @@ class CopulaStage(Part):
         factor, copula = self.factor, self._sufficient()
         if copula is None:
             return factor.reader(shared)
-        tables = factor.tabulate(shared)
+        tables = factor.tables(shared)
 
-        def read(cells: Rows) -> Reading:
-            margins, ranks = factor.margins_and_ranks(tables, cells)
+        def read(cells: Rows | Cells) -> Reading:
+            margins, ranks = factor.margins_and_ranks(tables, shared.spelled_out(cells))
             return margins, lambda w: copula.statistics(tables.copula_tables, ranks, w)
 
         return read

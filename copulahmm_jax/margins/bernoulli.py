@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.margins.base import AbstractExponentialFamily, Fault, PerState
+from copulahmm_jax.margins.base import Fault, PerState
+from copulahmm_jax.margins.exponential_family import AbstractExponentialFamily
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.numerics.sums import ratio
 from copulahmm_jax.parameters.constraints import smallest_probability, unit_interval
@@ -47,6 +48,9 @@ class Bernoulli(AbstractExponentialFamily):
 
     def faults(self, values: Float[np.ndarray, " rows"], in_copula: bool) -> Sequence[Fault]:
         return []
+
+    def location(self) -> PerState:
+        return self.probs
 
     def start(
         self, y: Float[Array, " rows"], weights: Float[Array, "states rows"], spread: Spread

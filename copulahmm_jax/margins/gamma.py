@@ -8,22 +8,21 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Scalar
 
-from copulahmm_jax.margins.base import (
-    AbstractExponentialFamily,
-    Fault,
-    Flags,
-    PerState,
-    outside_support,
+from copulahmm_jax.margins.base import Fault, Flags, PerState, outside_support
+from copulahmm_jax.margins.exponential_family import AbstractExponentialFamily
+from copulahmm_jax.margins.spread import (
+    COLLAPSED_WIDTH,
+    SMALLEST_WIDTH,
+    Spread,
+    narrowest_concentrated,
 )
-from copulahmm_jax.margins.normal import variance_penalty
-from copulahmm_jax.margins.spread import COLLAPSED_WIDTH, SMALLEST_WIDTH, Spread
 from copulahmm_jax.numerics.elementary import log
 from copulahmm_jax.numerics.gamma import gamma_log_tails, gamma_quantile
 from copulahmm_jax.numerics.logspace import log1mexp
 from copulahmm_jax.numerics.sums import ratio
-from copulahmm_jax.parameters.constraints import positive
+from copulahmm_jax.parameters.constraints import AnyArray, positive
 from copulahmm_jax.parameters.part import Learned, parameter
-from copulahmm_jax.parameters.term import Prior, ascend, no_data
+from copulahmm_jax.parameters.term import Prior, no_data
 
 
 class Exponential(AbstractExponentialFamily):
@@ -45,6 +44,9 @@ class Exponential(AbstractExponentialFamily):
     def faults(self, values: Float[np.ndarray, " rows"], in_copula: bool) -> Sequence[Fault]:
         # A zero has a density, but its rank is exactly 0, where a copula has none.
         return super().faults(values, True) if in_copula else [outside_support(values, self)]
+
+    def working_scale(self, values: AnyArray) -> AnyArray:
+        return values
 
     def location(self) -> PerState:
         return 1 / self.rate
@@ -93,9 +95,6 @@ class Gamma(AbstractExponentialFamily):
     def quantile(self, u: Scalar) -> Scalar:
         return gamma_quantile(self.concentration, u) / self.rate
 
-    def working_scale(self, values: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " rows"]:
-        return np.log(values)
-
     def location(self) -> PerState:
         return self.concentration / self.rate
 
@@ -116,23 +115,9 @@ class Gamma(AbstractExponentialFamily):
         normaliser = shape * self.coordinates("rate") - lax.lgamma(shape)
         return weight * normaliser + (shape - 1) * totals[1] - self.rate * totals[0]
 
-    def maximise(self, weight: PerState, totals: Sequence[PerState], prior: Prior) -> Self:
-        weight, *totals = (jnp.where(weight > no_data(), sums, 0) for sums in (weight, *totals))
-
-        def objective(margin: Self) -> Scalar:
-            penalty = prior.rows * margin.penalty(prior.spread)
-            return (margin.expected_log_prob(weight, totals) + penalty).sum()
-
-        return ascend(self, objective)
-
-    def penalty(self, spread: Spread) -> PerState:
-        # The variance of log y is about 1 / concentration.
-        penalty = variance_penalty(spread.variance * self.concentration)
-        return jnp.where(self.is_live("concentration"), penalty, 0)
+    def width(self) -> PerState:
+        return jnp.exp(-self.coordinates("concentration") / 2)
 
     def collapsed(self, spread: Spread) -> Flags:
-        # Past the second limit, rounding in the log density outweighs the data.
-        limit = jnp.minimum(
-            (COLLAPSED_WIDTH * spread.resolution) ** -2, jnp.finfo(float).eps ** -0.55
-        )
-        return self.is_live("concentration") & (self.concentration > limit)
+        is_noise = self.width() < narrowest_concentrated()
+        return self.can_narrow() & is_noise | super().collapsed(spread)

@@ -9,24 +9,15 @@ import numpy as np
 from jax.scipy.special import ndtri
 from jaxtyping import Array, Float, Scalar
 
-from copulahmm_jax.margins.base import (
-    AbstractExponentialFamily,
-    Flags,
-    PerState,
-    weighted_mean_and_variance,
-)
-from copulahmm_jax.margins.spread import COLLAPSED_WIDTH, SMALLEST_WIDTH, Spread
+from copulahmm_jax.margins.base import PerState, weighted_mean_and_variance
+from copulahmm_jax.margins.exponential_family import AbstractExponentialFamily
+from copulahmm_jax.margins.spread import SMALLEST_WIDTH, Spread
 from copulahmm_jax.numerics.elementary import log
 from copulahmm_jax.numerics.normal import LOG_ROOT_TWO_PI, normal_log_tails
 from copulahmm_jax.numerics.sums import ratio
 from copulahmm_jax.parameters.constraints import AnyArray, positive, real
 from copulahmm_jax.parameters.part import Learned, parameter
 from copulahmm_jax.parameters.term import Prior, no_data
-
-
-def variance_penalty(precision_ratio: Float[Array | np.ndarray, " states"]) -> PerState:
-    """One pseudo-row at the overall variance, given that variance over the state's."""
-    return (jnp.log(precision_ratio) - precision_ratio + 1) / 2
 
 
 class AbstractNormal(AbstractExponentialFamily):
@@ -86,12 +77,11 @@ class AbstractNormal(AbstractExponentialFamily):
     def damping(self) -> list[Any]:
         return [self.scale**-2, 0 * self.scale]
 
-    def penalty(self, spread: Spread) -> PerState:
-        live = self.is_live("scale")
-        return jnp.where(live, variance_penalty(spread.variance / self.scale**2), 0)
+    def location(self) -> PerState:
+        return self.loc
 
-    def collapsed(self, spread: Spread) -> Flags:
-        return self.is_live("scale") & (self.scale < COLLAPSED_WIDTH * spread.resolution)
+    def width(self) -> PerState:
+        return self.scale
 
 
 class Normal(AbstractNormal):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -32,3 +33,15 @@ def survey(values: Float[np.ndarray, " rows"], working: Float[np.ndarray, " rows
     places = (np.arange(N_QUANTILES) * (len(values) - 1)) // (N_QUANTILES - 1)
     smallest = values[values > 0][0] if values[-1] > 0 else 1.0
     return Spread(np.array(variance), np.array(resolution), np.array(smallest), values[places])
+
+
+def variance_penalty(
+    precision_ratio: Float[Array | np.ndarray, " states"],
+) -> Float[Array, " states"]:
+    """One pseudo-row at the overall variance, given that variance over the state's."""
+    return (jnp.log(precision_ratio) - precision_ratio + 1) / 2
+
+
+def narrowest_concentrated() -> float:
+    """Below this width, rounding in a gamma or beta log density outweighs the data."""
+    return float(jnp.finfo(float).eps) ** 0.275

@@ -1,0 +1,56 @@
+"""Rows that repeat, as whole days and counts do, so that each is scored once."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from copulahmm_jax.data.packing import round_up
+from copulahmm_jax.emissions.base import OnRows
+from copulahmm_jax.emissions.cells import ROWS_PER_LEVEL, Cells
+
+MAX_DISTINCT = 1 << 17
+# Distinct rows are scored this many at a time, which keeps their arrays in the cache.
+CHUNK = 1024
+
+
+def find_repeats(
+    columns: Sequence[Cells], n_levels: Sequence[int], n_rows: int
+) -> tuple[Int[np.ndarray, "blocks rows"], Int[np.ndarray, "chunks size"]] | None:
+    """Each row's number among the distinct ones, and a flat place of each; None if too many."""
+    shape, keys, n_keys = columns[0].values.shape, np.zeros((), np.int64), 1
+    for cells, size in zip(columns, n_levels, strict=True):
+        # Four kinds of cell, which run from -1 to 2, and a blank.
+        kinds = 0 if cells.kinds is None else np.asarray(cells.kinds) + 1
+        own = (np.asarray(cells.values, np.int64) * 4 + kinds + 1) * (
+            cells.seen is None or cells.seen
+        )
+        if n_keys * (4 * size + 1) >= 1 << 62:
+            found, keys = np.unique(keys, return_inverse=True)
+            n_keys = len(found)
+        keys, n_keys = keys.reshape(-1) * (4 * size + 1) + own.reshape(-1), n_keys * (4 * size + 1)
+    found, numbers, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    if len(found) > min(n_rows / ROWS_PER_LEVEL, MAX_DISTINCT):
+        return None
+    # The commonest come first, and so stay in the cache.
+    numbers = np.argsort(np.argsort(-counts, stable=True)).astype(np.int32)[numbers]
+    size = min(round_up(len(found), 1), CHUNK)
+    places = np.zeros(size * round_up(math.ceil(len(found) / size), 8), int)
+    places[numbers] = np.arange(len(numbers))
+    return numbers.reshape(shape), places.reshape(-1, size)
+
+
+def at_places(rows: Any, places: Any) -> Any:
+    """Arrays [blocks, rows, ...] at flat `places`."""
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[places], rows)
+
+
+def score_distinct(log_density: Callable[[Any], OnRows], distinct: Any) -> Float[Array, "states n"]:
+    if len(jax.tree.leaves(distinct)[0]) == 1:
+        return log_density(jax.tree.map(lambda array: array[0], distinct))
+    by_chunk = lax.map(log_density, distinct)
+    return by_chunk.swapaxes(0, 1).reshape(by_chunk.shape[1], -1)

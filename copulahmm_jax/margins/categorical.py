@@ -1,0 +1,165 @@
+"""One of several levels."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Scalar
+
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.data.places import show_some
+from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.margins.base import Column, Fault, PerState, Tails
+from copulahmm_jax.margins.exponential_family import AbstractExponentialFamily
+from copulahmm_jax.margins.spread import Spread
+from copulahmm_jax.numerics.logspace import log1mexp, logsumexp
+from copulahmm_jax.parameters.constraints import simplex
+from copulahmm_jax.parameters.parameter import Parameter
+from copulahmm_jax.parameters.part import Learned, parameter
+from copulahmm_jax.parameters.term import Prior, fit_counts
+
+ByLevel = Float[Array, "states levels"]
+MAX_LEVELS = 200
+
+
+class Categorical(AbstractExponentialFamily):
+    """Takes `levels[k]` with probability `probs[state, k]`.
+
+    Levels are text or numbers; a copula and `Censored` take them in the order given. Without
+    `levels`, given `probs` are those of 0, 1, 2, ..., and otherwise fitting finds the levels in the
+    data, sorts them and stores them. Methods on a value take its position among the levels.
+    """
+
+    probs: Learned[ByLevel] = parameter(simplex)
+    levels: tuple[Hashable, ...] | None = eqx.field(static=True, default=None)
+
+    def __init__(self, probs: Any = None, levels: Iterable[Hashable] | None = None):
+        name = self.label("probs")
+        stored = Parameter.of(probs, simplex, name)
+        if levels is None and stored.layout.shape:
+            levels = range(stored.layout.shape[-1])
+        self.levels = None if levels is None else _checked(levels)
+        # Until the levels are known, two stand in for them.
+        self.probs = stored.sized((2 if self.levels is None else len(self.levels),), name)
+
+    @property
+    def spacing(self) -> float:
+        return 1.0
+
+    @property
+    def support(self) -> tuple[float, float]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return 0, np.inf if self.levels is None else len(self.levels) - 1
+
+    @property
+    def has_thin_masses(self) -> bool:
+        return True
+
+    @property
+    def _codes(self) -> np.ndarray:
+        return np.arange(self.is_live("probs").shape[-1])
+
+    def log_prob(self, y: Scalar) -> Scalar:
+        log_probs = self.coordinates("probs")
+        is_level = (y >= 0) & (y < len(log_probs))
+        return jnp.where(is_level, log_probs[jnp.where(is_level, y, 0).astype(int)], -jnp.inf)
+
+    def log_tails(self, y: Scalar) -> Tails:
+        sides = jnp.stack([self._codes <= y, self._codes > y])
+        tails = logsumexp(jnp.where(sides, self.coordinates("probs"), -jnp.inf), 1)
+        tails = jnp.where(tails > tails[::-1], log1mexp(tails.min()), tails)
+        return tails[0], tails[1]
+
+    def quantile(self, u: Scalar) -> Scalar:
+        edges = jnp.cumsum(self.probs)
+        return (edges < u * edges[-1]).sum(dtype=float)
+
+    def estimates(self, column: str) -> Iterator[tuple[str, np.ndarray]]:
+        labels = (f"P({column} = {level!r})" for level in self.levels or ())
+        return zip(labels, np.asarray(self.probs).T, strict=True)
+
+    def with_levels(self, panel: Panel, column: str) -> Self:
+        if self.levels is not None:
+            return self
+        levels, stored = _levels_in(panel, column), self.stored("probs")
+        held = np.full((*stored.layout.shape[:-1], len(levels)), np.nan)
+        probs = stored.restructured(held, stored.layout.ties, self.label("probs"))
+        return self.replace(probs=probs, levels=levels)
+
+    def read(self, panel: Panel, column: str) -> Column:
+        codes = panel.codes(column, self.levels or _levels_in(panel, column))
+        return np.where(codes >= 0, codes, np.nan)
+
+    def write(self, values: Column, column: str) -> dict[str, Any]:
+        import pandas as pd
+
+        return {column: pd.Series(self.levels).to_numpy()[values.astype(int)]}
+
+    def faults(self, values: Column, in_copula: bool) -> Sequence[Fault]:
+        return []
+
+    def location(self) -> PerState:
+        return self.probs @ self._codes.astype(float)
+
+    def start(
+        self, y: Float[Array, " rows"], weights: Float[Array, "states rows"], spread: Spread
+    ) -> Self:
+        # A cluster is often pure, and EM would not leave a probability of 0.
+        shares = self.sums(y, weights)[1]
+        return self.started(probs=0.7 * shares + 0.27 * shares.mean(0) + 0.03 / len(self._codes))
+
+    def features(self, y: Float[Array, " rows"]) -> Sequence[Any]:
+        return list(y == self._codes[:, None])
+
+    def sums(self, y: Float[Array, " rows"], weights: Float[Array, "states rows"]) -> list[Array]:
+        counts = jax.ops.segment_sum(weights.T, y.astype(int), len(self._codes)).T
+        return [counts.sum(1), counts]
+
+    def expected_log_prob(self, weight: PerState, totals: Sequence[ByLevel]) -> PerState:
+        # Normalising again gives the objective its curvature in these coordinates.
+        stored = self.stored("probs")
+        log_probs = simplex.complete(stored.coordinates, stored.layout.held)
+        return (totals[0] * jnp.where(log_probs > -jnp.inf, log_probs, 0)).sum(1)
+
+    def maximise(self, weight: PerState, totals: Sequence[ByLevel], prior: Prior) -> Self:
+        return self.replace(probs=fit_counts(self.stored("probs"), totals[0]))
+
+
+def _checked(given: Iterable[Hashable]) -> tuple[Hashable, ...]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise ModelError(f"Categorical's levels must be a list of text or numbers, not {given!r}.")
+    levels = tuple(level.item() if isinstance(level, np.generic) else level for level in given)
+    is_sound = all(
+        level.strip()
+        if isinstance(level, str)
+        else isinstance(level, int | float) and np.isfinite(level)
+        for level in levels
+    )
+    if not is_sound or not 1 <= len(set(levels)) == len(levels) <= MAX_LEVELS:
+        raise ModelError(
+            f"Categorical needs 1 to {MAX_LEVELS} different levels, each text or a finite number, "
+            f"but has {show_some(levels)}."
+        )
+    return levels
+
+
+def _levels_in(panel: Panel, column: str) -> tuple[Hashable, ...]:
+    """In order of value if they all are numbers, and otherwise as text."""
+    cells = panel.cells(column, np.flatnonzero(~panel.is_blank(column)))
+    if cells.holds_objects:
+        text = np.unique(cells.distinct.text[cells.distinct.of_row], return_index=True)
+        is_numeric = np.isfinite(cells.parsed).all()
+        found = text[0][np.argsort(cells.parsed[text[1]], stable=True)] if is_numeric else text[0]
+        if is_numeric and not any(isinstance(v, str) for v in cells.distinct.values[:-1]):
+            found = np.unique(cells.parsed)
+    else:
+        found = np.unique(cells.numbers())
+    levels = [int(v) if isinstance(v, float) and v.is_integer() else v for v in found.tolist()]
+    if not 1 <= len(levels) <= MAX_LEVELS:
+        raise DataError(
+            f"Column {column!r} has {len(levels):,} different values, but Categorical takes 1 to "
+            f"{MAX_LEVELS} levels. Group the values, choose another margin, or give `levels`."
+        )
+    return tuple(levels)

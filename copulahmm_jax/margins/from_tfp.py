@@ -1,0 +1,275 @@
+"""Any scalar family of TensorFlow Probability, as a margin."""
+
+import functools
+import inspect
+import math
+import re
+import types
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Scalar
+
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.margins.base import AbstractMargin, PerState, Tails
+from copulahmm_jax.margins.far_tails import integrated_tail, summed_tail
+from copulahmm_jax.numerics._tfp import tfp
+from copulahmm_jax.numerics.forwards import differentiated_forwards
+from copulahmm_jax.numerics.logspace import log1mexp
+from copulahmm_jax.parameters.constraints import AnyArray, Constraint, positive, real, unit_interval
+from copulahmm_jax.parameters.part import expand, parameter
+from copulahmm_jax.parameters.specs import fixed
+
+# TFP declares no support for a discrete family. All but these start at 0.
+_LEAST_COUNT = {"Skellam": -np.inf, "Zipf": 1}
+_FAR = 1e4
+
+
+@dataclass(frozen=True)
+class Above(Constraint):
+    low: float
+
+    def value(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return self.low + positive.value(coordinates)
+
+    def coordinates(self, value: AnyArray) -> AnyArray:
+        return positive.coordinates(value - self.low)
+
+    def checked(self, value: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        if (value <= self.low).any():
+            raise ValueError(f"must be above {self.low:g}")
+        return value
+
+    def filled(self, held: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        return np.where(np.isnan(held), self.low + 1, held)
+
+
+class AbstractFromTFP(AbstractMargin):
+    """`margin_class` makes a subclass for each family, whose fields are the family's parameters."""
+
+    family: ClassVar[Any]
+    is_discrete: ClassVar[bool]
+    # Whether the parameters move an end of the support, as a Pareto's scale does.
+    has_moving_end: ClassVar[bool]
+
+    def _values(self) -> list[Array]:
+        return [getattr(self, name) for name in self._names()]
+
+    @classmethod
+    def _names(cls) -> list[str]:
+        return list(cls.__dataclass_fields__)  # pyright: ignore[reportAttributeAccessIssue]
+
+    def _law(self, values: Collection[Array] | None = None) -> Any:
+        return self.family(**dict(zip(self._names(), values or self._values(), strict=True)))
+
+    def _has(self, method: str, *arguments: Any) -> bool:
+        def call(*values: Array) -> Array:
+            return getattr(self._law(values), method)(*map(jnp.asarray, arguments))
+
+        try:
+            jax.eval_shape(call, *self._values())
+        except NotImplementedError:
+            return False
+        return True
+
+    @property
+    def spacing(self) -> float | None:
+        return 1.0 if self.is_discrete else None
+
+    @property
+    def has_thin_masses(self) -> bool:
+        return self.is_discrete
+
+    def _inside(self, law: Any, y: Scalar) -> tuple[Any, Scalar]:
+        """Whether `y` is in the support, and if not, a value that is."""
+        if not self.has_moving_end:
+            return True, y
+        bijector = law.experimental_default_event_space_bijector()
+        is_inside = jnp.isfinite(bijector.inverse(y))
+        return is_inside, jnp.where(is_inside, y, bijector.forward(jnp.zeros_like(y)))
+
+    def _log_prob(self, law: Any, y: Scalar) -> Scalar:
+        is_inside, safe = self._inside(law, y)
+        return jnp.where(is_inside, law.log_prob(safe), -jnp.inf)
+
+    def log_prob(self, y: Scalar) -> Scalar:
+        return self._log_prob(self._law(), jnp.asarray(y, float))
+
+    def log_tails(self, y: Scalar) -> Tails:
+        if not self._has("log_cdf", self.interior):
+            raise ModelError(
+                f"TensorFlow Probability gives {self.family.__name__} no distribution function, so "
+                "it cannot be rounded, censored or put in a copula. Use it alone."
+            )
+        # In forward mode a branch that is not taken cannot leak its NaN.
+        return differentiated_forwards(self._log_tails)(jnp.asarray(y, float), *self._values())
+
+    def _log_tails(self, y: Scalar, *values: Scalar) -> Tails:
+        """TFP finds most survival functions as 1 - F, so a far tail comes from the density."""
+        law, log_eps = self._law(values), math.log(jnp.finfo(float).eps)
+        log_probs = functools.partial(self._log_prob, law)
+        is_inside, safe = self._inside(law, y)
+        log_cdf = jnp.minimum(law.log_cdf(safe), 0)
+        is_upper = jnp.where(is_inside, log_cdf > -math.log(2), y > safe)
+        tail = jnp.where(is_upper, log1mexp(log_cdf), log_cdf)
+        if self.is_discrete:
+            first, direction = jnp.floor(y) + is_upper, jnp.where(is_upper, 1.0, -1.0)
+            far, guessed = summed_tail(log_probs, first, direction, self.support[0])
+            is_better = guessed < log_eps + 4
+        else:
+            end = jnp.where(is_upper, *map(float, self.support[::-1]))
+            centre = jax.lax.stop_gradient(law.parameters.get("loc", 0.0))
+            far = integrated_tail(log_probs, y, end, jax.lax.stop_gradient(abs(y - centre)))
+            is_better = ~(self.has_moving_end & jnp.isfinite(tail))
+        is_lost = jnp.where(
+            is_upper, tail < log_eps / 3, tail < math.log(jnp.finfo(float).tiny) / 2
+        )
+        tail = jnp.where(is_lost & is_better & (far < log_eps / 4), far, tail)
+        tail = jnp.where(is_inside, tail, -jnp.inf)
+        other = log1mexp(tail)
+        return jnp.where(is_upper, other, tail), jnp.where(is_upper, tail, other)
+
+    def sample(self, u: Scalar) -> Scalar:
+        if self._has("log_cdf", self.interior):
+            return self.quantile(u)
+        key = jax.random.wrap_key_data(jnp.resize(jnp.atleast_1d(u).view(jnp.uint32), 2))
+        return jnp.asarray(self._law().sample(seed=key), float)
+
+    def working_scale(self, values: AnyArray) -> AnyArray:
+        return values
+
+    def _by_state(self, method: str, *arguments: Any) -> Any:
+        """TFP's closed forms compile far sooner than a search through its tails."""
+        if not self._has(method, *arguments):
+            return None
+        return jax.vmap(lambda one: getattr(one._law(), method)(*arguments))(expand(self))
+
+    def quartiles(self) -> Float[Array, "states 2"]:
+        if self._has("log_cdf", self.interior):
+            return super().quartiles()
+        half = jnp.array([-0.67, 0.67]) * self._by_state("stddev")[:, None]
+        points = self._by_state("mean")[:, None] + half
+        return jnp.maximum(points.round(), self.support[0]) if self.is_discrete else points
+
+    def location(self) -> PerState:
+        if "loc" in self._names():
+            return self.loc  # pyright: ignore[reportAttributeAccessIssue]
+        if (mean := self._by_state("mean")) is None:
+            return super().location()
+        return jnp.nan_to_num(mean, nan=jnp.inf)
+
+    def width(self) -> PerState:
+        if (entropy := self._by_state("entropy")) is None:
+            return super().width()
+        width = jnp.exp(entropy) / math.sqrt(2 * math.pi * math.e)
+        return jnp.clip(width, jnp.finfo(float).tiny ** 0.3, jnp.finfo(float).max ** 0.3)
+
+
+def FromTFP(family: Any, **parameters: Any) -> AbstractMargin:
+    """A scalar `family` of `tensorflow_probability.substrates.jax.distributions`, or its name.
+
+    Parameters have TFP's names and ranges, and read back as attributes. One that is left out is
+    estimated, under its natural name (`rate`, not `log_rate`). One to which TFP gives no range of
+    its own, such as a binomial's `total_count`, must be given and is held.
+    """
+    family = _family(family)
+    ranges = _ranges(family)
+    if unknown := sorted(set(parameters) - set(ranges)):
+        raise ModelError(f"{family.__name__} has the parameters {list(ranges)}, not {unknown}.")
+    names = [name for name in ranges if name in parameters or _is_wanted(name, ranges, parameters)]
+    for name in (name for name in names if ranges[name] is None):
+        if parameters.get(name) is None:
+            raise ModelError(f"{family.__name__}'s {name} cannot be estimated. Give its value.")
+        parameters[name] = fixed(parameters[name])
+    return margin_class(family, tuple(names))(**parameters)
+
+
+def stored_class(name: str, fields: Collection[str]) -> type[AbstractMargin] | None:
+    """The class that `FromTFP` makes under this name for one of TFP's own families, if any."""
+    match = re.fullmatch(r"FromTFP\((\w+)\)", name)
+    if match is None or match[1] not in vars(tfp().distributions):
+        return None
+    family = _family(match[1])
+    return margin_class(family, tuple(each for each in _ranges(family) if each in fields))
+
+
+def _family(given: Any) -> Any:
+    distributions = tfp().distributions
+    family = vars(distributions).get(given) if isinstance(given, str) else given
+    if not (isinstance(family, type) and issubclass(family, distributions.Distribution)):
+        raise ModelError(
+            "FromTFP takes a class from tensorflow_probability.substrates.jax.distributions, such "
+            f"as Gumbel, or its name, not {given!r:.80}."
+        )
+    return family
+
+
+def _is_wanted(name: str, ranges: Collection[str], given: Collection[str]) -> bool:
+    """Of two ways to write one parameter, the natural one, unless the other is given."""
+    twins = {each: each.removeprefix("log_") for each in ranges} | {"logits": "probs"}
+    if twins[name] != name and twins[name] in ranges:
+        return False
+    return all(twins[other] != name for other in given)
+
+
+def _image(bijector: Any) -> tuple[float, float]:
+    ends = np.sort(np.asarray(bijector.forward(np.array([-_FAR, _FAR])), float))
+    low, high = np.where(abs(ends) < _FAR / 10, ends.round(5), [-np.inf, np.inf]).tolist()
+    return low + 0.0, high + 0.0
+
+
+@functools.cache
+def _ranges(family: Any) -> dict[str, Constraint | None]:
+    try:
+        properties = family.parameter_properties(jnp.result_type(float))
+    except NotImplementedError:
+        properties = {}
+    if not properties or any(p.event_ndims != 0 or not p.is_tensor for p in properties.values()):
+        raise ModelError(f"FromTFP needs a family of scalars, but {family.__name__} is not one.")
+    known = {(-np.inf, np.inf): real, (0, np.inf): positive, (0, 1): unit_interval}
+    ranges: dict[str, Constraint | None] = {}
+    for name in (name for name in inspect.signature(family).parameters if name in properties):
+        try:
+            with jax.ensure_compile_time_eval():
+                low, high = _image(properties[name].default_constraining_bijector_fn())
+        except NotImplementedError:
+            ranges[name] = None
+        else:
+            ranges[name] = known.get((low, high), Above(low) if high == np.inf else None)
+    return ranges
+
+
+@functools.cache
+def margin_class(family: Any, names: tuple[str, ...]) -> type[AbstractMargin]:
+    constraints = {name: _ranges(family)[name] or real for name in names}
+
+    def support_at(shift: float) -> tuple[float, float] | None:
+        # Rising values keep `low` under `high`.
+        each = enumerate(constraints.items(), 1)
+        law = family(**{n: c.value(jnp.asarray(shift * place)) for place, (n, c) in each})
+        bijector = law.experimental_default_event_space_bijector()
+        return None if bijector is None else _image(bijector)
+
+    try:
+        with jax.ensure_compile_time_eval():
+            first, second = support_at(0.2), support_at(0.3)
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"{family.__name__} does not take {list(names)}: {error}") from None
+    support = (_LEAST_COUNT.get(family.__name__, 0), np.inf)
+    if first and second:
+        support = tuple(np.where(np.equal(first, second), first, [-np.inf, np.inf]).tolist())
+    body = {
+        "__annotations__": dict.fromkeys(names, Any),
+        "__module__": __name__,
+        "family": family,
+        "support": support,
+        "is_discrete": first is None,
+        "has_moving_end": first != second,
+        **{name: parameter(constraint) for name, constraint in constraints.items()},
+    }
+    name = f"FromTFP({family.__name__})"
+    return types.new_class(name, (AbstractFromTFP,), exec_body=lambda own: own.update(body))
