@@ -57,6 +57,12 @@ class Gaps(NamedTuple):
     def by_row(self, by_pattern: Float[Array, "*batch patterns"]) -> Float[Array, "*batch rows"]:
         return by_pattern if self.pattern is None else gather(by_pattern, self.pattern)
 
+    def by_column(self, patterns: Bool[Array, "patterns d"] | None) -> Bool[Array, "d rows"]:
+        """Which rows have seen each column."""
+        seen = patterns if self.seen is None else self.seen
+        assert seen is not None
+        return self.by_row(seen.T)
+
 
 def complete(residuals: Vectors, given: Conditionals, gaps: Gaps) -> Vectors:
     """Put conditional means in the unseen cells, which may hold any finite value.
@@ -125,6 +131,4 @@ def draw(
 ) -> Float[np.ndarray, "rows d"]:
     """Centred draws with each row's covariance `factor @ factor.T`."""
     draws = rng.standard_normal((len(states), factor.shape[-1]))
-    for state, own in enumerate(factor):
-        draws[states == state] @= own.T
-    return draws
+    return np.stack([(row[states] * draws).sum(1) for row in factor.swapaxes(0, 1)], 1)

@@ -1,0 +1,213 @@
+r"""The generators of the Archimedean copulas $C(u) = \psi(\sum_j \psi^{-1}(u_j))$.
+
+Each has one field, `strength`, which is 0 at independence, where $\psi(t) = e^{-t}$. It is a
+scalar or `[states, 1]`. Arguments are finite, and t is carried as its logarithm.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from copulahmm_jax.numerics.elementary import log
+from copulahmm_jax.numerics.hazards import (
+    Tails,
+    complement_hazard,
+    hazard_tails,
+    log1p,
+    log1p_over,
+    log_add,
+    log_exprel,
+    log_hazard,
+    log_log1p_over,
+)
+from copulahmm_jax.numerics.logspace import Values
+
+Order = int | Int[Array, "*shape"]
+
+
+class Generator(Protocol):
+    def log_inverse(self, log_cdf: Values, log_survival: Values) -> Values:
+        r"""$\log \psi^{-1}(u)$."""
+        ...
+
+    def log_tails(self, log_t: Values) -> Tails:
+        r"""$\log \psi(t)$ and $\log(1 - \psi(t))$."""
+        ...
+
+    def log_derivative(self, log_t: Values, order: Order, highest: int) -> Values:
+        r"""$\log |\psi^{(order)}(t)|$, for orders from 1 to `highest`."""
+        ...
+
+    def log_rate(self, log_t: Values, order: int) -> Values:
+        r"""About $\log |\psi^{(order + 1)} / \psi^{(order)}|$: how fast a derivative changes."""
+        ...
+
+
+class Clayton(NamedTuple):
+    r"""$\psi(t) = (1 + \theta t)^{-1/\theta}$, with `strength` θ."""
+
+    strength: Values
+
+    def log_inverse(self, log_cdf: Values, log_survival: Values) -> Values:
+        y = log_hazard(log_cdf, log_survival)
+        return y + log_exprel(self.strength * jnp.exp(y))
+
+    def log_tails(self, log_t: Values) -> Tails:
+        return hazard_tails(log_log1p_over(self.strength, log_t))
+
+    def log_derivative(self, log_t: Values, order: Order, highest: int) -> Values:
+        rising = sum((order > k) * jnp.log1p(k * self.strength) for k in range(1, highest))
+        return rising - (1 + order * self.strength) * log1p_over(self.strength, log_t)
+
+    def log_rate(self, log_t: Values, order: int) -> Values:
+        return jnp.log1p(order * self.strength) - self.strength * log1p_over(self.strength, log_t)
+
+
+class Gumbel(NamedTuple):
+    r"""$\psi(t) = \exp(-t^{1/\theta})$, with `strength` θ - 1."""
+
+    strength: Values
+
+    def log_inverse(self, log_cdf: Values, log_survival: Values) -> Values:
+        return (1 + self.strength) * log_hazard(log_cdf, log_survival)
+
+    def log_tails(self, log_t: Values) -> Tails:
+        return hazard_tails(log_t / (1 + self.strength))
+
+    def log_derivative(self, log_t: Values, order: Order, highest: int) -> Values:
+        alpha, rest = _shares(self.strength)
+        table = _log_coefficients(alpha, lambda m, k: (m - k + k * rest, alpha), highest)
+        y = alpha * log_t
+        return _log_polynomial(table, order, y) - order * log_t - jnp.exp(y)
+
+    def log_rate(self, log_t: Values, order: int) -> Values:
+        alpha, rest = _shares(self.strength)
+        smooth = jnp.log(alpha) - rest * log_t
+        return _with_singularity(self.strength, smooth, math.log(order) - log_t)
+
+
+class Joe(NamedTuple):
+    r"""$\psi(t) = 1 - (1 - e^{-t})^{1/\theta}$, with `strength` θ - 1."""
+
+    strength: Values
+
+    def log_inverse(self, log_cdf: Values, log_survival: Values) -> Values:
+        return complement_hazard(log_hazard(log_survival, log_cdf) + jnp.log1p(self.strength))
+
+    def log_tails(self, log_t: Values) -> Tails:
+        log_survival, log_cdf = hazard_tails(complement_hazard(log_t) - jnp.log1p(self.strength))
+        return log_cdf, log_survival
+
+    def log_derivative(self, log_t: Values, order: Order, highest: int) -> Values:
+        alpha, rest = _shares(self.strength)
+        table = _log_coefficients(alpha, lambda _, k: (k, k - 2 + rest), highest)
+        log_h, log_rest = hazard_tails(log_t)
+        return _log_polynomial(table, order, log_h - log_rest) + alpha * log_rest
+
+    def log_rate(self, log_t: Values, order: int) -> Values:
+        log_h, log_rest = hazard_tails(log_t)
+        return _with_singularity(self.strength, 0 * log_t, math.log(order) + log_h - log_rest)
+
+
+class Frank(NamedTuple):
+    r"""$\psi(t) = -\log(1 - h) / \theta$ for $h = (1 - e^{-\theta}) e^{-t}$, with `strength` θ."""
+
+    strength: Values
+
+    def log_inverse(self, log_cdf: Values, log_survival: Values) -> Values:
+        below, above = self.strength * jnp.exp(log_cdf), self.strength * jnp.exp(log_survival)
+        whole = log_exprel(-self.strength)
+        return log_hazard(
+            log_cdf + log_exprel(-below) - whole, log_survival + log_exprel(-above) - whole - below
+        )
+
+    def _pieces(self, log_t: Values) -> tuple[Values, Values, Values]:
+        """The logarithms of h / θ, of 1 - h and of 1 - exp(-t)."""
+        minus_t, log_rest = hazard_tails(log_t)
+        log_gap = log_add(log_rest, minus_t - self.strength)
+        return minus_t + log_exprel(-self.strength), log_gap, log_rest
+
+    def log_tails(self, log_t: Values) -> Tails:
+        log_scaled, log_gap, log_rest = self._pieces(log_t)
+        logs = log_scaled - log_gap, log_rest + log_exprel(self.strength)
+        log_cdf, log_survival = log_log1p_over(self.strength, jnp.stack(logs))
+        return log_cdf, log_survival
+
+    def log_derivative(self, log_t: Values, order: Order, highest: int) -> Values:
+        log_scaled, log_gap, _ = self._pieces(log_t)
+        if highest <= 2:
+            return log_scaled - order * log_gap
+        # The polylogarithm's numerator is an Eulerian polynomial in h.
+        numbers, log_scales = map(jnp.asarray, _eulerian_numbers(highest))
+        h = self.strength * jnp.exp(log_scaled)
+        numerator = functools.reduce(lambda total, each: total * h + each, numbers[::-1, order])
+        return log_scaled - order * log_gap + log(numerator) + log_scales[order]
+
+    def log_rate(self, log_t: Values, order: int) -> Values:
+        log_scaled, log_gap, _ = self._pieces(log_t)
+        return log1p((order - 1) * self.strength * jnp.exp(log_scaled)) - log_gap
+
+
+def _shares(strength: Values) -> tuple[Values, Values]:
+    """1/θ and 1 - 1/θ."""
+    return 1 / (1 + strength), strength / (1 + strength)
+
+
+def _with_singularity(strength: Values, smooth: Values, singular: Values) -> Values:
+    """Gumbel's and Joe's derivatives are infinite at t = 0, except at independence."""
+    return jnp.where(strength > jnp.finfo(float).eps, jnp.maximum(smooth, singular), smooth)
+
+
+def nothing() -> float:
+    """Stands for log 0 where sums and differences must stay finite."""
+    return -(float(jnp.finfo(float).max) ** 0.45)
+
+
+def _log_coefficients(
+    first: Values, factors: Callable[..., tuple], highest: int
+) -> Float[Array, "powers orders states 1"]:
+    """log c[m, k] for k and m from 1 to `highest`, where c[1, 1] is `first`.
+
+    With `factors(m, k)` = (a, b), c[m + 1, k] = a c[m, k] + b c[m, k - 1]. No term is negative.
+    """
+    powers = jnp.arange(1.0, highest + 1)[:, None, None]
+
+    def following(row: Array, m: Array) -> tuple[Array, Array]:
+        stay, rise = (jnp.log(jnp.where(each > 0, each, 1)) for each in factors(m, powers))
+        lower = jnp.where(powers > 1, jnp.roll(row, 1, 0), nothing())
+        return jnp.where(powers <= m + 1, log_add(row + stay, lower + rise), nothing()), row
+
+    start = jnp.where(powers == 1, jnp.log(first), nothing())
+    if highest == 1:
+        return start[:, None]
+    return lax.scan(following, start, powers.ravel())[1].swapaxes(0, 1)
+
+
+def _log_polynomial(
+    table: Float[Array, "powers orders states 1"], order: Order, log_x: Values
+) -> Values:
+    """log Σ c[order, k] xᵏ."""
+    states = np.arange(table.shape[2])[:, None]
+    chosen = table[:, order - 1] if isinstance(order, int) else table[:, order - 1, states, 0]
+    terms = [coefficient + k * log_x for k, coefficient in enumerate(chosen, 1)]
+    if len(terms) <= 2:
+        return functools.reduce(log_add, terms)
+    largest = lax.stop_gradient(functools.reduce(jnp.maximum, terms))
+    return largest + log(sum(jnp.exp(term - largest) for term in terms))
+
+
+@functools.cache
+def _eulerian_numbers(highest: int) -> tuple[Float[np.ndarray, "powers orders"], np.ndarray]:
+    """Those of each order's polynomial, over a scale that keeps them in range; and its log."""
+    numbers, powers = np.zeros((highest + 1, highest - 1)), np.arange(highest - 1)
+    numbers[:3, 0] = 1
+    for n in range(2, highest):
+        shifted = np.append(0, numbers[n, :-1])
+        numbers[n + 1] = ((powers + 1) * numbers[n] + (n - powers) * shifted) / math.sqrt(n)
+    return numbers.T, np.array([math.lgamma(max(order, 1)) / 2 for order in range(highest + 1)])

@@ -1,0 +1,56 @@
+"""The cells of a block of rows, as a copula sees them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from copulahmm_jax.numerics.gaussian import Gaps
+
+OnRows = Float[Array, "states rows"]
+Patterns = Bool[Array, "patterns d"] | None
+
+
+class Ranks(NamedTuple):
+    """A block's cells on a copula's own scale, by column number.
+
+    A continuous column has `points`, with any finite value where it is missing. A discrete one has
+    `intervals`, which span the whole scale where it is missing. `gaps` says which continuous
+    columns each row has seen; it is None when every row has all columns, all continuous.
+
+    A censored or zero-inflated column has both. On the rows where `gaps` has seen it as a point,
+    its interval spans the whole scale.
+    """
+
+    points: dict[int, Any]
+    intervals: dict[int, tuple[Any, Any]]
+    gaps: Gaps | None
+
+    def n_columns(self, patterns: Patterns) -> int:
+        """Counting any that have neither points nor intervals, and so are integrated out."""
+        return len(self.points if self.gaps is None else self.gaps.by_column(patterns))
+
+    def seen(self, patterns: Patterns) -> dict[int, Any]:
+        """For each column of `points`, the rows on which it is one."""
+        if self.gaps is None:
+            return dict.fromkeys(self.points, True)
+        by_column = self.gaps.by_column(patterns)
+        return {j: by_column[j] for j in self.points}
+
+    def flipped(self, flips: dict[int, Any]) -> "Ranks":
+        """The ranks of 1 - u where a column's flag is set, on a scale that is symmetric about 0."""
+        points, intervals = dict(self.points), dict(self.intervals)
+        for j, flip in flips.items():
+            if j in points:
+                points[j] = jnp.where(flip, -points[j], points[j])
+            if j in intervals:
+                lower, upper = intervals[j]
+                intervals[j] = jnp.where(flip, -upper, lower), jnp.where(flip, -lower, upper)
+        return Ranks(points, intervals, self.gaps)
+
+    def rescaled(self, rescale: Callable[[OnRows], OnRows]) -> "Ranks":
+        """The ranks on another scale, given an increasing map that keeps infinities."""
+        points = {j: rescale(point) for j, point in self.points.items()}
+        intervals = {j: (rescale(low), rescale(high)) for j, (low, high) in self.intervals.items()}
+        return Ranks(points, intervals, self.gaps)

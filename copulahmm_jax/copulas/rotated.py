@@ -1,0 +1,120 @@
+"""A copula with some of its columns reversed."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from copulahmm_jax.copulas.base import AbstractBlockCopula, AbstractCopula, TailDependence
+from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
+from copulahmm_jax.numerics.hazards import logit_tails
+
+
+class Rotated(AbstractBlockCopula):
+    """`copula`, with 1 - u in place of u in the columns that `flip` picks.
+
+    `flip` is one True or False for each column, or the names of the columns to reverse, or True for
+    all. Reversing all swaps the lower tail with the upper, and reversing one of two makes the
+    dependence negative. In a model it reads back as one flag for each column.
+    """
+
+    copula: AbstractCopula
+    flip: Any = eqx.field(static=True)
+
+    def __init__(self, copula: AbstractCopula, flip: Any = True):
+        if not isinstance(copula, AbstractCopula):
+            raise ModelError(f"Rotated wraps a copula such as ClaytonCopula(), not {copula!r}.")
+        self.copula, self.flip = copula, _read_flip(flip)
+
+    def joining(self, margins: dict[str, AbstractMargin]) -> Self:
+        flip = (self.flip,) * len(margins) if isinstance(self.flip, bool) else self.flip
+        is_named = all(isinstance(each, str) for each in flip)
+        if not set(flip) <= set(margins) if is_named else len(flip) != len(margins):
+            raise ModelError(
+                f"Rotated's flip is {list(flip)}, but the columns are {[*margins]}. Give one True "
+                "or False for each, or the names of those to reverse."
+            )
+        flip = tuple(name in flip for name in margins) if is_named else flip
+        return self.replace(copula=self.copula.joining(margins), flip=flip)
+
+    def _flags(self) -> np.ndarray:
+        if isinstance(self.flip, bool):
+            return np.full(2, self.flip)
+        if any(isinstance(each, str) for each in self.flip):
+            raise ModelError("Rotated names its columns, so it must be part of a Joint first.")
+        return np.array(self.flip)
+
+    def _by_pair(self, value: Array, diagonal: float) -> Float[Array, "states d d"]:
+        is_pair = ~np.eye(len(self._flags()), dtype=bool)
+        return jnp.where(is_pair, value if value.ndim > 1 else value[..., None, None], diagonal)
+
+    @property
+    def kendall_tau(self) -> Float[Array, "states d d"]:
+        """For each pair of columns."""
+        inner: Any = self.copula
+        signs = 1 - 2 * self._flags()
+        return self._by_pair(inner.kendall_tau, 1) * np.outer(signs, signs)
+
+    @property
+    def tail_dependence(self) -> TailDependence:
+        """For each pair of columns."""
+        inner: Any = self.copula
+        lower, upper, *mixed = map(self._by_pair, inner.tail_dependence, (1, 1, 0, 0))
+
+        def corner(first_is_upper: bool, second_is_upper: bool) -> Array:
+            first, second = self._flags()[:, None] ^ first_is_upper, self._flags() ^ second_is_upper
+            return jnp.where(
+                first, jnp.where(second, upper, mixed[1]), jnp.where(second, mixed[0], lower)
+            )
+
+        corners = (False, False), (True, True), (False, True), (True, False)
+        return TailDependence(*(corner(*each) for each in corners))
+
+    def tabulate(self, patterns: Patterns) -> Any:
+        return self.copula.tabulate(patterns)
+
+    def log_density(self, tables: Any, ranks: Ranks) -> OnRows:
+        def rescale(logit: OnRows) -> OnRows:
+            by_state = jax.vmap(lambda one, *tails: jax.vmap(one.rank_of)(*tails))
+            return by_state(self.copula, *logit_tails(logit))
+
+        flipped = ranks.flipped({j: True for j, flip in enumerate(self.flip) if flip})
+        return self.copula.log_density(tables, flipped.rescaled(rescale))
+
+    def row_size(self, n_intervals: int) -> int:
+        return self.copula.row_size(n_intervals)
+
+    def start(self) -> Self:
+        return self.replace(copula=self.copula.start())
+
+    def draw(
+        self, rng: np.random.Generator, states: Int[np.ndarray, " rows"], d: int
+    ) -> Float[np.ndarray, "rows d"]:
+        u = self.copula.draw(rng, states, d)
+        return np.where(self.flip, 1 - u, u)
+
+    def penalty(self) -> PerState | float:
+        return self.copula.penalty()
+
+    def collapsed(self) -> Flags:
+        return self.copula.collapsed()
+
+
+def _read_flip(flip: Any) -> bool | tuple[bool, ...] | tuple[str, ...]:
+    if isinstance(flip, bool | np.bool_):
+        return bool(flip)
+    listed = list(flip) if isinstance(flip, Iterable) and not isinstance(flip, str) else [flip]
+    if all(isinstance(each, str) for each in listed):
+        return tuple(map(str, listed))
+    if len(listed) > 1 and all(np.ndim(each) == 0 and each in (0, 1) for each in listed):
+        return tuple(map(bool, listed))
+    raise ModelError(
+        "Rotated's flip must be one True or False for each column, the names of the columns to "
+        f"reverse, or True for all, but is {flip!r}."
+    )
