@@ -1,6 +1,7 @@
-"""One EM iteration in dynamax and in hmmlearn, from the same model on the same data.
+"""The same jobs in dynamax, in hmmlearn, and in what a researcher would write for a copula.
 
-Each function returns the iteration, which gives the log-likelihood of the starting model.
+Each returns its jobs by name. A job returns a number on which all libraries must agree or,
+where working that out takes time, a function that gives it.
 """
 
 import logging
@@ -9,16 +10,28 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from workloads import Gaussian
+from workloads import Problem
 
-Iteration = Callable[[], float]
+Jobs = dict[str, Callable[[], float]]
 
 
-def dynamax_iteration(problem: Gaussian) -> Iteration:
+def by_length(problem: Problem) -> list[jax.Array]:
+    """dynamax has no ragged input, so it gets one batch for each distinct length."""
+    _, x, lengths = problem
+    starts = lengths.cumsum() - lengths
+    return [jnp.asarray(x[starts[lengths == n, None] + np.arange(n)]) for n in np.unique(lengths)]
+
+
+def checked(function: Callable, summary: Callable, *arguments) -> Callable[[], float]:
+    compiled = jax.jit(function)
+    return lambda: summary(jax.block_until_ready(compiled(*arguments)))
+
+
+def dynamax(problem: Problem) -> Jobs:
     from dynamax.hidden_markov_model import GaussianHMM
 
-    model, x, lengths = problem
-    hmm = GaussianHMM(model.n_states, x.shape[1])
+    model, batches = problem.model, by_length(problem)
+    hmm = GaussianHMM(model.n_states, problem.x.shape[1])
     params, properties = hmm.initialize(
         jax.random.key(0),
         initial_probs=model.initial.probs,
@@ -26,30 +39,34 @@ def dynamax_iteration(problem: Gaussian) -> Iteration:
         emission_means=model.emission.loc,
         emission_covariances=model.emission.covariance,
     )
-    # dynamax has no ragged input, so it gets one batch for each distinct length.
-    starts = lengths.cumsum() - lengths
-    batches = [
-        jnp.asarray(x[starts[lengths == length, None] + np.arange(length)])
-        for length in np.unique(lengths)
-    ]
 
-    @jax.jit
-    def step(params, batches):
-        each = [jax.vmap(lambda y: hmm.e_step(params, y, None))(batch) for batch in batches]
-        statistics, log_likelihoods = jax.tree.map(lambda *parts: jnp.concatenate(parts), *each)
+    def each(method):
+        return lambda params, batches: [jax.vmap(lambda y: method(params, y))(b) for b in batches]
+
+    def iteration(params, batches):
+        parts = each(lambda params, y: hmm.e_step(params, y, None))(params, batches)
+        statistics, terms = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
         state = hmm.initialize_m_step_state(params, properties)
-        return hmm.m_step(params, properties, statistics, state), log_likelihoods.sum()
+        return terms.sum(), hmm.m_step(params, properties, statistics, state)
 
-    return lambda: float(jax.block_until_ready(step(params, batches))[1])
+    def log_likelihood(params, batches):
+        return sum(terms.sum() for terms in each(hmm.marginal_log_prob)(params, batches))
+
+    smoother = each(lambda params, y: hmm.smoother(params, y).smoothed_probs)
+    jobs = {
+        "iteration": (iteration, lambda result: float(result[0])),
+        "gradient": (jax.value_and_grad(log_likelihood), lambda result: float(result[0])),
+        "posteriors": (smoother, lambda result: lambda: sum(np.square(r).sum() for r in result)),
+        "viterbi": (each(hmm.most_likely_states), lambda result: lambda: sum(map(np.sum, result))),
+    }
+    return {name: checked(*job, params, batches) for name, job in jobs.items()}
 
 
-def hmmlearn_iteration(problem: Gaussian, implementation: str) -> Iteration:
+def hmmlearn(problem: Problem, implementation: str) -> Jobs:
     from hmmlearn.hmm import GaussianHMM
 
     logging.getLogger("hmmlearn").setLevel(logging.ERROR)
     model, x, lengths = problem
-    hmm = GaussianHMM(model.n_states, "full", init_params="", implementation=implementation)
-    hmm.n_features = x.shape[1]
     start = {
         "startprob_": model.initial.probs,
         "transmat_": model.transitions.matrix,
@@ -57,12 +74,58 @@ def hmmlearn_iteration(problem: Gaussian, implementation: str) -> Iteration:
         "covars_": model.emission.covariance,
     }
 
-    def step() -> float:
+    def started() -> GaussianHMM:
+        hmm = GaussianHMM(model.n_states, "full", init_params="", implementation=implementation)
+        hmm.n_features = x.shape[1]
         for name, value in start.items():
             setattr(hmm, name, np.array(value))
+        return hmm
+
+    def iteration() -> float:
         # The body of its fit loop, without the checks that fit() makes once.
+        hmm = started()
         statistics, log_likelihood = hmm._do_estep(x, lengths)
         hmm._do_mstep(statistics)
         return log_likelihood
 
-    return step
+    return {
+        "iteration": iteration,
+        "posteriors": lambda: np.square(started().predict_proba(x, lengths)).sum,
+        "viterbi": lambda: started().predict(x, lengths).sum,
+    }
+
+
+def copula_baseline(problem: Problem) -> Jobs:
+    """dynamax's filter around a gated exponential Gaussian copula in TensorFlow Probability."""
+    from dynamax.hidden_markov_model import hmm_filter
+    from tensorflow_probability.substrates import jax as tfp
+
+    model, tfd = problem.model, tfp.distributions
+    branches = model.emission.branches.values()
+    params = {
+        "initial": model.initial.probs,
+        "matrix": model.transitions.matrix,
+        "gate": model.emission.probs,
+        "rates": jnp.array([[m.rate for m in b.margins.values()] for b in branches]).swapaxes(1, 2),
+        "correlation": jnp.array([b.copula.correlation for b in branches]),
+    }
+
+    def log_density(params, row):
+        branch, y = row[0].astype(int), row[1:]
+        margins, normal = tfd.Exponential(params["rates"][branch]), tfd.Normal(*jnp.array([0.0, 1]))
+        z = -normal.quantile(margins.survival_function(y))
+        factor = jnp.linalg.cholesky(params["correlation"])[branch]
+        copula = tfd.MultivariateNormalTriL(scale_tril=factor).log_prob(z) - normal.log_prob(z).sum(
+            -1
+        )
+        return jnp.log(params["gate"][:, branch]) + margins.log_prob(y).sum(-1) + copula
+
+    def log_likelihood(params, batches):
+        def one(rows):
+            log_densities = jax.vmap(log_density, (None, 0))(params, rows)
+            return hmm_filter(params["initial"], params["matrix"], log_densities).marginal_loglik
+
+        return sum(jax.vmap(one)(batch).sum() for batch in batches)
+
+    gradient = jax.value_and_grad(log_likelihood)
+    return {"gradient": checked(gradient, lambda r: float(r[0]), params, by_length(problem))}

@@ -7,8 +7,8 @@ python benchmarks/structures.py 5000x10x4x20 --missing 0.3
 import cyclopts
 import jax
 import numpy as np
-from em_iteration import our_iteration
-from peers import dynamax_iteration
+from suite import ours
+from peers import dynamax
 from timing import side_by_side
 from workloads import gaussian, parse_shape
 
@@ -34,7 +34,7 @@ def main(
     problem = truth, x, lengths = gaussian(parse_shape(workload))
     with_gaps = np.where(np.random.default_rng(0).random(x.shape) < missing, np.nan, x)
     complete, incomplete = (ch.Panel.from_arrays(each, lengths) for each in (x, with_gaps))
-    peer = dynamax_iteration(problem)
+    peer = dynamax(problem)["iteration"]
     print(
         f"| structure | ms | against dynamax | ms, {missing:.0%} missing | cost |\n"
         + "|---" * 5
@@ -43,7 +43,7 @@ def main(
     for structure in structures:
         blank = ch.HMM(ch.MultivariateNormal(truth.emission.columns, structure), truth.n_states)
         model = ch.initialize(blank, complete, jax.random.key(0))
-        calls = [peer, our_iteration(model, complete), our_iteration(model, incomplete)]
+        calls = [peer, *(ours("iteration", model, ch.prepare(model, p)) for p in (complete, incomplete))]
         timings = side_by_side(dict(zip("abc", calls, strict=True)), seconds)
         theirs, full, gappy = (timing.warm for timing in timings.values())
         print(

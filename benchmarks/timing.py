@@ -22,9 +22,13 @@ def side_by_side(calls: dict[str, Callable[[], float]], seconds: float) -> dict[
             deadline = time.perf_counter() + seconds / 3
             while not times[name] or (time.perf_counter() < deadline and sum(times[name]) < 5):
                 times[name].append(_timed(call)[1])
-    return {name: Timing(*firsts[name], float(np.median(times[name]))) for name in calls}
+    return {
+        name: Timing(value() if callable(value) else value, first, float(np.median(times[name])))
+        for name, (value, first) in firsts.items()
+    }
 
 
 def _timed(call: Callable[[], float]) -> tuple[float, float]:
     began = time.perf_counter()
-    return call(), time.perf_counter() - began
+    result = call()
+    return result, time.perf_counter() - began

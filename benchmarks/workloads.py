@@ -28,6 +28,7 @@ WORKLOADS = {
     "many": Shape(1_000, 100, 32, 4),
     "long": Shape(1, 200_000, 4, 3),
     "registry": Shape(100_000, 10, 6, 4),
+    "ragged": Shape(200_000, None, 6, 4),
 }
 
 
@@ -36,13 +37,16 @@ def parse_shape(text: str) -> Shape:
     return WORKLOADS[text] if text in WORKLOADS else Shape(*map(int, text.split("x")))
 
 
-class Gaussian(NamedTuple):
+class Problem(NamedTuple):
     model: ch.HMM
     x: np.ndarray
     lengths: np.ndarray
 
+    def panel(self) -> ch.Panel:
+        return ch.Panel.from_arrays(self.x, self.lengths, self.model.emission.columns)
 
-def gaussian(shape: Shape, seed: int = 0) -> Gaussian:
+
+def gaussian(shape: Shape, seed: int = 0) -> Problem:
     """A full-covariance model with overlapping states, and a draw from it."""
     rng = np.random.default_rng(seed)
     k, d = shape.states, shape.columns
@@ -51,7 +55,31 @@ def gaussian(shape: Shape, seed: int = 0) -> Gaussian:
     emission = ch.MultivariateNormal(
         columns, loc=2 * rng.normal(size=(k, d)), covariance=roots @ roots.mT + np.eye(d) / 2
     )
+    return _drawn(emission, shape, rng)
+
+
+def copula(shape: Shape, rounded: bool = False, seed: int = 0) -> Problem:
+    """The heart-failure model's form, with two columns of whole days and a gate."""
+    rng, k = np.random.default_rng(seed), shape.states
+
+    def branch() -> ch.Joint:
+        margins = {
+            name: ch.Exponential(1 / rng.uniform(*means, k))
+            for name, means in {"gap": (30, 300), "stay": (8, 30)}.items()
+        }
+        if rounded:
+            margins = {name: ch.Rounded(margin, how="up") for name, margin in margins.items()}
+        return ch.Joint(margins, ch.GaussianCopula(rng.uniform(-0.6, 0.6, k)))
+
+    emission = ch.Gated("icu", {0: branch(), 1: branch()}, rng.dirichlet([18, 2], k))
+    problem = _drawn(emission, shape, rng)
+    return problem._replace(x=np.ceil(problem.x))
+
+
+def _drawn(emission: ch.AbstractEmission, shape: Shape, rng: np.random.Generator) -> Problem:
+    k = shape.states
     matrix = 0.7 * np.eye(k) + 0.3 * rng.dirichlet(np.full(k, 5), k)
     model = ch.HMM(emission, initial=np.full(k, 1 / k), transitions=matrix)
     lengths = shape.lengths(rng)
-    return Gaussian(model, ch.simulate(model, lengths, seed=seed)[columns].to_numpy(), lengths)
+    table = ch.simulate(model, lengths, seed=rng.integers(1 << 30))
+    return Problem(model, table[list(emission.columns)].to_numpy(float), lengths)
