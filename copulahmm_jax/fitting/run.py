@@ -158,7 +158,7 @@ class Run:
             self._fail(before)
             return
         self.statistics, self.health = info.statistics, health
-        self.remaining = np.inf if info.remaining is None else float(info.remaining)
+        self.remaining = np.inf if info.remaining is None else abs(float(info.remaining))
         self.history.append((objective, self.passes, self.seconds))
         self.quiet_steps = self.quiet_steps + 1 if self._is_quiet(before, info) else 0
         self._judge(before, health)

@@ -11,7 +11,9 @@ from jaxtyping import Array, Float, Scalar
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.constraints import Constraint, Correlation, Simplex, UnitInterval
 from copulahmm_jax.parameters.layout import Layout
+from copulahmm_jax.parameters.linear import Linear
 from copulahmm_jax.parameters.part import parameters_of
+from copulahmm_jax.parameters.regression import at_baseline, regressions_of
 
 Entries = Float[Array, "*shape"]
 
@@ -23,10 +25,14 @@ def log_jacobian(model: Any) -> Scalar:
     Added to a log prior density in natural units, it gives the density of the leaves. A tied value
     counts once. Probabilities that sum to 1 count without one of them, as a Dirichlet density
     expects, and a correlation matrix by its lower triangle. A covariance counts as its `t_factor`
-    and `d_factor`.
+    and `d_factor`, and a `linear` as its `baseline` and `coefficients`.
     """
     total = jnp.zeros(())
-    for p in parameters_of(model):
+    # The baseline is the stored intercept less a multiple of the slopes, which keeps volumes.
+    for each in regressions_of(model):
+        if isinstance(each, Linear) and each.design.is_learned:
+            total -= np.log(each.design.scales) @ [p.layout.n_free for p in each.slopes.values()]
+    for p in parameters_of(at_baseline(model)):
         if p.layout.n_free:
             terms = _terms(p.layout.constraint, p.coordinates, p.layout)
             total += terms.ravel()[p.layout.sources].sum()

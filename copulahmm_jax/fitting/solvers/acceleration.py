@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Scalar
 
-from copulahmm_jax.emissions.factor import LONGEST_STEP
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting import search_space
 from copulahmm_jax.fitting.search_space import Point
@@ -27,6 +26,7 @@ from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.sums import ratio
+from copulahmm_jax.parameters.scoring import LONGEST_STEP
 
 # Without an objective to go by, a trial is refused if the step from it is this many times longer.
 GROWTH = 2.0
@@ -137,7 +137,7 @@ def _end_cycle(
     reach = jnp.where(length < state.reach, state.reach, 4 * state.reach)
     reach = jnp.where(is_taken, reach, jnp.maximum(length / 4, 1))
     # The solver would need about `reach` steps like its first to get as far as the jumps do.
-    remaining = jnp.maximum(objective - levels[0], (levels[1] - levels[0]) * state.reach)
+    remaining = jnp.maximum(abs(objective - levels[0]), abs(levels[1] - levels[0]) * state.reach)
     passes = state.unreported + sum(outcome.info.passes for outcome in outcomes)
     info = StepInfo(objective, passes, remaining, second.info.statistics, second.info.is_stuck)
     return model, Cycle(inner, units, reach, jnp.zeros((), int)), info
@@ -217,7 +217,7 @@ def _mix(state: Mixing, outcome: Outcome, rises: bool) -> tuple[HMM, Mixing, Ste
     # Mixing seeks any fixed point. Where it would turn back to one, that is a saddle to leave.
     move *= jnp.where(rises & ((move * state.residual).sum() < 0), -1, 1)
     trial = _moved(state.end, state.trust * units * move)
-    remaining = state.objectives[-1] - state.objectives[0]
+    remaining = abs(state.objectives[-1] - state.objectives[0])
     info = outcome.info._replace(
         objective=state.objectives[-1],
         passes=outcome.info.passes + (~has_past).astype(int),

@@ -1,5 +1,6 @@
 """EM with an M-step after each minibatch of subjects."""
 
+import functools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -60,8 +61,7 @@ class MinibatchEM(AbstractSolver):
         each = [batch.groups for batch in batches(model, data, size, key)]
         blocks = [[group.blocks for group in groups] for groups in each]
         blocks = jax.tree.map(lambda *arrays: np.stack(arrays), *blocks)
-        shapes = jax.eval_shape(em.expect, model, Prepared.of_blocks(each[0], data.priors))
-        table = jax.tree.map(lambda leaf: np.zeros((len(each), *leaf.shape), leaf.dtype), shapes)
+        table = _blank_table(model, Prepared.of_blocks(each[0], data.priors), len(each))
         span = ROWS_PER_PARAMETER * max(model.n_parameters, 1) / data.source.panel.n_rows
         common = [replace(group, blocks=None) for group in each[0]]
         fields: Any = blocks, common, table, np.array(span), np.array(True)
@@ -70,6 +70,14 @@ class MinibatchEM(AbstractSolver):
     def step(self, model: HMM, state: Epochs, data: Data) -> tuple[HMM, Epochs, StepInfo]:
         model, changes, info = _epoch(model, state, prepare(model, data).priors)
         return model, state._replace(**changes), info
+
+
+@functools.partial(compiled, static_argnums=2)
+def _blank_table(model: HMM, batch: Prepared, n_batches: int) -> Statistics:
+    # Only the shapes are used, so the compiler drops the pass.
+    return jax.tree.map(
+        lambda a: jnp.zeros((n_batches, *a.shape), a.dtype), em.expect(model, batch)
+    )
 
 
 @compiled

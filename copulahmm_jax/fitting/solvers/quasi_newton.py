@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Scalar
 
-from copulahmm_jax.emissions.factor import LONGEST_STEP
 from copulahmm_jax.fitting import search_space
 from copulahmm_jax.fitting.search_space import Point
 from copulahmm_jax.fitting.solvers import metric
@@ -21,6 +20,7 @@ from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, prepare
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.part import parameters_of
+from copulahmm_jax.parameters.scoring import LONGEST_STEP
 from copulahmm_jax.parameters.term import Prior
 
 FAILURES_BEFORE_RESET = 3
