@@ -50,7 +50,7 @@ def over_lanes(function: Callable[..., Any], lanes: Lane, *arguments: Array | No
     return jax.vmap(function, axes, -1)(lanes, *arguments)
 
 
-def _finite(log_value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+def finite(log_value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """0 in place of -inf, to subtract from something that is then -inf too."""
     return jnp.where(log_value == -jnp.inf, 0, log_value)
 
@@ -65,11 +65,11 @@ def forward(lane: Lane, barred: Float[Array, "steps states"] | None = None) -> F
         predicted = jnp.where(first, lane.log_initial, moved)
         # Far outliers would otherwise round the prediction away.
         shift = lax.stop_gradient(
-            _finite(jnp.where(predicted > -jnp.inf, log_emission, -jnp.inf).max())
+            finite(jnp.where(predicted > -jnp.inf, log_emission, -jnp.inf).max())
         )
         joint = predicted + (log_emission - shift)
         evidence = logsumexp(joint, axis=0)
-        filtered = joint - _finite(evidence)
+        filtered = joint - finite(evidence)
         return filtered, Filter(filtered, predicted, evidence + shift)
 
     start = jnp.zeros_like(lane.log_emissions[0])
@@ -89,7 +89,7 @@ def backward(
         pairs = filtered[:, None] + lane.step_from(index) + log_ratio
         smoothed = jnp.where(last, filtered, logsumexp(pairs, axis=1))
         pairs = jnp.exp(jnp.where(last, -jnp.inf, pairs))
-        log_ratio = smoothed - _finite(predicted)
+        log_ratio = smoothed - finite(predicted)
         if weight is None:
             return (log_ratio, total), (jnp.exp(smoothed), pairs)
         return (log_ratio, total + weight * pairs), (jnp.exp(smoothed), None)
@@ -110,7 +110,7 @@ def best_path(lane: Lane) -> tuple[Int[Array, " steps"], Float[Array, " steps"]]
         moved = (previous[:, None] + lane.step_from(index - 1)).max(0)
         score = jnp.where(first, lane.log_initial, moved) + log_emission
         best = score.max()
-        return score - _finite(best), (score - _finite(best), best)
+        return score - finite(best), (score - finite(best), best)
 
     start = jnp.zeros_like(lane.log_emissions[0])
     _, (scores, terms) = lax.scan(advance, start, (lane.rows, lane.log_emissions, lane.first))

@@ -17,7 +17,7 @@ from copulahmm_jax.model.encoding import Encoded
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.model.layout import Block, Group
 from copulahmm_jax.model.prepared import Prepared
-from copulahmm_jax.numerics.compiling import compiled, is_tracing
+from copulahmm_jax.numerics.compiling import compiled, is_traced
 
 # Given the model, a group and any further arguments, the function of one block and its number.
 Task = Callable[..., Callable[[Block, Array], Any]]
@@ -74,7 +74,7 @@ def _run(
 
 
 def _shares(task: Task, model: HMM, groups: list[Group], arguments: tuple, adds: bool) -> list[Any]:
-    traced = is_tracing()
+    traced = is_traced(model, groups, arguments)
     shares = []
     for group in groups:
         n_blocks = len(group.blocks.first)

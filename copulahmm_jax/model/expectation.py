@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.emissions.factor import Reader
-from copulahmm_jax.inference.scaled import follow_best_path, smooth
+from copulahmm_jax.inference.blocks import follow_best_path, smooth
 from copulahmm_jax.model.blocks import Task, read_emissions, sum_blocks
 from copulahmm_jax.model.chain import Chain
 from copulahmm_jax.model.hmm import HMM

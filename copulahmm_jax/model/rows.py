@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.inference import log_space
 from copulahmm_jax.inference.log_space import Lane, over_lanes
-from copulahmm_jax.inference.scaled import smooth
+from copulahmm_jax.inference.blocks import best_path, smooth
 from copulahmm_jax.model.blocks import density_reader, map_rows, read_emissions
 from copulahmm_jax.model.chain import Chain
 from copulahmm_jax.model.encoding import route
@@ -83,7 +83,7 @@ def viterbi_task(model: HMM, group: Group):
     read = _reader(model, group)
 
     def one(block: Block, _: Array) -> tuple[Array, Array]:
-        path, terms = over_lanes(log_space.best_path, read(block)[1])
+        path, terms = best_path(read(block)[1])
         return path, terms * block.weight
 
     return one

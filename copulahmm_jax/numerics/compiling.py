@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -16,6 +17,14 @@ with jax.ensure_compile_time_eval():
 def is_tracing() -> bool:
     """Whether this thread is inside `jit`, `grad`, `vmap` or a JAX loop."""
     return get_opaque_trace_state() != _UNTRACED
+
+
+_probe = jax.jit(lambda: False)
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether a computation on `trees` would be traced. Under a plain `grad`, it may still run."""
+    return is_tracing() and any(isinstance(x, Tracer) for x in (_probe(), *jax.tree.leaves(trees)))
 
 
 def compiler_options(backend: str) -> dict[str, Any]:
@@ -35,6 +44,6 @@ def compiled(function: Function, **options: Any) -> Function:
 
     @functools.wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:
-        return (nested if is_tracing() else outermost())(*arguments, **named)
+        return (nested if is_traced(arguments, named) else outermost())(*arguments, **named)
 
     return call  # pyright: ignore[reportReturnType]

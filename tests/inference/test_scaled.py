@@ -7,12 +7,12 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 import copulahmm_jax as ch
-from copulahmm_jax.inference import scaled
+from copulahmm_jax.inference import blocks, scaled
 from copulahmm_jax.inference.log_space import Lane
 from tests.oracle import log
 
 STEPS, STATES, LANES = 6, 3, 2
-smooth, smooth_scaled = jax.jit(scaled.smooth), jax.jit(scaled.smooth_scaled)
+smooth, smooth_scaled = jax.jit(blocks.smooth), jax.jit(scaled.smooth)
 FIRST = np.array([[1, 0, 0, 0, 0, 0], [1, 0, 0, 1, 1, 0]], bool).T
 SEQUENCES = [(slice(0, 6), 0), (slice(0, 3), 1), (slice(3, 4), 1), (slice(4, 6), 1)]
 WEIGHTS = np.array([[1.5] * 6, [1, 1, 1, 2, 0.5, 0.5]]).T

@@ -1,0 +1,68 @@
+"""Smoothing and decoding a block of lanes, each by the fastest recursion that suits its shape."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, Scalar
+
+from copulahmm_jax.inference import in_time, log_space, scaled
+from copulahmm_jax.inference.log_space import Lane
+from copulahmm_jax.inference.scaled import Matrices, Smoothing, Weights, outer_pairs
+from copulahmm_jax.numerics.sums import outer_sum
+
+
+def smooth(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:
+    """The weighted log-likelihood of a block, its posteriors, and its gradient in the moves."""
+    recursion = smooth_in_pieces if in_time.is_worth_cutting(block) else scaled.smooth
+    fast, doubt = recursion(block, weights, matrices)
+    is_certified = doubt < 32 * jnp.finfo(doubt.dtype).eps
+    return lax.cond(
+        is_certified, lambda: fast, lambda: smooth_in_log_space(block, weights, matrices)
+    )
+
+
+def smooth_in_pieces(block: Lane, weights: Weights, matrices: Matrices) -> tuple[Smoothing, Scalar]:
+    cut = in_time.Cut(*block.first.shape)
+    pieces, own = cut.block(block), None if matrices is None else cut.pieces(matrices)
+    pieces = in_time.informed(pieces, scaled.transfers(pieces, own))
+    (log_likelihood, smoothed, slope), doubt = scaled.smooth(pieces, cut.pieces(weights), own)
+    smoothed = cut.joined(smoothed[1:].swapaxes(0, 1)).swapaxes(0, 1)
+    slope = slope if matrices is None else cut.joined(slope[:, :, :-1], lag=1)
+    return Smoothing(log_likelihood, smoothed, slope), doubt
+
+
+def smooth_in_log_space(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:
+    def one(lane: Lane, weights: Float[Array, " steps"]):
+        seen = log_space.forward(lane)
+        posteriors = log_space.backward(lane, seen, weights if matrices is None else None)
+        return (seen.log_evidence * weights).sum(), *posteriors
+
+    block = block if matrices is None else block.with_matrices(matrices)
+    log_likelihood, smoothed, pairs = log_space.over_lanes(one, block, weights)
+    if matrices is None:
+        return Smoothing(log_likelihood.sum(), smoothed, pairs.sum(-1))
+    slope = _over(jnp.moveaxis(pairs, 0, 2) * weights, matrices)
+    return Smoothing(log_likelihood.sum(), smoothed, slope)
+
+
+def best_path(block: Lane) -> tuple[Int[Array, "steps lanes"], Float[Array, "steps lanes"]]:
+    """Viterbi's paths, and terms that sum to their log joint probabilities."""
+    if not in_time.is_worth_cutting(block):
+        return log_space.over_lanes(log_space.best_path, block)
+    cut = in_time.Cut(*block.first.shape)
+    pieces = in_time.pinned_to_best_path(cut.block(block))
+    path, terms = log_space.over_lanes(log_space.best_path, pieces)
+    return cut.joined(path[1:]), cut.joined(terms[1:])
+
+
+def follow_best_path(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:
+    """What `smooth` gives, if Viterbi's path were certain. The likelihood is that path's."""
+    path, terms = best_path(block)
+    is_in = (path[:, None] == jnp.arange(len(block.log_initial))[:, None]).astype(terms.dtype)
+    leaving = is_in * jnp.where(block.last, 0, weights)[:, None]
+    if matrices is None:
+        return Smoothing((terms * weights).sum(), is_in, outer_sum(leaving[:-1], is_in[1:]))
+    return Smoothing((terms * weights).sum(), is_in, _over(outer_pairs(leaving, is_in), matrices))
+
+
+def _over(counts: Array, matrices: Array) -> Array:
+    return counts / jnp.where(matrices > 0, matrices, 1)
