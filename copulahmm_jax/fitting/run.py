@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Scalar
 
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.fitting import degeneracy, search_space
+from copulahmm_jax.fitting import degeneracy
 from copulahmm_jax.fitting.degeneracy import Health
 from copulahmm_jax.fitting.solvers.base import (
     AbstractSolver,
@@ -21,7 +21,7 @@ from copulahmm_jax.fitting.solvers.base import (
 )
 from copulahmm_jax.fitting.solvers.plain import EM
 from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
-from copulahmm_jax.model import em
+from copulahmm_jax.model import em, search_space
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Prepared

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Int, Scalar
 
 from copulahmm_jax.emissions.factor import AbstractFactor, Reader
+from copulahmm_jax.model import metric, search_space
 from copulahmm_jax.model.cores import while_loop
 from copulahmm_jax.model.expectation import Statistics, collect
 from copulahmm_jax.model.hmm import HMM
@@ -17,6 +18,7 @@ from copulahmm_jax.model.layout import Group
 from copulahmm_jax.model.likelihood import total_log_likelihood
 from copulahmm_jax.model.prepared import SMALL, Data, Prepared, prepare
 from copulahmm_jax.model.rows import check_possible
+from copulahmm_jax.model.search_space import Point
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.term import Prior
 
@@ -44,7 +46,8 @@ def m_step(model: HMM, statistics: Statistics, data: Data) -> HMM:
     """The next model, given the statistics of `model`.
 
     Parts with closed forms are maximised. The others, such as margins under a copula, take one
-    scoring step, shortened until the likelihood of `data` does not fall.
+    scoring step, shortened until the likelihood of `data` does not fall. Where rows are
+    `given`, no closed form is exact, and all parts take that step.
     """
     return _improve(model, statistics, prepare(model, data), None)[0]
 
@@ -88,6 +91,8 @@ def penalty(model: HMM, priors: list[Prior]) -> Scalar:
 @compiled
 def propose(model: HMM, statistics: Statistics, priors: list[Prior]) -> tuple[HMM, tuple | None]:
     """Every term's own M-step, and None if they are all exact, which spares the host a search."""
+    if statistics.given is not None:
+        return search_space.moved(model, metric.scoring_move(model, statistics, priors)), ()
     with jax.default_matmul_precision("highest"):
         each = zip(model.terms(), statistics.terms, priors, strict=True)
         terms = [term.maximise(own, prior) for term, own, prior in each]
@@ -100,8 +105,10 @@ def rounding_noise(objective: Any) -> Any:
 
 
 @compiled
-def _shortened(model: HMM, proposal: HMM, shortenings: Int[Array, ""]) -> HMM:
+def _shortened(model: HMM, proposal: HMM | Point, shortenings: Int[Array, ""]) -> HMM:
     length = jnp.where(shortenings < MAX_SHORTENINGS, 0.4**shortenings, 0)
+    if not isinstance(proposal, HMM):
+        return search_space.moved(model, length * proposal)
     terms = [
         new if new.is_exact else jax.tree.map(lambda a, b: a + length * (b - a), old, new)
         for old, new in zip(model.terms(), proposal.terms(), strict=True)
@@ -113,9 +120,12 @@ def _improve(
     model: HMM, statistics: Statistics, data: Prepared, log_likelihood: Scalar | None
 ) -> tuple[HMM, Any]:
     """The monotone M-step, and the number of passes over the data that it took."""
-    proposal, doubts = propose(model, statistics, data.priors)
-    if doubts is None:
-        return proposal, 0
+    if statistics.given is None:
+        proposal, doubts = propose(model, statistics, data.priors)
+        if doubts is None:
+            return proposal, 0
+    else:
+        proposal = metric.scoring_move(model, statistics, data.priors)
 
     def score(trial: HMM) -> Scalar:
         return total_log_likelihood(trial, data) + penalty(trial, data.priors)
@@ -125,9 +135,12 @@ def _improve(
 
 
 def shorten(
-    model: HMM, proposal: HMM, level: Scalar, score: Callable[[HMM], Scalar]
+    model: HMM, proposal: HMM | Point, level: Scalar, score: Callable[[HMM], Scalar]
 ) -> tuple[HMM, Any]:
-    """`proposal`, with its inexact steps cut back until it scores `level`, and the passes taken."""
+    """`proposal`, cut back until it scores `level`, and the passes taken.
+
+    Of a model only the inexact terms are cut back, and of a move all entries.
+    """
     # The step's length is piecewise constant in the model, so it has no derivative.
     old, new, level = lax.stop_gradient((model, proposal, level))
 

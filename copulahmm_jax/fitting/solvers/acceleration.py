@@ -8,9 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Scalar
 
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.fitting import search_space
-from copulahmm_jax.fitting.search_space import Point
-from copulahmm_jax.fitting.solvers import metric
 from copulahmm_jax.fitting.solvers.base import (
     AbstractSolver,
     StepInfo,
@@ -21,12 +18,12 @@ from copulahmm_jax.fitting.solvers.base import (
     take_step,
 )
 from copulahmm_jax.fitting.solvers.plain import EM
-from copulahmm_jax.model import em
+from copulahmm_jax.model import em, metric, search_space
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
-from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.model.search_space import Point
+from copulahmm_jax.numerics.compiling import compiled, is_tracing
 from copulahmm_jax.numerics.sums import ratio
-from copulahmm_jax.parameters.scoring import LONGEST_STEP
 
 # Without an objective to go by, a trial is refused if the step from it is this many times longer.
 GROWTH = 2.0
@@ -62,6 +59,8 @@ class AbstractAccelerated(AbstractSolver):
         try:
             return self._step(trial, state, data)
         except (DataError, ModelError):
+            if is_tracing():  # Values raise nothing there, so this is a refusal.
+                raise
             return Outcome(trial, state, StepInfo(jnp.array(-jnp.inf, float)))
 
 
@@ -105,11 +104,8 @@ def _length(start: HMM, end: HMM, units: Point) -> Scalar:
 
 
 def _moved(model: HMM, move: Point) -> HMM:
-    """`model` after `move`, cut short if that would throw some parameter far."""
-    is_bounded = search_space.mask(model, lambda layout: layout.constraint.dimensionless)
     move = jnp.nan_to_num(move, posinf=0, neginf=0)
-    move /= jnp.maximum(abs(move * is_bounded).max() / LONGEST_STEP, 1)
-    return search_space.at_point(model, search_space.to_point(model) + move)
+    return search_space.moved(model, search_space.bounded(model, move))
 
 
 def _is_sound(outcome: Outcome) -> Bool[Array, ""]:
@@ -183,7 +179,9 @@ class Anderson(AbstractAccelerated):
         return Mixing(inner, units, model, model, 0 * units, changes, changes, levels, *counters)
 
     def step(self, model: HMM, state: Mixing, data: Data) -> tuple[HMM, Mixing, StepInfo]:
-        outcome = self._try(state.trial, state.inner, prepare(model, data))
+        # The solver's own step is no trial, so its errors are for the user to see.
+        attempt = self._try if is_tracing() or float(state.trust) else self._step
+        outcome = attempt(state.trial, state.inner, prepare(model, data))
         return _mix(state, outcome, self.is_monotone)
 
 

@@ -12,7 +12,7 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model import em
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Data, Prepared
+from copulahmm_jax.model.prepared import Data, Prepared, prepare
 from copulahmm_jax.parameters.part import Tree
 
 
@@ -79,6 +79,17 @@ def check_count(solver: AbstractSolver, name: str, least: int = 1) -> None:
         raise ModelError(
             f"{type(solver).__name__}'s {name} must be a whole number from {least}: {value!r}."
         )
+
+
+def without_given(solver: AbstractSolver, model: HMM, data: Data) -> Prepared:
+    """The prepared data, for a solver that is defined by closed forms."""
+    data = prepare(model, data)
+    if data.has_given:
+        raise ModelError(
+            f"{type(solver).__name__} cannot condition on `given` rows: its closed forms would fit "
+            "them too. Use the default solver, EM(), Direct() or MinibatchEM()."
+        )
+    return data
 
 
 def is_monotone(solver: Any) -> bool:

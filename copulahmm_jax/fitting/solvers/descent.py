@@ -11,9 +11,9 @@ from jax import lax
 from jaxtyping import Scalar
 
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.fitting import search_space
-from copulahmm_jax.fitting.search_space import Point
+from copulahmm_jax.model import search_space
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.search_space import Point
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.part import Tree
 

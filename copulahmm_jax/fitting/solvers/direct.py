@@ -8,16 +8,15 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Int, PRNGKeyArray, Scalar
 
-from copulahmm_jax.fitting import search_space
-from copulahmm_jax.fitting.search_space import Point
-from copulahmm_jax.fitting.solvers import descent, metric
+from copulahmm_jax.fitting.solvers import descent
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, blocks_of, select
 from copulahmm_jax.fitting.solvers.descent import Chart, Loss, Optimizer, Position
-from copulahmm_jax.model import em
+from copulahmm_jax.model import em, metric, search_space
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.likelihood import total_log_likelihood
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
+from copulahmm_jax.model.search_space import Point
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.term import Prior
 

@@ -14,9 +14,7 @@ from jaxtyping import Array, Bool, Int, Scalar
 from copulahmm_jax.copulas.base import AbstractCopula
 from copulahmm_jax.emissions.base import OnRows, Reading
 from copulahmm_jax.emissions.factor import AbstractFactor, Reader
-from copulahmm_jax.fitting import search_space
-from copulahmm_jax.fitting.search_space import Point
-from copulahmm_jax.fitting.solvers import descent, metric
+from copulahmm_jax.fitting.solvers import descent
 from copulahmm_jax.fitting.solvers.base import (
     AbstractSolver,
     StepInfo,
@@ -24,16 +22,18 @@ from copulahmm_jax.fitting.solvers.base import (
     check_count,
     penalised,
     select,
+    without_given,
 )
 from copulahmm_jax.fitting.solvers.descent import Chart, Loss, Optimizer, Position
 from copulahmm_jax.fitting.solvers.ifm import first_stage
-from copulahmm_jax.model import em
+from copulahmm_jax.model import em, metric, search_space
 from copulahmm_jax.model.blocks import density_reader
 from copulahmm_jax.model.cores import while_loop
 from copulahmm_jax.model.expectation import Statistics, collect
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.likelihood import total_log_likelihood
-from copulahmm_jax.model.prepared import Data, Prepared, prepare
+from copulahmm_jax.model.prepared import Data, Prepared
+from copulahmm_jax.model.search_space import Point
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.constraints import Real, UnitLower
 from copulahmm_jax.parameters.part import is_parameter, parameters_of, with_parameters
@@ -82,7 +82,7 @@ class GradientEM(AbstractSolver):
         return self.refine_margins
 
     def step(self, model: HMM, state: None, data: Data) -> tuple[HMM, None, StepInfo]:
-        data, optimizer = prepare(model, data), self.optimizer or LBFGS
+        data, optimizer = without_given(self, model, data), self.optimizer or LBFGS
         both = collect(_both_reader, model, data)
         statistics, chart, starts = _lay_out(model, both, data.priors, self.refine_margins)
         objective = penalised(model, statistics, data)

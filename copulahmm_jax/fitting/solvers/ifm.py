@@ -3,11 +3,11 @@
 from typing import Any
 
 from copulahmm_jax.emissions.factor import AbstractFactor, Reader
-from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, penalised
+from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, penalised, without_given
 from copulahmm_jax.model.blocks import density_reader
 from copulahmm_jax.model.expectation import Statistics, collect
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Data, prepare
+from copulahmm_jax.model.prepared import Data
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.term import Prior
 
@@ -21,7 +21,7 @@ class IFM(AbstractSolver):
     """
 
     def step(self, model: HMM, state: None, data: Data) -> tuple[HMM, None, StepInfo]:
-        data = prepare(model, data)
+        data = without_given(self, model, data)
         first = collect(_first_stage_reader, model, data)
         following = first_stage(model, first, data.priors)
         has_second = any(factor.stages()[1] is not None for factor in model.factors())

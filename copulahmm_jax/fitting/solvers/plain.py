@@ -2,7 +2,7 @@
 
 from jaxtyping import Scalar
 
-from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, penalised
+from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, penalised, without_given
 from copulahmm_jax.model import em
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, prepare
@@ -30,7 +30,7 @@ class ViterbiEM(AbstractSolver):
     is_monotone = True
 
     def step(self, model: HMM, state: None, data: Data) -> tuple[HMM, None, StepInfo]:
-        data = prepare(model, data)
+        data = without_given(self, model, data)
 
         def score(trial: HMM) -> Scalar:
             return penalised(trial, em.expect(trial, data, hard=True), data)

@@ -10,17 +10,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Scalar
 
-from copulahmm_jax.fitting import search_space
-from copulahmm_jax.fitting.search_space import Point
-from copulahmm_jax.fitting.solvers import metric
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, check_count, select
-from copulahmm_jax.model import em
+from copulahmm_jax.model import em, metric, search_space
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, prepare
+from copulahmm_jax.model.search_space import Point
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.part import parameters_of
-from copulahmm_jax.parameters.scoring import LONGEST_STEP
 from copulahmm_jax.parameters.term import Prior
 
 FAILURES_BEFORE_RESET = 3
@@ -138,13 +135,7 @@ def _aim(
 ) -> tuple[Accepted, Scalar]:
     """`here` with its gradient, history and direction, and the longest move to try along it."""
     model, point = here.model, here.point
-
-    def expected(point: Point) -> Scalar:
-        return metric.expected(
-            search_space.expanded_at_point(model, point), here.statistics, priors
-        )
-
-    gradient = jnp.where(search_space.mask(model, lambda _: True), jax.grad(expected)(point), 0)
+    gradient = metric.gradient(model, point, here.statistics, priors)
     move, fall = point - previous.point, previous.gradient - gradient
     is_curved = (move @ fall > 0) & (previous.steps > 0) & (previous.steps >= em_steps - 2)
     moves, falls = (
@@ -160,14 +151,14 @@ def _aim(
     is_near = ~is_warm_up & (promise < NEAR_THE_END)
     direction += is_near * revival
 
-    is_bounded = search_space.mask(model, lambda layout: layout.constraint.dimensionless)
-    is_exact = np.concatenate(
-        [np.full(p.layout.live.size, t.is_exact) for t in maximised for p in parameters_of(t)]
+    # Closed forms maximise the likelihood of all rows, and not that given the first.
+    has_given = here.statistics.given is not None
+    is_exact = np.repeat(
+        [term.is_exact and not has_given for term in maximised],
+        [sum(p.layout.live.size for p in parameters_of(term)) for term in maximised],
     )
-    longest = abs(direction * is_bounded * ~(is_warm_up & is_exact)).max()
-    length = LONGEST_STEP / jnp.maximum(longest, LONGEST_STEP)
     closed_form = search_space.to_point(model.with_terms(maximised)) - point
-    em_step = jnp.where(is_exact, closed_form, length * direction)
+    em_step = jnp.where(is_exact, closed_form, search_space.bounded(model, direction * ~is_exact))
     aimed = here._replace(
         gradient=gradient,
         direction=jnp.where(is_warm_up, em_step, direction),
@@ -176,7 +167,7 @@ def _aim(
         falls=falls,
         steps=jnp.maximum(here.steps + 1, em_steps * (promise < NEAR_THE_END)),
     )
-    return aimed, jnp.where(is_warm_up, 1, LONGEST_STEP / longest)
+    return aimed, jnp.where(is_warm_up, 1, 1 / search_space.extent(model, direction))
 
 
 def _revival(model: HMM, point: Point, gradient: Point, n_rows: Scalar) -> tuple[Point, Scalar]:

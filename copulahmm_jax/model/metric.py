@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, Scalar
 
-from copulahmm_jax.fitting import search_space
-from copulahmm_jax.fitting.search_space import Point
+from copulahmm_jax.model import search_space
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.search_space import Point
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.part import parameters_of
 from copulahmm_jax.parameters.term import Prior
@@ -23,7 +23,27 @@ LARGEST_UNIT = 4.0
 def expected(model: HMM, statistics: Statistics, priors: list[Prior]) -> Scalar:
     """At the model that gave the statistics, its gradient is the penalised likelihood's."""
     each = zip(model.terms(), statistics.terms, priors, strict=True)
-    return jnp.asarray(sum(term.objective(own, prior) for term, own, prior in each))
+    total = jnp.asarray(sum(term.objective(own, prior) for term, own, prior in each))
+    if statistics.given is None:
+        return total
+    unpenalised = [prior._replace(rows=0 * prior.rows) for prior in priors]
+    return total - expected(model, statistics.given, unpenalised)
+
+
+def gradient(model: HMM, point: Point, statistics: Statistics, priors: list[Prior]) -> Point:
+    """Of the penalised likelihood at `point`, which is `model`'s. Tied entries have one each."""
+    slope = jax.grad(
+        lambda point: expected(search_space.expanded_at_point(model, point), statistics, priors)
+    )
+    return jnp.where(search_space.mask(model, lambda _: True), slope(point), 0)
+
+
+@compiled
+def scoring_move(model: HMM, statistics: Statistics, priors: list[Prior]) -> Point:
+    """The gradient over the complete-data information: to first order, a step of EM."""
+    with jax.default_matmul_precision("highest"):
+        slope = gradient(model, search_space.to_point(model), statistics, priors)
+        return search_space.bounded(model, at_maximum(model, statistics, priors)[1](slope))
 
 
 def at_maximum(

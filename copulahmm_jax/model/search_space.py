@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Scalar
 
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Expanded, against_references
 from copulahmm_jax.parameters.part import parameters_of, with_parameters
+from copulahmm_jax.parameters.scoring import LONGEST_STEP
 
 Point = Float[Array, " entries"]
 
@@ -36,6 +37,21 @@ def split(model: HMM, point: Point) -> list[Array]:
 def mask(model: HMM, test: Callable[[Layout], bool]) -> Bool[np.ndarray, " entries"]:
     """The live entries of the parameters that pass `test`."""
     return np.concatenate([(layout.live & test(layout)).ravel() for layout in _layouts(model)])
+
+
+def extent(model: HMM, move: Point) -> Scalar:
+    """The largest change of a log, an angle or a Fisher z, as a share of the longest step."""
+    is_bounded = mask(model, lambda layout: layout.constraint.dimensionless)
+    return abs(move * is_bounded).max() / LONGEST_STEP
+
+
+def bounded(model: HMM, move: Point) -> Point:
+    """`move`, cut short if it would throw some parameter far."""
+    return move / jnp.maximum(extent(model, move), 1)
+
+
+def moved(model: HMM, move: Point) -> HMM:
+    return at_point(model, to_point(model) + move)
 
 
 def to_point(model: HMM) -> Point:
