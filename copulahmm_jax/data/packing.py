@@ -26,6 +26,12 @@ class Packing:
     first: Bool[np.ndarray, "blocks steps lanes"]
     """True where a sequence starts, and on padding."""
 
+    def padded(self, multiple: int) -> "Packing":
+        """With empty blocks, up to a multiple of this many."""
+        widths = ((0, -len(self.index) % multiple), (0, 0), (0, 0))
+        index = np.pad(self.index, widths, constant_values=-1)
+        return Packing(index, np.pad(self.first, widths, constant_values=True))
+
 
 class _Pattern(NamedTuple):
     """One way to fill a lane, as (length, copies) pairs, and how many lanes are filled so."""

@@ -11,7 +11,7 @@ from copulahmm_jax.fitting.progress import Report
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Run, Settings
 from copulahmm_jax.fitting.starts import check_estimable, forgotten, sized_for, start_from
-from copulahmm_jax.model.cores import in_parallel
+from copulahmm_jax.model import hosts
 from copulahmm_jax.model.decoding import decode
 from copulahmm_jax.model.em import expect
 from copulahmm_jax.model.hmm import HMM, check_model
@@ -44,7 +44,7 @@ def check_restarts(restarts: object) -> None:
 def default_restarts(model: HMM, data: Prepared) -> int:
     if model.is_complete or model.n_states == 1:
         return 1
-    return int(np.clip(100_000 // data.source.panel.n_rows, 10, 40))
+    return int(np.clip(100_000 // data.source.totals.rows, 10, 40))
 
 
 class Contest:
@@ -103,7 +103,7 @@ class Contest:
 
     def race(self, alive: list[int], report: Report, n_finalists: int) -> None:
         """Take the most promising of these runs to their maxima, and update the winner."""
-        heats = HEATS_ON_SMALL_DATA if self.data.n_cells <= SMALL else HEATS
+        heats = HEATS_ON_SMALL_DATA if self.data.source.totals.rows <= SMALL else HEATS
         heats = heats if len(alive) > n_finalists else ()
         sizes = [max(len(alive) >> heat, n_finalists) for heat in range(len(heats))]
         done = iter(np.linspace(0, 1, sum(sizes) + n_finalists + 2)[1:-1])
@@ -114,18 +114,18 @@ class Contest:
             report(float(next(done, 1)), f"start {number + 1}, best so far {best:,.2f}")
 
         for size, steps in zip(sizes, heats, strict=True):
-            in_parallel(functools.partial(advance, steps=steps), alive[:size])
+            self.data.map(functools.partial(advance, steps=steps), alive[:size])
             alive = sorted(alive[:size], key=self._rank)
         finalists = [self.winner] if self.finished else []
         while alive:
             batch, alive = alive[:n_finalists], alive[n_finalists:]
-            in_parallel(functools.partial(advance, steps=self.settings.max_iter), batch)
+            self.data.map(functools.partial(advance, steps=self.settings.max_iter), batch)
             finalists += batch
             # Go on only for a start that might avoid the best one's collapse.
             flaws = min(self._rank(number)[:2] for number in finalists)
             alive = [number for number in alive if self._rank(number)[:2] < flaws]
         if not self.finished and not heats:
-            in_parallel(self.finish, finalists)
+            self.data.map(self.finish, finalists)
         while (best := min(finalists, key=self._rank)) not in self.finished:
             self.finish(best)
         self.winner = best
@@ -145,7 +145,8 @@ class Contest:
                 "Every start ran into a log-likelihood that is not finite. Rescale columns of "
                 "extreme size, give other starting values, or use the default solver."
             )
-        labelled = set() if panel.state is None else set(np.unique(panel.state).tolist())
+        totals = self.data.source.totals
+        labelled = totals.known_states
         sets = interchangeable(self.templates[self.winner])
         sets = [[state for state in members if state not in labelled] for members in sets]
         sets += [[state] for state in range(size) if state in labelled]
@@ -157,11 +158,14 @@ class Contest:
             notes.insert(0, _UNFINISHED[run.status].format(steps=run.steps))
         visits = np.asarray(run.statistics.visits)
         objective, passes, seconds = map(list, zip(*run.history, strict=True))
+        log_joint = functools.partial(_viterbi_log_joint, run.model, self.data)
+        if self.data.placement.spans_hosts:  # Later, one process alone might ask for it.
+            log_joint = functools.partial(float, log_joint())
         return Fit(
             model=take_states(run.model, order),
             log_likelihood=float(run.statistics.log_likelihood),
-            n=self.data.source.n_visits,
-            n_subjects=float(panel.weight.sum()),
+            n=totals.visits,
+            n_subjects=totals.subjects,
             converged=run.status == "converged",
             passes=sum(each.passes for each in self.runs),
             warnings=notes,
@@ -170,7 +174,7 @@ class Contest:
             trace_columns={"objective": objective, "passes": passes, "seconds": seconds},
             restart_columns=self._restart_columns(),
             data=self.data if self.stand_in is self.model else prepare(self.model, panel),
-            viterbi_log_joint=functools.partial(_viterbi_log_joint, run.model, self.data),
+            viterbi_log_joint=log_joint,
         )
 
     def _restart_columns(self) -> dict[str, list]:
@@ -188,5 +192,6 @@ class Contest:
 def _viterbi_log_joint(model: HMM, data: Prepared) -> float:
     """Given the rows that are conditioned on, if any."""
     joint = float(np.asarray(decode(viterbi_task, model, data)[1], float).sum())
+    joint = sum(hosts.exchange(joint)) if data.placement.spans_hosts else joint
     given = expect(model, data).given if data.has_given else None
     return joint if given is None else joint - float(given.log_likelihood)

@@ -8,6 +8,7 @@ from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.fitting.solvers.base import AbstractSolver
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.placement import Devices
 from copulahmm_jax.model.prepared import Data, prepare
 
 
@@ -21,6 +22,7 @@ def fit(
     penalty: float | None = None,
     tol: float = Settings.tol,
     max_iter: int = Settings.max_iter,
+    devices: Devices = None,
     progress: bool | Report | None = None,
 ) -> Fit:
     """Estimate the model's parameters by maximum likelihood.
@@ -38,12 +40,14 @@ def fit(
         tol: A monotone solver stops when less than this many nats remain to be gained, and any
             other when its parameters move by less.
         max_iter: The most steps of one start.
+        devices: A count or a list of devices, among which the subjects are shared. Under
+            `jax.distributed`, every process passes its own subjects and `jax.devices()`.
         progress: Whether to show a bar (by default, on a terminal), or a function of the share of
             the work done and a line of status.
     """
     check_restarts(restarts)
     settings = Settings(solver, seed, penalty, tol, max_iter)
-    data = prepare(model, data)
+    data = prepare(model, data, devices=devices)
     contest = Contest(model, model, data, settings)
     with reporting(progress, "Fitting") as report:
         contest.open_with(restarts or default_restarts(model, data), report)

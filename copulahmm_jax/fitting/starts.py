@@ -1,5 +1,6 @@
 """Starting values from the data: k-means on the columns' normal scores."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from copulahmm_jax.model import hosts
 from copulahmm_jax.model.blocks import read_emissions
 from copulahmm_jax.model.covariates import with_designs, with_levels
 from copulahmm_jax.model.encoding import Sample
@@ -42,7 +44,8 @@ def initialize(model: HMM, data: Data, key: PRNGKeyArray) -> HMM:
 def start_from(model: HMM, data: Prepared, key: Any, guide: HMM) -> HMM:
     """Complete `model`, with the clusters matched to the values given in `guide`."""
     is_open = data.groups[0].is_open
-    return _start(model, guide, data.sample, data.priors, is_open, key)
+    start = _start(model, guide, data.sample, data.priors, is_open, key)
+    return hosts.from_first(start) if data.placement.spans_hosts else start
 
 
 def sized_for(model: HMM, data: Prepared) -> HMM:
@@ -60,8 +63,12 @@ def forgotten(model: HMM) -> HMM:
 
 
 def check_estimable(model: HMM, data: Prepared) -> None:
-    for factor, rows in zip(model.factors(), data.source.factor_rows, strict=True):
-        factor.check_estimable(data.source.panel, rows)
+    """Across hosts, the starts come from process 0, so its rows are the ones that must suffice."""
+    spans_hosts = data.placement.spans_hosts
+    with hosts.together() if spans_hosts else contextlib.nullcontext():
+        for factor, rows in zip(model.factors(), data.source.factor_rows, strict=True):
+            if not (spans_hosts and jax.process_index()):
+                factor.check_estimable(data.source.panel, rows)
 
 
 @compiled

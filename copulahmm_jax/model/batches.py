@@ -26,6 +26,8 @@ def batches(model: HMM, data: Data, size: int, key: PRNGKeyArray) -> list[Prepar
     if not isinstance(size, numbers.Integral) or size < 1:
         raise DataError(f"size must be a positive number of subjects, but is {size!r}.")
     data = prepare(model, data)
+    if data.placement.spans_hosts:
+        raise DataError("Minibatches are not available across hosts. Use the default solver.")
     panel = data.source.panel
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     subjects = rng.permutation(np.arange(panel.n_subjects)[data.source.subjects])

@@ -1,12 +1,16 @@
 """Running a computation over all blocks of prepared data."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from copulahmm_jax.emissions.base import OnRows, Reading
@@ -16,6 +20,7 @@ from copulahmm_jax.model.cores import in_parallel, n_workers
 from copulahmm_jax.model.encoding import Encoded
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.model.layout import Block, Group
+from copulahmm_jax.model.placement import AXIS, BY_BLOCK
 from copulahmm_jax.model.prepared import Prepared
 from copulahmm_jax.numerics.compiling import compiled, is_traced
 
@@ -49,43 +54,94 @@ def read_emissions(model: HMM, readers: list[Reader], encoded: Encoded) -> Readi
     return jnp.concatenate([hidden, *(density for density, _ in ends)]), summarise
 
 
+class Share(NamedTuple):
+    """`count` blocks from `offset`, for one call. The group's blocks are numbered from `number`."""
+
+    group: Group
+    offset: int
+    count: int  # pyright: ignore[reportIncompatibleMethodOverride]
+    number: int = 0
+
+
+def _over_blocks(
+    model: HMM, group: Group, arguments: tuple, places: Array, task: Task, count: int, adds: bool
+) -> Any:
+    """`places` holds the first block's position in the group, and the group's number."""
+    compute = task(model, group, *arguments)
+
+    @jax.jit  # So that finding the result's shape does not trace the block twice.
+    def one(position: Array) -> Any:
+        block = jax.tree.map(lambda array: array[position], group.blocks)
+        return compute(block, places[1] + position)
+
+    positions = places[0] + jnp.arange(count)
+    if not adds:
+        return lax.map(one, positions)
+    if count == 1:
+        return one(positions[0])
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, positions[0]))
+    return lax.scan(lambda sums, p: (jax.tree.map(jnp.add, sums, one(p)), None), zeros, positions)[
+        0
+    ]
+
+
 @functools.partial(compiled, static_argnames=("task", "count", "adds"))
 def _run(
-    model: HMM, group: Group, arguments: tuple, offset: int, task: Task, count: int, adds: bool
+    model: HMM, group: Group, arguments: tuple, places: Any, task: Task, count: int, adds: bool
 ) -> Any:
     check_complete(model)
     group.check_suits(model)
+    mesh, each = group.placement.mesh, count // group.placement.n_devices
+
+    def on_device(blocks: Block, rest: tuple[HMM, Group, tuple, Array]) -> Any:
+        model, group, arguments, places = rest
+        places += jnp.array([0, each * lax.axis_index(AXIS)])
+        own = _over_blocks(
+            model, replace(group, blocks=blocks), arguments, places, task, each, adds
+        )
+        return lax.psum(own, AXIS) if adds else own
+
     with jax.default_matmul_precision("highest"):
-        compute = task(model, group, *arguments)
+        if mesh is None:
+            return _over_blocks(model, group, arguments, jnp.asarray(places), task, count, adds)
+        whole = PartitionSpec()
+        return jax.shard_map(
+            on_device,
+            mesh=mesh,
+            in_specs=(BY_BLOCK, whole),
+            out_specs=whole if adds else BY_BLOCK,
+            check_vma=False,
+        )(group.blocks, (model, replace(group, blocks=None), arguments, jnp.asarray(places)))
 
-        @jax.jit  # So that finding the result's shape does not trace the block twice.
-        def one(number: Array) -> Any:
-            return compute(jax.tree.map(lambda array: array[number], group.blocks), number)
 
-        numbers = offset + jnp.arange(count)
-        if not adds:
-            return lax.map(one, numbers)
-        if count == 1:
-            return one(numbers[0])
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, numbers[0]))
-        return lax.scan(
-            lambda total, n: (jax.tree.map(jnp.add, total, one(n)), None), zeros, numbers
-        )[0]
+def _streamed(group: Group, chunk: int) -> Iterator[Share]:
+    for start in range(0, len(group.blocks.first), chunk):
+        blocks = group.placement.put(
+            jax.tree.map(itemgetter(slice(start, start + chunk)), group.blocks)
+        )
+        yield Share(replace(group, blocks=blocks), 0, len(blocks.first), start)
 
 
 def _shares(task: Task, model: HMM, groups: list[Group], arguments: tuple, adds: bool) -> list[Any]:
+    def run(share: Share) -> Any:
+        group, offset, count, number = share
+        return _run(model, group, arguments, np.array([offset, number]), task, count, adds)
+
     traced = is_traced(model, groups, arguments)
+    if groups[0].placement.chunk is not None and not traced:
+        results = []
+        for share in (s for group in groups for s in _streamed(group, group.placement.chunk or 1)):
+            # The next chunk has set off by now, but a third would not fit.
+            jax.block_until_ready(results[-1:])
+            results.append(run(share))
+        return results
+    workers = 1 if traced or groups[0].placement.mesh is not None else n_workers()
     shares = []
     for group in groups:
         n_blocks = len(group.blocks.first)
-        count = n_blocks if traced or n_blocks % n_workers() else n_blocks // n_workers()
-        shares += [(group, offset, count) for offset in range(0, n_blocks, count)]
-
-    def run(share: tuple[Group, int, int]) -> Any:
-        group, offset, count = share
-        return _run(model, group, arguments, offset, task, count, adds)
-
-    return [*map(run, shares)] if traced else in_parallel(run, shares)
+        count = n_blocks if n_blocks % workers else n_blocks // workers
+        shares += [Share(group, offset, count) for offset in range(0, n_blocks, count)]
+    return [*map(run, shares)] if workers == 1 else in_parallel(run, shares)
 
 
 @compiled

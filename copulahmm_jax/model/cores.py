@@ -30,6 +30,10 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(n_workers(), "copulahmm")
 
 
+def is_in_parallel() -> bool:
+    return getattr(_thread, "failed", None) is not None
+
+
 def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`map` on all cores. A call from inside another stays on its thread."""
     if (failed := getattr(_thread, "failed", None)) is not None and failed.is_set():

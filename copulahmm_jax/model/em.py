@@ -16,7 +16,7 @@ from copulahmm_jax.model.expectation import Statistics, collect
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.layout import Group
 from copulahmm_jax.model.likelihood import total_log_likelihood
-from copulahmm_jax.model.prepared import SMALL, Data, Prepared, prepare
+from copulahmm_jax.model.prepared import Data, Prepared, prepare
 from copulahmm_jax.model.rows import check_possible
 from copulahmm_jax.model.search_space import Point
 from copulahmm_jax.numerics.compiling import compiled
@@ -60,7 +60,7 @@ def em_step(model: HMM, data: Data) -> tuple[HMM, Scalar]:
 
 def iterate(model: HMM, data: Prepared) -> tuple[HMM, Statistics, Any]:
     """The next model, the statistics of this one, and the number of passes taken."""
-    if data.n_cells <= SMALL:
+    if data.suits_one_call:
         result = _iterate_in_one_call(model, data.groups, data.priors)
     else:
         result = _iterate(model, data)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.emissions.factor import Reader
 from copulahmm_jax.inference.blocks import follow_best_path, smooth
+from copulahmm_jax.model import hosts
 from copulahmm_jax.model.blocks import Task, read_emissions, sum_blocks
 from copulahmm_jax.model.chain import Chain
 from copulahmm_jax.model.hmm import HMM
@@ -64,7 +65,8 @@ def collect(
 
     def total(is_given: bool) -> Statistics:
         groups = [group for group in data.groups if group.is_given == is_given]
-        return sum_blocks(_task(make_reader, hard), model, groups, *others)
+        own = sum_blocks(_task(make_reader, hard), model, groups, *others)
+        return hosts.total(own, model) if data.placement.spans_hosts else own
 
     if not data.has_given:
         return total(False)

@@ -1,5 +1,6 @@
 """A panel's rows in blocks, as one model structure reads them."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -15,6 +16,7 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.encoding import Encoded, encode
 from copulahmm_jax.model.fates import Fates
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.placement import Placement
 from copulahmm_jax.parameters.regression import encode_terms, regressions_of
 
 # Rows times states in a block: on a CPU, so that its arrays stay in the cache.
@@ -47,8 +49,14 @@ class Group(eqx.Module):
     designs: tuple[Design, ...] = eqx.field(static=True)
     # Whether it holds the leading rows that are conditioned on, as sequences of their own.
     is_given: bool = eqx.field(static=True, default=False)
+    placement: Placement = eqx.field(static=True, default=Placement())  # noqa: RUF009
     # Which states the chain may enter; None for all. See `Prepared.with_open_states`.
     is_open: Bool[Array, " states"] | None = None
+
+    def placed(self, placement: Placement) -> "Group":
+        blocks = placement.put(self.blocks) if placement.chunk is None else self.blocks
+        rest = jax.device_put(replace(self, blocks=None))
+        return replace(rest, blocks=blocks, placement=placement)
 
     def check_suits(self, model: HMM) -> None:
         each = zip(regressions_of(model), self.designs, strict=False)

@@ -1,26 +1,39 @@
 """The host-side work, done once: checks, codes and packing."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from copulahmm_jax.data.design import Design
 from copulahmm_jax.data.packing import pack
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.errors import DataError
-from copulahmm_jax.model.cores import n_workers
-from copulahmm_jax.model.covariates import learn_designs, with_levels
+from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.model import hosts
+from copulahmm_jax.model.cores import Item, Result, in_parallel, n_workers
+from copulahmm_jax.model.covariates import learn_designs, levels_of, with_designs, with_levels
 from copulahmm_jax.model.encoding import Sample, route, take_sample
 from copulahmm_jax.model.fates import Fates, read_fates
 from copulahmm_jax.model.hmm import HMM, check_model
 from copulahmm_jax.model.layout import Group, block_cells, lay_out
+from copulahmm_jax.model.placement import Devices, Placement
 from copulahmm_jax.parameters.term import Prior
 
 # On fewer rows than this, handing work to threads costs more than it saves.
 SMALL = 8192
+
+
+class Totals(NamedTuple):
+    """Over the subjects of every process. `subjects` and `visits` are weighted."""
+
+    rows: int
+    subjects: float
+    visits: float
+    known_states: list[int]
 
 
 @dataclass(frozen=True)
@@ -29,7 +42,7 @@ class Source:
 
     panel: Panel = field(compare=False)
     factor_rows: list[np.ndarray] = field(compare=False, repr=False)
-    n_visits: float = field(compare=False)
+    totals: Totals = field(compare=False)
     # In a minibatch, its subjects' places in the panel.
     subjects: np.ndarray | slice = field(compare=False, default_factory=lambda: slice(None))
 
@@ -55,6 +68,20 @@ class Prepared(eqx.Module):
     @property
     def n_cells(self) -> int:
         return sum(group.blocks.first.size for group in self.groups)
+
+    @property
+    def placement(self) -> Placement:
+        return self.groups[0].placement
+
+    @property
+    def suits_one_call(self) -> bool:
+        """Whether to compile a whole iteration. A CPU would rather share it among threads."""
+        is_threaded = self.n_cells > SMALL and jax.default_backend() == "cpu"
+        return self.placement.can_trace and not is_threaded
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Jobs that pass over these data: side by side, unless each takes all devices or hosts."""
+        return [*map(function, items)] if self.placement.is_spread else in_parallel(function, items)
 
     @property
     def has_given(self) -> bool:
@@ -95,19 +122,51 @@ def panel_of(data: Data) -> Panel:
     return data.source.panel if isinstance(data, Prepared) else data
 
 
-def prepare(model: HMM, data: Data) -> Prepared:
+def prepare(
+    model: HMM, data: Data, *, devices: Devices = None, memory: float | None = None
+) -> Prepared:
     """Check `data` against `model`, and lay it out for any model of the same structure.
 
     Every function takes a `Panel` or this. Pass this under `jit`, `grad` or `vmap`, and wherever
     the same data are used again.
+
+    Args:
+        model: It may be incomplete.
+        data: Under `jax.distributed`, this process's own subjects.
+        devices: A count or a list of devices, among which the subjects are shared. With the
+            devices of several processes, totals cover the subjects of them all.
+        memory: The bytes of each device that the data may fill; by default half of an
+            accelerator. Larger data stay on the host and stream through in blocks.
     """
     check_model(model)
-    if isinstance(data, Prepared):
+    if isinstance(data, Prepared) and devices is None and memory is None:
         return data
-    panel = panel_of(data)
+    if memory is not None and not memory > 0:
+        raise ModelError(f"memory must be a positive number of bytes, but is {memory!r}.")
+    panel, placement = panel_of(data), Placement.of(devices)
+    if not placement.spans_hosts:
+        return _prepare(model, panel, placement, memory)
+
+    # Process 0 learns the formulas' knots and scales, and the columns' spreads, for all.
+    with hosts.together():
+        own = _prepare(model, panel, placement, memory) if jax.process_index() == 0 else None
+    designs = hosts.exchange(own and [design.to_json() for design in own.groups[0].designs])[0]
+    model = with_designs(model, [Design.from_json(design) for design in designs])
+    with hosts.together():
+        own = own or _prepare(model, panel, placement, memory)
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(own.priors)]
+    hosts.check_agreed([levels_of(with_levels(model, panel)), own.has_given, shapes])
+    rows, subjects, visits, known = zip(*hosts.exchange(own.source.totals), strict=True)
+    totals = Totals(sum(rows), sum(subjects), sum(visits), sorted(set().union(*known)))
+    return replace(
+        own, priors=hosts.from_first(own.priors), source=replace(own.source, totals=totals)
+    )
+
+
+def _prepare(model: HMM, panel: Panel, placement: Placement, memory: float | None) -> Prepared:
     model = with_levels(model, panel)
     fates = read_fates(model, panel)
-    _, indices = route(model, panel, fates, np.arange(panel.n_rows)[None])
+    _, indices = route(model, panel, fates, np.arange(panel.n_rows, dtype=np.int32)[None])
     factor_rows = [index[index >= 0] for index in indices]
     model = learn_designs(
         model, panel, [panel.starts, np.flatnonzero(fates.steps.is_taken), *factor_rows]
@@ -116,27 +175,26 @@ def prepare(model: HMM, data: Data) -> Prepared:
     priors = [Prior(no_rows, None), Prior(no_rows, model.transitions.survey(fates.steps))]
     for factor, rows in zip(model.factors(), factor_rows, strict=True):
         priors.append(Prior(np.zeros(factor.n_states), factor.survey(panel, rows)))  # pyright: ignore[reportArgumentType]
+    sample = take_sample(model, panel, fates)
 
-    groups, placed = _groups(model, panel, fates, is_given=False)
+    groups, placed = _groups(model, panel, fates, placement, is_given=False)
     row_cells, row_subjects = np.empty((2, panel.n_rows), np.int32)
     row_cells[panel.order[placed[placed >= 0]]] = np.flatnonzero(placed >= 0)
     row_subjects[panel.order] = panel.subject
     is_counted = True if fates.allowed is None else fates.allowed[:, : model.n_states].any(1)
     is_given = None
     if (given := given_rows(panel)) is not None and panel.given is not None:
-        groups += _groups(model, given, read_fates(model, given), is_given=True)[0]
+        groups += _groups(model, given, read_fates(model, given), placement, is_given=True)[0]
         is_counted, is_given = is_counted & ~panel.given, np.empty_like(panel.given)
         is_given[panel.order] = panel.given
-    source = Source(panel, factor_rows, float((panel.weight[panel.subject] * is_counted).sum()))
-    arrays = (
-        priors,
-        take_sample(model, panel, fates),
-        row_cells,
-        row_subjects,
-        is_given,
-        panel.weight,
-    )
-    return Prepared(groups, *jax.device_put(arrays), source=source)
+    size = sum(leaf.nbytes for group in groups for leaf in jax.tree.leaves(group.blocks))
+    groups = [group.placed(placement.within(memory, group.blocks, size)) for group in groups]
+
+    visits = float((panel.weight[panel.subject] * is_counted).sum())
+    known = [] if panel.state is None else np.unique(panel.state[panel.state >= 0]).tolist()
+    totals = Totals(panel.n_rows, float(panel.weight.sum()), visits, known)
+    arrays = priors, sample, row_cells, row_subjects, is_given, panel.weight
+    return Prepared(groups, *jax.device_put(arrays), source=Source(panel, factor_rows, totals))
 
 
 def given_rows(panel: Panel) -> Panel | None:
@@ -144,9 +202,13 @@ def given_rows(panel: Panel) -> Panel | None:
     return None if panel.given is None or not panel.given.any() else panel._keep(panel.given)
 
 
-def _groups(model: HMM, panel: Panel, fates: Fates, is_given: bool) -> tuple[list[Group], Any]:
-    """The groups, and the row in each of their cells."""
-    workers = 1 if panel.n_rows < SMALL else n_workers()
+def _groups(
+    model: HMM, panel: Panel, fates: Fates, placement: Placement, is_given: bool
+) -> tuple[list[Group], Any]:
+    """The groups, on the host, and the row in each of their cells."""
+    threads = 1 if panel.n_rows < SMALL else n_workers()
+    workers = threads if placement.mesh is None else placement.n_devices
     packings = pack(panel.lengths, cells=block_cells(model, panel), workers=workers)
-    groups = [jax.device_put(lay_out(model, panel, fates, each, is_given)) for each in packings]
+    packings = [packing.padded(placement.n_devices) for packing in packings]
+    groups = [lay_out(model, panel, fates, each, is_given) for each in packings]
     return groups, np.concatenate([packing.index.ravel() for packing in packings])

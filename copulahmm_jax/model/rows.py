@@ -115,6 +115,8 @@ def _impossible(model: HMM, data: Prepared, terms: Float[np.ndarray, " rows"]) -
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(model)):
         return ModelError("Some parameter of the model is not finite. Take smaller steps.")
     rows = np.flatnonzero(~np.isfinite(terms[panel.order]))
+    if not rows.size and data.placement.spans_hosts:
+        return DataError("A row on another process has probability 0. Its error names it.")
     if not rows.size:
         return DataError("The log-likelihood overflows. Rescale the columns, or the model.")
     # Within a subject, the first impossible row makes the later ones so.

@@ -1,0 +1,81 @@
+"""Where blocks of data live: on one device, shared among several, or on the host until needed."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.parameters.part import Tree
+
+Devices = int | Sequence[Any] | None
+AXIS = "subjects"
+BY_BLOCK = PartitionSpec(AXIS)
+# The rest of a device's memory is for the work on a block, and for results.
+DATA_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Placement:
+    # This process's own; none for JAX's default.
+    devices: tuple[Any, ...] = ()
+    spans_hosts: bool = False
+    # If set, the blocks stay on the host and go to the devices so many at a time.
+    chunk: int | None = None
+
+    @staticmethod
+    def of(devices: Devices) -> "Placement":
+        if devices is None:
+            return Placement()
+        known = jax.devices()
+        if isinstance(devices, numbers.Integral) and 1 <= int(devices) <= len(known):
+            devices = known[: int(devices)]
+        chosen = list(devices) if isinstance(devices, Sequence) else [devices]
+        processes = {getattr(device, "process_index", -1) for device in chosen}
+        own = tuple(device for device in chosen if device in jax.local_devices())
+        is_sound = own and -1 not in processes and len(set(chosen)) == len(chosen)
+        if not is_sound or len(processes) not in (1, jax.process_count()):
+            raise ModelError(
+                f"devices must be a count from 1 to {len(known)}, or distinct members of "
+                f"jax.devices() from this process or from every process, but is {devices!r}."
+            )
+        return Placement(own, len(processes) > 1)
+
+    @property
+    def n_devices(self) -> int:
+        return max(len(self.devices), 1)
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return Mesh(np.array(self.devices), (AXIS,)) if self.n_devices > 1 else None
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether a pass needs the devices or the hosts to meet, and so one pass at a time."""
+        return self.spans_hosts or self.n_devices > 1
+
+    @property
+    def can_trace(self) -> bool:
+        """Whether a whole pass suits one compiled call."""
+        return not self.spans_hosts and self.chunk is None
+
+    def within(self, memory: float | None, blocks: Any, total_bytes: int) -> "Placement":
+        """The placement of `blocks`, if all data take `total_bytes` and a device has `memory`."""
+        if memory is None:
+            statistics = (self.devices or jax.local_devices())[0].memory_stats() or {}
+            memory = DATA_SHARE * statistics.get("bytes_limit", math.inf)
+        if memory is None or total_bytes <= memory * self.n_devices:
+            return self
+        block_bytes = sum(leaf[0].nbytes for leaf in jax.tree.leaves(blocks))
+        # One chunk is on its way while another is at work.
+        return replace(self, chunk=self.n_devices * max(int(memory / 2 / block_bytes), 1))
+
+    def put(self, blocks: Tree) -> Tree:
+        if (mesh := self.mesh) is not None:
+            return jax.device_put(blocks, NamedSharding(mesh, BY_BLOCK))
+        return jax.device_put(blocks, *self.devices)

@@ -1,0 +1,94 @@
+"""Several devices, several processes and streaming give what one device gives."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import copulahmm_jax as ch
+from tests.model import host
+
+
+@pytest.fixture(scope="module")
+def one_device():
+    model, panel = host.problem()
+    return model, panel, ch.fit(model, panel, restarts=2)
+
+
+def assert_trees_close(got, expected, **tolerances):
+    for mine, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        assert_allclose(mine, theirs, **tolerances)
+
+
+def test_a_fit_on_two_devices(one_device):
+    model, panel, single = one_device
+    fit = ch.fit(model, panel, restarts=2, devices=jax.local_devices()[:2])
+    assert len(fit.data.groups[0].blocks.first.devices()) == 2
+    assert_allclose(fit.log_likelihood, single.log_likelihood, rtol=1e-9)
+    assert_trees_close(fit.model, single.model, atol=1e-6)
+    assert_allclose(ch.log_likelihood(fit.model, single.data), single.log_likelihood, rtol=1e-9)
+
+
+@pytest.mark.parametrize("devices", [None, 2])
+def test_data_beyond_the_memory_stream_through(devices):
+    model = ch.HMM(
+        ch.Joint({"y": ch.Normal([0, 2], 1)}), None, [0.6, 0.4], [[0.7, 0.3], [0.2, 0.8]]
+    )
+    panel = ch.Panel.from_arrays(np.random.default_rng(0).normal(size=(6000, 6, 1)), None, ["y"])
+    data = ch.prepare(model, panel, devices=devices, memory=1e5)
+    (group,) = data.groups
+    assert isinstance(group.blocks.first, np.ndarray)
+    assert len(group.blocks.first) > 2 * group.placement.chunk
+    assert_trees_close(ch.e_step(model, data), ch.e_step(model, panel), rtol=1e-10)
+    assert_array_equal(ch.viterbi(model, data), ch.viterbi(model, panel))
+
+
+def test_derivatives_pass_through_the_devices():
+    model = ch.HMM(
+        ch.Joint({"y": ch.Normal([0, 2], 1)}), None, [0.6, 0.4], [[0.7, 0.3], [0.2, 0.8]]
+    )
+    panel = ch.Panel.from_arrays(np.array([[0.1], [2.5], [1.0], [-1.0]]), [4], ["y"])
+    slope = jax.jit(jax.grad(lambda model, data: ch.e_step(model, data)[0].visits[0]))
+    one, two = (slope(model, ch.prepare(model, panel, devices=n)) for n in (None, 2))
+    assert_trees_close(two, one, rtol=1e-10)
+
+
+@pytest.mark.parametrize("devices", [0, 99, "gpu", [], [1, 2]])
+def test_unknown_devices_are_refused(one_device, devices):
+    with pytest.raises(ch.ModelError, match="devices must be a count from 1"):
+        ch.fit(*one_device[:2], devices=devices)
+
+
+def test_two_processes_agree_with_one_and_a_death_ends_the_other(one_device, pytestconfig):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.model.host", f"127.0.0.1:{port}", str(number)],
+            cwd=pytestconfig.rootpath,
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for number in range(2)
+    ]
+    try:
+        outputs = [process.communicate(timeout=400) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    single = one_device[2]
+    for printed, errors in outputs:
+        assert "{" in printed, errors
+        seen = json.loads(printed[printed.index("{") :].splitlines()[0])
+        assert_allclose(seen["criteria"], [single.log_likelihood, single.bic, single.icl], 1e-9)
+        assert "column 'y'" in seen["error"]
+    assert processes[0].returncode != 0 and "went on" not in outputs[0][0]
