@@ -56,6 +56,7 @@ from copulahmm_jax.model.prepared import prepare
 from copulahmm_jax.model.reorder import reorder_states
 from copulahmm_jax.model.simulation import simulate
 from copulahmm_jax.parameters.specs import fixed, shared
+from copulahmm_jax.reports import report
 from copulahmm_jax.storage import load, save
 
 # No module makes an array when it is imported, so this comes in time.
@@ -106,6 +107,7 @@ __all__ = [
     "plot",
     "prepare",
     "reorder_states",
+    "report",
     "sample_states",
     "save",
     "select",

@@ -4,7 +4,10 @@ Without `ax` the figure is not one of pyplot's: save it, or show it as a noteboo
 """
 
 from copulahmm_jax.plot.convergence import convergence
+from copulahmm_jax.plot.margins import margins
+from copulahmm_jax.plot.paths import paths, timeline
 from copulahmm_jax.plot.scatter import scatter
 from copulahmm_jax.plot.selection import selection
+from copulahmm_jax.plot.transitions import transitions
 
-__all__ = ["convergence", "scatter", "selection"]
+__all__ = ["convergence", "margins", "paths", "scatter", "selection", "timeline", "transitions"]

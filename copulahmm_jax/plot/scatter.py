@@ -1,22 +1,27 @@
-"""Two columns against each other, with their marginal histograms."""
+"""Two columns against each other, with their marginal histograms and fitted contours."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from copulahmm_jax.data.column import Column
-from copulahmm_jax.data.table import Table
+from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError
+from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.model.prepared import Prepared, panel_of
 from copulahmm_jax.plot import style
+from copulahmm_jax.plot.fitted import Fitted, Mask, Source
+from copulahmm_jax.plot.margins import draw_curves, entries, histogram
+from copulahmm_jax.plot.variables import Log, Scale, Variable, level_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-MAX_PANELS = 12
-_BINS = 40
+MAX_POINTS = 10_000
+# A state gets a contour if it has this share of a panel's rows, and enough draws to trace one.
+_LEAST_SHARE, _LEAST_DRAWS = 0.005, 100
 
 
 def scatter(
@@ -24,85 +29,174 @@ def scatter(
     x: str,
     y: str,
     *,
+    model: "Source | None" = None,
     by: str | None = None,
     labels: Mapping[str, str] | None = None,
-    ax: "Axes | Sequence[Axes] | None" = None,
+    log: Log = None,
+    ax: style.Panels = None,
 ) -> "Figure":
     """Plot column `y` against column `x`, with a histogram of each along its edge.
 
+    With a model, a dot has the colour of its state on the Viterbi path, and a contour holds half
+    of a state's law; with up to three states, a dashed one holds 90%. Past 10,000 rows the dots are
+    a random sample, while the histograms count every row.
+
     Args:
-        frame: A pandas, polars or Arrow table. Rows with a blank in these columns are left out.
+        frame: A fit, a panel or a table. Rows with a blank in these columns are left out.
         x: The column on the horizontal axis.
         y: The column on the vertical axis.
-        by: A gate column. Each of its levels gets a panel, and all have the same scales.
+        model: A model or a fit, to draw over a panel.
+        by: A gate or other column. Each of its levels gets a panel, and all have the same scales.
         labels: What to write in place of a column's name.
+        log: Whether axes are logarithmic, or the columns whose are. By default those that are very
+            skewed, if there is a model.
         ax: The axes to draw on; with `by`, one for each level, in ascending order.
     """
-    table = Table.from_frame(frame, id=None)
+    if isinstance(frame, Fit | Fitted) or model is not None:
+        fitted = Fitted.of(frame, None) if model is None else Fitted.of(model, frame)
+        panel, variables, shown = fitted.panel, fitted.chosen([x, y], 2), fitted.weights.any(1)
+    else:
+        panel = panel_of(frame) if isinstance(frame, Panel | Prepared) else Panel.from_frame(frame)
+        variables, shown = [Variable.of_numbers(x), Variable.of_numbers(y)], True
+        fitted, log = None, log or False
     names = {x: x, y: y, by: by, **(labels or {})}
-    points = np.stack([table[x].numbers(), table[y].numbers()])
-    shown = ~np.isnan(points[0]) & ~np.isnan(points[1])
-    if by is not None:
-        shown &= ~table[by].blank
+    points = np.stack([variable.read(panel) for variable in variables])
+    shown = shown & ~np.isnan(points).any(0) & (by is None or ~panel.is_blank(by))
     if not shown.any():
         raise DataError(
             f"No row has a value in each of {[c for c in (x, y, by) if c is not None]}."
         )
-    groups = [("", shown)] if by is None else _levels(table[by], shown, str(names[by]))
-
-    axes = style.new_panels(len(groups), (5.2, 4.8)) if ax is None else np.ravel(np.array(ax))
-    if len(axes) != len(groups):
-        raise ValueError(f"This plot has {len(groups)} panels, but `ax` holds {len(axes)} axes.")
-    edges = [_bin_edges(values) for values in points[:, shown]]
-    for place, (panel, (level, rows)) in enumerate(zip(axes, groups, strict=True)):
-        colour = style.COLOURS[place % len(style.COLOURS)]
-        title = f"{level}{rows.sum():,} row{'s' * int(rows.sum() > 1)}"
-        _draw(panel, points[:, rows], edges, colour, title)
-        style.dress(panel, str(names[x]), str(names[y]))
+    groups = [("", shown)] if by is None else _levels(panel, by, shown, str(names[by]))
+    axes = style.panels(ax, len(groups), (5.2, 4.8))
+    scales = [
+        Scale.of(variable, values[shown], log, fitted and variable.read(fitted.draws.table))
+        for variable, values in zip(variables, points, strict=True)
+    ]
+    sides = [s != 0 for variable in variables if (s := variable.sides(panel)) is not None]
+    is_bound, rng = np.any([np.zeros_like(shown), *sides], 0), np.random.default_rng(0)
+    for place, (main, (level, rows)) in enumerate(zip(axes, groups, strict=True)):
+        top = main.inset_axes((0, 1.02, 1, 0.2), sharex=main)
+        side = main.inset_axes((1.02, 0, 0.2, 1), sharey=main)
+        dots = np.flatnonzero(rows)
+        title = f"{level}{len(dots):,} row{'s' * (len(dots) > 1)}"
+        if len(dots) > MAX_POINTS:
+            dots, title = rng.choice(dots, MAX_POINTS, False), f"{title}, {MAX_POINTS:,} as dots"
+        opacity = float(np.clip(20 / np.sqrt(len(dots)), 0.1, 0.8))
+        look: dict[str, Any] = {"s": 9, "alpha": opacity, "linewidths": 0, "rasterized": True}
+        if fitted is None:
+            colour = style.COLOURS[place % len(style.COLOURS)]
+            main.scatter(*points[:, dots], color=colour, **look)
+            for edge, scale, values in zip((top, side), scales, points[:, rows], strict=True):
+                way = "vertical" if edge is top else "horizontal"
+                edge.stairs(
+                    scale.heights(values), scale.edges, orientation=way, fill=True, color=colour
+                )
+        else:
+            colours = np.array(style.state_colours(fitted.model))[fitted.path[dots]]
+            spots = np.stack(
+                [s.jittered(v, rng) for s, v in zip(scales, points[:, dots], strict=True)]
+            )
+            is_open = is_bound[dots]
+            main.scatter(*spots[:, ~is_open], c=colours[~is_open], **look)
+            main.scatter(
+                *spots[:, is_open],
+                c=colours[is_open],
+                marker="+",
+                **look | {"s": 16, "linewidths": 0.7},
+            )
+            draws = _draws_in(fitted, rows, by)
+            _draw_contours(main, fitted, variables, scales, rows, draws)
+            for edge, variable, scale in zip((top, side), variables, scales, strict=True):
+                heights = histogram(fitted, variable, scale, rows, draws)
+                draw_curves(edge, scale, heights, fitted.model, edge is side)
+        scales[0].apply(main, "x")
+        scales[1].apply(main, "y")
+        top.set_axis_off()
+        side.set_axis_off()
+        style.title(top, title)
+        style.dress(main, str(names[x]), str(names[y]))
+    if fitted is not None:
+        style.legend(
+            axes if ax is None else [axes[-1].child_axes[-1]],
+            entries(fitted.model, is_bound[shown].any()),
+            ax is None,
+        )
     return style.figure_of(axes[0])
 
 
-def _levels(
-    gate: Column, shown: Bool[np.ndarray, " rows"], name: str
-) -> list[tuple[str, Bool[np.ndarray, " rows"]]]:
+def _levels(panel: Panel, by: str, shown: Mask, name: str) -> list[tuple[str, Mask]]:
     import pandas as pd
 
-    codes, levels = pd.factorize(gate.values, sort=True)
-    if len(present := np.unique(codes[shown])) > MAX_PANELS:
+    codes, levels = pd.factorize(panel.cells(by, np.arange(panel.n_rows)).values, sort=True)
+    if len(present := np.unique(codes[shown])) > style.MAX_PANELS:
         raise DataError(
-            f"Column {gate.name!r} has {len(present)} levels, and at most {MAX_PANELS} panels fit. "
+            f"Column {by!r} has {len(present)} levels, and at most {style.MAX_PANELS} panels fit. "
             "Group its values first."
         )
-    # Blanks turn a column of whole numbers into floats.
-    texts = [f"{level:.15g}" if isinstance(level, float) else str(level) for level in levels]
-    return [(f"{name} = {texts[code]}: ", shown & (codes == code)) for code in present]
+    return [(f"{name} = {level_text(levels[c])}: ", shown & (codes == c)) for c in present]
 
 
-def _bin_edges(values: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " edges"]:
-    if (values % 1).any() or abs(values).max() > 1e12:
-        return np.histogram_bin_edges(values, _BINS)
-    # Whole numbers need whole widths, or the bins would hold unequal numbers of them.
-    width = np.ceil((np.ptp(values) + 1) / _BINS)
-    return np.arange(values.min() - 0.5, values.max() + width, width)
+def _draws_in(fitted: Fitted, rows: Mask, by: str | None) -> Bool[np.ndarray, " draws"]:
+    """The draws that belong in the panel of these rows."""
+    if by not in fitted.variables:
+        return fitted.draws_like(rows)
+    read = fitted.variables[str(by)].read
+    # A draw picks its own branch, so it may come from a visit in any.
+    return read(fitted.draws.table) == read(fitted.panel)[rows.argmax()]
 
 
-def _draw(
+def _draw_contours(
     ax: "Axes",
-    points: Float[np.ndarray, "2 rows"],
-    edges: list[np.ndarray],
-    colour: str,
-    title: str,
+    fitted: Fitted,
+    variables: list[Variable],
+    scales: list[Scale],
+    rows: Mask,
+    draws: Bool[np.ndarray, " draws"],
 ) -> None:
-    opacity = float(np.clip(20 / np.sqrt(points.shape[1]), 0.1, 0.8))
-    ax.scatter(*points, s=9, color=colour, alpha=opacity, linewidths=0, rasterized=True)
-    top = ax.inset_axes((0, 1.02, 1, 0.2), sharex=ax)
-    side = ax.inset_axes((1.02, 0, 0.2, 1), sharey=ax)
-    look: dict[str, Any] = {"color": colour, "edgecolor": "white", "linewidth": 0.4}
-    top.hist(points[0], edges[0].tolist(), **look)
-    side.hist(points[1], edges[1].tolist(), orientation="horizontal", **look)
-    for margin in (top, side):
-        margin.set_axis_off()
-    for set_limits, each in zip((ax.set_xlim, ax.set_ylim), edges, strict=True):
-        padding = 0.02 * np.ptp(each)
-        set_limits(each[0] - padding, each[-1] + padding)
-    top.set_title(title, fontsize="medium", **style.VERBATIM)
+    from matplotlib.patheffects import withStroke
+
+    rng, table, model = np.random.default_rng(0), fitted.draws.table, fitted.model
+    each = zip(variables, scales, strict=True)
+    drawn = np.stack([scale.forward(scale.jittered(v.read(table), rng)) for v, scale in each])
+    draws = draws & np.isfinite(drawn).all(0)
+    shares = fitted.weights[rows].sum(0) / fitted.weights[rows].sum()
+    masses = {0.5: "solid", 0.9: "dashed"} if model.n_states <= 3 else {0.5: "solid"}
+    for state, (share, colour) in enumerate(zip(shares, style.state_colours(model), strict=False)):
+        own = drawn[:, draws & (fitted.draws.states == state)]
+        if share < _LEAST_SHARE or own.shape[1] < _LEAST_DRAWS:
+            continue
+        grid, density, at_draws = _smooth(own)
+        for mass, dashes in masses.items():
+            if (level := np.quantile(at_draws, 1 - mass)) > 0:
+                ax.contour(
+                    *(scale.inverse(g) for scale, g in zip(scales, grid, strict=True)),
+                    density,
+                    [level],
+                    colors=[colour],
+                    linestyles=dashes,
+                    linewidths=1.8 if dashes == "solid" else 1.1,
+                ).set_path_effects(
+                    [withStroke(linewidth=3.2 if dashes == "solid" else 2.2, foreground="white")]
+                )
+
+
+def _smooth(
+    points: Float[np.ndarray, "2 draws"], size: int = 128
+) -> tuple[Float[np.ndarray, "2 n n"], Float[np.ndarray, "n n"], Float[np.ndarray, " draws"]]:
+    """A grid, and a kernel estimate of the density on it and at the points.
+
+    The grid follows the points' own axes, or a strong correlation would be smoothed away.
+    """
+    from scipy.ndimage import gaussian_filter, map_coordinates
+
+    centre = np.median(points, 1, keepdims=True)
+    spreads = np.ptp(np.quantile(points, [0.03, 0.97], 1), axis=0)[:, None] / 3.76 + 1e-300
+    scores = (points - centre) / spreads
+    root = np.linalg.cholesky(np.cov(scores.clip(-3, 3)) + 1e-9 * np.eye(2))
+    reach = 6
+    cells = (np.linalg.solve(root, scores) + reach) * size / (2 * reach) - 0.5
+    counts = np.histogram2d(*cells, size, [[-0.5, size - 0.5]] * 2)[0]
+    density = gaussian_filter(counts, points.shape[1] ** (-1 / 6) * size / (2 * reach))
+    whitened = (np.indices((size, size)).reshape(2, -1) + 0.5) * 2 * reach / size - reach
+    grid = (centre + spreads * (root @ whitened)).reshape(2, size, size)
+    return grid, density, map_coordinates(density, cells, order=1)

@@ -1,18 +1,34 @@
 """The one look of all figures, set on each artist so that rcParams stay the user's."""
 
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
+
+import numpy as np
+
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.model.hmm import HMM
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# From Okabe and Ito's palette, which readers with any colour blindness can tell apart.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+Panels: TypeAlias = "Axes | Sequence[Axes] | np.ndarray | None"
+# What to write in place of a column's name.
+Labels: TypeAlias = Mapping[str, str] | None
+
+# Six of Okabe and Ito's colours and two dark ones, which stay apart under colour blindness.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#332288", "#661100")
+ENDPOINT_COLOURS = ("#222222", "#8C8C8C", "#C8C8C8", "#555555")
 MARKERS = ("o", "s", "^")
 # Light where the value is small.
 COLOUR_MAP = "cividis_r"
 MUTED = "#666666"
 FAINT = "#E4E4E4"
+OBSERVED = "#CFCFCF"
+MAX_PANELS = 12
+# With more states than this no legend or diagram can be read.
+MAX_STATES = 24
 # For the user's own text, in which $ and _ are only characters.
 VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -26,6 +42,82 @@ def new_panels(
     rows, columns = -(-count // per_row), min(count, per_row)
     figure = StandaloneFigure((size[0] * columns, size[1] * rows), layout="constrained")
     return [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+
+
+def panels(ax: Panels, count: int, size: tuple[float, float], per_row: int = 3) -> list["Axes"]:
+    """The user's axes, or new ones."""
+    if ax is None:
+        return new_panels(count, size, per_row)
+    if len(given := list(np.ravel(np.array(ax)))) != count:
+        raise ValueError(f"This plot has {count} panels, but `ax` holds {len(given)} axes.")
+    return given
+
+
+def state_colours(model: HMM) -> list[Any]:
+    """One colour for each state and endpoint. Past eight states they come again, paler."""
+    from matplotlib.colors import to_rgb
+
+    if (count := len(model.state_names)) > MAX_STATES:
+        raise ModelError(f"A plot can show {MAX_STATES} states, and this model has {count}.")
+    tints = [1 - (1 - np.array(to_rgb(c))) * depth for depth in (1, 0.55, 0.25) for c in COLOURS]
+    ends = [to_rgb(ENDPOINT_COLOURS[e % len(ENDPOINT_COLOURS)]) for e in range(count)]
+    return [*map(tuple, tints[: model.n_states]), *ends][:count]
+
+
+def state_labels(model: HMM, labels: Labels = None) -> list[str]:
+    ends = [named(endpoint.column, labels) for endpoint in model.endpoints]
+    return [f"state {k}" for k in range(model.n_states)] + ends
+
+
+def named(column: str, labels: Labels) -> str:
+    return (labels or {}).get(column, column)
+
+
+def state_patches(model: HMM, labels: Labels = None) -> list["Artist"]:
+    from matplotlib.patches import Patch
+
+    each = zip(state_colours(model), state_labels(model, labels), strict=True)
+    return [Patch(facecolor=colour, label=label) for colour, label in each]
+
+
+def ink_on(colour: Any) -> str:
+    """The colour of text that can be read on this one."""
+    return "black" if np.dot(colour[:3], (0.3, 0.59, 0.11)) > 0.5 else "white"
+
+
+def legend(axes: Sequence["Axes"], entries: Sequence["Artist"], is_own: bool) -> None:
+    """Below a figure that `is_own`; on the user's figure, beside the last of the `axes`."""
+    look: dict[str, Any] = {"frameon": False, "fontsize": "small", "handlelength": 1.4}
+    # Matplotlib hides a label that starts with "_", so the words go in afterwards.
+    blanks = [" "] * len(entries)
+    labels = [str(entry.get_label()) for entry in entries]
+    if is_own:
+        figure = figure_of(axes[0])
+        fitting = max(int(figure.get_figwidth() / (0.5 + 0.065 * max(map(len, labels)))), 1)
+        rows = -(-len(entries) // fitting)
+        look |= {"ncols": -(-len(entries) // rows), "columnspacing": 1.2}
+        box = figure.legend(entries, blanks, loc="outside lower center", **look)
+        figure.set_figheight(figure.get_figheight() + 0.2 * rows)
+    else:
+        box = axes[-1].legend(entries, blanks, loc="upper left", bbox_to_anchor=(1, 1), **look)
+    for text, label in zip(box.get_texts(), labels, strict=True):
+        text.set(text=label, **VERBATIM)
+
+
+def key(label: str, colour: Any = "black", **look: Any) -> "Artist":
+    """A legend entry for a line or a marker."""
+    from matplotlib.lines import Line2D
+
+    return Line2D([], [], color=colour, label=label, **look)
+
+
+def title(ax: "Axes", text: str) -> None:
+    ax.set_title(text, fontsize="medium", **VERBATIM)
+
+
+def whole_ticks(ax: "Axes", x: np.ndarray) -> None:
+    """No tick between two visits, if `x` counts them."""
+    ax.locator_params("x", integer=not (x % 1).any())
 
 
 def figure_of(ax: "Axes") -> "Figure":

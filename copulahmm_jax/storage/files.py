@@ -1,7 +1,9 @@
 """Saving and loading."""
 
+import contextlib
 import os
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +40,8 @@ def save(fit_or_model: Fit | HMM, path: str | os.PathLike[str]) -> None:
         _read(content, model)
     except ValueError as error:
         raise ModelError(f"Cannot save {path}. {error}") from None
-    _write_whole(content, Path(path))
+    with whole_file(path) as draft:
+        draft.write_bytes(content)
 
 
 def load(path: str | os.PathLike[str], like: Any = None) -> Fit | HMM:
@@ -92,20 +95,38 @@ def _check_header(document: Any) -> None:
         raise ModelError(f"Its precision must be one of {list(TOLERANCES)}.")
 
 
-def _write_whole(content: bytes, path: Path) -> None:
-    target = path.resolve()
-    if target.exists() and not target.is_file():
-        raise ModelError(f"Cannot save {path}. It is a folder or a device; give a file's name.")
+@contextlib.contextmanager
+def whole_file(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """The one of `drafts` for a single file. An error names that file, and not its draft."""
     try:
-        # A file in a private folder gets the usual permissions, which a temporary file does not.
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as folder:
-            draft = Path(folder, target.name)
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
-            draft.replace(target)
+        with drafts([Path(path)]) as (draft,):
+            yield draft
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+@contextlib.contextmanager
+def drafts(paths: Sequence[Path]) -> Iterator[list[Path]]:
+    """A path to write in place of each of these. If all goes well, all are moved there at the end.
+
+    A link is followed, and a file that is replaced keeps its permissions.
+    """
+    targets = [Path(os.path.realpath(path)) for path in paths]
+    with contextlib.ExitStack() as stack:
+        found = []
+        for path, target in zip(paths, targets, strict=True):
+            if target.exists() and not target.is_file():
+                raise ModelError(
+                    f"Cannot save {path}. It is a folder or a device; give a file's name."
+                )
+            # A file in a private folder gets the usual permissions, unlike a temporary file.
+            folder = tempfile.TemporaryDirectory(dir=target.parent, prefix=".draft-")
+            found.append(Path(stack.enter_context(folder), target.name))
+        yield found
+        for draft, target in zip(found, targets, strict=True):
+            with draft.open("r+b") as file:
+                os.fsync(file)
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+        for draft, target in zip(found, targets, strict=True):
+            draft.replace(target)

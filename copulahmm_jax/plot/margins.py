@@ -1,0 +1,139 @@
+"""Each column's histogram against its fitted law."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from copulahmm_jax.errors import DataError
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.prepared import Data
+from copulahmm_jax.plot import style
+from copulahmm_jax.plot.fitted import Fitted, Mask, Source
+from copulahmm_jax.plot.variables import Log, Scale, Values, Variable
+
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_CENSORED: dict[str, Any] = {"facecolor": "white", "edgecolor": "#A8A8A8", "hatch": "////"}
+
+
+class Histogram(NamedTuple):
+    """Heights by bin. The `censored` cells are spread beyond their bounds as the model expects."""
+
+    exact: Float[np.ndarray, " bins"]
+    censored: Float[np.ndarray, " bins"]
+    by_state: Float[np.ndarray, "states bins"]
+
+
+def margins(
+    source: Source,
+    data: Data | None = None,
+    *,
+    columns: Sequence[str] | None = None,
+    labels: style.Labels = None,
+    log: Log = None,
+    ax: style.Panels = None,
+) -> "Figure":
+    """Each column's histogram, with the part that each state emits and the sum of those parts.
+
+    Args:
+        source: A fit, or a complete model.
+        data: By default, the fit's own.
+        columns: By default the first twelve that the states emit.
+        labels: What to write in place of a column's name.
+        log: Whether axes are logarithmic, or the columns whose are. By default, very skewed ones.
+        ax: The axes to draw on, one for each column.
+    """
+    fitted = Fitted.of(source, data)
+    variables = fitted.chosen(columns, style.MAX_PANELS)
+    count, is_censored = len(variables), False
+    axes = style.panels(ax, count, (5.6, 3.6) if count == 1 else (3.7, 2.9), 2 if count == 4 else 3)
+    for panel, variable in zip(axes, variables, strict=True):
+        values = variable.read(fitted.panel)
+        rows = ~np.isnan(values) & fitted.weights.any(1)
+        if not rows.any():
+            raise DataError(f"No scored visit has a value of {variable.name!r}. Leave it out.")
+        scale = Scale.of(variable, values[rows], log, variable.read(fitted.draws.table))
+        heights = histogram(fitted, variable, scale, rows, fitted.draws_like(rows))
+        is_censored |= heights.censored.any()
+        if variable.levels:
+            _draw_bars(panel, heights, fitted.weights[rows].sum(), fitted.model)
+        else:
+            draw_curves(panel, scale, heights, fitted.model)
+            panel.set_yticks([])
+        scale.apply(panel, "x")
+        panel.set_ylim(bottom=0)
+        name = style.named(variable.name, labels)
+        style.dress(panel, name, "Share of visits" if variable.levels else "Density", grid=False)
+    has_curves = not all(variable.levels for variable in variables)
+    style.legend(axes, entries(fitted.model, is_censored, has_curves), ax is None)
+    return style.figure_of(axes[0])
+
+
+def histogram(
+    fitted: Fitted, variable: Variable, scale: Scale, rows: Mask, draws: Bool[np.ndarray, " draws"]
+) -> Histogram:
+    """Of these `rows`, which have values, and of the `draws` that stand for them."""
+    values, weights = variable.read(fitted.panel)[rows], fitted.weights[rows]
+    sides = variable.sides(fitted.panel)
+    sides = np.zeros(len(values)) if sides is None else sides[rows]
+    drawn = variable.read(fitted.draws.table)
+    by_state = np.zeros((fitted.model.n_states, len(scale.edges) - 1))
+    censored, is_bound = np.zeros_like(by_state[0]), sides != 0
+    for state, own in enumerate(weights.T):
+        law = np.sort(drawn[draws & (fitted.draws.states == state) & ~np.isnan(drawn)])
+        by_state[state] = scale.heights(law) * own.sum() / max(len(law), 1)
+        if is_bound.any():
+            shares = _spread(values[is_bound], sides[is_bound], own[is_bound], law)
+            censored += scale.heights(law, shares)
+    return Histogram(scale.heights(values, weights.sum(1) * ~is_bound), censored, by_state)
+
+
+def _spread(bounds: Values, sides: np.ndarray, weights: Values, law: Values) -> Values:
+    """Each bound's weight, shared equally among the sorted draws that lie on its side."""
+    at_most = np.searchsorted(law, bounds, "right")
+    first, stop = np.where(sides > 0, at_most, 0), np.where(sides > 0, len(law), at_most)
+    each = weights / np.maximum(stop - first, 1)
+    changes = np.bincount(first, each, len(law) + 1) - np.bincount(stop, each, len(law) + 1)
+    return np.cumsum(changes)[:-1]
+
+
+def draw_curves(
+    ax: "Axes", scale: Scale, heights: Histogram, model: HMM, is_sideways: bool = False
+) -> None:
+    way: dict[str, Any] = {"orientation": "horizontal" if is_sideways else "vertical", "fill": True}
+    if heights.censored.any():
+        ax.stairs(heights.exact + heights.censored, scale.edges, linewidth=0, **way, **_CENSORED)
+    ax.stairs(heights.exact, scale.edges, color=style.OBSERVED, **way)
+    curves = [heights.by_state.sum(0), *heights.by_state]
+    for curve, colour in zip(curves, ["black", *style.state_colours(model)], strict=False):
+        points = (curve, scale.centres) if is_sideways else (scale.centres, curve)
+        is_total = curve is curves[0]
+        ax.plot(*points, color=colour, linewidth=1 if is_total else 1.4, zorder=2 + is_total)
+
+
+def _draw_bars(ax: "Axes", heights: Histogram, total: float, model: HMM) -> None:
+    places, exact = np.arange(len(heights.exact)), heights.exact / total
+    ax.bar(places - 0.2, exact, 0.38, color=style.OBSERVED)
+    if heights.censored.any():
+        ax.bar(places - 0.2, heights.censored / total, 0.38, exact, linewidth=0, **_CENSORED)
+    shares = heights.by_state / total
+    for share, top, colour in zip(
+        shares, shares.cumsum(0), style.state_colours(model), strict=False
+    ):
+        ax.bar(places + 0.2, share, 0.38, top - share, color=colour)
+
+
+def entries(model: HMM, is_censored: bool, has_curves: bool = True) -> list["Artist"]:
+    from matplotlib.patches import Patch
+
+    return [
+        Patch(facecolor=style.OBSERVED, label="observed"),
+        *[Patch(label="censored", **_CENSORED)] * bool(is_censored),
+        *[style.key("all states", linewidth=1)] * has_curves,
+        *style.state_patches(model)[: model.n_states],
+    ]

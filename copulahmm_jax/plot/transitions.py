@@ -1,0 +1,169 @@
+"""The chain as a diagram."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Float
+
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.parameters.regression import at_centre, regressions_of
+from copulahmm_jax.plot import style
+from copulahmm_jax.plot.fitted import Source, model_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Point = Float[np.ndarray, "2"]
+Curve = Float[np.ndarray, "points 2"]
+
+_BEND = 0.12
+_MOST_ARROWS = 20
+# A move with less than this share of the largest one has, in effect, run to 0.
+_NEGLIGIBLE = 1e-4
+
+
+def transitions(
+    source: Source,
+    *,
+    at: Mapping[str, Any] | None = None,
+    threshold: float | None = None,
+    labels: style.Labels = None,
+    ax: "Axes | None" = None,
+) -> "Figure":
+    """The states, joined by arrows with each move's probability or, in continuous time, its rate.
+
+    A state shows its probability of staying, or its mean sojourn.
+
+    Args:
+        source: A fit, or a complete model.
+        at: The values of the covariates, as for `model.at`. By default their terms' means.
+        threshold: Smaller moves get no arrow. By default the 20 largest do, and each state's
+            largest way in and way out.
+        labels: What to write in place of an endpoint's name.
+        ax: The axes to draw on.
+    """
+    model, notes = model_of(source), []
+    law = model.transitions
+    if at:
+        law = model.at(**at).transitions
+        notes.append("at " + ", ".join(f"{name} = {value}" for name, value in at.items()))
+    elif regressions := regressions_of(law):
+        law = at_centre(law)
+        is_centred = all(each.design.is_learned for each in regressions)
+        notes.append("at the covariates' means" if is_centred else "at covariates of 0")
+    moves, colours = np.exp(np.asarray(law.log_matrix(), float)), style.state_colours(model)
+    stays = moves.diagonal().copy()
+    np.fill_diagonal(moves, 0)
+    is_drawn = _largest(moves) if threshold is None else (moves >= threshold) & (moves > 0)
+    if (left_out := moves[~is_drawn & (moves > 0)]).size:
+        count, largest = len(left_out), left_out.max()
+        notes.append(f"not drawn: {count} move{'s' * (count > 1)} of {largest:.2g} or less")
+
+    count = len(moves)
+    places, radius = _places(count), min(0.25, 1.5 / count)
+    height = np.ptp(places[:, 1]) + 2 * radius + 0.3
+    inches = 1.7 + 0.06 * min(count, 14)
+    ax = ax or style.new_panels(size=(3.3 * inches, height * inches + 0.6))[0]
+    arrows = {(i, j): _arc(places[i], places[j], is_drawn[j, i]) for i, j in np.argwhere(is_drawn)}
+    arrows = {pair: _outside(curve, radius + 0.015) for pair, curve in arrows.items()}
+    taken: list[Point] = []
+    for (i, j), curve in sorted(arrows.items(), key=lambda item: -moves[item[0]]):
+        _draw_arrow(ax, curve, colours[i], np.sqrt(moves[i, j] / moves.max()))
+        others = [other for other in arrows.values() if other is not curve]
+        taken.append(_label_place(curve, others, taken))
+        text = f"{moves[i, j]:.2g}" if law.is_timed or moves[i, j] < 0.01 else f"{moves[i, j]:.2f}"
+        box = {"boxstyle": "round,pad=0.18", "facecolor": "white", "edgecolor": colours[i]}
+        ax.text(*taken[-1], text, size=8, ha="center", va="center", bbox=box, zorder=4)
+    exits = moves.sum(1)
+    details = [f"stay {stay:.2f}" for stay in stays]
+    if law.is_timed:
+        details = [f"lasts {_rounded(1 / rate)}" if rate > 0 else "absorbs" for rate in exits]
+    _draw_states(ax, model, places, radius, details, labels)
+    what = (
+        "Rates per unit of time, and mean sojourns" if law.is_timed else "Probabilities per visit"
+    )
+    style.title(ax, what)
+    ax.set(xlim=(-1.35 - radius, 1.35 + radius), aspect="equal", xticks=[], yticks=[])
+    ax.set_ylim(places[:, 1].min() - radius - 0.15, places[:, 1].max() + radius + 0.15)
+    ax.set_xlabel("; ".join(notes), color=style.MUTED, size="small", **style.VERBATIM)
+    ax.spines[:].set_visible(False)
+    return style.figure_of(ax)
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if 10 <= value < 1e5 else f"{value:.2g}"
+
+
+def _largest(moves: Float[np.ndarray, "states states"]) -> np.ndarray:
+    cut = np.sort(moves.ravel())[-_MOST_ARROWS:][0]
+    is_main = (moves == moves.max(0)) | (moves == moves.max(1, keepdims=True))
+    return ((moves >= cut) | is_main) & (moves > _NEGLIGIBLE * moves.max())
+
+
+def _places(count: int) -> Float[np.ndarray, "states 2"]:
+    """Clockwise on an ellipse, from the left."""
+    if count <= 2:
+        return np.array([[-0.85, 0], [0.85, 0]][:count]) * (count - 1)
+    angles = np.pi - 2 * np.pi * (np.arange(count) + 0.5 * (count <= 4)) / count
+    if count == 3:
+        angles = np.radians([150, 30, -90])
+    return np.stack([1.3 * np.cos(angles), np.sin(angles)], 1) * (1 if count > 4 else 0.9)
+
+
+def _arc(start: Point, end: Point, is_two_way: bool) -> Curve:
+    """It bends to its left if another arrow comes back."""
+    across = (end - start)[::-1] * (-1, 1)
+    control = (start + end) / 2 + is_two_way * (_BEND * across / np.hypot(*across) + 0.07 * across)
+    t = np.linspace(0, 1, 200)[:, None]
+    return (1 - t) ** 2 * start + 2 * t * (1 - t) * control + t**2 * end
+
+
+def _outside(curve: Curve, radius: float) -> Curve:
+    return curve[(np.linalg.norm(curve[:, None] - curve[[0, -1]], axis=2) > radius).all(1)]
+
+
+def _label_place(curve: Curve, others: list[Curve], taken: list[Point]) -> Point:
+    """The point along an arrow that is clearest of other labels and arrows, and near its middle."""
+    along = np.linspace(0.15, 0.75, 25)
+    spots = curve[(along * len(curve)).astype(int)]
+
+    def clearance(points: list[Any], enough: float) -> np.ndarray:
+        offsets = (spots[:, None] - np.vstack([np.full(2, np.inf), *points])) * (0.6, 1)
+        return np.minimum(np.linalg.norm(offsets, axis=2).min(1) / enough, 1)
+
+    score = 3 * clearance(taken, 0.13) + clearance(others, 0.08) - 0.3 * abs(along - 0.45)
+    return spots[score.argmax()]
+
+
+def _draw_arrow(ax: "Axes", curve: Curve, colour: Any, size: float) -> None:
+    from matplotlib.patches import FancyArrowPatch
+    from matplotlib.path import Path
+
+    # Matplotlib fits a head to one quadratic curve, so give it the one through these points.
+    start, end = curve[0], curve[-1]
+    control = 2 * (curve[len(curve) // 2] + curve[(len(curve) - 1) // 2]) / 2 - (start + end) / 2
+    width = 0.5 + 4 * size
+    shape = f"simple,tail_width={width},head_width={5 + 1.6 * width},head_length={6 + width}"
+    path = Path([start, control, end], [Path.MOVETO, Path.CURVE3, Path.CURVE3])
+    ax.add_patch(FancyArrowPatch(path=path, arrowstyle=shape, color=colour, linewidth=0))
+
+
+def _draw_states(
+    ax: "Axes", model: HMM, places: Curve, radius: float, details: list[str], labels: style.Labels
+) -> None:
+    from matplotlib.patches import Circle
+
+    each = zip(model.state_names, places, style.state_colours(model), details, strict=True)
+    for state, (name, (x, y), colour, detail) in enumerate(each):
+        ax.add_patch(Circle((x, y), radius, color=colour, zorder=3))
+        look: dict[str, Any] = {"color": style.ink_on(colour), "ha": "center", "va": "center"}
+        look |= {"zorder": 5, **style.VERBATIM}
+        if state < model.n_states:
+            ax.text(x, y + 0.25 * radius, name, size=min(60 * radius, 13), weight="bold", **look)
+            ax.text(x, y - 0.35 * radius, detail, size=min(44 * radius, 9), **look)
+        else:
+            # A long name runs past the circle, on a band of the same colour.
+            band = {"boxstyle": "round,pad=0.25", "color": colour}
+            ax.text(x, y, style.named(name, labels), size=10, weight="bold", bbox=band, **look)

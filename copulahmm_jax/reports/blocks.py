@@ -1,0 +1,134 @@
+"""What a page is made of. All text is plain here, and the template escapes it."""
+
+import base64
+import io
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
+
+from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.plot import style
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MAX_ROWS = 500
+_DPI = 160
+# A figure's inch on the page, in CSS pixels.
+_INCH = 92
+
+
+class Cell(NamedTuple):
+    text: str
+    detail: str = ""
+    """A smaller, second line."""
+    colour: str = ""
+    """That of the state which it names."""
+    span: int = 1
+
+
+@dataclass(frozen=True)
+class Text:
+    kind: ClassVar[str] = "text"
+    text: str
+    is_warning: bool = False
+
+
+@dataclass(frozen=True)
+class Code:
+    kind: ClassVar[str] = "code"
+    caption: str
+    text: str
+    is_folded: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first cell of a row is its label."""
+
+    kind: ClassVar[str] = "table"
+    caption: str
+    header: list[Cell]
+    rows: list[list[Cell]]
+    note: str
+    is_folded: bool
+
+
+@dataclass(frozen=True)
+class Image:
+    kind: ClassVar[str] = "image"
+    caption: str
+    note: str
+    png: str
+    """In base 64."""
+    width: int
+
+
+Block: TypeAlias = Text | Code | Table | Image
+
+
+def table(
+    caption: str,
+    header: Iterable[str | Cell],
+    rows: Sequence[Iterable[str | Cell]],
+    note: str = "",
+    is_folded: bool = False,
+) -> Table:
+    def cells(row: Iterable[str | Cell]) -> list[Cell]:
+        return [each if isinstance(each, Cell) else Cell(each) for each in row]
+
+    if len(rows) > MAX_ROWS:
+        note = f"These are the first {MAX_ROWS} of {len(rows):,} rows. {note}"
+    return Table(caption, cells(header), [*map(cells, rows[:MAX_ROWS])], note, is_folded)
+
+
+def image(caption: str, note: str, draw: Callable[[], "Figure"]) -> Image | Text:
+    """The figure, or why this model and these data have none."""
+    try:
+        figure = draw()
+    except (DataError, ModelError) as error:
+        return Text(f"{caption}: not drawn. {error}")
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=_DPI, facecolor="white", metadata={"Software": None})
+    content = base64.b64encode(png.getvalue()).decode()
+    return Image(caption, note, content, round(figure.get_figwidth() * _INCH))
+
+
+def state_cells(model: HMM) -> list[Cell]:
+    from matplotlib.colors import to_hex
+
+    labels = style.state_labels(model)
+    if len(labels) > style.MAX_STATES:
+        return [*map(Cell, labels)]
+    each = zip(labels, style.state_colours(model), strict=True)
+    return [Cell(label, colour=to_hex(colour)) for label, colour in each]
+
+
+def number(value: Any, digits: int = 3) -> str:
+    """With so many significant digits, and all those before the point."""
+    value = float(value)
+    if not math.isfinite(value):
+        return "" if math.isnan(value) else "∞" if value > 0 else "−∞"
+    if value == 0:
+        return "0"
+    rounded = f"{value:.{digits - 1}e}"
+    power = int(rounded.partition("e")[2])
+    text = f"{value:,.{max(digits - 1 - power, 0)}f}" if -4 <= power < 12 else rounded
+    return text.replace("-", "−")
+
+
+def decimals(value: Any, places: int = 1) -> str:
+    return "" if math.isnan(value) else f"{value:,.{places}f}".replace("-", "−")
+
+
+def exact(value: Any) -> str:
+    """A count, or a value from the data, without trailing zeros."""
+    return (
+        f"{value:,.0f}".replace("-", "−") if value % 1 == 0 and abs(value) < 1e12 else number(value)
+    )
+
+
+def share(count: float, total: float) -> str:
+    return f"{count:,.0f} ({count / max(total, 1):.1%})"

@@ -1,0 +1,106 @@
+"""The data, described."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.errors import DataError
+from copulahmm_jax.plot.fitted import Fitted, Mask
+from copulahmm_jax.plot.variables import Values, Variable
+from copulahmm_jax.reports.blocks import Block, exact, number, share, table
+
+_MOST_LEVELS = 12
+
+
+def describe(fitted: Fitted, labels: Mapping[str, str]) -> Iterator[Block]:
+    panel, model = fitted.panel, fitted.model
+    yield table("The cohort", [], [*_facts(fitted, labels)])
+
+    is_living = fitted.path < model.n_states
+    covariates = [_covariate(panel, c) for c in model.covariates if c not in fitted.variables]
+    measured, counted = [], []
+    for variable in [*fitted.variables.values(), *covariates]:
+        name = labels.get(variable.name, variable.name)
+        name += " (covariate)" * (variable.name not in fitted.variables)
+        values = variable.read(panel)[is_living]
+        seen = values[~np.isnan(values)]
+        if variable.levels:
+            counted += _by_level(name, variable.levels, seen, len(values))
+        else:
+            blank = share(len(values) - len(seen), len(values))
+            measured.append([name, blank, _censored(variable, panel, is_living), *_summary(seen)])
+    note = "Over the visits, without weights."
+    if measured:
+        header = ["Column", "Blank", "Censored", "Mean", "SD", "Median", "Quartiles", "Range"]
+        if not any(row[2] for row in measured):
+            header, *measured = ([*row[:2], *row[3:]] for row in [header, *measured])
+        else:
+            note += " A censored value counts as its bound."
+        yield table("Measurements", header, measured, note)
+    if counted:
+        yield table("Categories", ["Column and level", "Visits"], counted)
+
+
+def _facts(fitted: Fitted, labels: Mapping[str, str]) -> Iterator[list[str]]:
+    panel, model = fitted.panel, fitted.model
+    yield ["Subjects", exact(panel.n_subjects)]
+    yield ["Rows", exact(panel.n_rows)]
+    yield ["Rows per subject, median (range)", _middle(panel.lengths)]
+    if panel.time_column is not None or model.clock:
+        spans = fitted.times[0][panel.starts + panel.lengths - 1]
+        yield ["Time from first to last row, median (range)", _middle(spans)]
+    for state, endpoint in enumerate(model.endpoints, model.n_states):
+        name = labels.get(endpoint.column, endpoint.column)
+        yield [
+            f"Subjects who end in {name}",
+            share((fitted.endings == state).sum(), len(panel.ids)),
+        ]
+    if panel.weight_column is not None:
+        yield ["Sum of the subjects' weights", exact(panel.weight.sum())]
+    if panel.state is not None:
+        yield ["Rows with a known state", share((panel.state >= 0).sum(), panel.n_rows)]
+    if panel.given is not None:
+        yield ["Rows conditioned on, and not scored", share(panel.given.sum(), panel.n_rows)]
+    for role, column in panel.roles.items():
+        yield [f"The {role} column", column]
+
+
+def _middle(values: np.ndarray) -> str:
+    return f"{exact(np.median(values))} ({exact(values.min())} to {exact(values.max())})"
+
+
+def _covariate(panel: Panel, name: str) -> Variable:
+    try:
+        panel.numbers(name)
+    except DataError:
+        import pandas as pd
+
+        cells = pd.Series(panel.cells(name, np.arange(panel.n_rows)).values).astype(str)
+        codes, levels = pd.factorize(cells.mask(panel.is_blank(name)), sort=True)
+        return Variable(name, lambda _: np.where(codes < 0, np.nan, codes), 1, tuple(levels))
+    return Variable.of_numbers(name)
+
+
+def _censored(variable: Variable, panel: Panel, rows: Mask) -> str:
+    sides = variable.sides(panel)
+    return "" if sides is None else share(np.count_nonzero(sides[rows]), rows.sum())
+
+
+def _summary(values: Values) -> list[str]:
+    if not values.size:
+        return [""] * 5
+    least, lower, median, upper, most = map(exact, np.quantile(values, [0, 0.25, 0.5, 0.75, 1]))
+    spread = number(values.std(ddof=1)) if len(values) > 1 else ""
+    return [number(values.mean()), spread, median, f"{lower} to {upper}", f"{least} to {most}"]
+
+
+def _by_level(name: str, levels: tuple[str, ...], codes: Values, total: int) -> list[list[str]]:
+    counts = np.bincount(codes.astype(int), minlength=len(levels))
+    shown = np.sort(np.argsort(-counts, kind="stable")[:_MOST_LEVELS])
+    rows = [[f"{name} = {levels[level]}", share(counts[level], total)] for level in shown]
+    if others := len(levels) - len(shown):
+        rows.append([f"{name}: {others:,} more", share(len(codes) - counts[shown].sum(), total)])
+    if len(codes) < total:
+        rows.append([f"{name} is blank", share(total - len(codes), total)])
+    return rows

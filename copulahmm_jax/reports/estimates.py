@@ -1,0 +1,184 @@
+"""The table of `fit.parameters()`, folded so that each state has a column."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from copulahmm_jax.analysis.uncertainty import quantities_of
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.fitting.result import Fit, Method
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.parameters.reporting import reported
+from copulahmm_jax.reports.blocks import MAX_ROWS, Block, Cell, Text, number, state_cells, table
+from copulahmm_jax.reports.naming import Place, places
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SOURCES = {"delta": "from the observed information", "bootstrap": "from a bootstrap of subjects"}
+
+
+class _Parameter(NamedTuple):
+    """An attribute of the model, or the baseline or one coefficient of a regression."""
+
+    place: Place
+    role: str
+    """What follows the attribute's path in its name."""
+    values: np.ndarray
+    cells: dict[tuple[str, ...], Cell]
+    """By index, for the entries that are estimated."""
+
+    @property
+    def term(self) -> str | None:
+        return self.role[len(".coefficients['") : -2] if ".coefficients" in self.role else None
+
+
+def estimates(fit: Fit, intervals: Method | None, labels: Mapping[str, str]) -> Iterator[Block]:
+    found, source = _estimated(fit, intervals)
+    yield source
+    model = fit.model
+    parameters = _parameters(model, found, labels)
+    states = state_cells(model)
+    yield from _chain_tables(model, parameters, states)
+    yield from _emission_tables(model, parameters, states, labels)
+    if "std_error" in found:
+        columns = ["estimate", "std_error", "lower", "upper"]
+        rows = [
+            [row["name"], *(number(row[column], 5) for column in columns), _remark(row)]
+            for row in found.to_dict("records")
+        ]
+        header = ["Name", "Estimate", "Standard error", "Lower", "Upper", ""]
+        yield table("Every parameter, with its standard error", header, rows, is_folded=True)
+
+
+def _estimated(fit: Fit, intervals: Method | None) -> tuple["pd.DataFrame", Text]:
+    import pandas as pd
+
+    source = Text("These are the estimates alone, without intervals.")
+    if intervals is not None:
+        try:
+            found = fit.parameters(intervals)
+        except ModelError as error:
+            source = Text(str(error), is_warning=True)
+        else:
+            words = f"Under each estimate is its 95% interval, {_SOURCES[intervals]}."
+            if found["boundary"].any():
+                words += " † marks an estimate on the boundary of its range."
+            if not found["identified"].all():
+                words += " Where a parameter is not identified, other values fit as well."
+            return found, Text(words, is_warning=not found["identified"].all())
+    quantities = quantities_of(fit, None, None)
+    return pd.DataFrame({"name": quantities.names, "estimate": quantities.values}), source
+
+
+def _remark(row: Mapping[Any, Any]) -> str:
+    return "not identified" if not row["identified"] else "boundary" if row["boundary"] else ""
+
+
+def interval_cell(row: Mapping[Any, Any]) -> Cell:
+    """An estimate over its interval, with enough digits to tell the two ends apart."""
+    estimate = row["estimate"]
+    if np.isnan(row.get("lower", np.nan)):
+        return Cell(number(estimate, 4))
+    if not row.get("identified", True):
+        return Cell(number(estimate), "not identified")
+    width = row["upper"] - row["lower"]
+    is_narrow = 0 < width < abs(estimate) < np.inf
+    digits = int(np.clip(2 + np.log10(abs(estimate) / width), 3, 9)) if is_narrow else 3
+    return Cell(
+        number(estimate, digits) + " †" * bool(row.get("boundary")),
+        f"{number(row['lower'], digits)} to {number(row['upper'], digits)}",
+    )
+
+
+def _parameters(model: HMM, found: "pd.DataFrame", labels: Mapping[str, str]) -> list[_Parameter]:
+    cells: dict[str, dict[tuple[str, ...], Cell]] = defaultdict(dict)
+    for row in found.to_dict("records"):
+        parts = re.fullmatch(r"(.*)\[([\d:, ]+)\]", row["name"], re.DOTALL)
+        name, index = (parts[1], parts[2].split(", ")) if parts else (row["name"], [])
+        cells[name][tuple(index)] = interval_cell(row)
+    known, parameters = places(model, labels), []
+    for name, (values, _) in reported(model).items():
+        path = name if name in known else next(p for p in known if name.startswith(f"{p}."))
+        place, role = known[path], name.removeprefix(path)
+        parameters.append(_Parameter(place, role, np.asarray(values), cells[name]))
+    return parameters
+
+
+def _cell(parameter: _Parameter, index: tuple[Any, ...]) -> Cell:
+    """An entry that is estimated, alone or in a tie, or else its fixed value."""
+    own = tuple(map(str, index))
+    ties = ((*own[:axis], ":", *own[axis + 1 :]) for axis in range(len(own)))
+    for key in (own, *ties, (":",) * len(own)):
+        if key in parameter.cells:
+            return parameter.cells[key]
+    value = parameter.values[tuple(0 if i == ":" else int(i) for i in own)]
+    return Cell("·") if value == 0 else Cell(number(value, 4), "fixed")
+
+
+def _chain_tables(model: HMM, parameters: list[_Parameter], states: list[Cell]) -> Iterator[Block]:
+    hidden, is_timed = model.n_states, model.transitions.is_timed
+    for parameter in parameters:
+        place, values, term = parameter.place, parameter.values, parameter.term
+        if place.columns or place.endpoint is not None or not parameter.cells:
+            continue
+        is_initial = place.part is model.initial_law
+        if not place.part.has_state_axes:
+            rows = [[f"{place.field}{[*map(str, i)] or ''}".replace("'", ""), cell]
+                    for i, cell in parameter.cells.items()]  # fmt: skip
+            yield table(f"{type(place.part).__name__}{parameter.role}", [], rows)
+            continue
+        if term is not None:
+            scale = "log rate" if is_timed and not is_initial else "log odds"
+            what = "the first state" if is_initial else "each move"
+            caption = f"Effect of {term} on the {scale} of {what}"
+        else:
+            moves = "Transition rates" if is_timed else "Transition probabilities"
+            caption = "Probabilities of the first state" if is_initial else moves
+            caption += ", at covariates of 0" * bool(parameter.role)
+        if values.ndim == 1:
+            yield table(caption, ["", *states[:hidden]], [["", *_row(parameter, (), hidden)]])
+        else:
+            rows = [
+                [states[i], *(_cell(parameter, (i, j)) for j in range(len(states)))]
+                for i in range(hidden)
+            ]
+            yield table(caption, ["From ↓ to →", *states], rows)
+
+
+def _emission_tables(
+    model: HMM, parameters: list[_Parameter], states: list[Cell], labels: Mapping[str, str]
+) -> Iterator[Block]:
+    tables: dict[str | None, list[list[str | Cell]]] = defaultdict(list)
+    for parameter in parameters:
+        place, term = parameter.place, parameter.term
+        if not place.columns:
+            continue
+        suffix = f": effect of {term}" if term else ", at covariates of 0" * bool(parameter.role)
+        for index in dict.fromkeys(index[1:] for index in parameter.cells):
+            rows = tables[place.endpoint]
+            # Rows past the limit are only counted.
+            cells = _row(parameter, index, len(parameter.values)) if len(rows) < MAX_ROWS else []
+            rows.append([place.label(index, labels) + suffix, *cells])
+    fields = {parameter.place.field for parameter in parameters if parameter.place.columns}
+    notes = [
+        "A row of t_factor holds minus the coefficients of a column on those before it, and "
+        "d_factor the residual variances." * ("t_factor" in fields),
+        "An effect is a shift on the parameter's unconstrained scale: log for a positive one, "
+        "log odds for a probability." * any(p.term and p.place.columns for p in parameters),
+    ]
+    for endpoint, rows in tables.items():
+        if endpoint is None:
+            header = ["", *states[: model.n_states]]
+            yield table("What each state emits", header, rows, " ".join(filter(None, notes)))
+        else:
+            yield table(f"What is recorded on entering {labels.get(endpoint, endpoint)}", [], rows)
+
+
+def _row(parameter: _Parameter, index: tuple[str, ...], n_states: int) -> list[Cell]:
+    if (shared := parameter.cells.get((":", *index))) is not None:
+        return [shared._replace(span=n_states)]
+    return [_cell(parameter, (state, *index)) for state in range(n_states)]

@@ -1,0 +1,80 @@
+"""A fit as one HTML page."""
+
+import datetime
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from copulahmm_jax.analysis.selection import Selection
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.fitting.result import Fit, Method
+from copulahmm_jax.plot.fitted import Fitted
+from copulahmm_jax.reports import sections
+from copulahmm_jax.reports.checks import checks
+from copulahmm_jax.reports.cohort import describe
+from copulahmm_jax.reports.estimates import estimates
+from copulahmm_jax.storage.files import whole_file
+
+MAX_TIMELINES = 20
+
+
+def report(
+    fit: Fit | Selection,
+    path: str | os.PathLike[str],
+    selection: Selection | None = None,
+    *,
+    title: str = "Hidden Markov model",
+    labels: Mapping[str, str] | None = None,
+    subjects: Sequence[Any] = (),
+    intervals: Method | None = "delta",
+) -> None:
+    """Write one HTML page with the data, model, selection, estimates, figures, checks and versions.
+
+    The page needs no other file, no network and no script. It is written whole or not at all.
+
+    Args:
+        fit: A fit, or a selection, for its best fit. A loaded fit needs `fit.with_data(panel)`.
+        path: The file to write.
+        selection: The search that the fit came from.
+        title: The page's heading.
+        labels: What to write in place of a column's name.
+        subjects: Up to 20 ids, each of which gets a timeline. By default one subject does, and the
+            page shows no id.
+        intervals: The method of `fit.parameters`, or None for estimates alone.
+    """
+    import jinja2
+
+    if isinstance(fit, Selection):
+        fit, selection = fit.best, fit
+    if not isinstance(fit, Fit) or not isinstance(selection, Selection | None):
+        raise ModelError("report() takes the result of fit() or select(), and then a file's name.")
+    if intervals not in ("delta", "bootstrap", None):
+        raise ModelError(f'intervals must be "delta", "bootstrap" or None, but is {intervals!r}.')
+    fitted, labels = Fitted(fit.model, fit.own_data()), labels or {}
+    subjects = [subjects] if isinstance(subjects, str | int) else list(subjects)
+    if len(subjects) > MAX_TIMELINES:
+        raise ModelError(f"A report has room for {MAX_TIMELINES} subjects, not {len(subjects)}.")
+    if subjects:
+        fitted.panel.subset(subjects)  # An unknown id is refused before the slow part.
+    contents = {
+        "Data": describe(fitted, labels),
+        "Model": sections.model(fit),
+        **({} if selection is None else {"Selection": sections.selection(selection, fit)}),
+        "Estimates": estimates(fit, intervals, labels),
+        "Figures": sections.figures(fitted, labels, subjects),
+        "Checks": checks(fit, fitted, labels),
+        "Versions": sections.versions(fit),
+    }
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("copulahmm_jax.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    # The sections are computed as the template reads them, so a bad path fails first.
+    with whole_file(path) as draft:
+        page = environment.get_template("report.html").render(
+            title=title, fit=fit, contents=contents, date=datetime.date.today()
+        )
+        draft.write_text(page, "utf-8", "replace")

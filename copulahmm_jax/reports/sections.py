@@ -1,0 +1,133 @@
+"""The model, its choice among others, its figures and the software that made them."""
+
+import platform
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import jax
+import numpy as np
+
+from copulahmm_jax import plot
+from copulahmm_jax.analysis.selection import Selection
+from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.parameters.part import map_parameters
+from copulahmm_jax.plot import style
+from copulahmm_jax.plot.fitted import Fitted
+from copulahmm_jax.reports.blocks import Block, Cell, Code, Text, decimals, exact, image, table
+
+_PACKAGES = ("copulahmm_jax", "jax", "jaxlib", "equinox", "optax", "numpy", "scipy", "matplotlib")
+_USUAL_LENGTH = 0.9
+
+
+def model(fit: Fit) -> Iterator[Block]:
+    hmm, states = fit.model, fit.model.n_states
+    ends = [endpoint.column for endpoint in hmm.endpoints]
+    moves = "at any time" if hmm.transitions.is_timed else "once from one visit to the next"
+    yield Text(
+        f"A hidden Markov model with {states} hidden state{'s' * (states > 1)}"
+        + f" and the endpoint{'s' * (len(ends) > 1)} {', '.join(ends)}" * bool(ends)
+        + f". The chain can move {moves}."
+        + f" Its covariates are {', '.join(hmm.covariates)}." * bool(hmm.covariates)
+    )
+    criteria = [decimals(each) for each in (fit.aic, fit.bic, fit.icl)]
+    yield table(
+        "Fit",
+        ["Log-likelihood", "Parameters", "Visits", "AIC", "BIC", "ICL"],
+        [[decimals(fit.log_likelihood, 3), exact(fit.n_parameters), exact(fit.n), *criteria]],
+        "The criteria are smaller for a better model. BIC and ICL count the visits.",
+    )
+    yield Code("Its parts, with any fixed values", repr(map_parameters(_forgotten, hmm)))
+    yield Code("The fit as text", fit.summary(), is_folded=True)
+
+
+def _forgotten(parameter: Any) -> Any:
+    return parameter.forgotten()
+
+
+def selection(choice: Selection, fit: Fit) -> Iterator[Block]:
+    criterion, rows = choice.criterion.upper(), []
+    yield Text(
+        f"Of {len(choice.table)} candidates, {criterion} chooses {_name(choice.best_name)}. "
+        f"BIC and ICL count the {choice.n}."
+    )
+    if fit is not choice.best:
+        yield Text("This report is about another fit than the chosen one.", is_warning=True)
+    yield image(f"The candidates by {criterion}", "", lambda: plot.selection(choice))
+    for name, row in zip(choice.table.index, choice.table.to_dict("records"), strict=True):
+        status = "failed" if row["error"] else "converged" if row["converged"] else "NOT CONVERGED"
+        warned = f"{row['warnings']} warning{'s' * (row['warnings'] > 1)}" * bool(row["warnings"])
+        figures = [decimals(row[key]) for key in ("log_likelihood", "aic", "bic", "icl", "delta")]
+        sizes = [exact(row["n_states"]), exact(row["n_parameters"])]
+        label = Cell(_name(name), "chosen" * (name == choice.best_name))
+        rows.append([label, *sizes, *figures, Cell(status, warned)])
+    header = ["Candidate", "States", "Parameters", "Log-likelihood", "AIC", "BIC", "ICL"]
+    yield table("Candidates", [*header, f"Δ {criterion}", ""], rows, is_folded=len(rows) > 15)
+    for name, error in choice.table["error"].items():
+        if error:
+            yield Text(f"{_name(name)} failed: {error}", is_warning=True)
+
+
+def _name(candidate: Any) -> str:
+    return ", ".join(map(str, candidate)) if isinstance(candidate, tuple) else str(candidate)
+
+
+def figures(fitted: Fitted, labels: Mapping[str, str], subjects: Sequence[Any]) -> Iterator[Block]:
+    yield image(
+        "Moves between states",
+        "A wider arrow is a more frequent move.",
+        lambda: plot.transitions(fitted, labels=labels),
+    )
+    variables = [v for v in fitted.variables.values() if not fitted.panel.is_blank(v.name).all()]
+    if variables:
+        yield image(
+            "Each column against its fitted law",
+            "Each state's part is weighted by its share of the visits, so the parts add up to the "
+            "whole." + f" These are the first {style.MAX_PANELS} of {len(variables)} columns."
+            * (len(variables) > style.MAX_PANELS),
+            lambda: plot.margins(fitted, labels=labels),
+        )  # fmt: skip
+    if len(numeric := [variable.name for variable in variables if not variable.levels]) > 1:
+        x, y = numeric[:2]
+        by = next((v.name for v in variables if v.is_gate and len(v.levels) <= 3), None)
+        yield image(
+            f"{labels.get(y, y)} against {labels.get(x, x)}",
+            "A dot is a visit, in the colour of its state on the most probable path. A solid "
+            "contour holds half of a state's fitted law, and a dashed one 90%.",
+            lambda: plot.scatter(fitted, x, y, by=by, labels=labels),
+        )
+    if fitted.panel.n_subjects > 1:
+        yield image(
+            "The cohort's most probable paths",
+            "One line a subject, sorted by how and when follow-up ends.",
+            lambda: plot.paths(fitted, labels=labels),
+        )
+    for subject in subjects or [None]:
+        yield _timeline(fitted, subject, labels)
+
+
+def _timeline(fitted: Fitted, subject: Any, labels: Mapping[str, str]) -> Block:
+    """Unless the user names the subject, the page does not."""
+    panel, caption = fitted.panel, "One subject" if subject is None else f"Subject {subject}"
+    usual = np.argsort(panel.lengths, kind="stable")[int(_USUAL_LENGTH * panel.n_subjects)]
+
+    def draw() -> Any:
+        chosen = panel.ids[usual] if subject is None else subject
+        figure = plot.timeline(fitted, subject=chosen, labels=labels)
+        figure.axes[0].set_title("")
+        return figure
+
+    note = "Its measurements, over each state's probability given all of its visits."
+    return image(caption, note, draw)
+
+
+def versions(fit: Fit) -> Iterator[Block]:
+    precision = jax.dtypes.canonicalize_dtype(float).name
+    rows = [[name, version(name)] for name in _PACKAGES]
+    rows += [["Python", platform.python_version()], ["Arithmetic", precision]]
+    if (settings := fit.settings) is not None:
+        rows += [[name, str(getattr(settings, name))] for name in ("seed", "tol", "max_iter")]
+        rows.append(
+            ["penalty", "where needed" if settings.penalty is None else str(settings.penalty)]
+        )
+    yield table("Software, and the options of the fit", [], rows)
