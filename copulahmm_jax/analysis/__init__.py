@@ -1,3 +1,5 @@
 """What comes after a fit."""
 
-__all__ = []
+from copulahmm_jax.analysis.resampling import Bootstrap, bootstrap
+
+__all__ = ["Bootstrap", "bootstrap"]

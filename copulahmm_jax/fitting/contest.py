@@ -170,6 +170,9 @@ class Contest:
             trace_columns={"objective": objective, "passes": passes, "seconds": seconds},
             restart_columns=self._restart_columns(),
             data=self.data if self.stand_in is self.model else prepare(self.model, panel),
+            settings=self.settings,
+            pseudo_rows=_pseudo_rows(run, order),
+            roles=panel.roles,
             viterbi_log_joint=functools.partial(_viterbi_log_joint, run.model, self.data),
         )
 
@@ -183,6 +186,15 @@ class Contest:
             "passes": [run.passes for run in self.runs],
             "chosen": [run is self.leader for run in self.runs],
         }
+
+
+def _pseudo_rows(run: Run, order: np.ndarray) -> list[np.ndarray] | None:
+    """The penalty in force at the end, with the hidden states in this order."""
+    rows = [np.asarray(prior.rows) for prior in run.data.priors[2:]]
+    if not any(own.any() for own in rows):
+        return None
+    hidden = len(run.model.emission.factors())
+    return [own[order] for own in rows[:hidden]] + rows[hidden:]
 
 
 def _viterbi_log_joint(model: HMM, data: Prepared) -> float:

@@ -1,20 +1,29 @@
 """What `fit` returns."""
 
 import functools
+import html
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from jaxtyping import Float
 
+from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.fitting.summary import summarise
+from copulahmm_jax.model import em
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Prepared
+from copulahmm_jax.model.prepared import Data, Prepared, prepare
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from copulahmm_jax.analysis.delta import Delta
+    from copulahmm_jax.analysis.resampling import Bootstrap
+
+Method = Literal["delta", "bootstrap"]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -38,6 +47,12 @@ class Fit:
     restart_columns: dict[str, list[Any]]
     data: Prepared | None = None
     """None in a fit that was loaded from a file, which holds no patient data."""
+    settings: Settings | None = None
+    """The options of `fit`. A file does not hold them either."""
+    pseudo_rows: list[Float[np.ndarray, " states"]] | None = None
+    """For each factor, the penalty under which the model is a maximum."""
+    roles: dict[str, str] | None = None
+    """The names of the data's id, time and other such columns, as in `Panel.roles`."""
     viterbi_log_joint: Callable[[], float]
     """Called only when `icl` is wanted, since it compiles the decoder."""
 
@@ -76,6 +91,76 @@ class Fit:
     def summary(self) -> str:
         """The criteria, every estimate and any warnings, as text."""
         return summarise(self)
+
+    def parameters(self, method: Method = "delta", *, level: float = 0.95) -> "pd.DataFrame":
+        """Every estimate in natural units, with its standard error and interval.
+
+        The columns are `name`, `estimate`, `std_error`, `lower`, `upper`, `boundary` and
+        `identified`. "delta" uses the observed information, with a profile interval on a
+        boundary. "bootstrap" is short for `bootstrap(fit).parameters()`.
+        """
+        from copulahmm_jax.analysis.uncertainty import estimate
+
+        return estimate(self, None, method, level, None)
+
+    def estimate(
+        self,
+        function: Callable[[HMM], Any],
+        method: Method = "delta",
+        *,
+        level: float = 0.95,
+        bounds: tuple[Any, Any] | None = None,
+    ) -> "pd.DataFrame":
+        """The table of `parameters` for anything that `function` computes from the model.
+
+        Args:
+            function: Returns a number, an array, a table or a dict of them. It may use NumPy.
+            method: As in `parameters`.
+            level: The intervals' confidence.
+            bounds: The range that delta intervals keep to, such as (0, 1) or (0, np.inf). By
+                default it is inferred from the function's values on other models.
+        """
+        from copulahmm_jax.analysis.uncertainty import estimate
+
+        if not callable(function):
+            raise ModelError(f"Expected a function of the model, but got {function!r}.")
+        return estimate(self, function, method, level, bounds)
+
+    def with_data(self, data: Data) -> "Fit":
+        """A loaded fit with the data that it was made on, which its uncertainty needs."""
+        prepared = prepare(self.model, data)
+        found = float(em.expect(self.model, prepared).log_likelihood)
+        if not abs(found - self.log_likelihood) < 1e-3 + 10 * em.rounding_noise(found):
+            raise DataError(
+                f"These are not the data of this fit: their log-likelihood is {found:,.3f}, and "
+                f"its own is {self.log_likelihood:,.3f}. Give the same rows, or fit again."
+            )
+        return replace(self, data=prepared)
+
+    def own_data(self) -> Prepared:
+        """`data`, or an error that says how to give it back."""
+        if self.data is None:
+            raise DataError(
+                "This fit was loaded from a file, which holds no patient data. Give them back "
+                "with fit.with_data(panel)."
+            )
+        return self.data
+
+    @functools.cached_property
+    def information(self) -> "Delta | str":
+        """The observed information behind the delta method, or why this fit has none."""
+        from copulahmm_jax.analysis.uncertainty import delta_method
+
+        return delta_method(self)
+
+    @functools.cached_property
+    def default_bootstrap(self) -> "Bootstrap":
+        from copulahmm_jax.analysis.resampling import bootstrap
+
+        return bootstrap(self)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(self.summary())}</pre>"
 
     def __repr__(self) -> str:
         return (

@@ -27,6 +27,7 @@ _RULES: dict[str, _Rule] = {
 }
 # Each table, and the column that `Fit` itself reads.
 _TABLES = {"trace_columns": "objective", "restart_columns": "status"}
+_ROLES = ("id", "time", "state", "weight", "given")
 _VITERBI = "viterbi_log_joint"
 # A start that failed has an objective that JSON has no number for.
 _NOT_FINITE = [{"float": "nan"}, {"float": "inf"}, {"float": "-inf"}]
@@ -38,6 +39,8 @@ def write_record(fit: Fit) -> dict[str, Any]:
     for table in _TABLES:
         columns = getattr(fit, table).items()
         record[table] = {name: [*map(_write_cell, cells)] for name, cells in columns}
+    if fit.roles is not None:
+        record["roles"] = fit.roles
     return record
 
 
@@ -47,7 +50,8 @@ def _write_cell(cell: Any) -> Any:
 
 
 def read_record(node: Any, model: HMM) -> Fit:
-    check_fields(node, (*_RULES, _VITERBI, *_TABLES), "fit")
+    optional = ["roles"] * (isinstance(node, dict) and "roles" in node)
+    check_fields(node, (*_RULES, _VITERBI, *_TABLES, *optional), "fit")
     for name, (wanted, holds) in (_RULES | {_VITERBI: _NUMBER}).items():
         if not holds(node[name]):
             raise ModelError(f"fit.{name} must be {wanted}.")
@@ -57,7 +61,14 @@ def read_record(node: Any, model: HMM) -> Fit:
         raise ModelError("It holds a fit, but its model has a parameter without a value.")
     fields = {name: node[name] for name in _RULES}
     fields |= {name: _read_table(node[name], key, f"fit.{name}") for name, key in _TABLES.items()}
+    fields |= {name: _read_roles(node[name]) for name in optional}
     return Fit(model=model, viterbi_log_joint=functools.partial(float, node[_VITERBI]), **fields)
+
+
+def _read_roles(node: Any) -> dict[str, str]:
+    if not (isinstance(node, dict) and {*node} <= {*_ROLES} and is_list_of([*node.values()], str)):
+        raise ModelError(f"fit.roles must map some of {list(_ROLES)} to the names of columns.")
+    return node
 
 
 def _read_table(node: Any, key: str, where: str) -> dict[str, list[Any]]:

@@ -1,0 +1,161 @@
+"""The observed information at a maximum, split by what the data say in each direction.
+
+A direction is *regular* if the likelihood curves in it, a *boundary* if it falls on one side
+only, and *unidentified* if it falls on neither. The Hessian comes from differences of the exact
+gradient, which reuses the fit's compiled pass: compiling a second derivative would cost more.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from copulahmm_jax.analysis.surface import Surface, Vector
+from copulahmm_jax.model.cores import in_parallel
+
+Directions = Float[np.ndarray, "directions free"]
+Square = Float[np.ndarray, "axes axes"]
+
+# Below this information, a log or a logit has a standard error over 10 and may be running off.
+WEAK = 1e-2
+# In nats: a fall that is clear, a change that is none, and the most that a maximum leaves to gain.
+CLEAR, FLAT, AT_MAXIMUM = 0.5, 0.05, 0.02
+# Eigenvalues of the information with a unit diagonal: what may be a ridge, and what is a saddle.
+SUSPECT, SADDLE = 1e-3, -1e-2
+PROBES = (4, 8, 16, 32, 64, 128)
+
+
+class NoMaximum(Exception):
+    """The point is not a maximum; the message says how that shows."""
+
+
+class Precision(NamedTuple):
+    step: float
+    """Of a difference, in standard errors."""
+    leeway: float
+    """How many times longer or shorter a step may turn out."""
+    null: float
+    """An eigenvalue that differences cannot tell from 0."""
+
+    @staticmethod
+    def of(dtype: np.dtype) -> "Precision":
+        return Precision(1e-4, 30, 1e-7) if dtype == np.float64 else Precision(0.05, 3, 1e-3)
+
+
+class Information(NamedTuple):
+    surface: Surface
+    peak: float
+    regular: Directions
+    """Rows whose outer products add up to the covariance, with the other directions held."""
+    inward: Directions
+    """Each leads away from a boundary."""
+    unidentified: Directions
+
+
+def observe(surface: Surface) -> Information:
+    point, (directions, dimensionless) = surface.centre, surface.axes()
+    peak, slope = surface(point)
+    hessian = _differences(surface, point, directions, dimensionless)
+    sides = _sides(surface, directions, np.diagonal(hessian), dimensionless)
+    is_curved = np.isnan(sides)
+    curved, dimensionless = directions[is_curved], dimensionless[is_curved]
+    sizes, mixes = _spectrum(hessian[np.ix_(is_curved, is_curved)])
+
+    firm = (mixes @ curved)[sizes > SUSPECT] / np.sqrt(sizes[sizes > SUSPECT, None])
+    if not (gain := ((firm @ slope) ** 2).sum() / 2) < AT_MAXIMUM + _noise(surface, peak):
+        raise NoMaximum(f"about {gain:.2g} nats are still to be gained")
+    if (sizes <= SUSPECT).any():
+        # Beside a curved ridge the Hessian is not singular. One Newton step lands on the ridge.
+        point = point + (firm @ slope) @ firm
+        sizes, mixes = _spectrum(_differences(surface, point, curved, dimensionless))
+
+    lengths = np.abs(mixes).max(1, initial=0)
+    joint = mixes @ curved / lengths[:, None]
+    curvatures = np.where(sizes <= SUSPECT, sizes / lengths**2, np.inf)
+    joint_sides = _sides(surface, joint, curvatures, np.zeros(len(joint), bool))
+    if (np.isnan(joint_sides) & (sizes < SADDLE)).any():
+        raise NoMaximum("it is a saddle point, as when two states are alike")
+    joint_sides[np.isnan(joint_sides) & (sizes < Precision.of(surface.dtype).null)] = 0
+
+    is_regular = np.isnan(joint_sides)
+    regular = (mixes @ curved)[is_regular] / np.sqrt(sizes[is_regular, None])
+    candidates, sides = np.concatenate([directions, joint]), np.concatenate([sides, joint_sides])
+    inward = (candidates * sides[:, None])[np.abs(sides) == 1]
+    return Information(surface, peak, regular, inward, candidates[sides == 0])
+
+
+def _noise(surface: Surface, peak: float) -> float:
+    return 8 * float(np.finfo(surface.dtype).eps) * abs(peak)
+
+
+def _differences(
+    surface: Surface, point: Vector, directions: Directions, dimensionless: Bool[np.ndarray, " n"]
+) -> Square:
+    """Minus the Hessian. Each step is refined until it is a set share of a standard error."""
+    share, leeway, _ = Precision.of(surface.dtype)
+
+    def column(axis: int) -> Vector:
+        direction = directions[axis]
+        size = np.abs(point * direction).max()
+        least = 4 * float(np.finfo(surface.dtype).eps) * size
+        most = 10 * share * (1 if dimensionless[axis] else 1e12 * (size + 1))
+        step = share / 10 * (1 if dimensionless[axis] else size or 1)
+        fall = np.zeros(len(point))
+        for _ in range(6):
+            step = 2.0 ** np.round(np.log2(step))  # So that adding it rounds nothing.
+            before, after = (surface(point + side * step * direction)[1] for side in (-1, 1))
+            fall = (before - after) / (2 * step)
+            curvature = abs(fall @ direction)
+            if not np.isfinite(fall).all():
+                wanted = step / leeway**2
+            else:
+                wanted = np.clip(share / np.sqrt(curvature or np.inf) or step, least, most)
+            if 1 / leeway < wanted / step < leeway:
+                break
+            step = wanted
+        return directions @ fall
+
+    if not len(directions):
+        return np.zeros((0, 0))
+    hessian = np.array(in_parallel(column, range(len(directions))))
+    if not np.isfinite(hessian).all():
+        raise NoMaximum("the likelihood has no finite slope beside it")
+    return (hessian + hessian.T) / 2
+
+
+def _spectrum(hessian: Square) -> tuple[Float[np.ndarray, " axes"], Square]:
+    """Eigenvalues at a unit diagonal, and as rows the mixes of axes that have these curvatures."""
+    scale = 1 / np.sqrt(np.maximum(np.abs(np.diagonal(hessian)), 1e-300))
+    sizes, vectors = np.linalg.eigh(hessian * scale * scale[:, None])
+    return sizes, vectors.T * scale
+
+
+def _sides(
+    surface: Surface,
+    directions: Directions,
+    curvatures: Float[np.ndarray, " directions"],
+    dimensionless: Bool[np.ndarray, " directions"],
+) -> Float[np.ndarray, " directions"]:
+    """The one side, 1 or -1, on which the objective falls; 0 for neither and NaN for both."""
+    weak = np.flatnonzero(np.abs(curvatures) < WEAK)
+    peak = surface(surface.centre)[0] if len(weak) else 0.0
+    noise = _noise(surface, peak)
+
+    def side(number: int) -> float:
+        def fall(distance: float) -> float:
+            return peak - surface(surface.centre + distance * directions[number])[0] - noise
+
+        if not dimensionless[number] and curvatures[number] > 0:
+            # In large units a regular direction has little curvature, but is still a parabola.
+            error = 1 / np.sqrt(curvatures[number])
+            if all(0.1 < fall(sign * error) + noise < 2.5 for sign in (1, -1)):
+                return np.nan
+        for distance in PROBES:
+            for sign in (1, -1):
+                if fall(sign * distance) > CLEAR:
+                    return np.nan if fall(-sign * min(2 * distance, 16)) > FLAT else sign
+        return 0
+
+    sides = np.full(len(directions), np.nan)
+    sides[weak] = in_parallel(side, weak.tolist())
+    return sides

@@ -1,0 +1,149 @@
+"""What a table of estimates has a row for: a model's parameters, or a function's results."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from copulahmm_jax.analysis.surface import Space
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.constraints import Correlation, Simplex
+from copulahmm_jax.parameters.layout import Layout
+from copulahmm_jax.parameters.reporting import reported
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Points = Float[np.ndarray, "points free"]
+Values = Float[np.ndarray, " quantities"]
+# Points go through the compiled function this many at a time, so that it has one shape.
+BATCH = 32
+
+
+class Quantities(NamedTuple):
+    names: list[str]
+    evaluate: Callable[[Points], Float[np.ndarray, "points quantities"]]
+    bounds: Float[np.ndarray, "2 quantities"] | None
+    """The ends of each one's range, if they are known."""
+
+
+class Estimates(NamedTuple):
+    estimate: Values
+    std_error: Values
+    lower: Values
+    upper: Values
+    boundary: Bool[np.ndarray, " quantities"]
+    identified: Bool[np.ndarray, " quantities"]
+
+    def table(self, names: list[str]) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame({"name": names, **self._asdict()})
+
+
+def of_parameters(space: Space) -> Quantities:
+    """Every entry that the fit could move. Tied entries share a row, with ":" for their index."""
+    names, places, bounds, offset = [], [], [], 0
+    for path, layout in _layouts(space.model).items():
+        chosen, ranges = _estimated(layout), _range(layout)
+        for place in chosen:
+            index = np.unravel_index(place, layout.shape)
+            labels = [":" if axis in layout.ties else str(i) for axis, i in enumerate(index)]
+            names.append(path + f"[{', '.join(labels)}]" * bool(labels))
+            bounds.append([np.broadcast_to(end, layout.shape)[index] for end in ranges])
+        places += (offset + chosen).tolist()
+        offset += layout.live.size
+
+    def evaluate(points: Points) -> np.ndarray:
+        padded = np.concatenate([points, np.tile(space.centre, (-len(points) % BATCH, 1))])
+        batches = padded.reshape(len(padded) // BATCH, BATCH, len(space.centre))
+        values = [np.asarray(_natural(space.at(batch)), float) for batch in batches]
+        return np.concatenate(values)[: len(points), places]
+
+    return Quantities(names, evaluate, np.reshape(bounds, (-1, 2)).T)
+
+
+def of_function(space: Space, function: Callable[[HMM], Any], bounds: Any) -> Quantities:
+    """The entries of the array, table or dict of them that `function` returns."""
+    names = [name for key, value in _parts(function(space.model)) for name in _labels(key, value)]
+
+    def one(point: np.ndarray) -> np.ndarray:
+        parts = _parts(function(jax.device_put(space.at(point))))
+        return np.concatenate([np.asarray(value, float).ravel() for _, value in parts])
+
+    def evaluate(points: Points) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return np.reshape([one(point) for point in points], (len(points), len(names)))
+
+    try:
+        estimate = evaluate(space.centre[None])[0]
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"The function must return numbers, or a dict of them: {error}") from error
+    if np.isnan(estimate).any():
+        raise ModelError(f"The function gives NaN for {names[np.isnan(estimate).argmax()]}.")
+    if bounds is None:
+        return Quantities(names, evaluate, None)
+    ends = np.array([np.full(len(names), end, float) for end in bounds])
+    if len(ends) != 2 or ((estimate < ends[0] - 1e-6) | (estimate > ends[1] + 1e-6)).any():
+        raise ModelError(f"bounds must be (lowest, highest), around every estimate: {bounds!r}.")
+    return Quantities(names, evaluate, ends)
+
+
+def _parts(result: Any) -> list[tuple[str, Any]]:
+    if isinstance(result, Mapping):
+        return [(str(key), value) for key, value in result.items()]
+    return [("value", result)]
+
+
+def _labels(key: str, value: Any) -> list[str]:
+    """A pandas table's entries go by its labels, and an array's by their positions."""
+    axes = getattr(value, "axes", None) or [range(size) for size in np.shape(value)]
+    return [
+        key + f"[{', '.join(str(axes[a][i]) for a, i in enumerate(index))}]" * bool(index)
+        for index in np.ndindex(np.shape(value))
+    ]
+
+
+def _layouts(model: HMM) -> dict[str, Layout]:
+    layouts = {}
+    jax.eval_shape(lambda m: layouts.update({k: v[1] for k, v in reported(m).items()}), model)
+    return layouts
+
+
+@compiled
+def _natural(models: HMM) -> Float[Array, "points entries"]:
+    def one(model: HMM) -> Array:
+        return jnp.concatenate([value.ravel() for value, _ in reported(model).values()])
+
+    return jax.vmap(one)(models)
+
+
+def _estimated(layout: Layout) -> np.ndarray:
+    """The flat position of one entry of each group of ties, if it can move."""
+    moves = layout.slots >= 0
+    if isinstance(layout.constraint, Simplex):
+        moves = layout.live & moves.any(-1, keepdims=True)
+    groups, places = np.unique(np.where(moves, layout.groups, -1), return_index=True)
+    return np.sort(places[groups >= 0])
+
+
+@functools.cache
+def _range(layout: Layout) -> tuple[Any, Any]:
+    constraint = layout.constraint
+    if isinstance(constraint, Simplex):
+        return 0.0, 1 - np.nansum(layout.held, -1, keepdims=True)
+    if isinstance(constraint, Correlation):
+        return -1.0, 1.0
+    low, high = np.sort(np.asarray(_ends(constraint, layout.shape), float), axis=0)
+    return np.where(low < high, low, -np.inf), np.where(low < high, high, np.inf)
+
+
+@functools.partial(compiled, static_argnums=(0, 1))
+def _ends(constraint: Any, shape: tuple[int, ...]) -> Array:
+    return jnp.stack([constraint.value(jnp.full(shape, end)) for end in (-np.inf, np.inf)])

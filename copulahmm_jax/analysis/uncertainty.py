@@ -1,0 +1,76 @@
+"""What `Fit.parameters` and `Fit.estimate` do."""
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from copulahmm_jax.analysis.delta import Delta
+from copulahmm_jax.analysis.information import NoMaximum, observe
+from copulahmm_jax.analysis.quantities import Estimates, Quantities, of_function, of_parameters
+from copulahmm_jax.analysis.surface import Space, Surface
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.parameters.network import Weights
+from copulahmm_jax.parameters.part import parameters_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_PARAMETERS = 5000
+_BOOTSTRAP = 'use method="bootstrap"'
+
+
+def estimate(
+    fit: Fit, function: Callable[[HMM], Any] | None, method: str, level: float, bounds: Any
+) -> "pd.DataFrame":
+    if method not in ("delta", "bootstrap"):
+        raise ModelError(f'method must be "delta" or "bootstrap", but is {method!r}.')
+    check_level(level)
+    quantities = quantities_of(fit, function, bounds)
+    source = fit.information if method == "delta" else fit.default_bootstrap
+    if isinstance(source, str):
+        raise ModelError(f"This fit has no standard errors from its Hessian, because {source}.")
+    return tabulate(source.estimates(quantities, level), quantities.names)
+
+
+def check_level(level: float) -> None:
+    if not (isinstance(level, float) and 0 < level < 1):
+        raise ModelError(f"level must lie between 0 and 1, such as 0.95, but is {level!r}.")
+
+
+def quantities_of(fit: Fit, function: Callable[[HMM], Any] | None, bounds: Any) -> Quantities:
+    space = Space(fit.model)
+    return of_parameters(space) if function is None else of_function(space, function, bounds)
+
+
+def tabulate(estimates: Estimates, names: list[str]) -> "pd.DataFrame":
+    table = estimates.table(names)
+    if lost := [name for name, known in zip(names, estimates.identified, strict=True) if not known]:
+        shown = ", ".join(lost[:12]) + (f" and {len(lost) - 12} more" if lost[12:] else "")
+        warnings.warn(
+            f"The data do not identify {shown}: other values fit as well. Fit fewer states, or fix "
+            "or share some parameters.",
+            stacklevel=4,
+        )
+    return table
+
+
+def delta_method(fit: Fit) -> Delta | str:
+    """The fit's observed information, or why it has none and what to do."""
+    data = fit.own_data()
+    if fit.pseudo_rows is not None:
+        data = data.with_penalty(fit.pseudo_rows)
+    if not fit.converged:
+        return "it has not converged. Go on with fit(fit.model, data)"
+    refit = f"Refit with the default solver, as fit(fit.model, data), or {_BOOTSTRAP}"
+    if fit.solver in ("IFM", "ViterbiEM"):
+        return f"{fit.solver} does not maximise the likelihood. {refit}"
+    if any(p.layout.constraint == Weights() for p in parameters_of(fit.model)):
+        return f"the data do not identify a network's weights. Instead, {_BOOTSTRAP}"
+    if fit.n_parameters > MAX_PARAMETERS:
+        return f"it has more than {MAX_PARAMETERS:,} parameters. Instead, {_BOOTSTRAP}"
+    try:
+        return Delta(observe(Surface(fit.model, data)))
+    except NoMaximum as sign:
+        return f"it is not at a maximum of the likelihood: {sign}. {refit}"
