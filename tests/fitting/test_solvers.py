@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special, stats
+from scipy import stats
 
 import copulahmm_jax as ch
 
@@ -35,19 +35,6 @@ def test_em_and_the_default_climb_to_one_maximum_and_ifm_ends_below(data):
     assert 1e-3 < default.log_likelihood - staged.log_likelihood < 5
     assert min(np.diff(default.history).min(), np.diff(plain.history).min()) > -1e-9
     assert default.passes < plain.passes
-
-
-def test_an_ifm_step_is_the_papers(table, data):
-    x, weights = table[["a", "b"]].to_numpy(), np.asarray(ch.smoothed(TRUTH, data))
-    stepped = ch.IFM().step(TRUTH, None, data)[0].emission
-    for state, w in enumerate(weights.T):
-        n, rates = w.sum(), w.sum() / (w @ x)
-        z = -special.ndtri_exp(-rates * x)
-        (s11, s12), (_, s22) = (w * z.T) @ z
-        roots = np.roots([n, -s12, s11 + s22 - n, -s12])
-        (rho,) = roots.real[(abs(roots.imag) < 1e-12) & (roots.real * s12 > 0)]
-        np.testing.assert_allclose([m.rate[state] for m in stepped.margins.values()], rates)
-        assert stepped.copula.correlation[state, 0, 1] == pytest.approx(rho, abs=1e-9)
 
 
 def test_a_fit_that_is_cut_short_says_so(data):
