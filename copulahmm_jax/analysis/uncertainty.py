@@ -74,3 +74,12 @@ def delta_method(fit: Fit) -> Delta | str:
         return Delta(observe(Surface(fit.model, data)))
     except NoMaximum as sign:
         return f"it is not at a maximum of the likelihood: {sign}. {refit}"
+
+
+def point_estimates(fit: Fit) -> "pd.DataFrame":
+    """The `name` and `estimate` of `Fit.parameters`, which a fit without errors has too."""
+    import pandas as pd
+
+    quantities = quantities_of(fit, None, None)
+    estimates = quantities.evaluate(Space(fit.model).centre[None])[0]
+    return pd.DataFrame({"name": quantities.names, "estimate": estimates})

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -57,6 +57,7 @@ def read_table(
     missing: Iterable[str] = MISSING,
     sheet: str | None = None,
     encoding: str | None = None,
+    verbatim: Mapping[str, str] | None = None,
 ) -> "pd.DataFrame":
     """The table in a CSV, TSV, Parquet or Excel file, with its numbers and dates read.
 
@@ -74,9 +75,11 @@ def read_table(
         missing: The words that stand for a blank, in any letter case, outside the `id` column.
         sheet: The workbook's sheet, where several hold the columns.
         encoding: The text's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        verbatim: Maps a new name to a column that is read. The new column holds its cells as the
+            text in the file, for results that are to be joined back to it.
     """
-    wanted, keep_all = _names(columns), columns is None
-    return _read(path, id, time, wanted, keep_all, decimal, date_order, missing, sheet, encoding)
+    options = decimal, date_order, missing, sheet, encoding, verbatim
+    return _read(path, id, time, _names(columns), columns is None, *options)
 
 
 def _read(
@@ -90,6 +93,7 @@ def _read(
     missing: Iterable[str] = MISSING,
     sheet: str | None = None,
     encoding: str | None = None,
+    verbatim: Mapping[str, str] | None = None,
 ) -> "pd.DataFrame":
     import duckdb
     import pandas as pd
@@ -110,6 +114,7 @@ def _read(
             if path.suffix.lower() in PARQUET:
                 frame = _read_parquet(database, path, Path(scratch))
                 chosen = _choose(list(frame.columns), wanted, keep_all)
+                chosen |= _copies(chosen, verbatim)
                 return frame.iloc[:, list(chosen.values())].set_axis(list(chosen), axis=1)
             if is_workbook:
                 grid = load_workbook(database, path, wanted, sheet, spelling.decimal or ".")
@@ -121,13 +126,14 @@ def _read(
                 for i, name in enumerate(grid.header)
             ]
             cells = {name: f"c{i}" for name, i in _choose(header, wanted, keep_all).items()}
+            texts = {name: fetch(database, cell) for name, cell in _copies(cells, verbatim).items()}
         except OSError as error:
             raise DataError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
         except DataError as error:
             problem = str(error)[0].lower() + str(error)[1:]
             raise DataError(f"Cannot read {str(path)!r}: {problem}") from error
         places = Places(np.arange(len(rows)), None, rows)
-        values = read_values(database, cells, places, id, time, spelling, grid.separator)
+        values = read_values(database, cells, places, id, time, spelling, grid.separator) | texts
     index = pd.Index(rows, name=FILE_ROW)
     # With its dtype named, pandas keeps text as it is and does not convert it there and back.
     series = {name: pd.Series(v, index, v.dtype, copy=False) for name, v in values.items()}
@@ -153,6 +159,12 @@ def _choose(header: Sequence[str], wanted: Sequence[str], keep_all: bool) -> dic
     kept = [i for i, name in enumerate(header) if name in spelled or (keep_all and name)]
     names = unique_names(spelled.get(header[i], header[i]) for i in kept)
     return dict(zip(names, kept, strict=True))
+
+
+def _copies(places: dict[str, Any], verbatim: Mapping[str, str] | None) -> dict[str, Any]:
+    verbatim = verbatim or {}
+    unique_names([*places, *verbatim])
+    return {new: places[find_column(old, places, any_case=True)] for new, old in verbatim.items()}
 
 
 def _names(names: Iterable[str] | None) -> list[str]:

@@ -76,6 +76,12 @@ def test_every_spelling_gives_the_same_panel(read, spelling):
     assert_is_the_sample(read(SPELLINGS[spelling]))
 
 
+def test_verbatim_columns_keep_the_file_s_spelling(read):
+    panel = read(SPELLINGS["day first"], verbatim={"written": "date"})
+    assert_is_the_sample(panel)
+    assert panel.to_frame().written[:2].tolist() == ["31/01/2021", "3.2.2021"]
+
+
 def test_workbooks(read):
     typed = [
         [None, name, datetime.date.fromisoformat(day), float(cost) if cost else None, icu]
