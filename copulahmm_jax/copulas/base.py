@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Scalar
 
 from copulahmm_jax.copulas.plain import Vector, log_mixed_derivative, on_rows
 from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
+from copulahmm_jax.copulas.turns import Turns, turns_from_boxes
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
 from copulahmm_jax.numerics.compiling import compiled
@@ -95,6 +96,12 @@ class AbstractCopula(Part):
         uppers = [jnp.where(is_point[j], ranks.points.get(j, 0), ends[j][1]) for j in range(size)]
         stacked = jnp.stack(jnp.broadcast_arrays(*is_point, *(end[0] for end in ends), *uppers))
         return on_rows(_from_cdf, expand(self), *jnp.split(stacked, 3))
+
+    def turns(self, patterns: Patterns, ranks: Ranks, order: Sequence[int]) -> Turns:
+        """These columns, each given those before it, with uniform margins."""
+        return turns_from_boxes(
+            lambda own, kept: self.log_density(self.tabulate(own), kept), patterns, ranks, order
+        )
 
     def row_size(self, n_intervals: int) -> int:
         """About how many numbers it holds for each row and state, with this many such columns."""

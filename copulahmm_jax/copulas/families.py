@@ -14,7 +14,6 @@ from copulahmm_jax.copulas.constraints import at_least_one, at_least_zero, signe
 from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
 from copulahmm_jax.margins.base import AbstractMargin, PerState
 from copulahmm_jax.numerics.hazards import logit_tails
-
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
 from copulahmm_jax.parameters.regression import at_centre, with_intercepts

@@ -10,11 +10,12 @@ from jaxtyping import Array, Float, Int, Scalar
 
 from copulahmm_jax.copulas.base import AbstractSufficientCopula, TailDependence
 from copulahmm_jax.copulas.elliptical import AbstractElliptical, Tables, interval_ends
-from copulahmm_jax.copulas.ranks import OnRows, Ranks
+from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
+from copulahmm_jax.copulas.turns import Turns, normal_turns
 from copulahmm_jax.margins.base import AbstractMargin, PerState
 from copulahmm_jax.numerics import gaussian
 from copulahmm_jax.numerics.box import log_normal_box
-from copulahmm_jax.numerics.normal import normal_score
+from copulahmm_jax.numerics.normal import LOG_ROOT_TWO_PI, normal_score
 from copulahmm_jax.parameters.term import Prior, ascend, no_data
 
 
@@ -47,6 +48,14 @@ class GaussianCopula(AbstractElliptical, AbstractSufficientCopula):
             return log_density
         return log_density + log_normal_box(sides.box(*interval_ends(ranks)))
 
+    def turns(self, patterns: Patterns, ranks: Ranks, order: Sequence[int]) -> Turns:
+        if ranks.intervals:
+            return super().turns(patterns, ranks, order)
+        scores, seen = jnp.stack([*ranks.points.values()]), ranks.seen(patterns)
+        alone = [jnp.where(seen[j], scores[j] ** 2 / 2 + LOG_ROOT_TWO_PI, 0) for j in order]
+        turns = normal_turns(scores, self.correlation, ranks.gaps, patterns, order)
+        return turns.times(jnp.stack(alone))
+
     def statistics(self, tables: Tables, ranks: Ranks, weights: OnRows) -> Sequence[Array]:
         scores, given = self.completed(tables, ranks)
         weight, _, scatter = gaussian.expected_moments(weights, scores, given, ranks.gaps)
@@ -76,7 +85,7 @@ class GaussianCopula(AbstractElliptical, AbstractSufficientCopula):
         return ascend(self.replace(correlation=stored.with_value(guess, where)), objective)
 
     def draw(
-        self, rng: np.random.Generator, states: Int[np.ndarray, " rows"], d: int = 0
+        self, rng: np.random.Generator, states: Int[np.ndarray, " rows"], d: int
     ) -> Float[np.ndarray, "rows d"]:
         from scipy.special import ndtr
 

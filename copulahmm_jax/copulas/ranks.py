@@ -1,9 +1,10 @@
 """The cells of a block of rows, as a copula sees them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.numerics.gaussian import Gaps
@@ -37,6 +38,20 @@ class Ranks(NamedTuple):
             return dict.fromkeys(self.points, True)
         by_column = self.gaps.by_column(patterns)
         return {j: by_column[j] for j in self.points}
+
+    def restricted(self, patterns: Patterns, kept: Sequence[int]) -> tuple[Patterns, "Ranks"]:
+        """The patterns and ranks with all other columns integrated out."""
+        is_kept = np.isin(np.arange(self.n_columns(patterns)), kept)
+        gaps = self.gaps
+        if gaps is None:
+            gaps, patterns = Gaps(jnp.zeros(self.points[0].shape[-1], int), None), jnp.ones(1, bool)
+        if gaps.seen is None:
+            patterns = jnp.atleast_2d(is_kept & patterns)
+        else:
+            gaps = Gaps(None, gaps.seen & is_kept)
+        points = {j: own for j, own in self.points.items() if j in kept}
+        intervals = {j: own for j, own in self.intervals.items() if j in kept}
+        return patterns, Ranks(points, intervals, gaps)
 
     def flipped(self, flips: dict[int, Any]) -> "Ranks":
         """The ranks of 1 - u where a column's flag is set, on a scale that is symmetric about 0."""

@@ -76,7 +76,7 @@ class StudentTCopula(AbstractElliptical):
         return super().start().started(df=jnp.asarray(STARTING_DF))
 
     def draw(
-        self, rng: np.random.Generator, states: Int[np.ndarray, " rows"], d: int = 0
+        self, rng: np.random.Generator, states: Int[np.ndarray, " rows"], d: int
     ) -> Float[np.ndarray, "rows d"]:
         from scipy.special import stdtr
 

@@ -1,6 +1,6 @@
 """One column under one margin, as a factor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Scalar
 
+from copulahmm_jax.copulas.turns import Turns
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as columns
 from copulahmm_jax.emissions import terms
@@ -21,6 +22,7 @@ from copulahmm_jax.emissions.factor import (
     Positions,
     Reader,
 )
+from copulahmm_jax.emissions.questions import margin_turns
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
 from copulahmm_jax.margins.exponential_family import AbstractExponentialFamily
 from copulahmm_jax.margins.spread import Spread
@@ -85,6 +87,10 @@ class AbstractColumn(AbstractLeaf, AbstractFactor):
         log_prob, (log_cdf, log_survival) = found
         exact_or_above = jnp.where(cells.kinds == ABOVE, log_survival, log_prob)
         return cells.masked(jnp.where(cells.kinds == AT_MOST, log_cdf, exact_or_above))
+
+    def turns(self, shared: Levels, cells: Cells, order: Sequence[str]) -> Turns:
+        through = self.log_density(self.tabulate(shared), cells)
+        return margin_turns(columns.by_state(self.margin), shared, cells, through)
 
     def start(self, cells: Cells, shared: Levels, weights: OnRows, spread: Spread) -> Self:
         if all(p.free is not None for p in parameters_of(self)):

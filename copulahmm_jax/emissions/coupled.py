@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.copulas.base import AbstractCopula, AbstractSufficientCopula, Ranks
+from copulahmm_jax.copulas.turns import Turns
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as columns
 from copulahmm_jax.emissions import repeats, terms
@@ -173,6 +174,18 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
         margins, ranks = self.margins_and_ranks(tables, cells)
         return margins + tables.copula.log_density(tables.copula_tables, ranks)
 
+    def turns(self, shared: Shared, cells: Rows | Cells, order: Sequence[str]) -> Turns:
+        tables, rows = self.tables(shared), shared.spelled_out(cells)
+        places, ranks = [*map(self.columns.index, order)], self.margins_and_ranks(tables, rows)[1]
+        turns = tables.copula.turns(shared.patterns, ranks, places)
+
+        def log_factor(j: int) -> OnRows:
+            own = tables._replace(columns=[tables.columns[j]]), Rows([rows.columns[j]], None)
+            alone = self.replace(members=[self.members[j]]).margins_and_ranks(*own)[0]
+            return jnp.broadcast_to(alone, turns.through.shape[1:])
+
+        return turns.times(jnp.stack([*map(log_factor, places)]))
+
     def seen(self, cells: Rows | Cells) -> Bool[Array, " rows"] | bool:
         masks = [each.seen for each in (cells.columns if isinstance(cells, Rows) else [cells])]
         return any(mask is None for mask in masks) or functools.reduce(operator.or_, masks)
@@ -200,7 +213,7 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
 
     def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         states = visits.states
-        ranks = zip(self.members, self.copula.draw(rng, states).T, strict=True)
+        ranks = zip(self.members, self.copula.draw(rng, states, len(self.members)).T, strict=True)
         return functools.reduce(operator.or_, (member.draw_at(u, states) for member, u in ranks))
 
     def location(self) -> PerState:

@@ -1,14 +1,15 @@
 """The leaves of an emission, and the M-step that serves any of them."""
 
 import abc
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Scalar
 
+from copulahmm_jax.copulas.turns import Turns
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import AbstractEmission, AbstractOnColumns, Index, OnRows, Reading
 from copulahmm_jax.margins.base import Flags, PerState
@@ -38,6 +39,8 @@ Reader = Callable[[Any], Reading]
 
 class AbstractFactor(AbstractOnColumns, AbstractTerm):
     """Scores its columns. `cells` hold one block's values, and `shared` what all blocks use."""
+
+    is_gate: ClassVar[bool] = False
 
     @abc.abstractmethod
     def survey(self, panel: Panel, rows: Positions) -> Any:
@@ -70,6 +73,14 @@ class AbstractFactor(AbstractOnColumns, AbstractTerm):
     def varies_by_row(self) -> bool:
         """Whether each row has its own parameters, so that no table can serve several rows."""
         return bool(regressions_of(self))
+
+    @property
+    def has_cdf(self) -> bool:
+        return type(self).turns is not AbstractFactor.turns
+
+    def turns(self, shared: Any, cells: Any, order: Sequence[str]) -> Turns:
+        """For residuals: these of its columns, each given those before it. It needs a CDF."""
+        raise NotImplementedError
 
     def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
         """A label and a value in each state, for every entry that a reader would want."""

@@ -1,15 +1,17 @@
 """A gate's own probabilities, as a factor."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from copulahmm_jax.copulas.turns import Turns
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import Index, OnRows
 from copulahmm_jax.emissions.factor import AbstractFactor, Positions, Reader
+from copulahmm_jax.emissions.questions import gate_turns
 from copulahmm_jax.margins.base import PerState
 from copulahmm_jax.numerics.sums import gather
 from copulahmm_jax.parameters.constraints import simplex
@@ -20,6 +22,8 @@ ByBranch = Float[Array, "states branches"]
 
 
 class AbstractGate(AbstractCounts, AbstractFactor):
+    is_gate = True
+
     column: str = eqx.field(static=True)
     levels: tuple[Hashable, ...] = eqx.field(static=True)
     probs: Learned[ByBranch] = parameter(simplex)
@@ -41,6 +45,9 @@ class AbstractGate(AbstractCounts, AbstractFactor):
     def reader(self, shared: None) -> Reader:
         log_probs = self.log_probs
         return lambda _: (log_probs, lambda counts: counts)
+
+    def turns(self, shared: None, cells: Any, order: Sequence[str]) -> Turns:
+        return Turns(*(self.log_density(each, cells) for each in gate_turns(self.log_probs)))
 
     def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
         labels = (f"P({self.column} = {level!r})" for level in self.levels)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Scalar
 
+from copulahmm_jax.copulas.turns import Turns, normal_turns
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as encoding
 from copulahmm_jax.emissions.base import Index, OnRows, Reading, Visits, check_distinct
@@ -164,6 +165,11 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
 
     def log_density(self, tables: Tables, cells: Rows) -> OnRows:
         return self._read(tables, cells)[0]
+
+    def turns(self, shared: Patterns, cells: Rows, order: Sequence[str]) -> Turns:
+        centred = cells.values[:, None] - self.loc.T[..., None]
+        covariance, places = self.tabulate(None).covariance, [*map(self.columns.index, order)]
+        return normal_turns(centred, covariance, cells.gaps, shared, places)
 
     def reader(self, shared: Patterns) -> Reader:
         return functools.partial(self._read, self.tabulate(shared))

@@ -1,81 +1,87 @@
-"""The probabilities behind Rosenblatt's transform: some cells as seen, and one more as a bound."""
+"""What residuals ask of an emission: where each cell lies in its law, given those before it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from copulahmm_jax.copulas.base import AbstractCopula
-from copulahmm_jax.copulas.gaussian import GaussianCopula
-from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
-from copulahmm_jax.numerics.gaussian import Gaps
-from copulahmm_jax.numerics.normal import LOG_ROOT_TWO_PI
-from copulahmm_jax.parameters import constraints
-from copulahmm_jax.parameters.layout import Layout
-from copulahmm_jax.parameters.parameter import Expanded
+from copulahmm_jax.copulas.turns import Turns
+from copulahmm_jax.emissions.base import AbstractEmission, OnRows
+from copulahmm_jax.emissions.cells import ABOVE, AT_MOST, Cells, Levels, look_up, tabulate_column
+from copulahmm_jax.emissions.factor import AbstractFactor
+from copulahmm_jax.margins.base import AbstractMargin
+
+# A column's name or, for a factor that is conditioned on as a whole, that factor's number.
+Step = str | int
 
 
-class Question(NamedTuple):
-    """Asks for the log density of the `given` columns' cells, jointly with an event in `column`.
+def steps_of(emissions: Sequence[AbstractEmission], columns: Sequence[str]) -> tuple[Step, ...]:
+    """The order of Rosenblatt's transform: the gates, and then those of `columns` with a CDF.
 
-    The event is that the value lies below all that the cell stands for if `side` is -1, above it
-    if 1, and anywhere if 0 or if the cell is missing. All other columns are integrated out.
+    A factor without one comes as early as it can: after the gates that lead to it.
     """
+    factors = [factor for emission in emissions for factor in emission.factors()]
+    contexts = [context for emission in emissions for context in emission.contexts()]
+    steps: list[Step] = [n for n, f in enumerate(factors) if not f.has_cdf and not contexts[n]]
+    for number, factor in enumerate(factors):
+        steps += factor.columns if factor.is_gate else [] if factor.has_cdf else [number]
+    with_cdf = {column for factor in factors if factor.has_cdf for column in factor.columns}
+    return tuple(dict.fromkeys([*steps, *(column for column in columns if column in with_cdf)]))
 
-    given: frozenset[str]
-    column: str
-    side: Int[Array, ""]
 
-    def pick(self, log_below: Any, log_above: Any, seen: Any = None) -> OnRows:
-        """The answer of a factor that has no other column."""
-        is_asked = (self.side != 0) & (True if seen is None else seen)
-        return jnp.where(is_asked, jnp.where(self.side < 0, log_below, log_above), 0)
+def answers(
+    factor: AbstractFactor, number: int, shared: Any, cells: Any, steps: Sequence[Step]
+) -> Float[Array, "columns 4 states rows"]:
+    """The factor's share, for each column among `steps`, of four log densities.
 
-    def of_copula(
-        self, copula: AbstractCopula, columns: Sequence[str], ranks: Ranks, patterns: Patterns
-    ) -> OnRows:
-        """The copula's share of the answer, to which the given points' own densities add."""
-        seen, kept = ranks.seen(patterns), [j for j, c in enumerate(columns) if c in self.given]
-        points = {j: ranks.points[j] for j in kept if j in ranks.points}
-        intervals = {j: ranks.intervals[j] for j in kept if j in ranks.intervals}
-        is_impossible = False
-        if self.column in columns:
-            j = columns.index(self.column)
-            ends = ranks.intervals.get(j, (-jnp.inf, jnp.inf))
-            lower, upper = (jnp.where(seen.get(j, False), ranks.points.get(j, 0), e) for e in ends)
-            is_asked = (self.side != 0) & (jnp.isfinite(lower) | jnp.isfinite(upper))
-            is_impossible = is_asked & jnp.isinf(jnp.where(self.side < 0, lower, upper))
-            is_asked &= ~is_impossible
-            intervals[j] = (
-                jnp.where(is_asked & (self.side > 0), upper, -jnp.inf),
-                jnp.where(is_asked & (self.side < 0), lower, jnp.inf),
-            )
-        shape = [*points.values(), *(lower for lower, _ in intervals.values())][0].shape
-        is_point = [seen[j] if j in points else False for j in range(len(columns))]
-        gaps = Gaps(None, jnp.stack([jnp.broadcast_to(own, shape[1:]) for own in is_point], 1))
-        log_density = copula.log_density(copula.tabulate(None), Ranks(points, intervals, gaps))
-        return jnp.where(is_impossible, -jnp.inf, log_density)
+    The last is that of the earlier steps' cells. The first three are that jointly with the column's
+    value being below, within and above its cell.
+    """
+    own = [step for step in steps if step == number or (factor.has_cdf and step in factor.columns)]
+    turns = None
+    if own and factor.has_cdf:
+        turns = factor.turns(shared, cells, own)
+        through = turns.through
+    else:
+        through = factor.log_density(factor.tabulate(shared), cells)[None]
+    so_far, found = jnp.zeros_like(through[0]), []
+    for step in steps:
+        sides = [so_far] * 3
+        if turns is not None and step in own:
+            sides = [each[own.index(step)] for each in turns[:3]]
+        if isinstance(step, str):
+            found.append(jnp.stack([*sides, so_far]))
+        so_far = through[own.index(step)] if step in own else so_far
+    return jnp.stack(found)
 
-    def of_normal(
-        self,
-        columns: Sequence[str],
-        residuals: Float[Array, "states d rows"],
-        covariance: Float[Array, "states d d"],
-        gaps: Gaps | None,
-        patterns: Patterns,
-    ) -> OnRows:
-        """The answer of a multivariate normal law, which is normal margins under a copula."""
-        scale = jnp.sqrt(jnp.diagonal(covariance, axis1=1, axis2=2))[..., None]
-        ranks = Ranks(dict(enumerate((residuals / scale).swapaxes(0, 1))), {}, gaps)
-        correlation = covariance / scale / scale.mT
-        layout = Layout.of(constraints.correlation, np.full(correlation.shape, np.nan))
-        stored = Expanded.of(constraints.correlation.coordinates(correlation), layout)
-        seen = ranks.seen(patterns)
-        margins = sum(
-            jnp.where(seen[j], -z * z / 2 - jnp.log(scale[:, j]) - LOG_ROOT_TWO_PI, 0)
-            for j, z in ranks.points.items()
-            if columns[j] in self.given
-        )
-        return margins + self.of_copula(GaussianCopula(stored), columns, ranks, patterns)
+
+def margin_turns(margin: AbstractMargin, levels: Levels, cells: Cells, through: OnRows) -> Turns:
+    """For one column alone, with the log density `through`. The margin is taken state by state."""
+
+    def tails(one: AbstractMargin, y: Float[Array, " values"], _: bool) -> Any:
+        at = jax.vmap(lambda y: one.log_tails_anywhere(y))
+        if not (one.spacing or one.has_zero_mass):
+            return at(y)[0], *at(y)
+        lower = y - (one.spacing or jnp.where(y == 0, jnp.finfo(float).tiny, 0))
+        log_cdf, log_survival = (jnp.split(tail, 2) for tail in at(jnp.concatenate([lower, y])))
+        return *log_cdf, log_survival[1]
+
+    below, at_most, above = look_up(tails, tabulate_column(tails, margin, levels), cells)
+    kinds = np.zeros(()) if cells.kinds is None else cells.kinds
+    below = jnp.where(kinds == AT_MOST, -jnp.inf, jnp.where(kinds == ABOVE, at_most, below))
+    above = jnp.where(kinds == ABOVE, -jnp.inf, above)
+    is_point = margin.has_points & (kinds == 0)
+    return Turns.stack([Turns.of(below, above, through, is_point, cells.masked(True, False))])
+
+
+def gate_turns(log_probs: Float[Array, "states branches"]) -> Turns:
+    """With the branches for rows, as the gate's own density has them."""
+    places = np.arange(log_probs.shape[1])
+    below, above = (
+        jax.nn.logsumexp(jnp.where(is_beyond, log_probs[:, None], -jnp.inf), 2)
+        for is_beyond in (places < places[:, None], places > places[:, None])
+    )
+    return Turns.stack([Turns.of(below, above, log_probs, False, True)])

@@ -1,6 +1,6 @@
 """A factor whose parameters depend on covariates: the same factor, evaluated row by row."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from copulahmm_jax.copulas.turns import Turns
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import Index, OnRows
 from copulahmm_jax.emissions.factor import AbstractFactor, AbstractScoredFactor, Positions
@@ -51,11 +52,21 @@ class Regressed(AbstractScoredFactor):
 
     def log_density(self, tables: tuple[AbstractFactor, Any], cells: Rows) -> OnRows:
         factor, shared = tables
+        return self._by_row(lambda f, own: f.log_density(f.tabulate(shared), own), factor, cells)
 
-        def one(own: Any, terms: list[Array]) -> PerState:
+    @property
+    def has_cdf(self) -> bool:
+        return self.factor.has_cdf
+
+    def turns(self, shared: Any, cells: Rows, order: Sequence[str]) -> Turns:
+        return self._by_row(lambda f, own: f.turns(shared, own, order), expand(self.factor), cells)
+
+    @staticmethod
+    def _by_row(function: Callable[[Any, Any], Any], factor: AbstractFactor, cells: Rows) -> Any:
+        def one(own: Any, terms: list[Array]) -> Any:
             here = map_regressions(lambda regression, x: regression.at(x), factor, terms)
             block = jax.tree.map(lambda cell, axis: jnp.expand_dims(cell, axis), own, axes)
-            return here.log_density(here.tabulate(shared), block)[:, 0]
+            return jax.tree.map(lambda by_row: by_row[..., 0], function(here, block))
 
         # Rows lie on the last axis, but for the masks of seen cells.
         axes = jax.tree.map(

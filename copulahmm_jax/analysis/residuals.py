@@ -1,0 +1,136 @@
+"""One-step pseudo-residuals, and Rosenblatt's transform across columns."""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from copulahmm_jax.emissions.questions import Step, answers, steps_of
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.model.blocks import Task, read_emissions
+from copulahmm_jax.model.chain import Chain
+from copulahmm_jax.model.decoding import decode
+from copulahmm_jax.model.hmm import HMM, check_complete
+from copulahmm_jax.model.layout import Block, Group
+from copulahmm_jax.model.prepared import Data, Prepared, prepare
+from copulahmm_jax.model.rows import predict_task
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+ByColumn = Float[np.ndarray, "rows columns"]
+
+
+def residuals(
+    model: HMM, data: Data, *, columns: Sequence[str] | str | None = None, seed: int = 0
+) -> "pd.DataFrame":
+    r"""Each cell's normal score $\Phi^{-1}(u)$, in the row order of the user's table.
+
+    u is the cell's CDF given the subject's earlier rows and the columns to its left, so under the
+    true model all residuals are independent and standard normal. Gates come first. A cell that is
+    blank, not scored or `given` has NaN. `Missingness`, and an emission of your own, are
+    conditioned on and have no residuals.
+
+    Args:
+        model: A complete model.
+        data: A `Panel`, or the result of `prepare`.
+        columns: The columns to take after the gates, in this order; by default all. The row's
+            other columns are integrated out, so one name gives its plain pseudo-residuals.
+        seed: A discrete, rounded, censored or zero cell has a range of u, in which one is drawn.
+    """
+    import pandas as pd
+    from scipy.special import ndtri_exp
+
+    check_complete(model)
+    steps = residual_steps(model, columns)
+    tails = log_ranks(model, prepare(model, data), steps, np.random.default_rng(seed))
+    scores = ndtri_exp(np.minimum(*tails)) * np.sign(tails[1] - tails[0])
+    return pd.DataFrame(scores, columns=pd.Index(names_of(steps)))
+
+
+def residual_steps(model: HMM, columns: Sequence[str] | str | None = None) -> tuple[Step, ...]:
+    known = names_of(steps_of(model.emissions(), model.measured_columns))
+    if not known:
+        raise ModelError(
+            "Residuals need a CDF, which Missingness and an emission of your own do not have. "
+            "Write the model with a Joint of margins, or a MultivariateNormal."
+        )
+    wanted = known if columns is None else [columns] if isinstance(columns, str) else [*columns]
+    if not wanted or not set(wanted) <= set(known):
+        raise ModelError(f"The columns that have residuals are {known}, not {wanted}.")
+    return steps_of(model.emissions(), wanted)
+
+
+def names_of(steps: Sequence[Step]) -> list[str]:
+    return [step for step in steps if isinstance(step, str)]
+
+
+def log_ranks(
+    model: HMM, data: Prepared, steps: tuple[Step, ...], rng: np.random.Generator
+) -> tuple[ByColumn, ByColumn]:
+    """log u and log(1 - u), each accurate in its own tail."""
+    panel = data.source.panel
+    below, within, above = np.moveaxis(
+        np.asarray(decode(_task(steps), model, data)[0], float), 2, 0
+    )
+    is_idle = np.empty(below.shape, bool)
+    is_idle[panel.order] = np.stack([panel.is_blank(name) for name in names_of(steps)], 1)
+    if panel.given is not None:
+        is_idle[panel.order[panel.given]] = True
+    with np.errstate(invalid="ignore"):
+        total = np.logaddexp(np.logaddexp(below, above), within)
+        # The three shares sum to 1, but each is 1 where the row's branch does not score the cell.
+        total[is_idle | (total > np.log(2))] = np.nan
+        # Drawn in the panel's order, so that the order of the user's table does not matter.
+        share = np.empty_like(total)
+        share[panel.order] = rng.uniform(np.finfo(float).tiny, 1, total.shape)
+        return (
+            np.logaddexp(below, within + np.log(share)) - total,
+            np.logaddexp(above, within + np.log1p(-share)) - total,
+        )
+
+
+@functools.cache
+def _task(steps: tuple[Step, ...]) -> Task:
+    """Gives the log probabilities of a value below, within and above each cell."""
+
+    def task(model: HMM, group: Group) -> Any:
+        predict, factors = predict_task(model, group), model.factors()
+
+        def one(block: Block, number: Array) -> tuple[Array, Array]:
+            def combined(shares: list[Array]) -> Array:
+                readers: Any = [lambda _, own=own: (own, None) for own in shares]
+                return read_emissions(model, readers, block.encoded)[0]
+
+            predicted, log_terms = predict(block, number)
+            each = enumerate(zip(factors, group.shared, block.encoded.cells, strict=True))
+            shares = [
+                answers(factor, n, shared, cells, steps) for n, (factor, shared, cells) in each
+            ]
+            by_state = jax.vmap(jax.vmap(combined))(shares)
+            log_weights = _log_weights(model, group, block, predicted)
+            terms = jnp.where(log_weights > -jnp.inf, by_state + log_weights, -jnp.inf)
+            mixed = jax.nn.logsumexp(terms, 2)
+            by_step = (mixed[:, :3] - mixed[:, 3:]).reshape(len(mixed), 3, *block.first.shape)
+            return jnp.moveaxis(by_step, 2, 0), log_terms
+
+        return one
+
+    return task
+
+
+def _log_weights(
+    model: HMM, group: Group, block: Block, predicted: Float[Array, "steps states lanes"]
+) -> Float[Array, "states rows"]:
+    """The states' chances given the earlier rows, and given that this row is of its kind."""
+    log_weights = jnp.log(predicted)
+    if block.exits is not None and model.transitions.is_timed:
+        # A visit that ends in an entry is at the entry's time, which favours states of high risk.
+        is_last = jnp.roll(block.first, -1, 0)[:, None]
+        log_weights += jnp.where(is_last, Chain.of(model, group, block).exit_terms(), 0)
+    log_weights = log_weights.swapaxes(0, 1).reshape(predicted.shape[1], -1)
+    return log_weights if block.allowed is None else jnp.where(block.allowed, log_weights, -jnp.inf)
