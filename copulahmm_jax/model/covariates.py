@@ -31,14 +31,6 @@ def with_levels(model: HMM, panel: Panel) -> HMM:
     return jax.tree.map(learn, model, is_leaf=lambda node: isinstance(node, Joint))
 
 
-def levels_of(model: HMM) -> list[Any]:
-    def has_levels(node: Any) -> bool:
-        return hasattr(node, "levels")
-
-    nodes = jax.tree.leaves(model, is_leaf=has_levels)
-    return [node.levels for node in nodes if has_levels(node)]
-
-
 def learn_designs(model: HMM, panel: Panel, rows: list[np.ndarray]) -> HMM:
     """`rows` are those of each of the model's terms. What the model has learned before stays."""
     designs = [

@@ -15,7 +15,7 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model import hosts
 from copulahmm_jax.model.cores import Item, Result, in_parallel, n_workers
-from copulahmm_jax.model.covariates import learn_designs, levels_of, with_designs, with_levels
+from copulahmm_jax.model.covariates import learn_designs, with_designs, with_levels
 from copulahmm_jax.model.encoding import Sample, route, take_sample
 from copulahmm_jax.model.fates import Fates, read_fates
 from copulahmm_jax.model.hmm import HMM, check_model
@@ -155,12 +155,17 @@ def prepare(
     with hosts.together():
         own = own or _prepare(model, panel, placement, memory)
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(own.priors)]
-    hosts.check_agreed([levels_of(with_levels(model, panel)), own.has_given, shapes])
+    hosts.check_agreed([_levels(with_levels(model, panel)), own.has_given, shapes])
     rows, subjects, visits, known = zip(*hosts.exchange(own.source.totals), strict=True)
     totals = Totals(sum(rows), sum(subjects), sum(visits), sorted(set().union(*known)))
     return replace(
         own, priors=hosts.from_first(own.priors), source=replace(own.source, totals=totals)
     )
+
+
+def _levels(model: HMM) -> list[Any]:
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: hasattr(node, "levels"))
+    return [node.levels for node in nodes if hasattr(node, "levels")]
 
 
 def _prepare(model: HMM, panel: Panel, placement: Placement, memory: float | None) -> Prepared:
