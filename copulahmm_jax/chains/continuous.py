@@ -74,8 +74,8 @@ class ContinuousTime(AbstractMatrixLaw):
         entries: Any = (steps.is_entry[index] & (index >= 0))[:, None] & is_endpoint[:, None]
         return Gaps(time, entries)
 
-    def events(self, coordinates: Float[Array, "states states rows"], cells: Gaps) -> Events:
-        rates = jnp.exp(coordinates)
+    def events(self, predictors: Float[Array, "states states rows"], cells: Gaps) -> Events:
+        rates = jnp.exp(predictors)
         matrices, follow = _steps(rates, cells)
 
         def count(slope: Matrices) -> tuple[Array, Array]:

@@ -1,7 +1,9 @@
 """A chain that takes one step a row."""
 
+import functools
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -56,8 +58,9 @@ class Initial(AbstractCounts, AbstractInitial):
     def term(self) -> Any:
         return RegressedLaw(self) if is_regression(self.stored("probs")) else self
 
-    def events(self, coordinates: Float[Array, "states rows"], cells: None) -> Events:
-        return coordinates, lambda first: (first, first.sum(0) * jnp.exp(coordinates))
+    def events(self, predictors: Float[Array, "states rows"], cells: None) -> Events:
+        log_probs = jax.nn.log_softmax(predictors, 0)
+        return log_probs, lambda first: (first, first.sum(0) * jnp.exp(log_probs))
 
     def start(self) -> Self:
         return self.started(probs=jnp.ones(()))
@@ -86,12 +89,15 @@ class Transitions(AbstractCounts, AbstractMatrixLaw):
             raise ModelError(f"{self.title} is shared, so every state must have the same moves.")
         return np.concatenate([held, np.eye(held.shape[1])[len(held) :]])
 
-    def events(self, coordinates: Float[Array, "states states rows"], cells: None) -> Events:
-        matrices = jnp.exp(coordinates)
+    def events(self, predictors: Float[Array, "states states rows"], cells: None) -> Events:
+        # Spelled out, since XLA is slow to reduce over a short middle axis.
+        largest = functools.reduce(jnp.maximum, jnp.unstack(predictors, axis=1))
+        odds = jnp.exp(predictors - jax.lax.stop_gradient(largest)[:, None])
+        matrices = odds * (1 / sum(jnp.unstack(odds, axis=1)))[:, None]
 
         def count(slope: Array) -> tuple[Array, Array]:
             moves = slope * matrices
-            return moves, moves.sum(1, keepdims=True) * matrices
+            return moves, sum(jnp.unstack(moves, axis=1))[:, None] * matrices
 
         return matrices, count
 

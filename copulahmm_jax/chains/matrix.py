@@ -22,7 +22,7 @@ class AbstractMatrixLaw(AbstractTransitions):
     title: ClassVar[str]
 
     @abc.abstractmethod
-    def events(self, coordinates: Float[Array, "states states *rows"], cells: Any) -> Events: ...
+    def events(self, predictors: Float[Array, "states states *rows"], cells: Any) -> Events: ...
 
     @abc.abstractmethod
     def _completed(self, held: np.ndarray, is_tied: bool) -> Float[np.ndarray, "states states"]:

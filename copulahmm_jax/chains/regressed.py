@@ -48,7 +48,9 @@ class RegressedLaw(AbstractScoredTerm):
 
     def read(self, cells: LawCells, *_: Any) -> Reading:
         (regression,) = regressions_of(expand(self.law))
-        table, count = self.law.events(regression.at_rows(cells.terms), cells.own)
+        is_possible = (regression.layout.held != 0)[..., None]
+        predictors = jnp.where(is_possible, regression.predictors(cells.terms), -jnp.inf)
+        table, count = self.law.events(predictors, cells.own)
         sums = _linear_sums if isinstance(regression, Linear) else _sums
 
         def summarise(slope: Array) -> Scores:
@@ -78,10 +80,17 @@ def _linear_sums(regression: Linear, terms: Terms, residual: ByRow, curvature: B
     """The same, where each coefficient moves one outcome by its own term."""
     features = jnp.concatenate([jnp.ones((1, terms.shape[1])), regression.standardised(terms.T).T])
     size, shape = len(features), residual.shape[:2]
-    products = (features[:, None] * features).reshape(size**2, -1)
-    squares = (curvature @ products.T).reshape(*shape, size, size)
+    first, second = np.tril_indices(size)
+    place = np.zeros((size, size), int)
+    place[first, second] = place[second, first] = np.arange(len(first))
+    squares = _against(curvature, features[first] * features[second])[..., place]
     numbers = np.arange(size * shape[1]).reshape(size, 1, -1)
     feature, outcome = np.divmod(np.asarray(stack(regression, list(numbers)))[0], shape[1])
     information = squares[:, outcome[:, None], feature[:, None], feature]
-    gradient = (residual @ features.T)[:, outcome, feature]
+    gradient = _against(residual, features)[:, outcome, feature]
     return squares[..., 0, 0].sum(1), gradient, information * (outcome[:, None] == outcome)
+
+
+def _against(by_row: ByRow, features: Terms) -> Float[Array, "states outcomes terms"]:
+    """One plain product, which a CPU makes several times faster than a batch of them."""
+    return (by_row.reshape(-1, by_row.shape[-1]) @ features.T).reshape(*by_row.shape[:2], -1)

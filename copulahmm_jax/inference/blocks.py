@@ -1,5 +1,7 @@
 """Smoothing and decoding a block of lanes, each by the fastest recursion that suits its shape."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Scalar
@@ -13,21 +15,41 @@ from copulahmm_jax.numerics.sums import outer_sum
 def smooth(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:
     """The weighted log-likelihood of a block, its posteriors, and its gradient in the moves."""
     recursion = smooth_in_pieces if in_time.is_worth_cutting(block) else scaled.smooth
-    fast, doubt = recursion(block, weights, matrices)
+    finish, doubt = recursion(block, weights, matrices)
+    steps, states, lanes = block.log_emissions.shape
+
+    # Flat arrays cross the branches, so that the slow one's layouts do not bind the fast one.
+    def flat(result: Smoothing) -> Smoothing:
+        return result._replace(smoothed=result.smoothed.swapaxes(0, 1).ravel())
+
+    def unflat(by_state: Array) -> Array:
+        return by_state.reshape(states, steps, lanes).swapaxes(0, 1)
+
+    def redo(emissions: Array) -> Smoothing:
+        same = block._replace(log_emissions=unflat(emissions))
+        return flat(smooth_in_log_space(same, weights, matrices))
+
     is_certified = doubt < 32 * jnp.finfo(doubt.dtype).eps
-    return lax.cond(
-        is_certified, lambda: fast, lambda: smooth_in_log_space(block, weights, matrices)
-    )
+    emissions = block.log_emissions.swapaxes(0, 1).ravel()
+    result = lax.cond(is_certified, lambda _: flat(finish()), redo, emissions)
+    return result._replace(smoothed=unflat(result.smoothed))
 
 
-def smooth_in_pieces(block: Lane, weights: Weights, matrices: Matrices) -> tuple[Smoothing, Scalar]:
+def smooth_in_pieces(
+    block: Lane, weights: Weights, matrices: Matrices
+) -> tuple[Callable[[], Smoothing], Scalar]:
     cut = in_time.Cut(*block.first.shape)
     pieces, own = cut.block(block), None if matrices is None else cut.pieces(matrices)
     pieces = in_time.informed(pieces, scaled.transfers(pieces, own))
-    (log_likelihood, smoothed, slope), doubt = scaled.smooth(pieces, cut.pieces(weights), own)
-    smoothed = cut.joined(smoothed[1:].swapaxes(0, 1)).swapaxes(0, 1)
-    slope = slope if matrices is None else cut.joined(slope[:, :, :-1], lag=1)
-    return Smoothing(log_likelihood, smoothed, slope), doubt
+    finish, doubt = scaled.smooth(pieces, cut.pieces(weights), own)
+
+    def join() -> Smoothing:
+        log_likelihood, smoothed, slope = finish()
+        smoothed = cut.joined(smoothed[1:].swapaxes(0, 1)).swapaxes(0, 1)
+        slope = slope if matrices is None else cut.joined(slope[:, :, :-1], lag=1)
+        return Smoothing(log_likelihood, smoothed, slope)
+
+    return join, doubt
 
 
 def smooth_in_log_space(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:

@@ -5,6 +5,7 @@ every possible cell is raised to a floor, so nothing is lost, and the posterior 
 raised cells bounds the error. A block where that mass is not negligible is redone in log space.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -66,7 +67,9 @@ class _Recursion:
         joint = jnp.where((predicted > 0) & (log_emission > -jnp.inf), joint, 0)
         evidence = joint.sum(0)
         filtered = joint * (1 / jnp.maximum(evidence, self.floor / 2))
-        return filtered, (joint, jnp.maximum(predicted, self.floor), evidence, shift)
+        # Reading `joint` keeps XLA from writing it over `predicted`, which it does not vectorise.
+        divisor = jnp.where(joint > 0, jnp.maximum(predicted, self.floor), 1)
+        return filtered, (joint, divisor, evidence, shift)
 
     def backward(self, ratio: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
         joint, predicted, evidence, last, step = row
@@ -74,22 +77,28 @@ class _Recursion:
         return smoothed / predicted, smoothed
 
 
-def smooth(block: Lane, weights: Weights, matrices: Matrices = None) -> tuple[Smoothing, Scalar]:
-    """The scaled recursion, and the posterior mass that rests on raised cells."""
+def smooth(
+    block: Lane, weights: Weights, matrices: Matrices = None
+) -> tuple[Callable[[], Smoothing], Scalar]:
+    """What finishes the scaled recursion, and the posterior mass that rests on raised cells."""
     recursion, zeros = _Recursion(block, matrices), jnp.zeros_like(block.log_emissions[0])
     _, (joint, predicted, evidence, shift) = lax.scan(recursion.forward, zeros, block.rows)
     rows = (joint, predicted, evidence, block.last, block.rows)
     _, smoothed = lax.scan(recursion.backward, zeros, rows, reverse=True)
 
-    leaving = joint * (jnp.where(block.last, 0, weights) / evidence)[:, None]
-    if matrices is None:
-        slope = outer_sum(leaving[:-1], (smoothed / predicted)[1:]) * recursion.matrix
-    else:
-        slope = outer_pairs(leaving, smoothed / predicted)
     log_likelihood = ((log(evidence) + shift) * weights).sum()
     doubt = jnp.where(joint <= recursion.floor, smoothed, 0).sum()
     doubt = jnp.where(jnp.isfinite(log_likelihood), doubt, jnp.inf)
-    return Smoothing(log_likelihood, smoothed, slope), lax.stop_gradient(doubt)
+
+    def finish() -> Smoothing:
+        leaving = joint * (jnp.where(block.last, 0, weights) / evidence)[:, None]
+        if matrices is None:
+            slope = outer_sum(leaving[:-1], (smoothed / predicted)[1:]) * recursion.matrix
+        else:
+            slope = outer_pairs(leaving, smoothed / predicted)
+        return Smoothing(log_likelihood, smoothed, slope)
+
+    return finish, lax.stop_gradient(doubt)
 
 
 def outer_pairs(leaving: Array, entering: Array) -> Float[Array, "states states steps lanes"]:

@@ -12,7 +12,7 @@ from copulahmm_jax.inference.log_space import Lane
 from tests.oracle import log
 
 STEPS, STATES, LANES = 6, 3, 2
-smooth, smooth_scaled = jax.jit(blocks.smooth), jax.jit(scaled.smooth)
+smooth, doubt = jax.jit(blocks.smooth), jax.jit(lambda *block: scaled.smooth(*block)[1])
 FIRST = np.array([[1, 0, 0, 0, 0, 0], [1, 0, 0, 1, 1, 0]], bool).T
 SEQUENCES = [(slice(0, 6), 0), (slice(0, 3), 1), (slice(3, 4), 1), (slice(4, 6), 1)]
 WEIGHTS = np.array([[1.5] * 6, [1, 1, 1, 2, 0.5, 0.5]]).T
@@ -48,7 +48,7 @@ def test_random_blocks(chain_spread, emission_spread):
 def test_ordinary_blocks_need_no_second_pass():
     for seed in range(20):
         block = random_block(np.random.default_rng(seed), 5, 20)
-        assert smooth_scaled(Lane(*block, FIRST), WEIGHTS)[1] < 1e-16
+        assert doubt(Lane(*block, FIRST), WEIGHTS) < 1e-16
 
 
 def test_a_state_that_underflows_and_is_then_proved_is_not_lost():
