@@ -1,5 +1,5 @@
-"""The `copulahmm` command."""
+"""The work behind the `copulahmm` command, whose options are in `copulahmm_cli`."""
 
-from copulahmm_jax.cli.app import main
+from copulahmm_cli import main
 
 __all__ = ["main"]

@@ -1,36 +1,44 @@
-"""The folder that a command writes to, and its text on the terminal."""
+"""Files that are written whole or not at all, and never over an input."""
 
 import os
 import tempfile
-import textwrap
-from collections.abc import Iterable
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-_WIDTH = 96
+from copulahmm_cli.exits import Exit
+from copulahmm_jax.storage import files
 
 
-def prepare_folder(folder: Path, names: Iterable[str]) -> None:
+def check_outputs(outputs: Sequence[Path], inputs: Sequence[Path] = ()) -> None:
     """Make sure now that these files can be written, and not after a long fit."""
-    way_out = "Choose another folder with --out."
-    if folder.exists() and not folder.is_dir():
-        raise OSError(f"{folder} is a file, not a folder. {way_out}")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise OSError(f"Cannot write to {folder}: {error.strerror}. {way_out}") from None
-    for path in (folder / name for name in names):
+    way_out = "Choose another place with --out."
+    for place, path in enumerate(outputs):
+        if same := [other for other in (*inputs, *outputs[:place]) if _are_one(path, other)]:
+            role = "input" if same[0] in inputs else "output"
+            raise Exit(f"{path} would be written over the {role} {same[0]}. {way_out}")
         if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
-            raise OSError(f"Cannot replace {path}. {way_out}")
+            raise Exit(f"Cannot replace {path}: it is not a file that can be written. {way_out}")
+        folder = next(parent for parent in _resolved(path).parents if parent.exists())
+        if not folder.is_dir():
+            raise Exit(f"Cannot write {path}: {folder} is a file, not a folder. {way_out}")
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise Exit(f"Cannot write to {folder}: {error.strerror}. {way_out}") from None
 
 
-def heading(title: str) -> None:
-    print(f"\n{title}\n{'-' * len(title)}", flush=True)
+def drafts(outputs: Sequence[Path]) -> AbstractContextManager[list[Path]]:
+    """As `storage.files.drafts`, in folders that are made if need be."""
+    for path in outputs:
+        _resolved(path).parent.mkdir(parents=True, exist_ok=True)
+    return files.drafts(outputs)
 
 
-def say(paragraph: str) -> None:
-    print(textwrap.fill(paragraph, _WIDTH, break_on_hyphens=False), flush=True)
+def _resolved(path: Path) -> Path:
+    return Path(os.path.realpath(path))
 
 
-def show(table: str) -> None:
-    print(f"\n{table}\n", flush=True)
+def _are_one(path: Path, other: Path) -> bool:
+    path, other = _resolved(path), _resolved(other)
+    return path == other or (path.exists() and other.exists() and path.samefile(other))

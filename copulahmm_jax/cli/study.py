@@ -8,7 +8,8 @@ import numpy as np
 
 import copulahmm_jax as ch
 from copulahmm_jax.cli import table_2
-from copulahmm_jax.cli.output import heading, prepare_folder, say, show
+from copulahmm_jax.cli.output import check_outputs, drafts
+from copulahmm_jax.cli.terminal import heading, progress, say, show, write
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,6 +28,7 @@ FILES = {
     "cohort.csv": "the simulated rows, with their true and decoded states",
     "model.json": "the five-state fit, for copulahmm_jax.load",
 }
+Files = dict[str, Path]
 _CAPTION = "Simulated data, from the paper's Table 2.\nThe Lombardy records are not public."
 
 
@@ -38,7 +40,20 @@ def run_study(
     **fit_options: Any,
 ) -> None:
     """Print the study and write `FILES` to `out`. `state_counts` must include the paper's 5."""
-    prepare_folder(out, FILES)
+    outputs = [out / name for name in FILES]
+    check_outputs(outputs)
+    with drafts(outputs) as paths:
+        files = dict(zip(FILES, paths, strict=True))
+        _study(files, seed, n_patients, state_counts, progress=progress(), **fit_options)
+    heading("Files (all from simulated data)")
+    width = max(len(str(path)) for path in outputs)
+    for path, content in zip(outputs, FILES.values(), strict=True):
+        write(f"{path!s:{width}}  {content}")
+
+
+def _study(
+    out: Files, seed: int, n_patients: int, state_counts: Sequence[int], **fit_options: Any
+) -> None:
     say(
         'The heart-failure study of "Multivariate Hidden Markov Models for disease progression" '
         "(Martino, Guatteri and Paganoni). THE DATA ARE SIMULATED from the paper's Table 2, "
@@ -57,12 +72,7 @@ def run_study(
     fit = table_2.in_order_of(truth, selection.fits[truth.n_states])
     _compare(truth, fit, out)
     _decode(fit.model, panel, cohort, out)
-    ch.save(fit, out / "model.json")
-
-    heading("Files (all from simulated data)")
-    width = max(len(str(out / name)) for name in FILES)
-    for name, content in FILES.items():
-        print(f"{out / name!s:{width}}  {content}")
+    ch.save(fit, out["model.json"])
 
 
 def simulate_cohort(truth: ch.HMM, n_patients: int, seed: int) -> "pd.DataFrame":
@@ -89,7 +99,7 @@ def _describe(cohort: "pd.DataFrame", admissions: "pd.DataFrame") -> None:
     say("The gap is the time to readmission, and the stay is the time in hospital.")
 
 
-def _test_dependence(admissions: "pd.DataFrame", out: Path) -> None:
+def _test_dependence(admissions: "pd.DataFrame", out: Files) -> None:
     heading("2. Do gap and stay depend on each other?")
     test = ch.hoeffding_test(admissions["gap"].to_numpy(), admissions["stay"].to_numpy())
     say(
@@ -100,11 +110,11 @@ def _test_dependence(admissions: "pd.DataFrame", out: Path) -> None:
     )
     labels = {"gap": "Time to readmission (days)", "stay": "Length of stay (days)", "icu": "ICU"}
     figure = ch.plot.scatter(admissions, "gap", "stay", by="icu", labels=labels)
-    _save_figure(figure, out / "scatter.png")
+    _save_figure(figure, out["scatter.png"])
 
 
 def _select(
-    panel: ch.Panel, state_counts: Sequence[int], out: Path, **fit_options: Any
+    panel: ch.Panel, state_counts: Sequence[int], out: Files, **fit_options: Any
 ) -> ch.Selection:
     heading("3. How many hidden states?")
     say(
@@ -120,7 +130,7 @@ def _select(
     table["bic_visits"] = [selection.fits[k].bic if k in selection.fits else np.nan for k in models]
     criteria = ["aic", "bic_patients", "bic_visits"]
     columns = ["n_states", "n_parameters", "log_likelihood", *criteria, "converged", "warnings"]
-    table[[*columns, "error"]].to_csv(out / "selection.csv", index=False)
+    table[[*columns, "error"]].to_csv(out["selection.csv"], index=False)
     show(table[columns].to_string(index=False, float_format="%.1f"))
     by_aic, by_patients, by_visits = (table[name].idxmin() for name in criteria)
     say(
@@ -130,18 +140,18 @@ def _select(
     )
     figure = selection.plot()
     figure.axes[0].set_ylabel("AIC, and BIC with n = patients")
-    _save_figure(figure, out / "selection.png")
+    _save_figure(figure, out["selection.png"])
     return selection
 
 
-def _compare(truth: ch.HMM, fit: ch.Fit, out: Path) -> None:
+def _compare(truth: ch.HMM, fit: ch.Fit, out: Files) -> None:
     heading("4. The five-state fit, with Table 2 in brackets")
     say(
         "After the fit, its states were renumbered to match the paper's. Here, in the warnings and "
         "in the files they count from 0: state 0 is the paper's State 1, and 5 is death."
     )
     table = table_2.comparison(truth, fit.model)
-    table.to_csv(out / "comparison.csv", index=False)
+    table.to_csv(out["comparison.csv"], index=False)
     show(table_2.as_text(table))
     visits = np.array(fit.visits[: truth.n_states])
     icu_rows = visits * table.query("quantity == 'ICU share'")["fitted"].to_numpy()
@@ -153,11 +163,11 @@ def _compare(truth: ch.HMM, fit: ch.Fit, out: Path) -> None:
         say(f"Warning: {warning}")
 
 
-def _decode(model: ch.HMM, panel: ch.Panel, cohort: "pd.DataFrame", out: Path) -> None:
+def _decode(model: ch.HMM, panel: ch.Panel, cohort: "pd.DataFrame", out: Files) -> None:
     heading("5. Decoding")
     decoded = cohort.rename(columns={"state": "true_state"}).astype({"icu": "Int64"})
     decoded["decoded_state"] = np.asarray(ch.viterbi(model, panel))
-    decoded.to_csv(out / "cohort.csv", index=False)
+    decoded.to_csv(out["cohort.csv"], index=False)
     living = decoded.query("died == 0")
     right = (living["decoded_state"] == living["true_state"]).mean()
     commonest = living["true_state"].value_counts(normalize=True).max()

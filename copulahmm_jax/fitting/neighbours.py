@@ -9,6 +9,7 @@ import numpy as np
 from copulahmm_jax.chains import Stationary, Transitions
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.fitting.checkpoint import Checkpoint, do_once
 from copulahmm_jax.fitting.contest import NEAR, Contest, check_restarts, default_restarts
 from copulahmm_jax.fitting.progress import Report, reporting, silent
 from copulahmm_jax.fitting.result import Fit
@@ -22,6 +23,8 @@ from copulahmm_jax.model.prepared import prepare
 MAX_ROWS_TO_SHARE = 50_000
 EXCHANGES = 2
 MIN_RESTARTS = 10
+# Of the work, for the progress bar.
+OPENING_SHARE = 0.6
 
 
 def fit_together(
@@ -30,10 +33,17 @@ def fit_together(
     *,
     restarts: int | Sequence[HMM] | None = None,
     progress: bool | Report | None = None,
+    checkpoint: Checkpoint | None = None,
     **options: Any,
 ) -> dict[Hashable, Fit | ValueError]:
-    """Each model's fit, or the error that it raised."""
+    """Each model's fit, or the error that it raised.
+
+    `checkpoint` keeps each finished stage. Given it again, the search skips those stages and ends
+    where it would have ended without a break.
+    """
     check_restarts(restarts)
+    if checkpoint is not None and isinstance(restarts, Sequence):
+        raise ModelError("A search with a checkpoint takes a count as restarts, not a list.")
     settings = Settings(**options)
     outcomes: dict[Hashable, Any] = {}
     stand_ins = {name: _stand_in(model, models, panel, restarts) for name, model in models.items()}
@@ -41,6 +51,11 @@ def fit_together(
     prepared = functools.cache(lambda name: prepare(models[name], panel))
 
     with reporting(progress, "Selecting") as report:
+        shares = dict.fromkeys(models, 0.0)
+
+        def report_on(name: Hashable, done: float, text: str) -> None:
+            shares[name] = done
+            report(OPENING_SHARE * sum(shares.values()) / len(models), f"model {name!r}: {text}")
 
         def open_contest(name: Hashable) -> Contest:
             model, stand_in = models[name], models[stand_ins[name]]
@@ -54,8 +69,12 @@ def fit_together(
             # Same-sized relatives pool their starts, so each needs fewer of its own.
             peers = list(families.values()).count(families[name])
             own = default_restarts(model, data)
-            contest.open_with(restarts or max(own // peers, min(own, MIN_RESTARTS)), silent)
-            report(0.6 * (len(outcomes) + 1) / len(models), f"fitted {name!r}")
+            starts = restarts or max(own // peers, min(own, MIN_RESTARTS))
+            opening = functools.partial(
+                contest.open_with, starts, functools.partial(report_on, name)
+            )
+            do_once(opening, contest, checkpoint, f"starts of {name!r}")
+            report_on(name, 1, "fitted")
             return contest
 
         def attempt(action: Any, name: Hashable) -> None:
@@ -68,7 +87,7 @@ def fit_together(
         names = sorted(models, key=lambda name: -models[name].n_states)
         in_parallel(functools.partial(attempt, open_contest), names)
         names = [name for name in names if isinstance(outcomes[name], Contest)]
-        _exchange([outcomes[name] for name in names], report)
+        _exchange({name: outcomes[name] for name in names}, report, checkpoint)
         in_parallel(functools.partial(attempt, lambda name: _with_icl(outcomes[name])), names)
     return {name: outcomes[name] for name in models}
 
@@ -95,14 +114,17 @@ def _stand_in(model: HMM, models: Mapping[Hashable, HMM], panel: Panel, restarts
     )
 
 
-def _exchange(contests: list[Contest], report: Report) -> None:
+def _exchange(
+    by_name: dict[Hashable, Contest], report: Report, checkpoint: Checkpoint | None
+) -> None:
     """Start each model from its neighbours' latest winners, until nestings are respected."""
-    contests = [contest for contest in contests if contest.leader.status != "failed"]
+    names = {id(contest): name for name, contest in by_name.items()}
+    contests = [contest for contest in by_name.values() if contest.leader.status != "failed"]
     news = {id(contest): contest.leader for contest in contests}
     for exchange in range(EXCHANGES):
         before = [contest.leader for contest in contests]
 
-        def borrow(contest: Contest, news: dict[int, Run] = news) -> None:
+        def borrow(contest: Contest, news: dict[int, Run] = news, exchange: int = exchange) -> None:
             is_labelled = contest.data.source.panel.state is not None
             rng = np.random.default_rng([contest.settings.seed, len(contest.runs)])
             starts = [
@@ -114,9 +136,15 @@ def _exchange(contests: list[Contest], report: Report) -> None:
                 if not is_labelled or other.model.n_states == len(states)
             ]
             if starts:
-                contest.race(contest.add(starts), silent, n_finalists=1)
+                do_once(
+                    lambda: contest.race(contest.add(starts), silent, n_finalists=1),
+                    contest,
+                    checkpoint,
+                    f"exchange {exchange} of {names[id(contest)]!r}",
+                )
 
-        report(0.6 + 0.4 * exchange / EXCHANGES, "starting from neighbours")
+        done = OPENING_SHARE + (1 - OPENING_SHARE) * exchange / EXCHANGES
+        report(done, "starting from neighbours")
         in_parallel(borrow, contests)
         news = {
             id(contest): contest.leader

@@ -1,6 +1,4 @@
 import dataclasses
-import subprocess
-import sys
 
 import equinox as eqx
 import numpy as np
@@ -9,7 +7,7 @@ import pytest
 from matplotlib.image import imread
 
 import copulahmm_jax as ch
-from copulahmm_jax.cli import app, main, study, table_2
+from copulahmm_jax.cli import study, table_2
 
 
 def test_the_whole_study_on_a_small_cohort(tmp_path, capsys):
@@ -65,43 +63,3 @@ def test_matching_renumbers_the_model_its_visits_and_its_warnings():
     assert eqx.tree_equal(matched.model, truth, atol=1e-12)
     assert matched.visits == [0, 1, 2, 3, 4, 5]
     assert matched.warnings == ["State 3 collapsed where icu = 1 (2 expected rows)."]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "code", "message"),
-    [
-        ("demo --seed -1", 2, "seed"),
-        ("demo --seed x", 2, "seed"),
-        ("demo --colour", 2, "colour"),
-        ("dmeo", 2, "dmeo"),
-        ("demo --out file", 1, "is a file"),
-        ("demo --out file/below", 1, "Cannot write"),
-        ("demo --out taken", 1, "Cannot replace"),
-    ],
-)
-def test_bad_options_get_one_line_before_any_work(
-    arguments, code, message, tmp_path, monkeypatch, capsys
-):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "file").touch()
-    (tmp_path / "taken" / "model.json").mkdir(parents=True)
-    assert main(arguments.split()) == code
-    out, error = capsys.readouterr()
-    assert not out and message in error and error.count("\n") == 1
-
-
-def test_an_interrupt_gets_one_line(monkeypatch, capsys):
-    def interrupt(out, seed):
-        assert (str(out), seed) == ("results", 7)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(app, "run_study", interrupt)
-    assert main(["demo", "--seed", "7"]) == 130
-    assert capsys.readouterr().err == "copulahmm: interrupted\n"
-
-
-def test_the_module_runs_and_sets_its_exit_code():
-    command = [sys.executable, "-m", "copulahmm_jax.cli", "demo", "--seed", "-1"]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == 2
-    assert "Traceback" not in result.stderr

@@ -1,0 +1,222 @@
+"""The commands, and the one line that says why one ended badly."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App, CycloptsError, Parameter
+
+from copulahmm_cli import options
+from copulahmm_cli.exits import CRASHED, FAILED, MISUSED, Exit, Misuse
+from copulahmm_cli.options import FORECASTS, OUTPUT, NoCache, Quiet, Seed
+from copulahmm_cli.plan import horizons, make_plan
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("copulahmm_jax")
+
+
+app = App(
+    name="copulahmm",
+    help="Hidden Markov models with copula emissions, for patient histories.",
+    version=_version,
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+_SHOWN = Parameter(group=OUTPUT, show_default=True)
+
+
+@app.command(sort_key=0)
+def fit(
+    file: Path,
+    /,
+    *,
+    roles: options.Roles = options.Roles(),  # noqa: B008
+    measures: options.Measures = options.Measures(),  # noqa: B008
+    chain: options.Chain = options.Chain(),  # noqa: B008
+    covariates: options.Covariates = options.Covariates(),  # noqa: B008
+    search: options.Search = options.Search(),  # noqa: B008
+    reading: options.Reading = options.Reading(),  # noqa: B008
+    out: Annotated[Path, _SHOWN] = Path("results"),
+    quiet: Quiet = False,
+    no_cache: NoCache = False,
+) -> None:
+    """Fit models to a table of visits, choose one, and write a report.
+
+    ```
+    copulahmm fit admissions.csv --id patient --time day \\
+        --margin gap=exponential --margin stay=gamma --copula gaussian \\
+        --gate icu --endpoint died --states 2:6 --out results
+    ```
+
+    An interrupted search goes on when you repeat the command. The exit code is 1 for a fault in
+    the file or the model, 2 for one in the options, and 3 if the chosen fit did not converge.
+
+    Args:
+        file: A CSV, TSV, Parquet or Excel file with one row a visit.
+        out: The folder for model.json, parameters.csv, states.csv and report.html. Files of
+            these names are replaced.
+    """
+    plan = make_plan(roles, measures, chain, covariates)
+    _check_exists(file)
+    from copulahmm_jax.cli.fit import run_fit
+    from copulahmm_jax.cli.setting import working
+
+    with working(quiet=quiet, cache=not no_cache):
+        run_fit(file, plan, search, reading, out)
+
+
+@app.command(sort_key=1)
+def predict(
+    model: Path,
+    file: Path,
+    /,
+    *,
+    keys: options.Keys = options.Keys(),  # noqa: B008
+    forecasts: options.Forecasts = options.Forecasts(),  # noqa: B008
+    forecast_out: Annotated[Path | None, Parameter(group=FORECASTS)] = None,
+    reading: options.Reading = options.Reading(),  # noqa: B008
+    out: Annotated[Path, _SHOWN] = Path("predictions.csv"),
+    quiet: Quiet = False,
+    no_cache: NoCache = False,
+) -> None:
+    """Give each visit in a new file its most likely state and its state probabilities.
+
+    ```
+    copulahmm predict results/model.json new.csv --out predictions.csv
+    ```
+
+    The id and time columns are by default those that the model was fitted with.
+
+    Args:
+        model: A model.json that fit wrote.
+        file: A CSV, TSV, Parquet or Excel file with the model's columns.
+        forecast_out: The CSV file for forecasts. By default, --out with _forecast in its name.
+        out: The CSV file to write, with one row a visit.
+    """
+    if not horizons(forecasts) and forecast_out is not None:
+        raise Misuse("--forecast-out needs --forecast-steps or --forecast-times.")
+    _check_csv(out, forecast_out or out)
+    _check_exists(model, file)
+    from copulahmm_jax.cli.predict import run_predict
+    from copulahmm_jax.cli.setting import working
+
+    with working(quiet=quiet, cache=not no_cache):
+        run_predict(model, file, keys, forecasts, reading, out, forecast_out)
+
+
+@app.command(sort_key=2)
+def episodes(
+    file: Path,
+    /,
+    *,
+    admissions: options.Admissions,
+    reading: options.Reading = options.Reading(),  # noqa: B008
+    out: Annotated[Path, _SHOWN] = Path("visits.csv"),
+    quiet: Quiet = False,
+) -> None:
+    """Turn raw admissions into a table of visits, with each stay and the gap before it.
+
+    ```
+    copulahmm episodes export.csv --id patient --start admitted \\
+        --stop discharged --death death_date --out visits.csv
+    ```
+
+    Transfers and overlaps are merged. The result has the columns day, gap and stay, in days, died
+    with --death, censored with --end, and the file's other columns.
+
+    Args:
+        file: A CSV, TSV, Parquet or Excel file with one row an admission.
+        out: The CSV file to write.
+    """
+    _check_csv(out)
+    _check_exists(file)
+    from copulahmm_jax.cli.episodes import run_episodes
+    from copulahmm_jax.cli.setting import working
+
+    with working(quiet=quiet, cache=False):
+        run_episodes(file, admissions, reading, out)
+
+
+@app.command(sort_key=3)
+def demo(
+    *,
+    seed: Seed = 0,
+    out: Annotated[Path, _SHOWN] = Path("results"),
+    quiet: Quiet = False,
+    no_cache: NoCache = False,
+) -> None:
+    """Repeat the copula paper's heart-failure study on a simulated cohort, in about a minute.
+
+    Args:
+        seed: Fixes the cohort and the starting values.
+        out: The folder for the figures, tables and model. Files of the same names are replaced.
+    """
+    from copulahmm_jax.cli.setting import working
+    from copulahmm_jax.cli.study import run_study
+
+    with working(quiet=quiet, cache=not no_cache):
+        run_study(out, seed)
+
+
+def _check_csv(*paths: Path) -> None:
+    for path in paths:
+        if path.suffix.lower() not in (".csv", ".txt"):
+            raise Misuse(f"The output is a CSV file, so its name ends in .csv: not {str(path)!r}.")
+
+
+def _check_exists(*paths: Path) -> None:
+    for path in paths:
+        if not path.exists():
+            raise Exit(f"There is no file {str(path)!r}.")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit code. An error is one line on standard error.
+
+    Without `arguments` the process is taken to be the command's own.
+    """
+    if arguments is None:
+        signal.signal(signal.SIGTERM, _interrupt)
+        for stream in (sys.stdout, sys.stderr):
+            stream.reconfigure(errors="backslashreplace")  # pyright: ignore[reportAttributeAccessIssue]
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        command = " ".join(["copulahmm", *(error.command_chain or ())])
+        return _fail(f"{error} See {command} --help.", MISUSED)
+    except Exit as error:
+        return _fail(str(error), error.code)
+    except OSError as error:
+        about = f"Cannot use {str(error.filename)!r}: " if error.filename else ""
+        return _fail(f"{about}{error.strerror or error}.", FAILED)
+    except KeyboardInterrupt as error:
+        message = ". ".join(["interrupted", *getattr(error, "__notes__", ())])
+        code = _fail(message, 128 + next(iter(error.args), signal.SIGINT))
+        if arguments is None:
+            # A normal exit would wait for other threads to end their fits.
+            os._exit(code)
+        return code
+    except MemoryError:
+        return _fail("There is not enough memory. Use fewer rows or states.", FAILED)
+    except Exception as error:
+        if os.environ.get("COPULAHMM_TRACEBACK"):
+            raise
+        about = f"{type(error).__name__}: {str(error)[:300]}"
+        return _fail(f"internal error ({about}). Set COPULAHMM_TRACEBACK=1 to see where.", CRASHED)
+    return 0
+
+
+def _interrupt(number: int, _: Any) -> None:
+    raise KeyboardInterrupt(number)
+
+
+def _fail(message: str, code: int) -> int:
+    print("copulahmm:", *map(str.strip, message.splitlines()), file=sys.stderr, flush=True)
+    return code

@@ -1,0 +1,270 @@
+"""The models that the options describe, checked as far as they can be without the file."""
+
+import difflib
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from copulahmm_cli.exits import Misuse
+from copulahmm_cli.options import Chain, Covariates, Forecasts, Measures, Roles
+
+# Each name's class in copulahmm_jax.
+FAMILIES = {
+    "normal": "Normal",
+    "lognormal": "LogNormal",
+    "exponential": "Exponential",
+    "gamma": "Gamma",
+    "weibull": "Weibull",
+    "student-t": "StudentT",
+    "beta": "Beta",
+    "bernoulli": "Bernoulli",
+    "categorical": "Categorical",
+    "poisson": "Poisson",
+    "negative-binomial": "NegativeBinomial",
+}
+COPULAS = {
+    "none": None,
+    "gaussian": "GaussianCopula",
+    "student-t": "StudentTCopula",
+    "clayton": "ClaytonCopula",
+    "gumbel": "GumbelCopula",
+    "frank": "FrankCopula",
+    "joe": "JoeCopula",
+}
+STRUCTURES = ("EEA", "VVA", "VEA", "EVA", "VVI", "VEI", "EVI", "EEI")
+DISCRETE = ("bernoulli", "categorical", "poisson", "negative-binomial")
+MAX_STATES, MAX_CANDIDATES, MAX_HORIZONS = 100, 500, 1000
+
+
+@dataclass
+class Margin:
+    family: str
+    rounding: tuple[float, str] | None = None
+    is_inflated: bool = False
+    flags: dict[str, str] = field(default_factory=dict)
+    """The arguments of `Censored`."""
+    formulas: dict[str, str] = field(default_factory=dict)
+    """By parameter, with "" for the family's location."""
+
+    @property
+    def is_plain_normal(self) -> bool:
+        return self.family == "normal" and not (self.rounding or self.is_inflated or self.flags)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    roles: Roles
+    measures: Measures
+    chain: Chain
+    covariates: Covariates
+    margins: dict[str, Margin]
+    levels: dict[str, list[str]]
+    gaussian: list[str]
+    """The columns under the structure."""
+    joined: list[str]
+    """The columns under the copula."""
+    structures: list[str]
+    copulas: list[str]
+    state_counts: list[int]
+    missingness: list[str] | None
+
+
+def make_plan(roles: Roles, measures: Measures, chain: Chain, covariates: Covariates) -> Plan:
+    margins = _margins(measures, covariates)
+    structures = _choices("--structure", measures.structure, STRUCTURES)
+    copulas = _choices("--copula", measures.copula, COPULAS) or ["none"]
+    alone = _among("--independent", measures.independent, margins)
+    free = [column for column in margins if column not in alone]
+    gaussian = [column for column in free if structures and margins[column].is_plain_normal]
+    joined = [column for column in free if column not in gaussian and copulas != ["none"]]
+    counts = _whole_numbers("--states", chain.states, MAX_STATES)
+    n_candidates = len(counts) * len(copulas) * max(len(structures), 1)
+    _among("--clock", chain.clock, margins)
+    _among("--at-entry", chain.at_entry, margins)
+    named = [*margins, *filter(None, [measures.gate]), *{*chain.endpoint, *chain.after_visit}]
+    twice = next((column for column in named if named.count(column) > 1), None)
+    faults = {
+        f"Column {twice!r} can be only one of --margin, --gate and an endpoint.": twice,
+        "--structure needs columns with --margin COLUMN=normal that are not rounded, censored or "
+        "zero-inflated.": structures and not gaussian,
+        "--bands needs --structure.": measures.bands is not None and not structures,
+        "The columns under --structure share one mean formula. Give each the same "
+        "--margin-covariates, or take one out with --independent.": any(
+            margins[column].formulas != margins[gaussian[0]].formulas for column in gaussian
+        ),
+        "--copula needs two or more --margin columns, outside --structure and --independent.": (
+            copulas != ["none"] and len(joined) < 2
+        ),
+        "--flip takes a column that a --copula joins.": not {*measures.flip} <= {*joined},
+        "--at-entry needs an --endpoint.": (
+            chain.at_entry and not {*chain.endpoint} - {*chain.after_visit}
+        ),
+        "--continuous-time needs --time.": chain.continuous_time and roles.time is None,
+        "--continuous-time reads the rows' times, and takes no --clock.": (
+            chain.continuous_time and chain.clock
+        ),
+        "--shared-effects needs --margin-covariates.": (
+            covariates.shared_effects and not covariates.margin_covariates
+        ),
+        f"These options make {n_candidates:,} models, and the limit is {MAX_CANDIDATES}. Narrow "
+        "--states, --copula or --structure.": n_candidates > MAX_CANDIDATES,
+    }
+    if fault := next((message for message, holds in faults.items() if holds), None):
+        raise Misuse(fault)
+    return Plan(
+        roles=roles,
+        measures=measures,
+        chain=chain,
+        covariates=covariates,
+        margins=margins,
+        levels=_levels(measures, margins),
+        gaussian=gaussian,
+        joined=joined,
+        structures=structures,
+        copulas=copulas,
+        state_counts=counts,
+        missingness=_missingness(measures.missingness),
+    )
+
+
+def horizons(forecasts: Forecasts) -> dict[str, list]:
+    """The `steps` or `times` of `forecast`, or nothing if none is wanted."""
+    steps, times = forecasts.forecast_steps, forecasts.forecast_times
+    if steps is not None and times is not None:
+        raise Misuse("Give --forecast-steps or --forecast-times, not both.")
+    if steps is not None:
+        return {"steps": _whole_numbers("--forecast-steps", steps, MAX_HORIZONS)}
+    if times is not None:
+        return {"times": sorted({_positive("--forecast-times", t) for t in times.split(",")})}
+    if forecasts.at:
+        raise Misuse("--at needs --forecast-steps or --forecast-times.")
+    return {}
+
+
+def assigned(option: str, texts: Iterable[str], names: Collection[str]) -> dict[str, str]:
+    """The text after each "NAME=". A name may hold "=" too, so the longest that fits is taken."""
+    values = {}
+    for text in texts:
+        fitting = [name for name in names if text == name or text.startswith(f"{name}=")]
+        if not fitting:
+            known = ", ".join(map(repr, names)) or "none"
+            raise Misuse(f"{option} {text!r} names none of the columns that it can: {known}.")
+        if (name := max(fitting, key=len)) in values:
+            raise Misuse(f"{option} is given twice for {name!r}.")
+        values[name] = text[len(name) + 1 :]
+    return values
+
+
+def _margins(measures: Measures, covariates: Covariates) -> dict[str, Margin]:
+    if not measures.margin:
+        raise Misuse("Say which columns to model, as in --margin stay=gamma.")
+    margins: dict[str, Margin] = {}
+    for text in measures.margin:
+        column, _, family = text.rpartition("=")
+        if not column:
+            raise Misuse(f"--margin takes COLUMN=FAMILY, as in stay=gamma, not {text!r}.")
+        if column in margins:
+            raise Misuse(f"--margin is given twice for {column!r}.")
+        margins[column] = Margin(_choice("--margin", family, FAMILIES))
+    for column, text in assigned("--rounded", measures.rounded, margins).items():
+        if margins[column].family in DISCRETE:
+            raise Misuse(f"--rounded is for continuous margins, and {column!r} is discrete.")
+        margins[column].rounding = _rounding(text)
+    for column in _among("--zero-inflated", measures.zero_inflated, margins):
+        margins[column].is_inflated = True
+    for side, texts in (("right", measures.right_censored), ("left", measures.left_censored)):
+        for column, flag in assigned(f"--{side}-censored", texts, margins).items():
+            if not flag:
+                raise Misuse(f"--{side}-censored takes COLUMN=FLAG, with a yes/no column as FLAG.")
+            margins[column].flags[f"{side}_flag"] = flag
+    for column, name, formula in _formulas(covariates.margin_covariates, margins):
+        if name in margins[column].formulas:
+            raise Misuse(f"--margin-covariates is given twice for {column!r}. Join them with +.")
+        margins[column].formulas[name] = formula
+    return margins
+
+
+def _formulas(texts: Iterable[str], columns: Collection[str]) -> Iterator[tuple[str, str, str]]:
+    any_column = "|".join(map(re.escape, sorted(columns, key=len, reverse=True)))
+    for text in texts:
+        if not (found := re.fullmatch(rf"({any_column})(?:\.(\w+))?=(.+)", text)):
+            raise Misuse(
+                f"--margin-covariates takes COLUMN=FORMULA for a --margin column, not {text!r}."
+            )
+        yield found[1], found[2] or "", found[3]
+
+
+def _rounding(text: str) -> tuple[float, str]:
+    step, _, how = text.partition(":")
+    if step.isalpha() and not how:
+        step, how = "", step
+    ways = ("nearest", "up", "down")
+    return _positive("--rounded", step or "1"), _choice("--rounded", how or "nearest", ways)
+
+
+def _levels(measures: Measures, margins: dict[str, Margin]) -> dict[str, list[str]]:
+    columns = [column for column, margin in margins.items() if margin.family == "categorical"]
+    written = assigned("--levels", measures.levels, [*columns, *filter(None, [measures.gate])])
+    levels = {column: [*map(str.strip, text.split(","))] for column, text in written.items()}
+    for column, each in levels.items():
+        if not all(each) or len(set(each)) < len(each):
+            raise Misuse(f"--levels takes different levels with commas between: {column}=a,b,c.")
+    return levels
+
+
+def _missingness(text: str | None) -> list[str] | None:
+    if text is None:
+        return None
+    by, _, time = text.partition(":")
+    return [
+        _choice("--missingness", by, ("state", "column")),
+        _choice("--missingness", time or "constant", ("constant", "visit", "linear")),
+    ]
+
+
+def _among(option: str, columns: Collection[str], margins: Collection[str]) -> Collection[str]:
+    if stray := [column for column in columns if column not in margins]:
+        raise Misuse(f"{option} takes a column that has a --margin, and {stray[0]!r} has none.")
+    return columns
+
+
+def _choices(option: str, texts: Iterable[str], names: Collection[str]) -> list[str]:
+    words = [word for text in texts for word in text.split(",")]
+    chosen = [_choice(option, word, [*names, "all"]) for word in words]
+    return list(names) if "all" in chosen else list(dict.fromkeys(chosen))
+
+
+def _choice(option: str, word: str, names: Collection[str]) -> str:
+    """The name that `word` spells, in any letter case and with or without hyphens."""
+    spellings = {re.sub("[-_ ]", "", name).lower(): name for name in names}
+    spelled = re.sub("[-_ ]", "", word).lower()
+    if name := spellings.get("studentt" if spelled == "t" else spelled):
+        return name
+    near = difflib.get_close_matches(spelled, spellings, n=1)
+    hint = f" Did you mean {spellings[near[0]]}?" if near else ""
+    raise Misuse(f"{option} does not know {word!r}.{hint} The choices are {', '.join(names)}.")
+
+
+def _whole_numbers(option: str, text: str, limit: int) -> list[int]:
+    numbers: set[int] = set()
+    for part in text.split(","):
+        found = re.fullmatch(r" *([0-9]{1,9})(?::([0-9]{1,9}))? *", part)
+        first, last = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+        if not 1 <= first <= last <= limit:
+            raise Misuse(
+                f"{option} takes a number from 1 to {limit} or a rising range such as 2:6, not "
+                f"{text!r}."
+            )
+        numbers.update(range(first, last + 1))
+    return sorted(numbers)
+
+
+def _positive(option: str, text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise Misuse(f"{option} takes positive numbers such as 0.5, not {text!r}.")
+    return number

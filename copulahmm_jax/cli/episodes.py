@@ -1,0 +1,24 @@
+"""`copulahmm episodes`."""
+
+from pathlib import Path
+
+import copulahmm_jax as ch
+from copulahmm_cli.options import Admissions, Reading
+from copulahmm_jax.cli.output import check_outputs, drafts
+from copulahmm_jax.cli.tables import write_csv
+from copulahmm_jax.cli.terminal import say, show
+
+
+def run_episodes(file: Path, admissions: Admissions, reading: Reading, out: Path) -> None:
+    check_outputs([out], [file])
+    table = ch.read_table(file, id=admissions.id, time=admissions.start, **reading.keywords)
+    visits = ch.episodes(table, **vars(admissions))
+    # A yes/no column with blanks is held as floats, and should read 1 and not 1.0.
+    for name, column in visits.select_dtypes(float).items():
+        if column.dropna().isin((0, 1)).all():
+            visits[name] = column.astype("Int8")
+    with drafts([out]) as (draft,):
+        write_csv(visits, draft)
+    counts = visits.attrs["counts"].items()
+    show("\n".join(f"{name.replace('_', ' '):20}{count:>12,}" for name, count in counts))
+    say(f"Wrote {out}, with the columns {', '.join(visits.columns)}.")

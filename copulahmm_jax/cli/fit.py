@@ -1,0 +1,123 @@
+"""`copulahmm fit`."""
+
+import dataclasses
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import copulahmm_jax as ch
+from copulahmm_cli.exits import UNCONVERGED, Exit
+from copulahmm_cli.options import Reading, Search
+from copulahmm_cli.plan import Plan
+from copulahmm_jax.analysis.uncertainty import point_estimates
+from copulahmm_jax.cli.candidates import candidates, columns_of
+from copulahmm_jax.cli.output import check_outputs, drafts
+from copulahmm_jax.cli.tables import Visits, read_visits, state_table, write_csv
+from copulahmm_jax.cli.terminal import counted, progress, say, show, warn, write
+from copulahmm_jax.cli.unfinished import Unfinished
+from copulahmm_jax.cli.wording import in_options
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FILES = ("model.json", "parameters.csv", "states.csv", "report.html")
+
+
+def run_fit(file: Path, plan: Plan, search: Search, reading: Reading, out: Path) -> None:
+    outputs = [out / name for name in FILES]
+    check_outputs(outputs, [file])
+    visits = read_visits(file, plan.roles.keywords, columns_of(plan), reading)
+    models = candidates(plan, visits.panel)
+    _announce(file, visits.panel, len(models))
+
+    unfinished = Unfinished(out, visits.table, (plan, search))
+    if unfinished.exists:
+        say("Resuming: the fits that an earlier run finished are not repeated.")
+    elif unfinished.others_exist:
+        say(f"The unfinished search in {out} had other data or options, so this one starts anew.")
+    try:
+        options = _options(search) | {"checkpoint": unfinished, "progress": progress()}
+        selection = _reworded(ch.select(models, visits.panel, **options))
+        _present(selection)
+        _write(selection, visits, file, outputs)
+    except KeyboardInterrupt as interrupt:
+        if unfinished.exists:
+            interrupt.add_note("The finished fits are kept: repeat the command to go on.")
+        raise
+    unfinished.remove()
+    say(f"Wrote {', '.join(FILES)} to {out}.")
+    if not selection.best.converged:
+        raise Exit(
+            f"{selection.best.warnings[0]} The files in {out} hold where it stopped, which is not "
+            "a maximum.",
+            UNCONVERGED,
+        )
+
+
+def _options(search: Search) -> dict[str, Any]:
+    given = {name: value for name, value in vars(search).items() if value is not None}
+    return {"n": given.pop("count")} | given
+
+
+def _announce(file: Path, panel: ch.Panel, n_models: int) -> None:
+    whose = counted(panel.n_subjects, "subject")
+    if panel.id_column is None:
+        whose = "one sequence, since there is no --id"
+    say(f"{file} has {counted(panel.n_rows, 'row')} of {whose}.")
+    say(f"Fitting {counted(n_models, 'model')}.")
+
+
+def _reworded(selection: ch.Selection) -> ch.Selection:
+    """With warnings and errors that name options, since they go into the report."""
+    for fit in selection.fits.values():
+        fit.warnings[:] = map(in_options, fit.warnings)
+    table = selection.table.assign(error=[*map(in_options, selection.table["error"])])
+    return dataclasses.replace(selection, table=table)
+
+
+def _present(selection: ch.Selection) -> None:
+    table, best = selection.table, selection.best
+    names = [*map(_in_words, table.index)]
+    if len(table) > 1:
+        columns = ["n_parameters", "log_likelihood", "aic", "bic", "icl", "converged", "warnings"]
+        show(table[columns].set_axis(names).to_string(float_format="%.1f", na_rep=""))
+        say(f"{selection.criterion.upper()} chooses {_in_words(selection.best_name)}.")
+    write(f"\n{dataclasses.replace(best, warnings=[]).summary()}\n")
+    for name, words, error in zip(table.index, names, table["error"], strict=True):
+        if error:
+            warn(f"The model with {words} failed: {error}")
+        elif name != selection.best_name and not selection.fits[name].converged:
+            warn(f"The model with {words} did not converge, so its criteria may be too high.")
+    # That the chosen fit did not converge is its first warning, and is the command's last line.
+    for warning in best.warnings[not best.converged :]:
+        warn(warning)
+
+
+def _in_words(name: Any) -> str:
+    *kind, n_states = name if isinstance(name, tuple) else [name]
+    return ", ".join([*kind, counted(n_states, "state")])
+
+
+def _write(selection: ch.Selection, visits: Visits, file: Path, outputs: list[Path]) -> None:
+    best = selection.best
+    say("Computing the intervals, the states and the report.")
+    with drafts(outputs) as (model, parameters, states, page), warnings.catch_warnings():
+        if not best.converged:
+            warnings.simplefilter("ignore")  # They would all follow from that.
+        ch.save(best, model)
+        write_csv(_parameters(best), parameters)
+        write_csv(state_table(best.model, best.own_data(), visits.keys), states)
+        ch.report(best, page, selection if len(selection.table) > 1 else None, title=file.name)
+
+
+def _parameters(fit: ch.Fit) -> "pd.DataFrame":
+    """Away from a maximum there are estimates only. A column says which fits those are."""
+    try:
+        table = fit.parameters()
+    except ch.ModelError as error:
+        warnings.warn(str(error), stacklevel=1)
+        blanks = dict.fromkeys(["std_error", "lower", "upper", "boundary", "identified"], np.nan)
+        table = point_estimates(fit).assign(**blanks)
+    return table.assign(converged=fit.converged)

@@ -1,0 +1,101 @@
+"""The user's file on the way in, and CSV files on the way out."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+import copulahmm_jax as ch
+from copulahmm_cli.options import Reading
+from copulahmm_jax.data.files.numbers import literal
+from copulahmm_jax.model.prepared import Prepared
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_WRITTEN_TIME = "\0time as written"
+# A spreadsheet would run a cell that starts like this, unless it is just a signed number.
+_FORMULA = re.compile(r"(?![-+]([0-9][0-9.,]*|[.,][0-9]+)([eE][-+]?[0-9]+)?\Z)\s*[-+=@]")
+
+
+class Visits(NamedTuple):
+    table: "pd.DataFrame"
+    """The columns that are used, with their values read."""
+    keys: "pd.DataFrame"
+    """The id and the time, as they were written."""
+    panel: ch.Panel
+
+
+def read_visits(
+    file: Path, roles: dict[str, str], columns: Iterable[str], reading: Reading
+) -> Visits:
+    """`roles` are the keywords of `Panel.from_frame`. An empty name stands for no column."""
+    roles = {role: name for role, name in roles.items() if name}
+    id, time = roles.get("id"), roles.get("time")
+    written = {} if time is None else {_WRITTEN_TIME: time}
+    columns = [*roles.values(), *columns]
+    table = ch.read_table(
+        file, id=id, time=time, columns=columns, verbatim=written, **reading.keywords
+    )
+    keys = table[[*filter(None, [id]), *written]].rename(columns=written).reset_index(drop=True)
+    table = table.drop(columns=list(written))
+    return Visits(table, keys, ch.Panel.from_frame(table, **roles))
+
+
+def state_table(model: ch.HMM, data: Prepared, keys: "pd.DataFrame") -> "pd.DataFrame":
+    """Each row's state on its subject's most likely path, and each state's probability."""
+    import pandas as pd
+
+    columns: list[tuple[str, Any]] = [("state", np.asarray(ch.viterbi(model, data)))]
+    for kind, decode in (("smoothed", ch.smoothed), ("filtered", ch.filtered)):
+        by_state = zip(model.state_names, np.asarray(decode(model, data)).T, strict=True)
+        columns += [(f"{kind}_{name}", probabilities) for name, probabilities in by_state]
+    table = pd.DataFrame(keys, copy=True)
+    for name, values in columns:
+        table[_unused(name, table.columns)] = values
+    return table
+
+
+def _unused(name: str, taken: Iterable[str]) -> str:
+    """The user's columns keep their names, and ours give way."""
+    taken = {*map(str.casefold, taken)}
+    while name.casefold() in taken:
+        name += "_"
+    return name
+
+
+def write_csv(table: "pd.DataFrame", path: Path) -> None:
+    """In UTF-8. Excel reads that only after a byte-order mark, so accented text gets one."""
+    import duckdb
+    import pandas as pd
+
+    texts, columns = [_as_text(str(name)) for name in table.columns], {}
+    csv.writer(header := io.StringIO(), lineterminator="\r\n").writerow(texts)
+    for place, (_, column) in enumerate(table.items()):
+        if column.dtype.kind == "O":
+            codes, values = pd.factorize(column)
+            cells = [_as_text(str(value)) for value in values]
+            texts += cells
+            column = pd.Series(np.array([*cells, None], object)[codes], column.index, object)
+        columns[f"c{place}"] = column
+    mark = "" if all(map(str.isascii, texts)) else "\ufeff"
+    first_line, end = mark + header.getvalue().removesuffix("\r\n") + "\n", "\n"
+    # DuckDB writes ten times as fast as pandas, but would rename columns that differ only in case.
+    with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+        database.register("cells", pd.DataFrame(columns, copy=False))
+        try:
+            database.execute(
+                f"SET enable_progress_bar = false; COPY cells TO {literal(str(path.absolute()))} "
+                f"(FORMAT csv, HEADER false, PREFIX {literal(first_line)}, "
+                f"SUFFIX {literal(end)})"
+            )
+        except duckdb.IOException as error:
+            raise OSError(f"Cannot write {path.name} ({error})") from error
+
+
+def _as_text(cell: str) -> str:
+    return f"'{cell}" if _FORMULA.match(cell) else cell

@@ -1,0 +1,42 @@
+"""The library's advice, in terms of the command's options."""
+
+import re
+
+_PHRASES = {
+    r"use Endpoint\((.+?), after_visit=True\)": r"fit with --after-visit \1",
+    r"give the endpoint an emission": "name its column with --at-entry",
+    r"[Uu]se Rounded(\(\w+\(\)\))?": "fit with --rounded",
+    r"[Uu]se ZeroInflated(\(\w+\(\)\))?": "fit with --zero-inflated",
+    r'Use how="nearest"': "Fit with --rounded COLUMN=nearest",
+    r'Missingness with time="visit"': "--missingness BY:visit",
+    r'Use time="linear"': "Use BY:linear",
+    r"Put some in a second Joint, under a Product": "Keep some out with --independent",
+    r"add it to the model's levels": "fit with it among the --levels",
+    r", choose another margin, or give `levels`": ", or choose another margin",
+    r", or hold the spread with fixed\(\)": "",
+    r", or fix or share some parameters": "",
+    r"Raise max_iter, or refit its model": "Raise --max-iter",
+    r"Try more starts, or fewer states": "Raise --restarts, or lower --states",
+    r", give other starting values, or use the default solver": ", or try another --seed",
+    r"Go on with fit\(fit\.model, data\)": "Raise --max-iter or --restarts",
+    r"Refit with the default solver, as .*": "Lower --tol, or try another --seed.",
+    r"\. Instead, use method=\"bootstrap\"": "",
+    r"`(penalty|time|end|tolerance)`": r"--\1",
+    r" \(decimal=',' for 1,5\)": "",
+    r"\bdecimal='(.)'": r"--decimal \1",
+    r"\bdate_order='(\w+)'": r"--date-order \1",
+    r"(?<=with )(sheet|encoding)=(?=')": r"--\1 ",
+    r"(?<=with )(sheet|encoding)=": r"--\1",
+    r"(?<=the right )decimal=": "--decimal",
+    r"(?<=the right )date_order=": "--date-order",
+    r",? or convert the column with pandas\.to_datetime\(\.\.\., format=\.\.\.\)": "",
+    r"(?<=not a number\. )Correct it, or leave the cell blank if": (
+        "Correct it, or leave the cell blank or name its text with --missing if"
+    ),
+}
+
+
+def in_options(message: str) -> str:
+    for phrase, replacement in _PHRASES.items():
+        message = re.sub(phrase, replacement, message)
+    return message
