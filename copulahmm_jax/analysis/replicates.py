@@ -29,7 +29,7 @@ _ID, _TIME, _WEIGHT, _GIVEN = "\0id", "\0time", "\0weight", "\0given"
 def resampler(model: HMM, data: Prepared) -> Draw:
     """A resample is the same blocks under other weights, so nothing is laid out or compiled."""
     panel = data.source.panel
-    copies = _copies(panel)
+    copies = copies_of(panel)
     if copies.sum() < 2:
         raise DataError('One subject cannot be resampled. Use bootstrap(fit, kind="parametric").')
     # Laid out with each subject's number for its weight, the blocks say whose each cell is.
@@ -51,7 +51,7 @@ def resampler(model: HMM, data: Prepared) -> Draw:
 def simulator(model: HMM, data: Prepared) -> Draw:
     """Keeps the follow-up, times, covariates, blanks, censoring, known states and given rows."""
     panel = data.source.panel
-    copies = _copies(panel)
+    copies = copies_of(panel)
     if (n_rows := copies @ panel.lengths) > max(MAX_COPIED_ROWS, panel.n_rows):
         raise DataError(
             f"The weights stand for {n_rows:,} rows; at most {MAX_COPIED_ROWS:,} are simulated. "
@@ -92,7 +92,7 @@ def simulator(model: HMM, data: Prepared) -> Draw:
     return draw
 
 
-def _copies(panel: Panel) -> Int[np.ndarray, " subjects"]:
+def copies_of(panel: Panel) -> Int[np.ndarray, " subjects"]:
     """Whole weights count subjects. Any others are sampling weights, of one subject each."""
     are_counts = (panel.weight % 1 == 0).all()
     return panel.weight.astype(np.int64) if are_counts else np.ones(panel.n_subjects, np.int64)

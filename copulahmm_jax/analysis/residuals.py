@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 ByColumn = Float[np.ndarray, "rows columns"]
+# The log probabilities of a value below, within and above each cell.
+Ranges = Float[np.ndarray, "3 rows columns"]
 
 
 def residuals(
@@ -47,8 +49,10 @@ def residuals(
 
     check_complete(model)
     steps = residual_steps(model, columns)
-    tails = log_ranks(model, prepare(model, data), steps, np.random.default_rng(seed))
-    scores = ndtri_exp(np.minimum(*tails)) * np.sign(tails[1] - tails[0])
+    data = prepare(model, data)
+    tails = log_ranks(cell_ranges(model, data, steps), np.random.default_rng(seed))
+    scores = np.empty_like(tails[0])
+    scores[data.source.panel.order] = ndtri_exp(np.minimum(*tails)) * np.sign(tails[1] - tails[0])
     return pd.DataFrame(scores, columns=pd.Index(names_of(steps)))
 
 
@@ -69,35 +73,31 @@ def names_of(steps: Sequence[Step]) -> list[str]:
     return [step for step in steps if isinstance(step, str)]
 
 
-def log_ranks(
-    model: HMM, data: Prepared, steps: tuple[Step, ...], rng: np.random.Generator
-) -> tuple[ByColumn, ByColumn]:
-    """log u and log(1 - u), each accurate in its own tail."""
+def cell_ranges(model: HMM, data: Prepared, steps: tuple[Step, ...]) -> Ranges:
+    """In the panel's own order, so that no draw depends on the order of the user's table."""
     panel = data.source.panel
-    below, within, above = np.moveaxis(
-        np.asarray(decode(_task(steps), model, data)[0], float), 2, 0
-    )
-    is_idle = np.empty(below.shape, bool)
-    is_idle[panel.order] = np.stack([panel.is_blank(name) for name in names_of(steps)], 1)
+    ranges = np.asarray(decode(_task(steps), model, data)[0], float)[panel.order]
+    is_idle = np.stack([panel.is_blank(name) for name in names_of(steps)], 1)
     if panel.given is not None:
-        is_idle[panel.order[panel.given]] = True
+        is_idle |= panel.given[:, None]
+    # The three sum to 1, but each is 1 where the row's branch does not score the cell.
+    total = np.exp(ranges).sum(2)
+    return np.moveaxis(ranges, 2, 0) - np.log(np.where(is_idle | (total > 2), np.nan, total))
+
+
+def log_ranks(ranges: Ranges, rng: np.random.Generator) -> tuple[ByColumn, ByColumn]:
+    """log u and log(1 - u), each accurate in its own tail."""
+    below, within, above = ranges
+    share = rng.uniform(np.finfo(float).tiny, 1, within.shape)
     with np.errstate(invalid="ignore"):
-        total = np.logaddexp(np.logaddexp(below, above), within)
-        # The three shares sum to 1, but each is 1 where the row's branch does not score the cell.
-        total[is_idle | (total > np.log(2))] = np.nan
-        # Drawn in the panel's order, so that the order of the user's table does not matter.
-        share = np.empty_like(total)
-        share[panel.order] = rng.uniform(np.finfo(float).tiny, 1, total.shape)
         return (
-            np.logaddexp(below, within + np.log(share)) - total,
-            np.logaddexp(above, within + np.log1p(-share)) - total,
+            np.logaddexp(below, within + np.log(share)),
+            np.logaddexp(above, within + np.log1p(-share)),
         )
 
 
 @functools.cache
 def _task(steps: tuple[Step, ...]) -> Task:
-    """Gives the log probabilities of a value below, within and above each cell."""
-
     def task(model: HMM, group: Group) -> Any:
         predict, factors = predict_task(model, group), model.factors()
 

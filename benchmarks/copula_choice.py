@@ -1,0 +1,73 @@
+"""Whether BIC finds the true copula, and the size and power of `goodness_of_fit`.
+
+python -m benchmarks.copula_choice bic | size | power [data sets]
+"""
+
+import sys
+import time
+from collections import Counter
+
+import numpy as np
+
+import copulahmm_jax as ch
+
+# Each family's parameters at a Kendall's tau of 1/2.
+FAMILIES = {
+    "Gaussian": (ch.GaussianCopula, {"correlation": [0.5**0.5] * 2}),
+    "t": (ch.StudentTCopula, {"correlation": [0.5**0.5] * 2, "df": 4.0}),
+    "Clayton": (ch.ClaytonCopula, {"theta": 2.0}),
+    "Gumbel": (ch.GumbelCopula, {"theta": 2.0}),
+    "Frank": (ch.FrankCopula, {"theta": 5.7363}),
+}
+
+
+def simulated(name: str, n_rows: int, seed: int) -> ch.Panel:
+    family, values = FAMILIES[name]
+    margins = {"x": ch.Normal([0, 3], [1, 1]), "y": ch.LogNormal([0, 1.5], [0.5, 0.7])}
+    truth = ch.HMM(ch.Joint(margins, family(**values)), 2, [0.5, 0.5], [[0.9, 0.1], [0.2, 0.8]])
+    table = ch.simulate(truth, [10] * (n_rows // 10), seed=seed)
+    return ch.Panel.from_frame(table, id="id", time="time")
+
+
+def candidate(name: str) -> ch.HMM:
+    return ch.HMM(ch.Joint({"x": ch.Normal(), "y": ch.LogNormal()}, FAMILIES[name][0]()), 2)
+
+
+def bic(n_sets: int = 10) -> None:
+    candidates = {name: candidate(name) for name in FAMILIES}
+    for number, truth in enumerate(FAMILIES):
+        chosen, leads = Counter(), []
+        for seed in range(n_sets):
+            data = simulated(truth, 5000, 1000 * number + seed)
+            fits = ch.select(candidates, data, restarts=2).fits
+            assert all(fit.converged for fit in fits.values())
+            scores = {name: fit.bic for name, fit in fits.items()}
+            chosen[min(scores, key=scores.__getitem__)] += 1
+            own = scores.pop(truth)
+            leads.append(min(scores.values()) - own)
+        print(f"{truth}: BIC chose {dict(chosen)}; least lead {min(leads):.1f}", flush=True)
+
+
+def rejections(truth: str, n_sets: int = 100) -> None:
+    """Of a Gaussian copula, at the 5% level, on 300 rows."""
+    pvalues, failures = [], Counter()
+    for seed in range(n_sets):
+        fit = ch.fit(candidate("Gaussian"), simulated(truth, 300, seed), restarts=2)
+        test = ch.goodness_of_fit(fit, 99, seed=n_sets + seed)
+        pvalues.append(test.pvalue)
+        failures.update(test.failures)
+        if len(pvalues) % 10 == 0 or len(pvalues) == n_sets:
+            print(
+                f"{truth} data: {(np.array(pvalues) <= 0.05).sum()} of {len(pvalues)} rejected; "
+                f"mean p-value {np.mean(pvalues):.3f}; failed refits {dict(failures)}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    study, count = sys.argv[1], [*map(int, sys.argv[2:])]
+    if study == "bic":
+        bic(*count)
+    else:
+        rejections({"size": "Gaussian", "power": "Clayton"}[study], *count)
+    print(f"{time.process_time():.0f} CPU seconds")
