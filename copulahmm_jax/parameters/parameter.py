@@ -1,7 +1,7 @@
 """One description of a parameter, for counting, starting, fitting, reordering and saving."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import jax
@@ -37,6 +37,10 @@ class Parameter(eqx.Module):
 
     free: Float[Array, " free"] | None
     layout: Layout = eqx.field(static=True)
+
+    if not TYPE_CHECKING:
+        # Every compiled call flattens each parameter, and equinox's own lookup is in Python.
+        __getattribute__ = object.__getattribute__
 
     @staticmethod
     def of(given: Any, constraint: Constraint, name: str) -> "Parameter":

@@ -48,7 +48,8 @@ class Part(eqx.Module):
     if not TYPE_CHECKING:
 
         def __getattribute__(self, name: str) -> Any:
-            found = super().__getattribute__(name)
+            # equinox would build a module for each method looked up, which was half of `prepare`.
+            found = object.__getattribute__(self, name)
             return found.value if type(found) in (Parameter, Expanded) else found
 
     def stored(self, name: str) -> Parameter:
