@@ -20,10 +20,11 @@ from copulahmm_jax.model.reorder import in_standard_order, interchangeable, take
 from copulahmm_jax.model.rows import viterbi_task
 from copulahmm_jax.parameters.part import named_parameters
 
-# All starts take the first number of steps, and the better half the second. A start that is behind
-# early can still win, so on small data, where steps are cheap, they all go further.
-HEATS = (12, 30)
-HEATS_ON_SMALL_DATA = (30, 60)
+# The steps after which starts are dropped. On small data steps are cheap, so they all go further.
+HEATS = (12, 30, 60, 120)
+HEATS_ON_SMALL_DATA = (30, 60, 120)
+# A start that is behind stays in the race only for a lead of at least this many nats.
+WORTHWHILE = 1.0
 # Only the leader goes nearer to its maximum than this many nats.
 NEAR = 1e-3
 FINALISTS = 3
@@ -105,25 +106,31 @@ class Contest:
         """Take the most promising of these runs to their maxima, and update the winner."""
         heats = HEATS_ON_SMALL_DATA if self.data.source.totals.rows <= SMALL else HEATS
         heats = heats if len(alive) > n_finalists else ()
-        sizes = [max(len(alive) >> heat, n_finalists) for heat in range(len(heats))]
-        done = iter(np.linspace(0, 1, sum(sizes) + n_finalists + 2)[1:-1])
+        half = max(len(alive) // 2, n_finalists)
+        sizes = [len(alive), half, *[n_finalists] * len(heats)]
+        done = iter(np.linspace(0, 1, sum(sizes[: len(heats) + 1]) + 2)[1:-1])
 
         def advance(number: int, steps: int) -> None:
             self.runs[number].advance(steps, NEAR)
             best = max(run.objective for run in self.runs)
-            report(float(next(done, 1)), f"start {number + 1}, best so far {best:,.2f}")
+            share = float(next(done, 0.99))
+            report(share, f"start {number + 1}, best so far {best:,.2f}")
 
-        for size, steps in zip(sizes, heats, strict=True):
-            self.data.map(functools.partial(advance, steps=steps), alive[:size])
-            alive = sorted(alive[:size], key=self._rank)
+        reserve = []
+        for size, steps in zip(sizes[1:], heats, strict=False):
+            self.data.map(functools.partial(advance, steps=steps), alive)
+            ranked = sorted(alive, key=self._rank)
+            lead = min(map(self._rank, [ranked[0], *self.finished]))
+            alive = ranked[:size] + [n for n in ranked[size:] if self._may_overtake(n, lead)]
+            reserve += [n for n in ranked[:half] if n not in alive]
         finalists = [self.winner] if self.finished else []
         while alive:
-            batch, alive = alive[:n_finalists], alive[n_finalists:]
-            self.data.map(functools.partial(advance, steps=self.settings.max_iter), batch)
-            finalists += batch
+            self.data.map(functools.partial(advance, steps=self.settings.max_iter), alive)
+            finalists += alive
             # Go on only for a start that might avoid the best one's collapse.
             flaws = min(self._rank(number)[:2] for number in finalists)
-            alive = [number for number in alive if self._rank(number)[:2] < flaws]
+            reserve = [number for number in reserve if self._rank(number)[:2] < flaws]
+            alive, reserve = reserve[:n_finalists], reserve[n_finalists:]
         if not self.finished and not heats:
             self.data.map(self.finish, finalists)
         while (best := min(finalists, key=self._rank)) not in self.finished:
@@ -134,6 +141,12 @@ class Contest:
         if number not in self.finished:
             self.runs[number] = self.runs[number].finish()
             self.finished.append(number)
+
+    def _may_overtake(self, number: int, lead: tuple[int, int, float]) -> bool:
+        """Where states overlap, an early rank says little: a start may still be climbing fast."""
+        run, rank = self.runs[number], self._rank(number)
+        is_open = run.status == "running" and rank[:2] <= lead[:2]
+        return is_open and run.recent_gain >= rank[2] - lead[2] + WORTHWHILE
 
     def _rank(self, number: int) -> tuple[int, int, float]:
         return self.runs[number].rank()

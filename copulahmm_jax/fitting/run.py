@@ -97,6 +97,13 @@ class Run:
         return self.history[-1][0] if self.history else -np.inf
 
     @property
+    def recent_gain(self) -> float:
+        """Over the latter half of its steps; infinite just after a change of the objective."""
+        if len(self.history) < QUIET_STEPS:
+            return np.inf
+        return self.objective - self.history[-min(self.steps // 2 + 1, len(self.history))][0]
+
+    @property
     def collapsed(self) -> np.ndarray:
         if self.health is None or self.status != "collapsed":
             return np.zeros_like(self.penalised)
