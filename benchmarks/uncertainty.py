@@ -34,7 +34,7 @@ def cost(*, problem: Literal["paper", "cohort"] = "paper", replicates: int = 200
         fit = timed(f"fit, {call}", lambda: ch.fit(model, data))
         table = timed(f"parameters, {call}", fit.parameters)
     refits = timed(f"{replicates} bootstrap fits, first", lambda: ch.bootstrap(fit, replicates))
-    ratio = (refits.parameters().std_error / table.std_error)[~table.boundary]
+    ratio = (refits.parameters().std_error / table.std_error)[~table.boundary & table.identified]
     print(f"{len(table)} estimates, {table.boundary.sum()} on a boundary; {refits}")
     print(f"bootstrap over Hessian errors, by quartile: {np.quantile(ratio, [0.25, 0.5, 0.75])}")
 

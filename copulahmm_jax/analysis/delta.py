@@ -10,7 +10,6 @@ from copulahmm_jax.analysis.information import Directions, Information, Precisio
 from copulahmm_jax.analysis.quantities import Estimates, Quantities, Values
 from copulahmm_jax.analysis.surface import Vector
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.model.cores import in_parallel
 
 # A quantity is on a boundary if leaving it moves the quantity by so many of its standard errors.
 DOMINANT = 30
@@ -18,6 +17,10 @@ DOMINANT = 30
 NOTICEABLE = 1e-2
 OUTWARD = 16.0
 N_RANGE_DRAWS = 32
+
+
+class NotSmooth(ModelError):
+    """A quantity has no finite slope at the estimate."""
 
 
 class Delta:
@@ -38,8 +41,10 @@ class Delta:
             error = np.where(is_finite, np.linalg.norm(slopes, axis=0), 0)
             if not np.isfinite(error).all():
                 name = quantities.names[np.argmin(np.isfinite(error))]
-                raise ModelError(f'{name} is not smooth at the estimate. Use method="bootstrap".')
-            bounds = self._guess_bounds(quantities) if quantities.bounds is None else quantities.bounds
+                raise NotSmooth(f'{name} is not smooth at the estimate. Use method="bootstrap".')
+            bounds = (
+                self._guess_bounds(quantities) if quantities.bounds is None else quantities.bounds
+            )
             interval = _wald(estimate, z * error, *bounds)
 
             resolution = 1e3 * np.finfo(information.surface.dtype).eps * np.abs(estimate)
@@ -77,7 +82,7 @@ class Delta:
         if not len(inward):
             return outer, inner
         if fall not in self._edges:
-            self._edges[fall] = in_parallel(
+            self._edges[fall] = self.information.surface.data.map(
                 lambda direction: profile.edge(self.information, direction, fall), list(inward)
             )
         edges = self.centre + np.array(self._edges[fall])[:, None] * inward
@@ -103,11 +108,16 @@ class Delta:
                 # A probability and its complement, or a rate and its inverse, share one search.
                 key = (fall, k, (normal.round(3) + 0.0).tobytes())
                 if key not in self._limits:
-                    start = self._edges[fall][k]
-                    self._limits[key] = profile.limit(self.information, inward[k], fall, start, normal)
+                    self._limits[key] = profile.limit(
+                        self.information,
+                        lambda points, row=row: quantities.evaluate(points)[:, row],
+                        edges[k],
+                        inward[k],
+                        fall,
+                    )
                 inner[row] = quantities.evaluate(self._limits[key][None])[0, row]
 
-        in_parallel(refine, np.unique(leaders).tolist())
+        self.information.surface.data.map(refine, np.unique(leaders).tolist())
         return outer, inner
 
     def _guess_bounds(self, quantities: Quantities) -> Float[np.ndarray, "2 quantities"]:

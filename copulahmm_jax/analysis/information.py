@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from copulahmm_jax.analysis.surface import Surface, Vector
-from copulahmm_jax.model.cores import in_parallel
 
 Directions = Float[np.ndarray, "directions free"]
 Square = Float[np.ndarray, "axes axes"]
@@ -22,7 +21,7 @@ WEAK = 1e-2
 CLEAR, FLAT, AT_MAXIMUM = 0.5, 0.05, 0.02
 # Eigenvalues of the information with a unit diagonal: what may be a ridge, and what is a saddle.
 SUSPECT, SADDLE = 1e-3, -1e-2
-PROBES = (4, 8, 16, 32, 64, 128)
+PROBES = (4, 16, 40, 128)
 
 
 class NoMaximum(Exception):
@@ -39,7 +38,7 @@ class Precision(NamedTuple):
 
     @staticmethod
     def of(dtype: np.dtype) -> "Precision":
-        return Precision(1e-4, 30, 1e-7) if dtype == np.float64 else Precision(0.05, 3, 1e-3)
+        return Precision(1e-5, 30, 1e-7) if dtype == np.float64 else Precision(0.05, 3, 1e-3)
 
 
 class Information(NamedTuple):
@@ -51,12 +50,18 @@ class Information(NamedTuple):
     """Each leads away from a boundary."""
     unidentified: Directions
 
+    @property
+    def is_regular(self) -> bool:
+        return not (len(self.inward) or len(self.unidentified))
+
 
 def observe(surface: Surface) -> Information:
     point, (directions, dimensionless) = surface.centre, surface.axes()
     peak, slope = surface(point)
-    hessian = _differences(surface, point, directions, dimensionless)
-    sides = _sides(surface, directions, np.diagonal(hessian), dimensionless)
+    # In float64 one-sided differences are exact enough, at half the passes.
+    known = slope if surface.dtype == np.float64 else None
+    hessian = _differences(surface, point, directions, dimensionless, known)
+    sides = _sides(surface, peak, slope, directions, np.diagonal(hessian), dimensionless)
     is_curved = np.isnan(sides)
     curved, dimensionless = directions[is_curved], dimensionless[is_curved]
     sizes, mixes = _spectrum(hessian[np.ix_(is_curved, is_curved)])
@@ -67,12 +72,12 @@ def observe(surface: Surface) -> Information:
     if (sizes <= SUSPECT).any():
         # Beside a curved ridge the Hessian is not singular. One Newton step lands on the ridge.
         point = point + (firm @ slope) @ firm
-        sizes, mixes = _spectrum(_differences(surface, point, curved, dimensionless))
+        sizes, mixes = _spectrum(_differences(surface, point, curved, dimensionless, None))
 
     lengths = np.abs(mixes).max(1, initial=0)
     joint = mixes @ curved / lengths[:, None]
     curvatures = np.where(sizes <= SUSPECT, sizes / lengths**2, np.inf)
-    joint_sides = _sides(surface, joint, curvatures, np.zeros(len(joint), bool))
+    joint_sides = _sides(surface, peak, slope, joint, curvatures, np.zeros(len(joint), bool))
     if (np.isnan(joint_sides) & (sizes < SADDLE)).any():
         raise NoMaximum("it is a saddle point, as when two states are alike")
     joint_sides[np.isnan(joint_sides) & (sizes < Precision.of(surface.dtype).null)] = 0
@@ -89,9 +94,16 @@ def _noise(surface: Surface, peak: float) -> float:
 
 
 def _differences(
-    surface: Surface, point: Vector, directions: Directions, dimensionless: Bool[np.ndarray, " n"]
+    surface: Surface,
+    point: Vector,
+    directions: Directions,
+    dimensionless: Bool[np.ndarray, " axes"],
+    slope: Vector | None,
 ) -> Square:
-    """Minus the Hessian. Each step is refined until it is a set share of a standard error."""
+    """Minus the Hessian, by central differences unless the `slope` at `point` is given.
+
+    Each step is refined until it is a set share of a standard error.
+    """
     share, leeway, _ = Precision.of(surface.dtype)
 
     def column(axis: int) -> Vector:
@@ -103,8 +115,11 @@ def _differences(
         fall = np.zeros(len(point))
         for _ in range(6):
             step = 2.0 ** np.round(np.log2(step))  # So that adding it rounds nothing.
-            before, after = (surface(point + side * step * direction)[1] for side in (-1, 1))
-            fall = (before - after) / (2 * step)
+            after = surface(point + step * direction)[1]
+            if slope is None:
+                fall = (surface(point - step * direction)[1] - after) / (2 * step)
+            else:
+                fall = (slope - after) / step
             curvature = abs(fall @ direction)
             if not np.isfinite(fall).all():
                 wanted = step / leeway**2
@@ -117,7 +132,7 @@ def _differences(
 
     if not len(directions):
         return np.zeros((0, 0))
-    hessian = np.array(in_parallel(column, range(len(directions))))
+    hessian = np.array(surface.data.map(column, range(len(directions))))
     if not np.isfinite(hessian).all():
         raise NoMaximum("the likelihood has no finite slope beside it")
     return (hessian + hessian.T) / 2
@@ -132,13 +147,14 @@ def _spectrum(hessian: Square) -> tuple[Float[np.ndarray, " axes"], Square]:
 
 def _sides(
     surface: Surface,
+    peak: float,
+    slope: Vector,
     directions: Directions,
     curvatures: Float[np.ndarray, " directions"],
     dimensionless: Bool[np.ndarray, " directions"],
 ) -> Float[np.ndarray, " directions"]:
     """The one side, 1 or -1, on which the objective falls; 0 for neither and NaN for both."""
     weak = np.flatnonzero(np.abs(curvatures) < WEAK)
-    peak = surface(surface.centre)[0] if len(weak) else 0.0
     noise = _noise(surface, peak)
 
     def side(number: int) -> float:
@@ -150,12 +166,12 @@ def _sides(
             error = 1 / np.sqrt(curvatures[number])
             if all(0.1 < fall(sign * error) + noise < 2.5 for sign in (1, -1)):
                 return np.nan
-        for distance in PROBES:
-            for sign in (1, -1):
+        for sign in (1, -1) if slope @ directions[number] < 0 else (-1, 1):
+            for distance in PROBES:
                 if fall(sign * distance) > CLEAR:
                     return np.nan if fall(-sign * min(2 * distance, 16)) > FLAT else sign
         return 0
 
     sides = np.full(len(directions), np.nan)
-    sides[weak] = in_parallel(side, weak.tolist())
+    sides[weak] = surface.data.map(side, weak.tolist())
     return sides

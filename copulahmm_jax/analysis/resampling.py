@@ -11,6 +11,8 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from copulahmm_jax.analysis.delta import NotSmooth
+from copulahmm_jax.analysis.priming import primed
 from copulahmm_jax.analysis.quantities import Estimates, Quantities
 from copulahmm_jax.analysis.replicates import resampler, simulator
 from copulahmm_jax.analysis.surface import Space
@@ -74,10 +76,14 @@ class Bootstrap:
             error = np.where(values.min(0) == values.max(0), 0, values.std(0, ddof=1))
         error, no = np.nan_to_num(error, nan=np.inf, posinf=np.inf), np.zeros(len(error), bool)
         own = Estimates(estimate[0], error, lower, upper, no, ~no)
-        if isinstance(delta := self.fit.information, str):
-            return own._replace(boundary=_at_an_end(own.estimate, quantities.bounds))
+        own = own._replace(boundary=_at_an_end(own.estimate, quantities.bounds))
+        if isinstance(delta := self.fit.information, str) or delta.information.is_regular:
+            return own
         # What the data never show, no resample shows either: there the likelihood has the say.
-        local = delta.estimates(quantities, level)
+        try:
+            local = delta.estimates(quantities, level)
+        except NotSmooth:
+            return own
         is_flat = local.boundary | ~local.identified
         return local._replace(
             std_error=np.where(is_flat, np.maximum(local.std_error, error), error),
@@ -125,6 +131,8 @@ def check_refittable(fit: Fit, replicates: int) -> None:
         raise ModelError(f"replicates must be a whole number from 2, but is {replicates!r}.")
     if not fit.converged:
         raise ModelError("This fit has not converged. Go on with fit(fit.model, data) first.")
+    if fit.own_data().placement.spans_hosts:
+        raise ModelError("Replicates need all subjects in one process, but these span several.")
 
 
 def refit_replicates(
@@ -142,9 +150,17 @@ def refit_replicates(
     settings, done = replace(_settings(fit), seed=seed), itertools.count(1)
     draw = (resampler if kind == "subject" else simulator)(fit.model, fit.own_data())
 
+    solver = None
+    if settings.solver is None and not isinstance(delta := fit.information, str):
+        solver = primed(delta.information)
+
     def refit(rng: np.random.Generator) -> tuple[str, Any]:
         replicate = draw(rng)
-        run = Run(fit.model, replicate, settings).finish()
+        run = Run(
+            fit.model, replicate, replace(settings, solver=solver or settings.solver)
+        ).finish()
+        if run.status == "stalled" and solver is not None:
+            run = Run(run.model, replicate, settings).finish()
         result = measure(run.model, replicate, rng) if run.status == "converged" else None
         report(next(done) / replicates, "refitting")
         return run.status, result
@@ -166,13 +182,11 @@ def refit_replicates(
 
 
 def _settings(fit: Fit) -> Settings:
-    if fit.settings is None and fit.solver in ("IFM", "ViterbiEM"):
-        raise ModelError(
-            f"A loaded fit does not hold its solver. Refit with solver={fit.solver}() first."
-        )
     settings = fit.settings or Settings()
     if settings.solver is not None:
         return settings
+    if fit.solver not in ("QuasiNewton", "EM") and isinstance(fit.information, str):
+        raise ModelError(f"A loaded fit does not hold its solver. Refit with {fit.solver} first.")
     return replace(settings, tol=max(settings.tol, REPLICATE_TOL))
 
 

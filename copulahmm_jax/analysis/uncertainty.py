@@ -31,6 +31,12 @@ def estimate(
     source = fit.information if method == "delta" else fit.default_bootstrap
     if isinstance(source, str):
         raise ModelError(f"This fit has no standard errors from its Hessian, because {source}.")
+    if method == "delta" and (fit.own_data().source.panel.weight % 1).any():
+        warnings.warn(
+            "These errors take each weight for a number of subjects. If they are sampling weights, "
+            f"{_BOOTSTRAP}.",
+            stacklevel=3,
+        )
     return tabulate(source.estimates(quantities, level), quantities.names)
 
 

@@ -48,7 +48,7 @@ class Fit:
     data: Prepared | None = None
     """None in a fit that was loaded from a file, which holds no patient data."""
     settings: Settings | None = None
-    """The options of `fit`. A file does not hold them either."""
+    """The options of `fit`. A file holds only `penalty`."""
     pseudo_rows: list[Float[np.ndarray, " states"]] | None = None
     """For each factor, the penalty under which the model is a maximum."""
     roles: dict[str, str] | None = None

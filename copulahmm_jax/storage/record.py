@@ -9,6 +9,7 @@ import numpy as np
 
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.storage.strict_json import check_fields, is_list_of
 
@@ -28,6 +29,7 @@ _RULES: dict[str, _Rule] = {
 # Each table, and the column that `Fit` itself reads.
 _TABLES = {"trace_columns": "objective", "restart_columns": "status"}
 _ROLES = ("id", "time", "state", "weight", "given")
+_OPTIONAL = ("roles", "pseudo_rows", "penalty")
 _VITERBI = "viterbi_log_joint"
 # A start that failed has an objective that JSON has no number for.
 _NOT_FINITE = [{"float": "nan"}, {"float": "inf"}, {"float": "-inf"}]
@@ -41,6 +43,10 @@ def write_record(fit: Fit) -> dict[str, Any]:
         record[table] = {name: [*map(_write_cell, cells)] for name, cells in columns}
     if fit.roles is not None:
         record["roles"] = fit.roles
+    if fit.pseudo_rows is not None:
+        record["pseudo_rows"] = [rows.tolist() for rows in fit.pseudo_rows]
+    if fit.settings is not None and fit.settings.penalty is not None:
+        record["penalty"] = float(fit.settings.penalty)
     return record
 
 
@@ -50,7 +56,7 @@ def _write_cell(cell: Any) -> Any:
 
 
 def read_record(node: Any, model: HMM) -> Fit:
-    optional = ["roles"] * (isinstance(node, dict) and "roles" in node)
+    optional = [name for name in _OPTIONAL if isinstance(node, dict) and name in node]
     check_fields(node, (*_RULES, _VITERBI, *_TABLES, *optional), "fit")
     for name, (wanted, holds) in (_RULES | {_VITERBI: _NUMBER}).items():
         if not holds(node[name]):
@@ -61,8 +67,27 @@ def read_record(node: Any, model: HMM) -> Fit:
         raise ModelError("It holds a fit, but its model has a parameter without a value.")
     fields = {name: node[name] for name in _RULES}
     fields |= {name: _read_table(node[name], key, f"fit.{name}") for name, key in _TABLES.items()}
-    fields |= {name: _read_roles(node[name]) for name in optional}
+    if "roles" in node:
+        fields["roles"] = _read_roles(node["roles"])
+    if "pseudo_rows" in node:
+        fields["pseudo_rows"] = _read_pseudo_rows(node["pseudo_rows"], model)
+    if "penalty" in node:
+        if not _is_count(node["penalty"]):
+            raise ModelError("fit.penalty must be a number of pseudo-rows.")
+        fields["settings"] = Settings(penalty=node["penalty"])
     return Fit(model=model, viterbi_log_joint=functools.partial(float, node[_VITERBI]), **fields)
+
+
+def _is_count(value: Any) -> bool:
+    return _NUMBER[1](value) and value >= 0
+
+
+def _read_pseudo_rows(node: Any, model: HMM) -> list[np.ndarray]:
+    sizes = [factor.n_states for factor in model.factors()]
+    fits = is_list_of(node, list) and [*map(len, node)] == sizes
+    if not (fits and all(_is_count(value) for rows in node for value in rows)):
+        raise ModelError(f"fit.pseudo_rows must hold lists of {sizes} numbers, none negative.")
+    return [np.array(rows, float) for rows in node]
 
 
 def _read_roles(node: Any) -> dict[str, str]:
