@@ -5,7 +5,17 @@ import os
 import jax
 
 from copulahmm_jax import datasets, inference, plot
+from copulahmm_jax.analysis.forecasting import forecast
 from copulahmm_jax.analysis.hoeffding import hoeffding_test
+from copulahmm_jax.analysis.occupancy import prevalence
+from copulahmm_jax.analysis.ratios import hazard_ratios, odds_ratios
+from copulahmm_jax.analysis.summaries import (
+    endpoint_probabilities,
+    sojourn,
+    time_in_states,
+    time_to_endpoint,
+    transition_probabilities,
+)
 from copulahmm_jax.analysis.selection import Selection, select
 from copulahmm_jax.chains import (
     AbstractInitial,
@@ -94,18 +104,23 @@ __all__ = [
     "datasets",
     "e_step",
     "em_step",
+    "endpoint_probabilities",
     "episodes",
     "filtered",
     "fit",
     "fixed",
+    "forecast",
+    "hazard_ratios",
     "hoeffding_test",
     "inference",
     "initialize",
     "load",
     "log_likelihood",
     "m_step",
+    "odds_ratios",
     "plot",
     "prepare",
+    "prevalence",
     "reorder_states",
     "report",
     "sample_states",
@@ -114,5 +129,9 @@ __all__ = [
     "shared",
     "simulate",
     "smoothed",
+    "sojourn",
+    "time_in_states",
+    "time_to_endpoint",
+    "transition_probabilities",
     "viterbi",
 ]

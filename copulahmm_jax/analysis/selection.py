@@ -1,10 +1,13 @@
-"""Choosing among models by an information criterion."""
+"""Choosing among models by an information criterion, or by cross-validation."""
 
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from copulahmm_jax.analysis.validation import assign_folds, held_out
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.neighbours import fit_together
 from copulahmm_jax.fitting.result import Fit
@@ -50,12 +53,17 @@ def select(
     *,
     criterion: str = "bic",
     n: str = "visits",
+    folds: Any = 5,
     **fit_options: Any,
 ) -> Selection:
-    """Fit every model, and choose the one with the smallest `criterion`: "aic", "bic" or "icl".
+    """Fit every model, and choose by the smallest `criterion`: "aic", "bic", "icl" or "cv".
 
     `n` is what BIC and ICL count: "visits" or "subjects". A candidate that fails is reported in the
     table's `error` column, and the search goes on. Other options are those of `fit`.
+
+    "cv" is minus twice the log-likelihood of subjects held out of the fit. `folds` is their number
+    of groups, or a label for each of `data.ids`. The table then has `delta_error`, the standard
+    error of `delta` over subjects; `fits` are still those to all the data.
 
     Candidates that differ only in their number of states or in their constraints also start from
     each other's fits, so a richer model does not score below one that is nested in it, unless it
@@ -63,18 +71,48 @@ def select(
     """
     import pandas as pd
 
-    if criterion not in CRITERIA or n not in ("visits", "subjects"):
-        raise ModelError(f'criterion must be one of {CRITERIA}, and n "visits" or "subjects".')
+    if criterion not in (*CRITERIA, "cv") or n not in ("visits", "subjects"):
+        raise ModelError(
+            f'criterion must be "cv" or one of {CRITERIA}, and n "visits" or "subjects".'
+        )
     _check_comparable(models)
-    outcomes = fit_together(models, panel_of(data), **fit_options)
+    panel = panel_of(data)
+    groups = assign_folds(panel, folds, fit_options.get("seed", 0)) if criterion == "cv" else None
+    outcomes = fit_together(models, panel, **fit_options)
     fits = {name: each for name, each in outcomes.items() if isinstance(each, Fit)}
     if not fits:
         raise next(each for each in outcomes.values() if isinstance(each, ValueError))
 
     rows = [_row(models[name], outcome, n) for name, outcome in outcomes.items()]
     table = pd.DataFrame(rows, pd.Index(list(models), name="name", tupleize_cols=False))
+    scores = {}
+    if groups is not None:
+        scores, unconverged = held_out(models, fits, panel, groups, fit_options)
+        _add_scores(table, scores, unconverged)
+    best = list(models)[int(table[criterion].argmin())]
     table.insert(table.columns.size - 3, "delta", table[criterion] - table[criterion].min())
-    return Selection(table, fits, criterion, n, list(models)[int(table[criterion].argmin())])
+    if groups is not None:
+        errors = [_error(scores.get(name), scores[best], panel.weight) for name in models]
+        table.insert(table.columns.size - 3, "delta_error", errors)
+    return Selection(table, fits, criterion, n, best)
+
+
+def _add_scores(table: "pd.DataFrame", scores: dict[Hashable, Any], unconverged: set) -> None:
+    if all(isinstance(each, ValueError) for each in scores.values()):
+        raise next(iter(scores.values()))
+    found = [scores.get(name) for name in table.index]
+    totals = [-2 * each.sum() if isinstance(each, np.ndarray) else math.nan for each in found]
+    table.insert(table.columns.size - 3, "cv", totals)
+    table["converged"] &= np.array([name not in unconverged for name in table.index])
+    table["error"] += [str(each) if isinstance(each, ValueError) else "" for each in found]
+
+
+def _error(own: Any, best: np.ndarray, weights: np.ndarray) -> float:
+    """Of the difference in "cv". A weight counts as that many subjects."""
+    if not isinstance(own, np.ndarray):
+        return math.nan
+    differences = 2 * (best - own) / weights
+    return math.sqrt(weights @ (differences - np.average(differences, weights=weights)) ** 2)
 
 
 def _row(model: HMM, outcome: Fit | ValueError, n: str) -> dict[str, Any]:

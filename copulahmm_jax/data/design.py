@@ -73,6 +73,9 @@ class Design:
         if self.is_learned:
             return self
         rows = _positions(panel, rows)
+        if not len(rows) and names is not None:
+            # Written coefficients need no estimate, as in a forecast from first visits alone.
+            rows = np.flatnonzero(~np.any([panel.is_blank(name) for name in self.columns], 0))
         if not len(rows) and self.columns:
             raise DataError(
                 f"No row reads the covariates {show_some(self.columns)}, so nothing can be "
@@ -90,7 +93,7 @@ class Design:
         rows = _positions(panel, rows)
 
         def build() -> np.ndarray:
-            values = self._evaluate(lambda name: panel.cells(name, rows), len(rows))
+            values = self.of_cells(lambda name: panel.cells(name, rows), len(rows))
             matrix = np.zeros((panel.n_rows, values.shape[1]))
             matrix[rows] = values
             return matrix
@@ -113,10 +116,18 @@ class Design:
 
         try:
             if self.is_learned:
-                return self._evaluate(cell, 1)[0]
+                return self.of_cells(cell, 1)[0]
             return self._learn(cell, 1, names)[1][0]
         except DataError as error:
             raise DataError(str(error).replace("Row 0, column", "Covariate", 1)) from None
+
+    def of_cells(
+        self, cells: Callable[[str], Column], n_rows: int
+    ) -> Float[np.ndarray, "rows terms"]:
+        """The raw terms of the rows that `cells` gives for each column."""
+        if self.names is None:
+            raise ModelError("These covariates have not met data yet. Fit the model first.")
+        return _stack(self._terms(cells, n_rows)[1], self.names, n_rows)
 
     def to_json(self) -> dict[str, Any]:
         """Lists, text and numbers from which `from_json` makes an equal design."""
@@ -146,11 +157,6 @@ class Design:
         terms = covariates.terms(parse(self.formula))
         levels, states = tuple(covariates.levels.items()), tuple(covariates.states.items())
         return replace(self, levels=levels, states=states), terms
-
-    def _evaluate(self, cells: Callable[[str], Column], n_rows: int) -> np.ndarray:
-        if self.names is None:
-            raise ModelError("These covariates have not met data yet. Fit the model first.")
-        return _stack(self._terms(cells, n_rows)[1], self.names, n_rows)
 
     def _learn(
         self, cells: Callable[[str], Column], n_rows: int, names: Sequence[str] | None

@@ -239,19 +239,27 @@ class Panel:
 
     def until(self, time: Any) -> "Panel":
         """The rows at or before `time`. Subjects who have none are left out."""
-        limit, held = read_time(time, "time"), self._times_as_given
-        if limit.are_dates and not held.are_dates:
-            raise DataError(
-                f"`time` is the date {show(time)}, but the panel's times are not dates. "
-                "Give a number."
-            )
-        kept = self.time <= limit.in_zone(held.zone).days[0]
+        kept, held = self.time <= self.read_time(time, "time"), self._times_as_given
         if not kept.any():
             raise DataError(
                 f"No row is at or before {show(time)}: the earliest time is "
                 f"{show(held.values.min())}. Give a later {'date' if held.are_dates else 'time'}."
             )
         return self._keep(kept)
+
+    def read_time(self, time: Any, argument: str) -> float:
+        """A number or date that the user passed as `argument`, on the scale of `self.time`."""
+        found, held = read_time(time, argument), self._times_as_given
+        if found.are_dates and not held.are_dates:
+            raise DataError(
+                f"`{argument}` is the date {show(time)}, but the panel's times are not dates. "
+                "Give a number."
+            )
+        return float(found.in_zone(held.zone).days[0])
+
+    def write_times(self, times: Float[np.ndarray, " times"]) -> Any:
+        """Values on the scale of `self.time`, as dates if the panel's times are dates."""
+        return self._times_as_given.like(times)
 
     def __len__(self) -> int:
         return self.n_rows

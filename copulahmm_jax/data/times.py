@@ -41,6 +41,15 @@ class Times(NamedTuple):
         local = pd.DatetimeIndex(self.values, tz="UTC").tz_convert(self.zone)
         return local.tz_localize(None).to_numpy(_EPOCH.dtype)
 
+    def like(self, days: Float[np.ndarray, " rows"]) -> Any:
+        """The inverse of `days`, for other values."""
+        if not self.are_dates:
+            return days
+        import pandas as pd
+
+        dates = pd.DatetimeIndex(_EPOCH + np.round(days * 86_400e6).astype("timedelta64[us]"))
+        return dates if self.zone is None else dates.tz_localize("UTC").tz_convert(self.zone)
+
     def in_zone(self, zone: Any) -> "Times":
         """Comparable with times in `zone`: dates without a zone are taken as local to it."""
         if not self.are_dates or zone is None or self.zone is not None:

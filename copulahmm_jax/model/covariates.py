@@ -45,3 +45,8 @@ def with_designs(model: HMM, designs: list[Design] | tuple[Design, ...]) -> HMM:
     return map_regressions(
         lambda regression, design: regression.with_design(design), model, designs
     )
+
+
+def terms_on(part: Any, panel: Panel, rows: np.ndarray) -> list[np.ndarray]:
+    """The terms of each of a part's regressions on these sorted rows."""
+    return [each.design.matrix(panel, rows)[rows] for each in regressions_of(part)]

@@ -1,16 +1,15 @@
 """Drawing the hidden paths of planned rows."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Bool, Float, Int
 
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.model.covariates import terms_on
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.model.laws import initial_laws, transition_laws
 from copulahmm_jax.numerics.draws import draw_categories
-from copulahmm_jax.parameters.regression import regressions_of
 
 Rows = Int[np.ndarray, " rows"]
 
@@ -24,21 +23,28 @@ class Paths(NamedTuple):
     time: Float[np.ndarray, " rows"]
 
 
+def rows_left(model: HMM, plan: Panel) -> Bool[np.ndarray, " rows"]:
+    """The rows out of which a step is drawn. A last visit has one only to say how it ends."""
+    ends_visits = any(e.after_visit for e in model.endpoints) and not model.transitions.is_timed
+    return (np.diff(plan.subject, append=-1) == 0) | ends_visits
+
+
 def draw_paths(model: HMM, plan: Panel, rng: np.random.Generator) -> Paths:
     """In continuous time, an entry replaces the planned row that it comes before."""
     hidden, starts, lengths = model.n_states, plan.starts, plan.lengths
     ends_visit = np.array([False] * hidden + [e.after_visit for e in model.endpoints])
     is_timed = model.transitions.is_timed
-    is_left = np.ones(plan.n_rows, bool)
-    is_left[starts + lengths - 1] = ends_visit.any() and not is_timed
-    laws, law_of = _laws(model.transitions, model.transitions.log_matrix, plan, is_left)
-    initial, initial_of = _laws(
-        model.initial_law, lambda: model.initial.log_initial(), plan, starts
-    )
+    is_left = rows_left(model, plan)
+    laws = transition_laws(model, terms_on(model.transitions, plan, np.flatnonzero(is_left)))
+    initial = initial_laws(model, terms_on(model.initial_law, plan, starts))
+    if not is_left.any():
+        laws = np.eye(len(ends_visit))[None]
+    # A row that no step leaves borrows a law, and what it draws is not used.
+    law_of = (is_left.cumsum() - 1).clip(0, len(laws) - 1)
 
     paths = Paths(np.full(plan.n_rows, -1), np.full(plan.n_rows, -1), plan.time.copy())
     subjects = np.arange(plan.n_subjects)
-    current = draw_categories(rng, initial, initial_of[starts])
+    current = draw_categories(rng, initial, np.minimum(subjects, len(initial) - 1))
     for step in range(lengths.max()):
         rows, has_next = starts[subjects] + step, lengths[subjects] > step + 1
         paths.states[rows] = current
@@ -60,22 +66,6 @@ def draw_paths(model: HMM, plan: Panel, rng: np.random.Generator) -> Paths:
         if not subjects.size:
             break
     return paths
-
-
-@compiled
-def _at_rows(regression: Any, terms: Float[Array, "rows terms"]) -> Float[Array, "rows ..."]:
-    return jnp.moveaxis(jnp.exp(regression.at_rows(terms.T)), -1, 0)
-
-
-def _laws(law: Any, log_values: Any, plan: Panel, rows: np.ndarray) -> tuple[np.ndarray, Rows]:
-    """The probabilities or rates that `rows` use, and each row's place among them."""
-    places = np.zeros(plan.n_rows, int)
-    for regression in regressions_of(law):
-        terms = regression.design.matrix(plan, rows)[rows]
-        places[rows] = np.arange(len(terms))
-        terms = np.vstack([terms, regression.design.centres])
-        return np.asarray(_at_rows(regression, terms), float), places
-    return np.exp(np.asarray(log_values(), float))[None], places
 
 
 def _jump(

@@ -2,18 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import AbstractEmission, Blank, Visits
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.model.covariates import learn_designs
+from copulahmm_jax.model.covariates import learn_designs, terms_on
 from copulahmm_jax.model.hmm import HMM, check_complete
-from copulahmm_jax.model.paths import draw_paths
-from copulahmm_jax.numerics.compiling import compiled
-from copulahmm_jax.parameters.part import expand
-from copulahmm_jax.parameters.regression import map_regressions, regressions_of
+from copulahmm_jax.model.laws import emission_by_row
+from copulahmm_jax.model.paths import draw_paths, rows_left
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,7 +22,7 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
     `design` is one length for each subject, or a `Panel` that supplies ids, times and covariates.
     A subject who reaches an endpoint has no later rows. An entry takes one of the subject's rows;
     under `after_visit` it is the flag on the last living row. In continuous time that row falls at
-    the very time of the entry.
+    the very time of the entry. If the panel's times are dates, so is `time`.
     """
     import pandas as pd
 
@@ -36,7 +33,10 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
     if clashes := sorted({"state", *columns} & set(model.covariates)):
         raise ModelError(f"simulate() draws {clashes}, so it cannot also take them as covariates.")
     plan = _read_design(design, model)
-    is_left = np.diff(plan.subject, append=-1) == 0
+    keyed = {"id": plan.id_column, "time": plan.time_column}
+    if clashes := [name for name in model.covariates if keyed.get(name, name) != name]:
+        raise ModelError(f"simulate() writes its own columns {clashes}. Rename the covariates.")
+    is_left = rows_left(model, plan)
     every = [np.arange(plan.n_rows)] * len(model.factors())
     model = learn_designs(model, plan, [plan.starts, np.flatnonzero(is_left), *every])
     rng = np.random.default_rng(seed)
@@ -49,9 +49,8 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
 
     def draw(emission: AbstractEmission, chosen: np.ndarray, first_state: int) -> pd.DataFrame:
         rows, own = sources[chosen], states[chosen] - first_state
-        if regressions := regressions_of(emission):
-            terms = [each.design.matrix(plan, rows)[rows] for each in regressions]
-            emission, own = _by_row(emission, own, terms), np.arange(len(own))
+        if terms := terms_on(emission, plan, rows):
+            emission, own = emission_by_row(emission, own, terms), np.arange(len(own))
         visits = Visits(own, (kept - firsts)[chosen], (times - plan.time[firsts])[chosen])
         return pd.DataFrame(emission.draw(rng, visits), np.flatnonzero(chosen))
 
@@ -65,7 +64,8 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
             parts.append(draw(endpoint.emission, is_flagged, state))
     if not (isinstance(design, Panel) or model.transitions.is_timed):
         times = times.astype(int)
-    keys = pd.DataFrame({"id": plan.ids[plan.subject[kept]], "time": times, "state": states})
+    ids = plan.ids[plan.subject[kept]]
+    keys = pd.DataFrame({"id": ids, "time": plan.write_times(times), "state": states})
     if covariates := [column for column in model.covariates if column not in keys]:
         keys = keys.join(plan.to_frame(covariates).iloc[plan.order[sources]].reset_index(drop=True))
     table = keys.join(pd.concat(parts)).assign(**flags)
@@ -90,14 +90,3 @@ def _read_design(design: Any, model: HMM) -> Panel:
         raise DataError(f"design must be a Panel with the covariates {list(model.covariates)}.")
     lengths = lengths.astype(int)
     return Panel.from_arrays(np.zeros(lengths.sum()), lengths)
-
-
-@compiled
-def _by_row(emission: AbstractEmission, states: Any, terms: list[Any]) -> AbstractEmission:
-    """The emission with one state for each row."""
-
-    def one(state: Any, terms: list[Any]) -> AbstractEmission:
-        here = map_regressions(lambda regression, x: regression.at(x), expand(emission), terms)
-        return jax.tree.map(lambda leaf: leaf[state], here)
-
-    return jax.vmap(one)(states, terms)

@@ -1,0 +1,237 @@
+"""What happens to each subject next, given their own past."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from copulahmm_jax.analysis import renewal
+from copulahmm_jax.analysis.landmark import Landmark
+from copulahmm_jax.analysis.marginals import Piece, mixture_quantiles, pieces
+from copulahmm_jax.analysis.passage import BATCH, MAX_HORIZONS, read_horizons
+from copulahmm_jax.analysis.summaries import model_of
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.model.covariates import with_designs
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.laws import Terms, distinct, emission_by_row
+from copulahmm_jax.model.prepared import Data, prepare
+from copulahmm_jax.parameters.regression import regressions_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Ahead = Float[np.ndarray, "subjects horizons states"]
+MAX_ROWS = 20_000_000
+# In each state, for each different value of an emission's covariates: if there are few, or more.
+FEW_PATTERNS = 32
+MANY_DRAWS, FEWER_DRAWS = 2**16, 2**12
+
+
+def forecast(
+    model: HMM | Fit,
+    data: Data,
+    *,
+    steps: Any = None,
+    times: Any = None,
+    covariates: Any = None,
+    quantiles: Sequence[float] = (0.05, 0.5, 0.95),
+    since: Any = None,
+    seed: int = 0,
+) -> "pd.DataFrame":
+    """A table with a row for each subject and `horizon`, counted from the subject's last row.
+
+    `state_0`, `state_1`, ... and the cumulative `risk_<endpoint>` sum to 1. Given that the subject
+    is alive, a numeric column y has `y_mean` and `y_q5`, `y_q50`, ..., and a gate or categorical
+    column has `y=level`. These are NaN for a subject who has reached an endpoint.
+
+    Args:
+        model: A complete model, or a `Fit`. It need not have seen these subjects.
+        data: Their past, such as `panel.until(landmark)`.
+        steps: A count n for 1 to n steps, or a list of steps. By default 1.
+        times: A length of time or a list of them. It needs `ContinuousTime` or a `clock`.
+        covariates: Values from now on, by column: one, or one for each subject. Any other
+            covariate keeps the subject's last known value.
+        quantiles: The probabilities of the quantiles.
+        since: Under `ContinuousTime`, the time or date from which `times` count, and until which
+            every subject without a flagged endpoint is known to have been alive.
+        seed: For the draws behind a `clock`, and behind an emission of your own.
+    """
+    import pandas as pd
+
+    model = model_of(model)
+    horizons, levels = _horizons(model, steps, times, since), np.ravel(quantiles)
+    if levels.dtype.kind != "f" or not ((levels > 0) & (levels < 1)).all():
+        raise ModelError(f"quantiles must lie between 0 and 1, as (0.05, 0.95): {quantiles!r}.")
+    data = prepare(model, data)
+    model, ids = with_designs(model, data.groups[0].designs), data.ids
+    if len(ids) * len(horizons) > MAX_ROWS:
+        raise ModelError(f"A forecast has at most {MAX_ROWS:,} rows. Split the subjects.")
+    landmark = Landmark(model, data, covariates)
+    if since is not None:
+        landmark.alive_at(since)
+    by_clock = times is not None and not model.transitions.is_timed
+    ahead = _by_clock(landmark, horizons, seed) if by_clock else _by_chain(landmark, horizons)
+
+    names = [f"state_{state}" for state in range(model.n_states)]
+    names += [f"risk_{endpoint.column}" for endpoint in model.endpoints]
+    columns = [
+        (landmark.panel.id_column or "id", ids.repeat(len(horizons))),
+        ("horizon", np.tile(horizons, len(ids))),
+        *zip(names, ahead.reshape(-1, len(names)).T, strict=True),
+        *_measurements(landmark, ahead, np.unique(levels), seed),
+    ]
+    if len(table := dict(columns)) < len(columns):
+        raise ModelError(
+            f"The forecast's columns {[name for name, _ in columns]} clash. Rename one."
+        )
+    return pd.DataFrame(table)
+
+
+def _horizons(model: HMM, steps: Any, times: Any, since: Any) -> np.ndarray:
+    is_timed = model.transitions.is_timed
+    if steps is not None and times is not None:
+        raise ModelError("Give steps or times, not both.")
+    if is_timed and times is None:
+        raise ModelError("ContinuousTime has no steps. Give times, in the units of the panel.")
+    if since is not None and not is_timed:
+        raise ModelError("since needs ContinuousTime. This forecast counts from each last row.")
+    if times is not None:
+        if not (is_timed or model.clock):
+            raise ModelError(
+                "times needs ContinuousTime, or the columns that add up to the time between rows, "
+                'as in HMM(..., clock=["gap", "stay"]). Otherwise give steps.'
+            )
+        return read_horizons(times, "times", are_steps=False).ravel()
+    found = read_horizons(1 if steps is None else steps, "steps", are_steps=True)
+    if not found.ndim and found > MAX_HORIZONS:
+        raise ModelError(f"steps={steps} means every step up to it. For that one, give [{steps}].")
+    return found if found.ndim else np.arange(min(found, 1), found + 1)
+
+
+def _batches(subjects: np.ndarray, size_each: int) -> list[np.ndarray]:
+    size = max(BATCH // size_each, 1)
+    return [subjects[first : first + size] for first in range(0, len(subjects), size)]
+
+
+def _n_draws(patterns: np.ndarray) -> int:
+    return MANY_DRAWS if patterns.max() < FEW_PATTERNS else FEWER_DRAWS
+
+
+def _by_chain(landmark: Landmark, horizons: np.ndarray) -> Ahead:
+    dynamics, start, taken = landmark.dynamics, landmark.now, 0
+    if not dynamics.is_timed:
+        batches = _batches(np.arange(len(start)), dynamics.laws[0].size)
+        start, taken = np.vstack([landmark.pairs(each).sum(1) for each in batches]), 1
+    ahead = np.repeat(landmark.now[:, None], len(horizons), 1)
+    for place in np.argsort(horizons):
+        if horizons[place] > 0:
+            start = dynamics.advance(start, landmark.laws, horizons[place] - taken)
+            ahead[:, place], taken = start, horizons[place]
+    return ahead
+
+
+def _by_clock(landmark: Landmark, times: np.ndarray, seed: int) -> Ahead:
+    model, clock = landmark.model, landmark.model.clock
+    parts = [renewal.clock_part(each.emission, clock) for each in (model, *model.endpoints)]
+    sizes = [model.n_states] + [1] * len(model.endpoints)
+    # Where all lengths are whole units, a time lies safely between two of their sums.
+    units = {
+        unit
+        for part in parts
+        for factor in (part.factors() if part is not None else ())
+        for column, unit in factor.measures().items()
+        if column in clock
+    }
+    if None not in units:
+        unit = min(filter(None, units))
+        times = (np.floor(times / unit + 1e-9) + 0.5) * unit
+
+    column, waited = landmark.open_step()
+    pairs = landmark.pairs(np.arange(len(waited)))
+    is_open = ~np.isnan(waited)
+    pairs[is_open] = landmark.open_pairs(np.flatnonzero(is_open))
+    ahead = np.repeat(landmark.now[:, None], len(times), 1)
+    is_alive = pairs[:, : model.n_states].any((1, 2))
+
+    terms, patterns = distinct(landmark.terms(parts), len(waited))
+    n_draws = _n_draws(patterns)
+    for pattern in np.unique(patterns[is_alive]):
+        own = iter([each[pattern : pattern + 1] for each in terms])
+        here = [
+            (part and _by_pattern(part, size, [next(own) for _ in regressions_of(part)]), size)
+            for part, size in zip(parts, sizes, strict=True)
+        ]
+        lengths = renewal.draw_lengths(here, clock, column, n_draws, seed)
+        members = is_alive & (patterns == pattern)
+        for place, time in enumerate(np.maximum(times, 1e-300)):
+            masses = renewal.on_grid(lengths.total, time)[None]
+
+            @functools.lru_cache(1)
+            def outlook(laws: tuple[int, ...], masses: np.ndarray = masses) -> np.ndarray:
+                return renewal.outlook(landmark.dynamics.laws[[*laws]], masses, model.n_states)
+
+            for resumes in (False, True):
+                chosen = np.flatnonzero(members & (is_open == resumes))
+                chosen = chosen[np.argsort(landmark.laws[chosen], stable=True)]
+                for rows in _batches(chosen, 20 * pairs[0].size):
+                    laws, which = np.unique(landmark.laws[rows], return_inverse=True)
+                    first = masses
+                    if resumes:
+                        first = renewal.on_grid(lengths.left_after(waited[rows]), time)
+                    later = outlook(tuple(laws))
+                    ahead[rows, place] = renewal.at_horizon(pairs[rows], first, later, which)
+    return ahead
+
+
+def _by_pattern(emission: Any, n_states: int, terms: Terms) -> Any:
+    """The emission with its states at the first row of `terms`, then at the second, and so on."""
+    states = np.tile(np.arange(n_states), len(terms[0]) if terms else 1)
+    by_state = [each.repeat(n_states, 0) for each in terms]
+    return jax.device_get(emission_by_row(emission, states, by_state))
+
+
+def _measurements(
+    landmark: Landmark, ahead: Ahead, levels: np.ndarray, seed: int
+) -> Iterator[tuple[str, np.ndarray]]:
+    model, hidden = landmark.model, landmark.model.n_states
+    terms, patterns = distinct(landmark.terms(model.emission), len(ahead))
+    emission = _by_pattern(model.emission, hidden, terms)
+    states = (patterns[:, None] * hidden + np.arange(hidden)).repeat(ahead.shape[1], 0)
+    living = ahead[..., :hidden].reshape(-1, hidden)
+
+    by_column: dict[tuple[str, bool], list[Piece]] = {}
+    n_draws = _n_draws(patterns)
+    for piece in pieces(emission, np.ones(states.max() + 1), n_draws, seed):
+        by_column.setdefault((piece.column, piece.law is None), []).append(piece)
+    for (column, _), own in by_column.items():
+        weights = np.array([living * piece.shares[states] for piece in own])
+        totals = weights.sum((0, 2))
+        rows = np.flatnonzero(totals > 0)
+        weights = weights[:, rows] / totals[rows, None]
+        for name, values in _describe(column, own, weights, states[rows], levels).items():
+            full = np.full(len(living), np.nan)
+            full[rows] = values
+            yield name, full
+
+
+def _describe(
+    column: str,
+    own: list[Piece],
+    weights: Float[np.ndarray, "pieces rows states"],
+    states: Int[np.ndarray, "rows states"],
+    levels: np.ndarray,
+) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for piece, shares in zip(own, weights, strict=True):
+        name, values = f"{column}={piece.level}", 1.0
+        if piece.law is not None:
+            name, values = f"{column}_mean", np.where(shares > 0, piece.law.means[states], 0)
+        found[name] = found.get(name, 0) + (shares * values).sum(1)
+    laws = [piece.law for piece in own if piece.law is not None]
+    for u in levels if laws else ():
+        found[f"{column}_q{100 * u:g}"] = mixture_quantiles(laws, weights, states, u)
+    return found

@@ -1,0 +1,205 @@
+"""The share of a cohort in each state over time: as observed, and as a model expects."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from copulahmm_jax.analysis.passage import Dynamics, read_horizons
+from copulahmm_jax.analysis.summaries import PROBABILITY, model_of, with_intervals
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.data.roles import visit_numbers
+from copulahmm_jax.errors import DataError
+from copulahmm_jax.fitting.result import Fit, Method
+from copulahmm_jax.model.covariates import terms_on, with_designs
+from copulahmm_jax.model.decoding import filtered, smoothed
+from copulahmm_jax.model.fates import read_fates
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.laws import distinct, initial_laws
+from copulahmm_jax.model.prepared import Data, Prepared, prepare
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Times = Float[np.ndarray, " times"]
+Shares = Float[np.ndarray, "times states"]
+DEFAULT_INTERVALS = 20
+
+
+def prevalence(
+    model: HMM | Fit,
+    data: Data | None = None,
+    *,
+    times: Any = None,
+    method: Method = "delta",
+    level: float = 0.95,
+) -> "pd.DataFrame":
+    """The `observed` and `expected` share of the subjects in each `state` at each `time`.
+
+    Time counts steps, or under `ContinuousTime` the panel's units, from each subject's first row
+    (with `given` rows, from the last of those). A `Fit` supplies its own data, and adds intervals
+    for `expected`.
+
+    `expected` runs the chain under each subject's covariates, without the measurements. In
+    `observed`, the endpoints have the Aalen-Johansen estimate, and the rest is split by the
+    smoothed states of those who are still `followed`. It is NaN once follow-up has ended for all.
+    """
+    import pandas as pd
+
+    source, model = model, model_of(model)
+    if data is None and not isinstance(source, Fit):
+        raise DataError("prevalence() needs data. Pass a Panel, or a Fit in place of the model.")
+    data = prepare(model, source.own_data() if data is None else data)  # pyright: ignore[reportAttributeAccessIssue]
+    model = with_designs(model, data.groups[0].designs)
+    cohort, is_timed = Cohort(model, data), model.transitions.is_timed
+    if times is None:
+        longest = cohort.elapsed.max()
+        times = np.linspace(0, longest, DEFAULT_INTERVALS + 1)
+        if not is_timed:
+            times = np.arange(0, longest + 1, max(longest // DEFAULT_INTERVALS, 1))
+    times = np.unique(read_horizons(times, "times", not is_timed))
+
+    names, expected = model.state_names, cohort.expectation(times)
+    observed, followed = cohort.observed(times)
+    table = pd.DataFrame({"time": times.repeat(len(names)), "state": names * len(times)})
+    found = table.assign(
+        observed=observed.ravel(),
+        expected=expected(model).ravel(),
+        followed=followed.repeat(len(names)),
+    )
+    if not isinstance(source, Fit):
+        return found
+    intervals = with_intervals(source, table, expected, PROBABILITY, method, level)
+    return found.join(intervals[["std_error", "lower", "upper"]])
+
+
+class Cohort:
+    """A panel on the time scale of a chain, with each subject's origin at 0."""
+
+    def __init__(self, model: HMM, data: Prepared):
+        self.model, self.data = model, data
+        self.panel: Panel = data.source.panel
+        panel = self.panel
+        self.n_given = np.zeros(panel.n_subjects, int)
+        if panel.given is not None:
+            self.n_given = np.bincount(panel.subject[panel.given], minlength=panel.n_subjects)
+        self.origins = panel.starts + np.maximum(self.n_given - 1, 0)
+        self.ends = panel.starts + panel.lengths - 1
+        clock = panel.time if model.transitions.is_timed else visit_numbers(panel.subject)
+        self.elapsed = clock - clock[self.origins][panel.subject]
+        self.shares = panel.weight / panel.weight.sum()
+
+        # The rows from which the chain moves on, and the place of each one's law.
+        is_left = (np.diff(panel.subject, append=-1) == 0) & (self.elapsed >= 0)
+        is_left[self.origins] = True
+        self.left = np.flatnonzero(is_left)
+        self.first_terms = terms_on(model.initial_law, panel, panel.starts)
+        self.step_terms, laws = distinct(
+            terms_on(model.transitions, panel, self.left), len(self.left)
+        )
+        self.laws = np.zeros(panel.n_rows, int)
+        self.laws[self.left] = laws
+
+    def latest(self, rows: Int[np.ndarray, " some"], time: float) -> Int[np.ndarray, " subjects"]:
+        """Each subject's last place in `rows` at or before `time`. The origins are among them."""
+        owners = self.panel.subject[rows]
+        counts = np.bincount(owners, self.elapsed[rows] <= time).astype(int)
+        return owners.searchsorted(np.arange(len(counts))) + counts - 1
+
+    def expectation(self, times: Times) -> Callable[[HMM], Shares]:
+        """The expected shares as a function of the model, to which intervals come back often."""
+        panel, size = self.panel, len(self.model.state_names)
+        # Between one change of covariates and the next, a single matrix does.
+        is_change = np.diff(self.laws[self.left], prepend=-1) != 0
+        changes = self.left[is_change | (self.elapsed[self.left] == 0)]
+        laws, begins = self.laws[changes], self.elapsed[changes]
+        rank = visit_numbers(panel.subject[changes])
+        by_rank = np.split(np.argsort(rank, stable=True), np.bincount(rank.astype(int)).cumsum())
+        # Subjects who are on the same law since the same time move on together.
+        groups = []
+        for time in times:
+            places = self.latest(changes, time)
+            pairs, members = np.unique(laws[places] + 1j * begins[places], return_inverse=True)
+            groups.append((places, members, pairs.real.astype(int), time - pairs.imag))
+
+        def expected(model: HMM) -> Shares:
+            dynamics = Dynamics.of(model, self.step_terms)
+            at_change = np.zeros((len(changes), size))
+            at_change[by_rank[0], : model.n_states] = initial_laws(model, self.first_terms)
+            if (is_given := self.n_given > 0).any():
+                rows = panel.order[self.origins[is_given]]
+                at_change[by_rank[0][is_given]] = np.asarray(filtered(model, self.data))[rows]
+            for later in by_rank[1:]:
+                spans = begins[later] - begins[later - 1]
+                at_change[later] = dynamics.advance(at_change[later - 1], laws[later - 1], spans)
+            shares = []
+            for places, members, which, spans in groups:
+                masses = (at_change[places] * self.shares[:, None]).T
+                pooled = np.stack([np.bincount(members, mass) for mass in masses], 1)
+                shares.append(dynamics.advance(pooled, which, spans).sum(0))
+            return np.array(shares)
+
+        return expected
+
+    def observed(self, times: Times) -> tuple[Shares, Times]:
+        """The shares, and the number of living subjects whose rows reach each time."""
+        model, panel, hidden = self.model, self.panel, self.model.n_states
+        posterior = np.asarray(smoothed(model, self.data), float)[panel.order]
+        risks, survival = self._risks(times, posterior[self.ends, hidden:])
+        between = self._interpolation(posterior) if model.transitions.is_timed else None
+        rows, living = np.flatnonzero(self.elapsed >= 0), []
+        for time in times:
+            is_followed = self.elapsed[self.ends] >= time
+            latest = rows[self.latest(rows, time)][is_followed]
+            states, is_between = posterior[latest], self.elapsed[latest] < time
+            if between is not None:
+                states[is_between] = between(latest[is_between], time)
+            living.append(panel.weight[is_followed] @ states[:, :hidden])
+        followed = np.sum(living, 1, keepdims=True)
+        with np.errstate(invalid="ignore"):
+            split = np.where(survival > 0, living / followed * survival, 0)
+        shares = np.hstack([split, risks])
+        is_past = (times > self.elapsed.max()) & (survival[:, 0] > 0)
+        return np.where(is_past[:, None], np.nan, shares), followed[:, 0].round(6)
+
+    def _risks(
+        self, times: Times, entered: Float[np.ndarray, "subjects endpoints"]
+    ) -> tuple[Float[np.ndarray, "times endpoints"], Float[np.ndarray, "times 1"]]:
+        """Aalen and Johansen's cumulative incidence of each endpoint, and the share left."""
+        panel, exits, events = self.panel, self.elapsed[self.ends], entered.copy()
+        is_said = np.zeros(panel.n_subjects, bool)
+        for e, endpoint in enumerate(self.model.endpoints):
+            if endpoint.after_visit:
+                flags = panel.flags(endpoint.column)[self.ends]
+                events[:, e], is_said = flags == 1, is_said | ~np.isnan(flags)
+        if not self.model.transitions.is_timed:
+            # How a visit ends is decided after its row, and before the next one.
+            exits = exits + 0.5 * (is_said & (entered.sum(1) < 0.5))
+        moments, places = np.unique(exits, return_inverse=True)
+        counts = np.zeros((len(moments), events.shape[1]))
+        np.add.at(counts, places, panel.weight[:, None] * events)
+        at_risk = np.bincount(places, panel.weight)[::-1].cumsum()[::-1]
+        hazards = counts / at_risk[:, None]
+        survival = np.cumprod(np.append(1, (1 - hazards.sum(1)).round(12)))[:, None]
+        risks = np.pad(survival[:-1] * hazards, ((1, 0), (0, 0))).cumsum(0)
+        passed = moments.searchsorted(times, "right")
+        return risks[passed], survival[passed]
+
+    def _interpolation(self, posterior: np.ndarray) -> Callable[[np.ndarray, float], np.ndarray]:
+        """The states at a time between some rows and the next, given all rows."""
+        model, panel = self.model, self.panel
+        before = np.asarray(filtered(model, self.data), float)[panel.order]
+        is_entry = read_fates(model, panel).steps.is_entry
+        dynamics = Dynamics.of(model, self.step_terms)
+
+        def between(rows: np.ndarray, time: float) -> np.ndarray:
+            laws = self.laws[rows]
+            now = dynamics.advance(before[rows], laws, time - self.elapsed[rows])
+            onward = dynamics.over(laws, self.elapsed[rows + 1] - time)[0]
+            onward = np.where(is_entry[rows, None, None], onward @ dynamics.laws[laws], onward)
+            joint = now[:, :, None] * onward
+            backward = joint / np.maximum(joint.sum(1, keepdims=True), np.finfo(float).tiny)
+            return np.einsum("rij,rj->ri", backward, posterior[rows + 1])
+
+        return between

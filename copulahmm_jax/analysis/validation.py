@@ -1,0 +1,71 @@
+"""Cross-validation by subject."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.fitting.neighbours import fit_together
+from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.model.covariates import with_designs, with_levels
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.likelihood import log_likelihood
+from copulahmm_jax.parameters.regression import regressions_of
+
+BySubject = Float[np.ndarray, " subjects"]
+
+
+def assign_folds(panel: Panel, folds: Any, seed: int) -> np.ndarray:
+    """Each subject's fold, from a number of folds or from a label for each of `panel.ids`."""
+    n = panel.n_subjects
+    if isinstance(folds, int | np.integer) and 2 <= folds <= n:
+        # Dealt out in order of length, the folds have about equal rows, and share compiled code.
+        rng, found = np.random.default_rng(seed), np.empty(n, int)
+        deals = rng.permuted(np.tile(np.arange(folds), (-(-n // folds), 1)), axis=1)
+        found[np.lexsort([rng.random(n), -panel.lengths])] = deals.ravel()[:n]
+        return found
+    if np.shape(folds) == (n,) and (found := np.unique(folds, return_inverse=True)[1]).any():
+        return found
+    raise ModelError(
+        f"folds must be a number from 2 to that of the subjects ({n:,}), or a label for each of "
+        f"data.ids with at least two different ones, but is {folds!r:.60}."
+    )
+
+
+def held_out(
+    models: Mapping[Hashable, HMM],
+    fits: Mapping[Hashable, Fit],
+    panel: Panel,
+    folds: np.ndarray,
+    options: dict[str, Any],
+) -> tuple[dict[Hashable, BySubject | ValueError], set[Hashable]]:
+    """Each subject's log-likelihood under a fit to the other folds; and who did not converge.
+
+    A fold starts afresh, since a maximum found on all subjects has seen those that it holds out.
+    Only levels and knots come from `fits`, so that a rare level is no error in its fold.
+    """
+    remaining = {
+        name: with_designs(
+            with_levels(models[name], panel), [each.design for each in regressions_of(fit.model)]
+        )
+        for name, fit in fits.items()
+    }
+    scores: dict[Hashable, Any] = {name: np.zeros(panel.n_subjects) for name in fits}
+    unconverged, options = set(), options | {"checkpoint": None}
+    for fold in range(folds.max() + 1):
+        training, test = (panel.subset(panel.ids[own]) for own in (folds != fold, folds == fold))
+        for name, outcome in fit_together(dict(remaining), training, **options).items():
+            try:
+                if not isinstance(outcome, Fit):
+                    raise outcome
+                scores[name][folds == fold] = log_likelihood(outcome.model, test, per="subject")
+                unconverged |= set() if outcome.converged else {name}
+            except (DataError, ModelError) as error:
+                scores[name] = type(error)(f"With fold {fold} held out: {error}")
+                del remaining[name]
+        if not remaining:
+            break
+    return scores, unconverged

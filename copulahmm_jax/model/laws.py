@@ -1,0 +1,75 @@
+"""A model's laws on the host, at given terms of its covariates."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from copulahmm_jax.chains.base import AbstractTransitions
+from copulahmm_jax.data.packing import round_up
+from copulahmm_jax.emissions.base import AbstractEmission
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.part import expand
+from copulahmm_jax.parameters.regression import map_regressions, regressions_of
+
+# One matrix for each regression of a part.
+Terms = Sequence[Float[np.ndarray, "rows terms"]]
+
+
+def distinct(terms: Terms, n_rows: int) -> tuple[Terms, Int[np.ndarray, " rows"]]:
+    """The different rows of `terms`, and each row's place among them."""
+    if not terms:
+        return terms, np.zeros(n_rows, int)
+    _, first, places = np.unique(np.hstack(terms), True, True, axis=0)
+    return [each[first] for each in terms], places
+
+
+def initial_laws(model: HMM, terms: Terms) -> Float[np.ndarray, "laws hidden"]:
+    """One law for each row of `terms`, or without covariates a single one."""
+    if terms:
+        return _regressed(model.initial_law, terms)
+    return np.exp(np.asarray(_log_initial(model.initial), float))[None]
+
+
+def transition_laws(model: HMM, terms: Terms) -> Float[np.ndarray, "laws states states"]:
+    """Likewise the probabilities of a step, or in continuous time the rates."""
+    if terms:
+        return _regressed(model.transitions, terms)
+    return np.exp(np.asarray(_log_matrix(model.transitions), float))[None]
+
+
+@compiled
+def emission_by_row(emission: AbstractEmission, states: Any, terms: Terms) -> AbstractEmission:
+    """The emission with one state for each row."""
+
+    def one(state: Any, terms: list[Any]) -> AbstractEmission:
+        here = map_regressions(lambda regression, x: regression.at(x), expand(emission), terms)
+        return jax.tree.map(lambda leaf: leaf[state], here)
+
+    return jax.vmap(one)(states, terms)
+
+
+def _regressed(law: Any, terms: Terms) -> np.ndarray:
+    (regression,), (rows,) = regressions_of(law), terms
+    # Rounded up, similar numbers of rows share compiled code.
+    padded = np.pad(rows, ((0, round_up(max(len(rows), 16), 1) - len(rows)), (0, 0)))
+    return np.exp(np.asarray(_at_rows(regression, padded), float)[: len(rows)])
+
+
+@compiled
+def _at_rows(regression: Any, terms: Float[Array, "rows terms"]) -> Float[Array, "rows ..."]:
+    return jnp.moveaxis(regression.at_rows(terms.T), -1, 0)
+
+
+@compiled
+def _log_initial(initial: Any) -> Float[Array, " hidden"]:
+    return initial.log_initial()
+
+
+@compiled
+def _log_matrix(transitions: AbstractTransitions) -> Float[Array, "states states"]:
+    return transitions.log_matrix()

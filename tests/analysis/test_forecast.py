@@ -1,0 +1,210 @@
+"""Forecasts, against enumeration, SciPy and simulation."""
+
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy import linalg, optimize, stats
+
+import copulahmm_jax as ch
+from tests.chains.test_varying import (
+    LOC,
+    SHIFT,
+    enumerate_paths,
+    example,
+    panel,
+    step,
+    table,
+)
+
+MATRIX = [[0.7, 0.3], [0.2, 0.8]]
+M = ch.HMM(ch.Joint({"x0": ch.Normal([0, 3], 1)}), initial=[0.6, 0.4], transitions=MATRIX)
+STATES = ["state_0", "state_1", "risk_left", "risk_died"]
+
+
+def test_a_forecast_and_a_filter_use_only_the_past():
+    found = ch.forecast(M, ch.Panel.from_arrays([0, 3]), steps=2)
+    assert " ".join(found) == "id horizon state_0 state_1 x0_mean x0_q5 x0_q50 x0_q95"
+    assert_allclose(found.loc[0, ["state_0", "state_1"]], [0.21242, 0.78758], atol=1e-5)
+    assert_allclose(found.x0_mean, [2.36274, 2.08137], atol=1e-5)
+    reached = found.state_0 * stats.norm.cdf(found.x0_q5) + found.state_1 * stats.norm.cdf(
+        found.x0_q5, 3
+    )
+    assert_allclose(reached, 0.05, rtol=1e-9)
+    first = ch.forecast(M, ch.Panel.from_arrays([1.5, 3, 3]).until(0), steps=[0])
+    assert_allclose(first.state_0, 0.6)
+
+
+def test_the_first_gap_reads_the_first_row():
+    swap = ch.linear("x", np.full((2, 2), 0.5), {"x": [[0, 40], [40, 0]]})
+    model = ch.HMM(ch.Joint({"y": ch.Normal(0, 1)}), initial=[1, 0], transitions=swap)
+    data = ch.Panel.from_frame({"y": [0, 0, 0], "x": [-1, 1, -1]})
+    assert [*ch.viterbi(model, data)] == [0, 0, 1]
+    assert_allclose(ch.forecast(model, data, steps=2).state_1, 1)
+
+
+@pytest.mark.parametrize("kind", ["regressed steps", "regressed rates"])
+def test_state_probabilities_equal_enumeration(kind):
+    model, data = example(kind)
+    ahead = {"steps": [3]} if kind == "regressed steps" else {"times": 3}
+    ages = 40 + np.arange(8)
+    found = ch.forecast(model, data, covariates={"age": ages}, **ahead)
+    for subject, own in table().sort_values("time").groupby("id"):
+        rows = list(own.itertuples())
+        paths, joint = enumerate_paths(kind, rows)
+        now, last = np.bincount(paths[:, -1], joint, 4) / joint.sum(), rows[-1]
+        matrix = step(
+            kind, last._replace(age=ages[subject]), last._replace(time=last.time + 3, left=0)
+        )
+        if kind == "regressed steps":
+            first = matrix * [1, 1, 1, 0]  # The last visit is known to have ended alive.
+            matrix = first / np.maximum(first.sum(1, keepdims=True), 1e-300) @ matrix @ matrix
+        expected = np.eye(4)[3] if last.died else now @ matrix
+        assert_allclose(found.loc[subject, STATES], expected, atol=1e-12)
+        with np.errstate(invalid="ignore"):
+            mean = expected[:2] @ (LOC + SHIFT * ages[subject]) / expected[:2].sum()
+        assert_allclose(found.y_mean[subject], mean)
+
+
+def test_later_rows_never_change_a_forecast():
+    model, frame = example("regressed rates")[0], table()
+    is_later = frame.time > 6
+    changed = frame.assign(
+        y=frame.y + 9 * is_later, age=frame.age.mask(is_later), died=frame.died * ~is_later
+    )
+    found = [
+        ch.forecast(model, panel(each).until(6), times=[1, 2], since=6)
+        for each in (frame, changed, frame[~is_later])
+    ]
+    assert is_later.sum() > 5
+    assert found[0].equals(found[1]) and found[0].equals(found[2])
+
+    # Alive at the landmark: the same as a row there that says nothing else.
+    last = frame[~is_later].query("id == 1").sort_values("time").iloc[-1]
+    past = ch.forecast(model, panel(frame).until(6), times=0).set_index("id").loc[1, STATES]
+    survived = past.to_numpy() @ step("regressed rates", last, SimpleNamespace(time=6, left=0))
+    survived = survived * [1, 1, 0, 0] / survived[:2].sum()
+    expected = survived @ step("regressed rates", last, SimpleNamespace(time=last.time + 1, left=0))
+    assert_allclose(found[0].query("id == 1")[STATES].iloc[0], expected)
+
+
+class Uniform(ch.AbstractEmission):
+    columns = ("u",)
+    width: jax.Array = ch.parameter(ch.positive)
+
+    def log_prob(self, y):
+        return -jnp.log(self.width)
+
+    def sample(self, key):
+        return self.width * jax.random.uniform(key)
+
+
+def test_means_and_quantiles_of_every_kind_of_column():
+    ward = ch.Joint({"stay": ch.Rounded(ch.Exponential([1 / 300, 0.5]), how="up")})
+    icu = ch.Joint(
+        {"stay": ch.Poisson([2, 7]), "cost": ch.ZeroInflated(ch.LogNormal([0, 1], 1), 0.3)}
+    )
+    emission = ch.Product(
+        ch.Gated("unit", {"ward": ward, "icu": icu}, [[0.9, 0.1], [0.5, 0.5]]),
+        ch.MultivariateNormal(["a", "b"], loc=[[0, 1], [2, 5]], covariance=[[1, 0.5], [0.5, 4]]),
+        ch.Joint({"grade": ch.Categorical([[0.2, 0.8], [0.6, 0.4]], ["low", "high"])}),
+        Uniform([1.0, 1.0]),
+    )
+    model = ch.HMM(emission, initial=[1, 0], transitions=MATRIX)
+    row = {"unit": ["ward"], "stay": [2], "cost": [np.nan], "a": [0], "b": [0], "grade": ["low"]}
+    levels = (0.1, 0.5, 0.99)
+    found = ch.forecast(model, ch.Panel.from_frame(row | {"u": [0.5]}), quantiles=levels).iloc[0]
+
+    def check(column, weights, laws, quantile):
+        weights = np.array(weights) / sum(weights)
+        assert_allclose(found[f"{column}_mean"], weights @ [law.mean() for law in laws], rtol=1e-4)
+        for u in levels:
+            exact = quantile(lambda y, u=u: weights @ np.array([law.cdf(y) for law in laws]) - u)
+            assert_allclose(found[f"{column}_q{100 * u:g}"], exact, rtol=1e-8)
+
+    stays = [*map(stats.geom, -np.expm1([-1 / 300, -0.5])), *map(stats.poisson, [2, 7])]
+    check("stay", [0.63, 0.15, 0.07, 0.15], stays, lambda f: (f(np.arange(9999)) < 0).sum())
+    costs = [stats.bernoulli(0), stats.lognorm(1), stats.lognorm(1, scale=np.e)]
+    shares = [0.3 * 0.22, 0.7 * 0.07, 0.7 * 0.15]
+    check("cost", shares, costs, lambda f: 0 if f(0) > 0 else optimize.brentq(f, 0, 99))
+    check(
+        "b", [0.7, 0.3], [stats.norm(1, 2), stats.norm(5, 2)], lambda f: optimize.brentq(f, -9, 99)
+    )
+    assert_allclose([found["unit=icu"], found["grade=low"]], [0.22, 0.32])
+    assert_allclose([found.u_mean, found.u_q10], [0.5, 0.1], atol=0.005)
+
+
+def test_a_clock_of_exponential_gaps_is_a_chain_in_continuous_time():
+    """Also from an open gap, since an exponential one has no memory, and with covariates."""
+
+    def gap(rate):
+        rate = ch.linear("x", rate, {"x": ch.shared(0.5)})
+        return ch.Joint({"gap": ch.Censored(ch.Exponential(rate), right_flag="open")})
+
+    matrix = np.array([[0.6, 0.3, 0.1], [0.2, 0.5, 0.3], [0, 0, 1]])
+    died = ch.Endpoint("died", emission=gap(0.25))
+    model = ch.HMM(gap([0.1, 0.5]), 2, [1, 0], matrix, died, clock="gap")
+    rows = {"id": [0, 1, 1, 2, 2], "gap": [2, 2, 4, 2, 1], "open": [0, 0, 1, 0, 0]}
+    rows |= {"died": [0, 0, None, 0, 1], "x": [0, 1, 1, 0, 0]}
+    found = ch.forecast(model, ch.Panel.from_frame(rows, id="id"), times=[0, 3, 30])
+    assert_allclose(found.query("id == 2").risk_died, 1)
+    for subject, waited in [(0, 0), (1, 4)]:
+        # A state here is the pair of the last finished row's and the next one's.
+        rates, q = np.array([0.1, 0.5, 0.25]) * np.exp(0.5 * subject), np.zeros((3, 3, 3, 3))
+        for i, j in np.ndindex(2, 3):
+            q[i, j, j] += rates[j] * matrix[j]
+            q[i, j, i, j] -= rates[j]
+        start = np.outer([1, 0, 0], matrix[0] * np.exp(-rates * waited)).ravel()
+        for row in found.query("id == @subject").itertuples():
+            pairs = start / start.sum() @ linalg.expm(q.reshape(9, 9) * row.horizon)
+            expected = pairs.reshape(3, 3).sum(1)
+            assert_allclose([row.state_0, row.state_1, row.risk_died], expected, atol=0.004)
+
+
+def test_a_clock_of_whole_days_under_a_copula_equals_simulation():
+    days = {"gap": ch.Rounded(ch.Exponential([0.1, 0.7])), "stay": ch.Rounded(ch.Exponential(0.5))}
+    matrix = [[0.7, 0.2, 0.1], [0.1, 0.6, 0.3]]
+    emission = ch.Joint(days, ch.GaussianCopula([0.8, -0.5]))
+    model = ch.HMM(emission, 2, [1, 0], matrix, "died", clock=["gap", "stay"])
+    drawn = ch.simulate(model, [30] * 30_000)
+    elapsed = (drawn.gap + drawn.stay).fillna(0).where(drawn.time > 0, 0).groupby(drawn.id).cumsum()
+    found = ch.forecast(model, ch.Panel.from_frame(drawn[:1]), times=[0, 1, 2.5, 20, 200])
+    for row in found.itertuples():
+        states = drawn.state[elapsed <= row.horizon].groupby(drawn.id).last()
+        shares = np.bincount(states, minlength=3) / len(states)
+        assert_allclose([row.state_0, row.state_1, row.risk_died], shares, atol=0.01)
+
+
+def test_simulation_gives_dates_back():
+    dates = pd.date_range("2021-03-20 09:30:00.000001", periods=4, freq="5D", tz="Europe/Rome")
+    plan = pd.DataFrame({"id": np.arange(40).repeat(4), "on": [*dates] * 40, "age": 0})
+    drawn = ch.simulate(example("rates")[0], ch.Panel.from_frame(plan, id="id", time="on"))
+    ends = drawn.left + drawn.died > 0
+    assert str(drawn.time.dt.tz) == "Europe/Rome"
+    assert drawn.time[~ends].isin(dates).all()
+    assert drawn.time[ends].between(dates[0], dates[-1], "neither").all() and ends.any()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("regressed steps", {"times": 1}, "clock"),
+        ("regressed steps", {"steps": 1, "times": 1}, "not both"),
+        ("regressed steps", {"steps": 10**9}, "every step"),
+        ("regressed steps", {"since": 3}, "ContinuousTime"),
+        ("regressed steps", {"quantiles": [5, 95]}, "between 0 and 1"),
+        ("regressed steps", {"covariates": {"age": [1, 2]}}, "each of the 8"),
+        ("regressed steps", {"covariates": {"weight": 1}}, "not .'weight'"),
+        ("regressed steps", {"covariates": {"sex": "X"}}, "not seen this level"),
+        ("regressed rates", {"steps": 1}, "no steps"),
+        ("regressed rates", {"times": [1, np.nan]}, "finite"),
+        ("regressed rates", {"times": 1, "since": 2}, "until"),
+    ],
+)
+def test_bad_requests_are_refused(kind, options, message):
+    with pytest.raises(ValueError, match=message):
+        ch.forecast(*example(kind), **options)
