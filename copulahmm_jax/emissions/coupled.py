@@ -22,13 +22,13 @@ from copulahmm_jax.emissions.factor import (
     AbstractScoredFactor,
     Positions,
     Reader,
+    Scorer,
     labelled_entries,
     scoring_step,
 )
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.numerics.gaussian import Gaps
-from copulahmm_jax.numerics.sums import gather
 from copulahmm_jax.parameters.part import Part, parameters_of
 from copulahmm_jax.parameters.term import Prior
 from copulahmm_jax.parameters.vectors import no_damping, stack
@@ -146,11 +146,21 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
         ]
         return Tables(tables, expanded.copula, expanded.copula.tabulate(shared.patterns))
 
-    def tabulate(self, shared: Shared) -> Tables | OnRows:
+    def tabulate(self, shared: Shared) -> Tables | Float[Array, "distinct states"]:
         tables = self.tables(shared)
         if shared.distinct is None:
             return tables
         return repeats.score_distinct(lambda rows: self.log_density(tables, rows), shared.distinct)
+
+    def scorer(self, shared: Shared) -> Scorer:
+        score = super().scorer(shared._replace(distinct=None))
+        return score if shared.distinct is None else repeats.scored_once(score, shared.distinct)
+
+    def gradient_reader(self, shared: Shared) -> Reader:
+        if shared.distinct is None:
+            return super().gradient_reader(shared)
+        # Reverse mode would go back through all the distinct rows for every block.
+        return repeats.forward_gradient_reader(self, self.scorer(shared))
 
     def margins_and_ranks(self, tables: Tables, cells: Rows) -> tuple[Any, Ranks]:
         """What the margins add to the copula's log density, and every column's ranks."""
@@ -170,7 +180,7 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
 
     def log_density(self, tables: Any, cells: Rows | Cells) -> OnRows:
         if isinstance(cells, Cells):
-            return gather(tables, cells.values)
+            return repeats.look_up(tables, cells)
         margins, ranks = self.margins_and_ranks(tables, cells)
         return margins + tables.copula.log_density(tables.copula_tables, ranks)
 

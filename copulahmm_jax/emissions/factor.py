@@ -35,6 +35,8 @@ from copulahmm_jax.parameters.vectors import (
 
 Positions = Int[np.ndarray, " rows"]
 Reader = Callable[[Any], Reading]
+# From a block's cells to their log density, and its slope along each coordinate.
+Scorer = Callable[[Any], tuple[OnRows, Float[Array, "p states rows"]]]
 
 
 class AbstractFactor(AbstractOnColumns, AbstractTerm):
@@ -60,6 +62,16 @@ class AbstractFactor(AbstractOnColumns, AbstractTerm):
     @abc.abstractmethod
     def reader(self, shared: Any) -> Reader:
         """The function that reads one block's cells. Its statistics add over blocks."""
+
+    def gradient_reader(self, shared: Any) -> Reader:
+        """Its statistic is the gradient of the weighted log density, in the factor's own form."""
+        tables, to_parameters = jax.vjp(lambda factor: factor.tabulate(shared), self)
+
+        def read(cells: Any) -> Reading:
+            log_density, to_tables = jax.vjp(lambda tables: self.log_density(tables, cells), tables)
+            return log_density, lambda weights: to_parameters(*to_tables(weights))[0]
+
+        return read
 
     @abc.abstractmethod
     def start(self, cells: Any, shared: Any, weights: OnRows, spread: Any) -> Self:
@@ -158,18 +170,25 @@ class AbstractLeaf(AbstractEmission):
 class AbstractScoredFactor(AbstractScoredTerm, AbstractFactor):
     """A factor without a closed form. Its M-step is a scoring step, which the caller checks."""
 
-    def reader(self, shared: Any) -> Reader:
+    def scorer(self, shared: Any) -> Scorer:
         expanded = expand(self)
-        position = expanded.position()
         tables, slopes = along_coordinates(
-            lambda step: moved(expanded, step).tabulate(shared), jnp.zeros_like(position)
+            lambda step: moved(expanded, step).tabulate(shared), jnp.zeros_like(expanded.position())
         )
 
-        def read(cells: Any) -> Reading:
+        def score(cells: Any) -> tuple[OnRows, Float[Array, "p states rows"]]:
             def push(slope: Any) -> tuple[OnRows, OnRows]:
                 return jax.jvp(lambda t: self.log_density(t, cells), (tables,), (slope,))
 
-            log_density, scores = jax.vmap(push, out_axes=(None, 0))(slopes)
+            return jax.vmap(push, out_axes=(None, 0))(slopes)
+
+        return score
+
+    def reader(self, shared: Any) -> Reader:
+        position, score = expand(self).position(), self.scorer(shared)
+
+        def read(cells: Any) -> Reading:
+            log_density, scores = score(cells)
 
             def summarise(weights: OnRows) -> Scores:
                 weights = weights * self.seen(cells)

@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from copulahmm_jax.data.packing import round_up
-from copulahmm_jax.emissions.base import OnRows
+from copulahmm_jax.emissions.base import OnRows, Reading
 from copulahmm_jax.emissions.cells import ROWS_PER_LEVEL, Cells
+from copulahmm_jax.emissions.factor import AbstractScoredFactor, Reader, Scorer
+from copulahmm_jax.numerics.sums import weighted_sums
 
 MAX_DISTINCT = 1 << 17
 # Distinct rows are scored this many at a time, which keeps their arrays in the cache.
@@ -49,8 +52,45 @@ def at_places(rows: Any, places: Any) -> Any:
     return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[places], rows)
 
 
-def score_distinct(log_density: Callable[[Any], OnRows], distinct: Any) -> Float[Array, "states n"]:
+def score_distinct(function: Callable[[Any], Array], distinct: Any) -> Float[Array, "n ..."]:
+    """Rows move to the first axis, so that looking one up touches few lines of the cache."""
+
+    def of_chunk(rows: Any) -> Array:
+        return jnp.moveaxis(lax.optimization_barrier(function(rows)), -1, 0)
+
     if len(jax.tree.leaves(distinct)[0]) == 1:
-        return log_density(jax.tree.map(lambda array: array[0], distinct))
-    by_chunk = lax.map(log_density, distinct)
-    return by_chunk.swapaxes(0, 1).reshape(by_chunk.shape[1], -1)
+        return of_chunk(jax.tree.map(lambda array: array[0], distinct))
+    return lax.collapse(lax.map(of_chunk, distinct), 0, 2)
+
+
+def look_up(table: Float[Array, "n ..."], cells: Cells) -> Float[Array, "... rows"]:
+    rows = table.at[cells.values].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.moveaxis(lax.optimization_barrier(rows), 0, -1)
+
+
+def scored_once(score: Scorer, distinct: Any) -> Scorer:
+    def stacked(rows: Any) -> Array:
+        log_density, scores = score(rows)
+        return jnp.concatenate([log_density[None], scores])
+
+    table = score_distinct(stacked, distinct)
+
+    def from_table(cells: Cells) -> tuple[OnRows, Array]:
+        found = look_up(table, cells)
+        return found[0], found[1:]
+
+    return from_table
+
+
+def forward_gradient_reader(factor: AbstractScoredFactor, score: Scorer) -> Reader:
+    _, to_parameters = jax.vjp(lambda factor: factor.position(), factor)
+
+    def read(cells: Cells) -> Reading:
+        log_density, scores = score(cells)
+        # Where a state cannot emit a row its weight is 0, and its score need not be finite.
+        scores = list(jnp.where(log_density > -jnp.inf, scores, 0))
+        return log_density, lambda weights: to_parameters(
+            weighted_sums(weights, scores) if scores else jnp.zeros((len(weights), 0))
+        )[0]
+
+    return read

@@ -6,6 +6,9 @@ whose ends move with slope $b/a \le 1$. So the integrand over $V$ stays gentle a
 unlike that over $X$, and one fixed rule serves every correlation.
 """
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +19,7 @@ from copulahmm_jax.numerics.normal import (
     bring_within_reach,
     scaled_normal_interval,
 )
+from copulahmm_jax.numerics.strip import by_series
 
 Interval = tuple[Values, Values]
 
@@ -78,12 +82,11 @@ def _densest_point(first: Interval, second: Interval, correlation: Values) -> tu
     return jnp.where(x_leads, x, x_given_y), jnp.where(x_leads, y_given_x, y)
 
 
-@jax.custom_jvp
 @jax.jit
-def _log_rectangle(
+def _by_quadrature(
     lower1: Values, upper1: Values, lower2: Values, upper2: Values, correlation: Values
 ) -> Values:
-    """The quadrature, for finite ends in order."""
+    """For finite ends in order."""
     mirrored = correlation < 0
     lower2, upper2 = jnp.where(mirrored, -upper2, lower2), jnp.where(mirrored, -lower2, upper2)
     correlation = jnp.abs(correlation)
@@ -166,10 +169,30 @@ def _is_remote(squared_distance: Values) -> Mask:
     return squared_distance * jnp.finfo(squared_distance.dtype).eps > 1e-3
 
 
+def _with_slopes(log_rectangle: Callable[..., Values], *box: Values) -> list[Values]:
+    value = log_rectangle(*box)
+    return [value, *_slopes(value, *box)]
+
+
+@jax.custom_jvp
+def _log_rectangle(*box: Values) -> Values:
+    return by_series(lambda *box: [_by_quadrature(*box)], 1)(*box)[0]
+
+
 @_log_rectangle.defjvp
 def _log_rectangle_jvp(primals, tangents):
-    value = _log_rectangle(*primals)
-    return chain_rule(value, _slopes(value, *primals), tangents)
+    value, *slopes = _value_and_slopes(*primals)
+    return chain_rule(value, slopes, tangents)
+
+
+@jax.custom_jvp
+def _value_and_slopes(*box: Values) -> list[Values]:
+    return by_series(functools.partial(_with_slopes, _by_quadrature), 6)(*box)
+
+
+@_value_and_slopes.defjvp
+def _value_and_slopes_jvp(primals, tangents):
+    return jax.jvp(functools.partial(_with_slopes, _log_rectangle), primals, tangents)
 
 
 @jax.jit

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from copulahmm_jax.numerics import rectangle, strip
 from copulahmm_jax.numerics.normal import log_normal_interval
 from copulahmm_jax.numerics.rectangle import log_normal_rectangle
 
@@ -102,3 +103,19 @@ def test_a_remote_box_follows_the_density_at_its_corner():
     boxes = np.stack(np.broadcast_arrays(x, inf, -inf, -x, 0.5), axis=1)
     assert_allclose(value(boxes), -2 * x**2, rtol=1e-6)
     assert_allclose(gradient(boxes).T, [-2 * x, 0 * x, 0 * x, 2 * x, -4 * x**2], rtol=1e-3)
+
+
+def test_the_series_for_narrow_boxes_equals_the_quadrature():
+    rng, count = np.random.default_rng(1), 4000
+    correlation = np.tanh(rng.normal(0, 1.5, count))
+    ends = [*random_intervals(rng, count), *random_intervals(rng, count)]
+    box = [*np.clip(ends, -70, 70), correlation]
+    is_sound, (value, *slopes) = jax.device_get(jax.jit(strip.log_strip)(box))
+    assert 0.4 < is_sound.mean() < 0.9
+    exact = jax.device_get(rectangle._by_quadrature(*box))
+    assert_allclose(value[is_sound], exact[is_sound], rtol=1e-13, atol=1e-11)
+    # Far out, rounding in the value limits the slopes that are found from it.
+    kept = is_sound & (exact > -1e4)
+    expected = np.array(rectangle._slopes(exact, *box))[:, kept]
+    error = abs(np.array(slopes)[:, kept] - expected)
+    assert (error <= 1e-7 * (1 + abs(expected).max(0))).all()
