@@ -5,9 +5,25 @@ Without `ax` the figure is not one of pyplot's: save it, or show it as a noteboo
 
 from copulahmm_jax.plot.convergence import convergence
 from copulahmm_jax.plot.margins import margins
-from copulahmm_jax.plot.paths import paths, timeline
+from copulahmm_jax.plot.occupancy import prevalence, survival
+from copulahmm_jax.plot.paths import paths
+from copulahmm_jax.plot.residuals import autocorrelation, qq
 from copulahmm_jax.plot.scatter import scatter
 from copulahmm_jax.plot.selection import selection
+from copulahmm_jax.plot.timeline import forecast, timeline
 from copulahmm_jax.plot.transitions import transitions
 
-__all__ = ["convergence", "margins", "paths", "scatter", "selection", "timeline", "transitions"]
+__all__ = [
+    "autocorrelation",
+    "convergence",
+    "forecast",
+    "margins",
+    "paths",
+    "prevalence",
+    "qq",
+    "scatter",
+    "selection",
+    "survival",
+    "timeline",
+    "transitions",
+]

@@ -1,22 +1,26 @@
 """A model beside its data: what several figures need, each computed once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from copulahmm_jax.analysis import summaries
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show_some
 from copulahmm_jax.emissions.base import Visits
+from copulahmm_jax.emissions.gated import Gated
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.model.covariates import with_designs
 from copulahmm_jax.model.decoding import smoothed, viterbi
-from copulahmm_jax.model.hmm import HMM, check_complete
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.laws import emission_by_row
 from copulahmm_jax.model.prepared import Data, Prepared, panel_of, prepare
-from copulahmm_jax.model.simulation import _by_row
 from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.variables import Variable, variables_of
@@ -25,7 +29,7 @@ Mask = Bool[np.ndarray, " rows"]
 Source: TypeAlias = "HMM | Fit | Fitted"
 
 _DRAWS = 2**17
-_MAX_DRAWN_CELLS = 2**24
+_MAX_DRAWN_CELLS = 2**22
 
 
 class Draws(NamedTuple):
@@ -33,7 +37,13 @@ class Draws(NamedTuple):
 
     table: Panel
     states: Int[np.ndarray, " draws"]
-    visits: Int[np.ndarray, " draws"]
+    is_kept: Bool[np.ndarray, " draws"]
+
+    def of(self, variable: Variable) -> Float[np.ndarray, " draws"]:
+        """NaN where a draw does not count, or its branch has no such column."""
+        if variable.name not in self.table.columns:
+            return np.full(len(self.states), np.nan)
+        return np.where(self.is_kept, variable.read(self.table), np.nan)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,13 +52,18 @@ class Fitted:
 
     model: HMM
     data: Prepared
+    fit: Fit | None = None
+    """Where intervals come from."""
+    tables: dict[Any, Any] = field(default_factory=dict)
+    """Those that two figures share."""
 
     @staticmethod
     def of(source: Source, data: Data | None) -> "Fitted":
         if isinstance(source, Fitted):
             return source
-        model, data = model_of(source), data_of(source, data)
-        return Fitted(model, prepare(model, data))
+        model, fit = model_of(source), source if isinstance(source, Fit) else None
+        data = prepare(model, data_of(source, data))
+        return Fitted(with_designs(model, data.groups[0].designs), data, fit)
 
     @property
     def panel(self) -> Panel:
@@ -56,7 +71,7 @@ class Fitted:
 
     @cached_property
     def probabilities(self) -> Float[np.ndarray, "rows states"]:
-        return np.asarray(smoothed(self.model, self.data))[self.panel.order]
+        return np.asarray(smoothed(self.model, self.data), float)[self.panel.order]
 
     @cached_property
     def path(self) -> Int[np.ndarray, " rows"]:
@@ -82,11 +97,17 @@ class Fitted:
     def variables(self) -> dict[str, Variable]:
         return variables_of(self.model.emission)
 
+    @cached_property
+    def measured(self) -> list[Variable]:
+        """Those that have a value on some visit that is scored."""
+        is_scored, each = self.weights.any(1), self.variables.values()
+        return [v for v in each if (is_scored & ~self.panel.is_blank(v.name)).any()]
+
     def chosen(self, columns: Sequence[str] | str | None, most: int) -> list[Variable]:
         """These columns, or the first `most` of those that have values."""
         known = self.variables
         if columns is None:
-            columns = [name for name in known if not self.panel.is_blank(name).all()][:most]
+            columns = [variable.name for variable in self.measured[:most]]
         columns = [columns] if isinstance(columns, str) else list(columns)
         if not 0 < len(columns) <= style.MAX_PANELS or not set(columns) <= set(known):
             raise ModelError(
@@ -95,48 +116,73 @@ class Fitted:
             )
         return [known[name] for name in columns]
 
+    def draws(self, rows: Mask, by: str | None = None) -> Draws:
+        """What the model emits on visits like these, which all have one level of the column `by`.
+
+        Drawing serves every emission alike, whatever its gates, copulas and covariates.
+        """
+        emission = self.model.emission
+        if by not in self.variables:
+            # Only covariates tell one row from another.
+            return self._draw(emission, rows) if regressions_of(emission) else self._plain_draws
+        variable = self.variables[str(by)]
+        level = variable.read(self.panel)[rows.argmax()]
+
+        def branch(node: Any) -> Any:
+            is_picked = isinstance(node, Gated) and node.column == by
+            return [*node.branches.values()][int(level)] if is_picked else node
+
+        # A rare branch would get few of the whole emission's draws.
+        emission = jax.tree.map(branch, emission, is_leaf=lambda node: isinstance(node, Gated))
+        if by not in emission.value_columns:
+            return self._draw(emission, rows)
+        # A draw picks its own level, so it may come from a visit at any.
+        draws = self.draws(np.ones_like(rows))
+        return draws._replace(is_kept=draws.of(variable) == level)
+
     @cached_property
-    def draws(self) -> Draws:
-        """Drawing serves every emission alike, whatever its gates, copulas and covariates."""
-        panel, emission, n_states = self.panel, self.model.emission, self.model.n_states
+    def _plain_draws(self) -> Draws:
+        return self._draw(self.model.emission, np.ones(self.panel.n_rows, bool))
+
+    def _draw(self, emission: Any, like: Mask) -> Draws:
+        panel, n_states = self.panel, self.model.n_states
         regressions, rng = regressions_of(emission), np.random.default_rng(0)
-        row_size = len(emission.columns) ** (2 if regressions else 1)
-        states = np.arange(np.clip(_MAX_DRAWN_CELLS // row_size, 2**10, _DRAWS)) % n_states
-        rows = np.empty_like(states)
-        for state, weights in enumerate(self.weights.T):
-            edges = np.cumsum(weights if weights.any() else self.weights.sum(1))
+        row_size = max(len(emission.columns), 1) ** (2 if regressions else 1)
+        states = np.arange(np.clip(_MAX_DRAWN_CELLS // row_size, 2**12, _DRAWS)) % n_states
+        rows, weights = np.empty_like(states), self.weights * like[:, None]
+        for state, own in enumerate(weights.T):
+            edges = np.cumsum(own if own.any() else weights.sum(1))
             ranks = np.sort(rng.random((states == state).sum()))
             rows[states == state] = np.searchsorted(edges, ranks * edges[-1], "right")
         own, firsts = states, panel.starts[panel.subject[rows]]
         if regressions:
             terms = [each.design.matrix(panel, np.unique(rows))[rows] for each in regressions]
-            emission, own = _by_row(emission, states, terms), np.arange(len(states))
-        drawn = emission.draw(
-            rng, Visits(own, rows - firsts, panel.time[rows] - panel.time[firsts])
-        )
-        return Draws(Panel.from_frame({name: drawn[name] for name in self.variables}), states, rows)
+            emission, own = emission_by_row(emission, states, terms), np.arange(len(states))
+        visits = Visits(own, rows - firsts, panel.time[rows] - panel.time[firsts])
+        drawn = {k: v for k, v in emission.draw(rng, visits).items() if isinstance(k, str)}
+        return Draws(Panel.from_frame(drawn), states, np.ones(len(states), bool))
 
-    def draws_like(self, rows: Mask) -> Bool[np.ndarray, " draws"]:
-        """The draws that stand for these rows. Only covariates tell one row from another."""
-        return rows[self.draws.visits] | (not regressions_of(self.model.emission))
+    @cached_property
+    def clock(self) -> Float[np.ndarray, " rows"]:
+        """The running total of the columns of the model's `clock`."""
+        return np.nansum([self.panel.numbers(column) for column in self.model.clock], 0).cumsum()
 
     @cached_property
     def times(self) -> tuple[Float[np.ndarray, " rows"], str]:
         """The time since each subject's first row, and what to call it."""
-        panel, clock = self.panel, self.model.clock
+        panel = self.panel
         if panel.time_column is not None:
             time, name = panel.time, panel.time_column
-        elif clock:
-            time, name = np.nansum([panel.numbers(c) for c in clock], 0).cumsum(), " + ".join(clock)
+        elif self.model.clock:
+            time, name = self.clock, " + ".join(self.model.clock)
         else:
             return panel.time, "Visit, counted from 0"
-        return time - time[panel.starts][panel.subject], f"Time since the first visit ({name})"
+        unit = f" ({name})" * (name.lower() != "time")
+        return time - time[panel.starts][panel.subject], f"Time since the first visit{unit}"
 
 
 def model_of(source: Source) -> HMM:
-    model = source.model if isinstance(source, Fit | Fitted) else source
-    check_complete(model)
-    return model
+    return source.model if isinstance(source, Fitted) else summaries.model_of(source)
 
 
 def data_of(source: Source, data: Data | None) -> Data:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data
 from copulahmm_jax.plot import style
-from copulahmm_jax.plot.fitted import Fitted, Mask, Source
+from copulahmm_jax.plot.fitted import Draws, Fitted, Mask, Source
 from copulahmm_jax.plot.variables import Log, Scale, Values, Variable
 
 if TYPE_CHECKING:
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_CENSORED: dict[str, Any] = {"facecolor": "white", "edgecolor": "#A8A8A8", "hatch": "////"}
+_HATCH: dict[str, Any] = {"edgecolor": "#A8A8A8", "hatch": "////"}
+_CENSORED = _HATCH | {"facecolor": "white"}
 
 
 class Histogram(NamedTuple):
@@ -51,14 +52,15 @@ def margins(
     fitted = Fitted.of(source, data)
     variables = fitted.chosen(columns, style.MAX_PANELS)
     count, is_censored = len(variables), False
-    axes = style.panels(ax, count, (5.6, 3.6) if count == 1 else (3.7, 2.9), 2 if count == 4 else 3)
+    axes = style.grid(ax, count, (3.6, 2.6), per_row=3)
     for panel, variable in zip(axes, variables, strict=True):
         values = variable.read(fitted.panel)
         rows = ~np.isnan(values) & fitted.weights.any(1)
         if not rows.any():
             raise DataError(f"No scored visit has a value of {variable.name!r}. Leave it out.")
-        scale = Scale.of(variable, values[rows], log, variable.read(fitted.draws.table))
-        heights = histogram(fitted, variable, scale, rows, fitted.draws_like(rows))
+        draws = fitted.draws(rows)
+        scale = Scale.of(variable, values[rows], log, draws.of(variable))
+        heights = histogram(fitted, variable, scale, rows, draws)
         is_censored |= heights.censored.any()
         if variable.levels:
             _draw_bars(panel, heights, fitted.weights[rows].sum(), fitted.model)
@@ -67,7 +69,7 @@ def margins(
             panel.set_yticks([])
         scale.apply(panel, "x")
         panel.set_ylim(bottom=0)
-        name = style.named(variable.name, labels)
+        name = style.wrapped(style.named(variable.name, labels), 36)
         style.dress(panel, name, "Share of visits" if variable.levels else "Density", grid=False)
     has_curves = not all(variable.levels for variable in variables)
     style.legend(axes, entries(fitted.model, is_censored, has_curves), ax is None)
@@ -75,17 +77,17 @@ def margins(
 
 
 def histogram(
-    fitted: Fitted, variable: Variable, scale: Scale, rows: Mask, draws: Bool[np.ndarray, " draws"]
+    fitted: Fitted, variable: Variable, scale: Scale, rows: Mask, draws: Draws
 ) -> Histogram:
     """Of these `rows`, which have values, and of the `draws` that stand for them."""
     values, weights = variable.read(fitted.panel)[rows], fitted.weights[rows]
     sides = variable.sides(fitted.panel)
     sides = np.zeros(len(values)) if sides is None else sides[rows]
-    drawn = variable.read(fitted.draws.table)
+    drawn = draws.of(variable)
     by_state = np.zeros((fitted.model.n_states, len(scale.edges) - 1))
     censored, is_bound = np.zeros_like(by_state[0]), sides != 0
     for state, own in enumerate(weights.T):
-        law = np.sort(drawn[draws & (fitted.draws.states == state) & ~np.isnan(drawn)])
+        law = np.sort(drawn[(draws.states == state) & ~np.isnan(drawn)])
         by_state[state] = scale.heights(law) * own.sum() / max(len(law), 1)
         if is_bound.any():
             shares = _spread(values[is_bound], sides[is_bound], own[is_bound], law)
@@ -109,11 +111,22 @@ def draw_curves(
     if heights.censored.any():
         ax.stairs(heights.exact + heights.censored, scale.edges, linewidth=0, **way, **_CENSORED)
     ax.stairs(heights.exact, scale.edges, color=style.OBSERVED, **way)
-    curves = [heights.by_state.sum(0), *heights.by_state]
+    places, by_state = scale.centres, heights.by_state
+    if len(places) > 25:
+        from scipy.interpolate import PchipInterpolator
+
+        # Smooth to the eye, and still the expected count at the centre of each bin.
+        centres = scale.forward(places)
+        fine = np.linspace(centres[0], centres[-1], 8 * len(centres))
+        places, by_state = scale.inverse(fine), PchipInterpolator(centres, by_state, 1)(fine)
+    look = {"marker": "o", "markersize": 2.5} if len(places) <= 25 else {}
+    curves = [by_state.sum(0), *by_state]
     for curve, colour in zip(curves, ["black", *style.state_colours(model)], strict=False):
-        points = (curve, scale.centres) if is_sideways else (scale.centres, curve)
+        points = (curve, places) if is_sideways else (places, curve)
         is_total = curve is curves[0]
-        ax.plot(*points, color=colour, linewidth=1 if is_total else 1.4, zorder=2 + is_total)
+        ax.plot(
+            *points, color=colour, linewidth=1 if is_total else 1.4, zorder=2 + is_total, **look
+        )
 
 
 def _draw_bars(ax: "Axes", heights: Histogram, total: float, model: HMM) -> None:
@@ -129,11 +142,9 @@ def _draw_bars(ax: "Axes", heights: Histogram, total: float, model: HMM) -> None
 
 
 def entries(model: HMM, is_censored: bool, has_curves: bool = True) -> list["Artist"]:
-    from matplotlib.patches import Patch
-
     return [
-        Patch(facecolor=style.OBSERVED, label="observed"),
-        *[Patch(label="censored", **_CENSORED)] * bool(is_censored),
+        style.patch("observed", style.OBSERVED),
+        *[style.patch("censored", "white", **_HATCH)] * bool(is_censored),
         *[style.key("all states", linewidth=1)] * has_curves,
         *style.state_patches(model)[: model.n_states],
     ]

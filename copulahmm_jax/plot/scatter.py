@@ -1,17 +1,16 @@
 """Two columns against each other, with their marginal histograms and fitted contours."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.model.prepared import Prepared, panel_of
 from copulahmm_jax.plot import style
-from copulahmm_jax.plot.fitted import Fitted, Mask, Source
+from copulahmm_jax.plot.fitted import Draws, Fitted, Mask, Source
 from copulahmm_jax.plot.margins import draw_curves, entries, histogram
 from copulahmm_jax.plot.variables import Log, Scale, Variable, level_text
 
@@ -20,6 +19,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_POINTS = 10_000
+# Up to so many states, each has room for a second contour.
+FEW_STATES = 3
 # A state gets a contour if it has this share of a panel's rows, and enough draws to trace one.
 _LEAST_SHARE, _LEAST_DRAWS = 0.005, 100
 
@@ -31,7 +32,7 @@ def scatter(
     *,
     model: "Source | None" = None,
     by: str | None = None,
-    labels: Mapping[str, str] | None = None,
+    labels: style.Labels = None,
     log: Log = None,
     ax: style.Panels = None,
 ) -> "Figure":
@@ -68,8 +69,9 @@ def scatter(
         )
     groups = [("", shown)] if by is None else _levels(panel, by, shown, str(names[by]))
     axes = style.panels(ax, len(groups), (5.2, 4.8))
+    draws = [] if fitted is None else [fitted.draws(rows, by) for _, rows in groups]
     scales = [
-        Scale.of(variable, values[shown], log, fitted and variable.read(fitted.draws.table))
+        Scale.of(variable, values[shown], log, np.ravel([each.of(variable) for each in draws]))
         for variable, values in zip(variables, points, strict=True)
     ]
     sides = [s != 0 for variable in variables if (s := variable.sides(panel)) is not None]
@@ -104,17 +106,16 @@ def scatter(
                 marker="+",
                 **look | {"s": 16, "linewidths": 0.7},
             )
-            draws = _draws_in(fitted, rows, by)
-            _draw_contours(main, fitted, variables, scales, rows, draws)
+            _draw_contours(main, fitted, variables, scales, rows, draws[place])
             for edge, variable, scale in zip((top, side), variables, scales, strict=True):
-                heights = histogram(fitted, variable, scale, rows, draws)
+                heights = histogram(fitted, variable, scale, rows, draws[place])
                 draw_curves(edge, scale, heights, fitted.model, edge is side)
         scales[0].apply(main, "x")
         scales[1].apply(main, "y")
         top.set_axis_off()
         side.set_axis_off()
         style.title(top, title)
-        style.dress(main, str(names[x]), str(names[y]))
+        style.dress(main, *(style.wrapped(str(names[column]), 44) for column in (x, y)))
     if fitted is not None:
         style.legend(
             axes if ax is None else [axes[-1].child_axes[-1]],
@@ -136,36 +137,28 @@ def _levels(panel: Panel, by: str, shown: Mask, name: str) -> list[tuple[str, Ma
     return [(f"{name} = {level_text(levels[c])}: ", shown & (codes == c)) for c in present]
 
 
-def _draws_in(fitted: Fitted, rows: Mask, by: str | None) -> Bool[np.ndarray, " draws"]:
-    """The draws that belong in the panel of these rows."""
-    if by not in fitted.variables:
-        return fitted.draws_like(rows)
-    read = fitted.variables[str(by)].read
-    # A draw picks its own branch, so it may come from a visit in any.
-    return read(fitted.draws.table) == read(fitted.panel)[rows.argmax()]
-
-
 def _draw_contours(
     ax: "Axes",
     fitted: Fitted,
     variables: list[Variable],
     scales: list[Scale],
     rows: Mask,
-    draws: Bool[np.ndarray, " draws"],
+    draws: Draws,
 ) -> None:
     from matplotlib.patheffects import withStroke
 
-    rng, table, model = np.random.default_rng(0), fitted.draws.table, fitted.model
-    each = zip(variables, scales, strict=True)
-    drawn = np.stack([scale.forward(scale.jittered(v.read(table), rng)) for v, scale in each])
-    draws = draws & np.isfinite(drawn).all(0)
+    rng, model = np.random.default_rng(0), fitted.model
+    values = [s.jittered(draws.of(v), rng) for v, s in zip(variables, scales, strict=True)]
+    drawn = np.stack([s.forward(v) for v, s in zip(values, scales, strict=True)])
+    # The density of a count is a staircase, whose contours would follow its steps.
+    blurred = np.stack([s.forward(s.blurred(v, rng)) for v, s in zip(values, scales, strict=True)])
     shares = fitted.weights[rows].sum(0) / fitted.weights[rows].sum()
-    masses = {0.5: "solid", 0.9: "dashed"} if model.n_states <= 3 else {0.5: "solid"}
+    masses = {0.5: "solid", 0.9: "dashed"} if model.n_states <= FEW_STATES else {0.5: "solid"}
     for state, (share, colour) in enumerate(zip(shares, style.state_colours(model), strict=False)):
-        own = drawn[:, draws & (fitted.draws.states == state)]
-        if share < _LEAST_SHARE or own.shape[1] < _LEAST_DRAWS:
+        own = (draws.states == state) & np.isfinite(drawn).all(0)
+        if share < _LEAST_SHARE or own.sum() < _LEAST_DRAWS:
             continue
-        grid, density, at_draws = _smooth(own)
+        grid, density, at_draws = _smooth(drawn[:, own], blurred[:, own])
         for mass, dashes in masses.items():
             if (level := np.quantile(at_draws, 1 - mass)) > 0:
                 ax.contour(
@@ -181,9 +174,9 @@ def _draw_contours(
 
 
 def _smooth(
-    points: Float[np.ndarray, "2 draws"], size: int = 128
+    points: Float[np.ndarray, "2 draws"], blurred: Float[np.ndarray, "2 draws"], size: int = 128
 ) -> tuple[Float[np.ndarray, "2 n n"], Float[np.ndarray, "n n"], Float[np.ndarray, " draws"]]:
-    """A grid, and a kernel estimate of the density on it and at the points.
+    """A grid, and a kernel estimate of the `blurred` points' density on it and at the `points`.
 
     The grid follows the points' own axes, or a strong correlation would be smoothed away.
     """
@@ -194,9 +187,12 @@ def _smooth(
     scores = (points - centre) / spreads
     root = np.linalg.cholesky(np.cov(scores.clip(-3, 3)) + 1e-9 * np.eye(2))
     reach = 6
-    cells = (np.linalg.solve(root, scores) + reach) * size / (2 * reach) - 0.5
-    counts = np.histogram2d(*cells, size, [[-0.5, size - 0.5]] * 2)[0]
-    density = gaussian_filter(counts, points.shape[1] ** (-1 / 6) * size / (2 * reach))
+    cells, sources = (
+        (np.linalg.solve(root, (each - centre) / spreads) + reach) * size / (2 * reach) - 0.5
+        for each in (points, blurred)
+    )
+    counts = np.histogram2d(*sources, size, [[-0.5, size - 0.5]] * 2)[0]
+    density = gaussian_filter(counts, 1.3 * points.shape[1] ** (-1 / 6) * size / (2 * reach))
     whitened = (np.indices((size, size)).reshape(2, -1) + 0.5) * 2 * reach / size - reach
     grid = (centre + spreads * (root @ whitened)).reshape(2, size, size)
     return grid, density, map_coordinates(density, cells, order=1)

@@ -1,5 +1,6 @@
 """The one look of all figures, set on each artist so that rcParams stay the user's."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
@@ -53,6 +54,20 @@ def panels(ax: Panels, count: int, size: tuple[float, float], per_row: int = 3) 
     return given
 
 
+def grid(ax: Panels, count: int, size: tuple[float, float], per_row: int) -> list["Axes"]:
+    """`panels` in rows that are about equally full. One or two alone are larger."""
+    rows, zoom = -(-count // per_row), 1.5 if count == 1 else 1.25 if count == 2 else 1
+    return panels(ax, count, (zoom * size[0], zoom * size[1]), -(-count // rows))
+
+
+def shared_labels(axes: Sequence["Axes"], x_label: str, y_label: str, is_own: bool) -> None:
+    """On a figure that `is_own`, only the outer panels need them."""
+    per_row = axes[0].get_gridspec().ncols if is_own else 1  # pyright: ignore[reportOptionalMemberAccess]
+    for place, ax in enumerate(axes):
+        ax.set_xlabel(x_label * (not is_own or place >= len(axes) - per_row), **VERBATIM)
+        ax.set_ylabel(y_label * (place % per_row == 0), **VERBATIM)
+
+
 def state_colours(model: HMM) -> list[Any]:
     """One colour for each state and endpoint. Past eight states they come again, paler."""
     from matplotlib.colors import to_rgb
@@ -74,10 +89,20 @@ def named(column: str, labels: Labels) -> str:
 
 
 def state_patches(model: HMM, labels: Labels = None) -> list["Artist"]:
+    each = zip(state_colours(model), state_labels(model, labels), strict=True)
+    return [patch(label, colour) for colour, label in each]
+
+
+def patch(label: str, colour: Any, **look: Any) -> "Artist":
+    """A legend entry for an area."""
     from matplotlib.patches import Patch
 
-    each = zip(state_colours(model), state_labels(model, labels), strict=True)
-    return [Patch(facecolor=colour, label=label) for colour, label in each]
+    return Patch(facecolor=colour, label=label, **look)
+
+
+def wrapped(text: str, width: int) -> str:
+    """In up to three lines, so that a long name does not squeeze the panels."""
+    return text if len(text) <= width else textwrap.fill(text, width, max_lines=3, placeholder="…")
 
 
 def ink_on(colour: Any) -> str:
@@ -90,7 +115,7 @@ def legend(axes: Sequence["Axes"], entries: Sequence["Artist"], is_own: bool) ->
     look: dict[str, Any] = {"frameon": False, "fontsize": "small", "handlelength": 1.4}
     # Matplotlib hides a label that starts with "_", so the words go in afterwards.
     blanks = [" "] * len(entries)
-    labels = [str(entry.get_label()) for entry in entries]
+    labels = [wrapped(str(entry.get_label()), 40) for entry in entries]
     if is_own:
         figure = figure_of(axes[0])
         fitting = max(int(figure.get_figwidth() / (0.5 + 0.065 * max(map(len, labels)))), 1)
@@ -117,7 +142,7 @@ def title(ax: "Axes", text: str) -> None:
 
 def whole_ticks(ax: "Axes", x: np.ndarray) -> None:
     """No tick between two visits, if `x` counts them."""
-    ax.locator_params("x", integer=not (x % 1).any())
+    ax.locator_params("x", integer=not (x % 1).any(), min_n_ticks=1)
 
 
 def figure_of(ax: "Axes") -> "Figure":

@@ -57,7 +57,7 @@ def transitions(
     stays = moves.diagonal().copy()
     np.fill_diagonal(moves, 0)
     is_drawn = _largest(moves) if threshold is None else (moves >= threshold) & (moves > 0)
-    if (left_out := moves[~is_drawn & (moves > 0)]).size:
+    if (left_out := moves[~is_drawn & (moves > _NEGLIGIBLE * moves.max())]).size:
         count, largest = len(left_out), left_out.max()
         notes.append(f"not drawn: {count} move{'s' * (count > 1)} of {largest:.2g} or less")
 
@@ -66,18 +66,20 @@ def transitions(
     height = np.ptp(places[:, 1]) + 2 * radius + 0.3
     inches = 1.7 + 0.06 * min(count, 14)
     ax = ax or style.new_panels(size=(3.3 * inches, height * inches + 0.6))[0]
-    arrows = {(i, j): _arc(places[i], places[j], is_drawn[j, i]) for i, j in np.argwhere(is_drawn)}
-    arrows = {pair: _outside(curve, radius + 0.015) for pair, curve in arrows.items()}
+    arrows = {
+        (i, j): _outside(_route(places, radius, i, j, is_drawn[j, i]), radius + 0.015)
+        for i, j in np.argwhere(is_drawn)
+    }
     taken: list[Point] = []
     for (i, j), curve in sorted(arrows.items(), key=lambda item: -moves[item[0]]):
         _draw_arrow(ax, curve, colours[i], np.sqrt(moves[i, j] / moves.max()))
         others = [other for other in arrows.values() if other is not curve]
         taken.append(_label_place(curve, others, taken))
-        text = f"{moves[i, j]:.2g}" if law.is_timed or moves[i, j] < 0.01 else f"{moves[i, j]:.2f}"
+        text = _rounded(moves[i, j]) if law.is_timed else _probability(moves[i, j])
         box = {"boxstyle": "round,pad=0.18", "facecolor": "white", "edgecolor": colours[i]}
         ax.text(*taken[-1], text, size=8, ha="center", va="center", bbox=box, zorder=4)
     exits = moves.sum(1)
-    details = [f"stay {stay:.2f}" for stay in stays]
+    details = [f"stays {_probability(stay)}" if stay > _NEGLIGIBLE else "stays 0" for stay in stays]
     if law.is_timed:
         details = [f"lasts {_rounded(1 / rate)}" if rate > 0 else "absorbs" for rate in exits]
     _draw_states(ax, model, places, radius, details, labels)
@@ -93,7 +95,12 @@ def transitions(
 
 
 def _rounded(value: float) -> str:
-    return f"{value:,.0f}" if 10 <= value < 1e5 else f"{value:.2g}"
+    return f"{value:,.0f}" if 9.95 <= value < 1e5 else f"{value:#.2g}"
+
+
+def _probability(value: float) -> str:
+    """With digits enough to tell it from 0 and from 1."""
+    return _rounded(value) if value < 0.01 else f"{value:.{3 if 0.99 < value < 1 else 2}f}"
 
 
 def _largest(moves: Float[np.ndarray, "states states"]) -> np.ndarray:
@@ -112,10 +119,20 @@ def _places(count: int) -> Float[np.ndarray, "states 2"]:
     return np.stack([1.3 * np.cos(angles), np.sin(angles)], 1) * (1 if count > 4 else 0.9)
 
 
-def _arc(start: Point, end: Point, is_two_way: bool) -> Curve:
-    """It bends to its left if another arrow comes back."""
-    across = (end - start)[::-1] * (-1, 1)
-    control = (start + end) / 2 + is_two_way * (_BEND * across / np.hypot(*across) + 0.07 * across)
+def _route(places: Curve, radius: float, i: int, j: int, is_two_way: bool) -> Curve:
+    """An arrow bends to its left if another comes back, and inwards to clear a state."""
+    start, end, others = places[i], places[j], np.delete(places, [i, j], 0)
+    middle, across = (start + end) / 2, (end - start)[::-1] * (-1, 1)
+    aside = is_two_way * (_BEND * across / np.hypot(*across) + 0.04 * across)
+    for pull in np.linspace(0, 1, 11):
+        control = (1 - pull) * middle
+        both = np.vstack([_arc(start, control + side * aside, end) for side in (1, -1)])
+        if (np.linalg.norm(both[:, None] - others, axis=2) > radius + 0.08).all():
+            return _arc(start, control + aside, end)
+    return _arc(start, middle + aside, end)
+
+
+def _arc(start: Point, control: Point, end: Point) -> Curve:
     t = np.linspace(0, 1, 200)[:, None]
     return (1 - t) ** 2 * start + 2 * t * (1 - t) * control + t**2 * end
 
@@ -162,8 +179,10 @@ def _draw_states(
         look |= {"zorder": 5, **style.VERBATIM}
         if state < model.n_states:
             ax.text(x, y + 0.25 * radius, name, size=min(60 * radius, 13), weight="bold", **look)
-            ax.text(x, y - 0.35 * radius, detail, size=min(44 * radius, 9), **look)
+            ax.text(x, y - 0.35 * radius, detail, size=min(42 * radius, 9), **look)
         else:
             # A long name runs past the circle, on a band of the same colour.
-            band = {"boxstyle": "round,pad=0.25", "color": colour}
-            ax.text(x, y, style.named(name, labels), size=10, weight="bold", bbox=band, **look)
+            band = {"boxstyle": "round,pad=0.1", "color": colour}
+            name = style.wrapped(style.named(name, labels), 12)
+            size = np.clip(330 * radius / max(map(len, name.split("\n"))), 7, 11)
+            ax.text(x, y, name, size=size, weight="bold", bbox=band, **look)

@@ -1,7 +1,7 @@
 """A column as a figure sees it: its values as numbers, and the scale to show them on."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
@@ -26,7 +26,7 @@ _BINS = 40
 _MOST_LEVELS = 200
 # A column goes on a log axis if its top percent lies this many times further from the median
 # than its bottom percent. For an exponential law the ratio is 5.7.
-_SKEW = 8
+_SKEW = 4
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,11 @@ class Scale:
             cuts = np.unique(np.round(np.geomspace(first + 1, last + 1, _BINS + 1) - 1))
         return Scale((cuts - 0.5) * step, offset, step, ())
 
+    def around(self, values: Values) -> "Scale":
+        """The same kind of axis, over the range of these values."""
+        low, high = values.min(), values.max()
+        return self if self.levels or low == high else replace(self, edges=np.array([low, high]))
+
     def forward(self, values: Any) -> np.ndarray:
         """Values as positions along the axis."""
         if self.offset is None:
@@ -138,14 +143,22 @@ class Scale:
             0.6 if self.levels else 1
         )
 
-    def apply(self, ax: "Axes", which: Literal["x", "y"]) -> None:
+    def blurred(self, values: Values, rng: np.random.Generator) -> Values:
+        """Jittered values, spread further until their units no longer show."""
+        if self.levels or self.step is None:
+            return values
+        noisy = values + rng.normal(0, 0.5 * self.step, len(values))
+        return noisy if self.offset is None else np.maximum(noisy, -0.8 * self.step)
+
+    def apply(self, ax: "Axes", which: Literal["x", "y"], padding: float = 0.02) -> None:
         from matplotlib.ticker import MaxNLocator
 
         axis = ax.xaxis if which == "x" else ax.yaxis
         ends = self.forward(self.edges[[0, -1]])
         if self.offset is not None:
             getattr(ax, f"set_{which}scale")("function", functions=(self.forward, self.inverse))
-            ticks = self._log_ticks()
+        # A timeline's panels are low, and have room for few ticks.
+        if self.offset is not None and len(ticks := self._log_ticks(padding > 0.05)) > 1:
             axis.set_ticks(
                 ticks, [f"{tick:,.0f}" if 1 <= tick < 1e6 else f"{tick:g}" for tick in ticks]
             )
@@ -153,15 +166,21 @@ class Scale:
             places = range(0, len(self.levels), -(-len(self.levels) // 20))
             is_long = which == "x" and sum(len(self.levels[i]) + 2 for i in places) > 36
             slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if is_long else {}
-            axis.set_ticks(places, [self.levels[i] for i in places], **slant, **style.VERBATIM)
+            axis.set_ticks(
+                places,
+                [style.wrapped(self.levels[i], 24) for i in places],
+                **slant,
+                **style.VERBATIM,
+            )
         else:
             axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=self.step == 1))
-        ax.set(**{f"{which}lim": self.inverse(ends + 0.02 * np.ptp(ends) * np.array([-1, 1]))})
+        ax.set(**{f"{which}lim": self.inverse(ends + padding * np.ptp(ends) * np.array([-1, 1]))})
 
-    def _log_ticks(self) -> list[float]:
+    def _log_ticks(self, is_low: bool) -> list[float]:
         low, high = max(self.edges[0], self.offset or 0), self.edges[-1]
+        high = max(low, high)
         powers = np.arange(np.floor(np.log10(low)), np.ceil(np.log10(high)) + 1)
-        span = np.log10(high / low)
+        span = np.log10(high / low) * (1.6 if is_low else 1)
         multiples = (
             range(1, 10) if span < 0.8 else (1, 2, 5) if span < 2 else (1, 3) if span < 3 else (1,)
         )

@@ -3,7 +3,7 @@
 import base64
 import io
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
@@ -96,14 +96,30 @@ def image(caption: str, note: str, draw: Callable[[], "Figure"]) -> Image | Text
     return Image(caption, note, content, round(figure.get_figwidth() * _INCH))
 
 
-def state_cells(model: HMM) -> list[Cell]:
+def state_cells(model: HMM, labels: style.Labels = None) -> list[Cell]:
     from matplotlib.colors import to_hex
 
-    labels = style.state_labels(model)
-    if len(labels) > style.MAX_STATES:
-        return [*map(Cell, labels)]
-    each = zip(labels, style.state_colours(model), strict=True)
+    names = style.state_labels(model, labels)
+    if len(names) > style.MAX_STATES:
+        return [*map(Cell, names)]
+    each = zip(names, style.state_colours(model), strict=True)
     return [Cell(label, colour=to_hex(colour)) for label, colour in each]
+
+
+def interval_cell(row: Mapping[Any, Any]) -> Cell:
+    """An estimate over its interval, with enough digits to tell the two ends apart."""
+    estimate = row["estimate"]
+    if math.isnan(row.get("lower", math.nan)) or row["lower"] == row["upper"]:
+        return Cell(number(estimate, 4))
+    if not row["identified"]:
+        return Cell(number(estimate), "not identified")
+    width = row["upper"] - row["lower"]
+    is_narrow = 0 < width < abs(estimate) < math.inf
+    digits = min(max(int(2.5 + math.log10(abs(estimate) / width)), 3), 9) if is_narrow else 3
+    return Cell(
+        number(estimate, digits) + " †" * bool(row["boundary"]),
+        f"{number(row['lower'], digits)} to\N{NO-BREAK SPACE}{number(row['upper'], digits)}",
+    )
 
 
 def number(value: Any, digits: int = 3) -> str:

@@ -4,15 +4,66 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from copulahmm_jax import plot
 from copulahmm_jax.analysis.comparison import REACHED
+from copulahmm_jax.analysis.goodness import GoodnessOfFit
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.plot.fitted import Fitted
-from copulahmm_jax.reports.blocks import Block, Text, decimals, exact, share, state_cells, table
+from copulahmm_jax.plot.residuals import DEFAULT_COLUMNS
+from copulahmm_jax.reports.blocks import (
+    Block,
+    Text,
+    decimals,
+    exact,
+    image,
+    number,
+    share,
+    state_cells,
+    table,
+)
+
+# With fewer, the observed shares are those of single people.
+_LEAST_SUBJECTS = 5
 
 
-def checks(fit: Fit, fitted: Fitted, labels: Mapping[str, str]) -> Iterator[Block]:
+def checks(
+    fit: Fit, fitted: Fitted, labels: Mapping[str, str], test: GoodnessOfFit | None
+) -> Iterator[Block]:
     yield from _search(fit)
     yield _separation(fit, fitted)
+    if fitted.panel.n_subjects >= _LEAST_SUBJECTS:
+        yield image(
+            "Prevalence of each state",
+            "The model's curve runs the chain alone, without the measurements. The observed "
+            "shares of hidden states use each subject's state probabilities.",
+            lambda: plot.prevalence(fitted, labels=labels),
+        )
+        if fit.model.endpoints:
+            yield image(
+                "Reaching an endpoint",
+                "The thin line uses only the recorded endpoints and the follow-up.",
+                lambda: plot.survival(fitted, labels=labels),
+            )
+    some = f" These are the first {DEFAULT_COLUMNS} columns."
+    some *= len(fitted.variables) > DEFAULT_COLUMNS
+    yield image(
+        "Residuals against the normal law",
+        "A residual is a cell's normal score, given the subject's earlier rows and the columns "
+        f"before it. Under the model each dot lies in the band 95% of the time.{some}",
+        lambda: plot.qq(fitted, labels=labels),
+    )
+    yield image(
+        "Autocorrelation of the residuals",
+        "Values outside the 95% band point to dependence between a subject's visits that the "
+        f"states do not explain.{some}",
+        lambda: plot.autocorrelation(fitted, labels=labels),
+    )
+    if test is not None:
+        rows = [["All parts", number(test.statistic), number(test.pvalue, 2)]]
+        for row in test.table.to_dict("records"):
+            rows.append([row["part"], number(row["statistic"]), number(row["pvalue"], 2)])
+        note = f"From {len(test.replicates):,} data sets, simulated from the fit and refitted."
+        yield table("Goodness of fit", ["Part", "Distance", "p-value"], rows, note)
 
 
 def _search(fit: Fit) -> Iterator[Block]:
@@ -31,12 +82,12 @@ def _search(fit: Fit) -> Iterator[Block]:
     yield Text(words, is_warning=not fit.converged)
     rows = [
         [
-            f"{number}{' (chosen)' * start['chosen']}",
+            f"{place}{' (chosen)' * start['chosen']}",
             decimals(start["objective"], 3),
             exact(start["steps"]),
             start["status"] + ", penalised" * start["penalised"],
         ]
-        for number, start in enumerate(starts)
+        for place, start in enumerate(starts)
     ]
     note = "A start that was dropped fell behind early, and was not run to its end."
     yield table("Every start", ["Start", "Objective", "Steps", "Ending"], rows, note, True)

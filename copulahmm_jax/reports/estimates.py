@@ -7,13 +7,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from copulahmm_jax.analysis.uncertainty import quantities_of
+from copulahmm_jax.analysis.uncertainty import point_estimates
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit, Method
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.reporting import reported
-from copulahmm_jax.reports.blocks import MAX_ROWS, Block, Cell, Text, number, state_cells, table
+from copulahmm_jax.reports.blocks import (
+    MAX_ROWS,
+    Block,
+    Cell,
+    Text,
+    interval_cell,
+    number,
+    state_cells,
+    table,
+)
 from copulahmm_jax.reports.naming import Place, places
+from copulahmm_jax.reports.summaries import summaries
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,9 +51,10 @@ def estimates(fit: Fit, intervals: Method | None, labels: Mapping[str, str]) -> 
     yield source
     model = fit.model
     parameters = _parameters(model, found, labels)
-    states = state_cells(model)
+    states = state_cells(model, labels)
     yield from _chain_tables(model, parameters, states)
     yield from _emission_tables(model, parameters, states, labels)
+    yield from summaries(fit, intervals if "std_error" in found else None, labels)
     if "std_error" in found:
         columns = ["estimate", "std_error", "lower", "upper"]
         rows = [
@@ -55,8 +66,6 @@ def estimates(fit: Fit, intervals: Method | None, labels: Mapping[str, str]) -> 
 
 
 def _estimated(fit: Fit, intervals: Method | None) -> tuple["pd.DataFrame", Text]:
-    import pandas as pd
-
     source = Text("These are the estimates alone, without intervals.")
     if intervals is not None:
         try:
@@ -70,28 +79,11 @@ def _estimated(fit: Fit, intervals: Method | None) -> tuple["pd.DataFrame", Text
             if not found["identified"].all():
                 words += " Where a parameter is not identified, other values fit as well."
             return found, Text(words, is_warning=not found["identified"].all())
-    quantities = quantities_of(fit, None, None)
-    return pd.DataFrame({"name": quantities.names, "estimate": quantities.values}), source
+    return point_estimates(fit), source
 
 
 def _remark(row: Mapping[Any, Any]) -> str:
     return "not identified" if not row["identified"] else "boundary" if row["boundary"] else ""
-
-
-def interval_cell(row: Mapping[Any, Any]) -> Cell:
-    """An estimate over its interval, with enough digits to tell the two ends apart."""
-    estimate = row["estimate"]
-    if np.isnan(row.get("lower", np.nan)):
-        return Cell(number(estimate, 4))
-    if not row.get("identified", True):
-        return Cell(number(estimate), "not identified")
-    width = row["upper"] - row["lower"]
-    is_narrow = 0 < width < abs(estimate) < np.inf
-    digits = int(np.clip(2 + np.log10(abs(estimate) / width), 3, 9)) if is_narrow else 3
-    return Cell(
-        number(estimate, digits) + " †" * bool(row.get("boundary")),
-        f"{number(row['lower'], digits)} to {number(row['upper'], digits)}",
-    )
 
 
 def _parameters(model: HMM, found: "pd.DataFrame", labels: Mapping[str, str]) -> list[_Parameter]:
@@ -123,18 +115,18 @@ def _chain_tables(model: HMM, parameters: list[_Parameter], states: list[Cell]) 
     hidden, is_timed = model.n_states, model.transitions.is_timed
     for parameter in parameters:
         place, values, term = parameter.place, parameter.values, parameter.term
-        if place.columns or place.endpoint is not None or not parameter.cells:
+        if place.columns or place.endpoint is not None:
             continue
         is_initial = place.part is model.initial_law
         if not place.part.has_state_axes:
-            rows = [[f"{place.field}{[*map(str, i)] or ''}".replace("'", ""), cell]
-                    for i, cell in parameter.cells.items()]  # fmt: skip
-            yield table(f"{type(place.part).__name__}{parameter.role}", [], rows)
+            rows = [[place.label(index, {}), cell] for index, cell in parameter.cells.items()]
+            if rows:
+                yield table(f"{type(place.part).__name__}{parameter.role}", [], rows)
             continue
+        if term is not None and not is_initial:
+            continue  # These are shown as ratios.
         if term is not None:
-            scale = "log rate" if is_timed and not is_initial else "log odds"
-            what = "the first state" if is_initial else "each move"
-            caption = f"Effect of {term} on the {scale} of {what}"
+            caption = f"Effect of {term} on the log odds of the first state"
         else:
             moves = "Transition rates" if is_timed else "Transition probabilities"
             caption = "Probabilities of the first state" if is_initial else moves
@@ -146,7 +138,9 @@ def _chain_tables(model: HMM, parameters: list[_Parameter], states: list[Cell]) 
                 [states[i], *(_cell(parameter, (i, j)) for j in range(len(states)))]
                 for i in range(hidden)
             ]
-            yield table(caption, ["From ↓ to →", *states], rows)
+            note = "A dot is a move that the model rules out."
+            is_ruled_out = ((values == 0) & ~np.eye(len(values), dtype=bool))[:hidden].any()
+            yield table(caption, ["From ↓ to →", *states], rows, note * bool(is_ruled_out))
 
 
 def _emission_tables(

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from copulahmm_jax.analysis.goodness import GoodnessOfFit
 from copulahmm_jax.analysis.selection import Selection
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit, Method
@@ -27,6 +28,7 @@ def report(
     labels: Mapping[str, str] | None = None,
     subjects: Sequence[Any] = (),
     intervals: Method | None = "delta",
+    goodness_of_fit: GoodnessOfFit | None = None,
 ) -> None:
     """Write one HTML page with the data, model, selection, estimates, figures, checks and versions.
 
@@ -41,6 +43,7 @@ def report(
         subjects: Up to 20 ids, each of which gets a timeline. By default one subject does, and the
             page shows no id.
         intervals: The method of `fit.parameters`, or None for estimates alone.
+        goodness_of_fit: The result of that function, to show among the checks.
     """
     import jinja2
 
@@ -50,7 +53,8 @@ def report(
         raise ModelError("report() takes the result of fit() or select(), and then a file's name.")
     if intervals not in ("delta", "bootstrap", None):
         raise ModelError(f'intervals must be "delta", "bootstrap" or None, but is {intervals!r}.')
-    fitted, labels = Fitted(fit.model, fit.own_data()), labels or {}
+    fitted = Fitted(fit.model, fit.own_data(), fit if intervals == "delta" else None)
+    labels = labels or {}
     subjects = [subjects] if isinstance(subjects, str | int) else list(subjects)
     if len(subjects) > MAX_TIMELINES:
         raise ModelError(f"A report has room for {MAX_TIMELINES} subjects, not {len(subjects)}.")
@@ -62,7 +66,7 @@ def report(
         **({} if selection is None else {"Selection": sections.selection(selection, fit)}),
         "Estimates": estimates(fit, intervals, labels),
         "Figures": sections.figures(fitted, labels, subjects),
-        "Checks": checks(fit, fitted, labels),
+        "Checks": checks(fit, fitted, labels, goodness_of_fit),
         "Versions": sections.versions(fit),
     }
     environment = jinja2.Environment(

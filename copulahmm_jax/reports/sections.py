@@ -10,14 +10,16 @@ import numpy as np
 
 from copulahmm_jax import plot
 from copulahmm_jax.analysis.selection import Selection
+from copulahmm_jax.chains.stationary import Stationary
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.parameters.part import map_parameters
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.fitted import Fitted
+from copulahmm_jax.plot.scatter import FEW_STATES
 from copulahmm_jax.reports.blocks import Block, Cell, Code, Text, decimals, exact, image, table
 
 _PACKAGES = ("copulahmm_jax", "jax", "jaxlib", "equinox", "optax", "numpy", "scipy", "matplotlib")
-_USUAL_LENGTH = 0.9
+_LONG = 0.9
 
 
 def model(fit: Fit) -> Iterator[Block]:
@@ -28,7 +30,8 @@ def model(fit: Fit) -> Iterator[Block]:
         f"A hidden Markov model with {states} hidden state{'s' * (states > 1)}"
         + f" and the endpoint{'s' * (len(ends) > 1)} {', '.join(ends)}" * bool(ends)
         + f". The chain can move {moves}."
-        + f" Its covariates are {', '.join(hmm.covariates)}." * bool(hmm.covariates)
+        + " It starts in its stationary law." * isinstance(hmm.initial_law, Stationary)
+        + f" The covariates are {', '.join(hmm.covariates)}." * bool(hmm.covariates)
     )
     criteria = [decimals(each) for each in (fit.aic, fit.bic, fit.icl)]
     yield table(
@@ -37,19 +40,22 @@ def model(fit: Fit) -> Iterator[Block]:
         [[decimals(fit.log_likelihood, 3), exact(fit.n_parameters), exact(fit.n), *criteria]],
         "The criteria are smaller for a better model. BIC and ICL count the visits.",
     )
-    yield Code("Its parts, with any fixed values", repr(map_parameters(_forgotten, hmm)))
+    blank = map_parameters(lambda parameter: parameter.forgotten(), hmm)
+    yield Code("What the states emit, with any fixed values", repr(blank.emission))
+    yield Code("All its parts", repr(blank), is_folded=True)
     yield Code("The fit as text", fit.summary(), is_folded=True)
-
-
-def _forgotten(parameter: Any) -> Any:
-    return parameter.forgotten()
 
 
 def selection(choice: Selection, fit: Fit) -> Iterator[Block]:
     criterion, rows = choice.criterion.upper(), []
+    titles = {"log_likelihood": "Log-likelihood", "aic": "AIC", "bic": "BIC", "icl": "ICL"}
+    titles |= {"cv": "CV", "delta": f"Δ {criterion}", "delta_error": "Its standard error"}
+    titles = {key: title for key, title in titles.items() if key in choice.table}
     yield Text(
         f"Of {len(choice.table)} candidates, {criterion} chooses {_name(choice.best_name)}. "
         f"BIC and ICL count the {choice.n}."
+        + " CV is minus twice the log-likelihood of held-out subjects."
+        * ("cv" in titles)
     )
     if fit is not choice.best:
         yield Text("This report is about another fit than the chosen one.", is_warning=True)
@@ -57,12 +63,12 @@ def selection(choice: Selection, fit: Fit) -> Iterator[Block]:
     for name, row in zip(choice.table.index, choice.table.to_dict("records"), strict=True):
         status = "failed" if row["error"] else "converged" if row["converged"] else "NOT CONVERGED"
         warned = f"{row['warnings']} warning{'s' * (row['warnings'] > 1)}" * bool(row["warnings"])
-        figures = [decimals(row[key]) for key in ("log_likelihood", "aic", "bic", "icl", "delta")]
+        figures = [decimals(row[key]) for key in titles]
         sizes = [exact(row["n_states"]), exact(row["n_parameters"])]
         label = Cell(_name(name), "chosen" * (name == choice.best_name))
         rows.append([label, *sizes, *figures, Cell(status, warned)])
-    header = ["Candidate", "States", "Parameters", "Log-likelihood", "AIC", "BIC", "ICL"]
-    yield table("Candidates", [*header, f"Δ {criterion}", ""], rows, is_folded=len(rows) > 15)
+    header = ["Candidate", "States", "Parameters", *titles.values(), ""]
+    yield table("Candidates", header, rows, is_folded=len(rows) > 15)
     for name, error in choice.table["error"].items():
         if error:
             yield Text(f"{_name(name)} failed: {error}", is_warning=True)
@@ -78,8 +84,7 @@ def figures(fitted: Fitted, labels: Mapping[str, str], subjects: Sequence[Any]) 
         "A wider arrow is a more frequent move.",
         lambda: plot.transitions(fitted, labels=labels),
     )
-    variables = [v for v in fitted.variables.values() if not fitted.panel.is_blank(v.name).all()]
-    if variables:
+    if variables := fitted.measured:
         yield image(
             "Each column against its fitted law",
             "Each state's part is weighted by its share of the visits, so the parts add up to the "
@@ -92,8 +97,9 @@ def figures(fitted: Fitted, labels: Mapping[str, str], subjects: Sequence[Any]) 
         by = next((v.name for v in variables if v.is_gate and len(v.levels) <= 3), None)
         yield image(
             f"{labels.get(y, y)} against {labels.get(x, x)}",
-            "A dot is a visit, in the colour of its state on the most probable path. A solid "
-            "contour holds half of a state's fitted law, and a dashed one 90%.",
+            "A dot is a visit, in the colour of its state on the most probable path. A contour "
+            "holds half of a state's fitted law"
+            + (", or 90% if dashed." if fitted.model.n_states <= FEW_STATES else "."),
             lambda: plot.scatter(fitted, x, y, by=by, labels=labels),
         )
     if fitted.panel.n_subjects > 1:
@@ -109,15 +115,21 @@ def figures(fitted: Fitted, labels: Mapping[str, str], subjects: Sequence[Any]) 
 def _timeline(fitted: Fitted, subject: Any, labels: Mapping[str, str]) -> Block:
     """Unless the user names the subject, the page does not."""
     panel, caption = fitted.panel, "One subject" if subject is None else f"Subject {subject}"
-    usual = np.argsort(panel.lengths, kind="stable")[int(_USUAL_LENGTH * panel.n_subjects)]
+    # An example should show moves between states, and not be among the longest.
+    moves = np.bincount(panel.subject, np.diff(fitted.path, prepend=0) != 0)
+    moves -= fitted.path[panel.starts] != np.r_[0, fitted.path[panel.starts[1:] - 1]]
+    is_short = panel.lengths <= np.quantile(panel.lengths, _LONG)
+    example = np.lexsort((panel.lengths, np.minimum(moves, 3), is_short))[-1]
 
     def draw() -> Any:
-        chosen = panel.ids[usual] if subject is None else subject
+        chosen = panel.ids[example] if subject is None else subject
         figure = plot.timeline(fitted, subject=chosen, labels=labels)
         figure.axes[0].set_title("")
         return figure
 
     note = "Its measurements, over each state's probability given all of its visits."
+    if subject is None and panel.n_subjects > 1:
+        note += " It was picked for its changes of state, and need not be typical."
     return image(caption, note, draw)
 
 

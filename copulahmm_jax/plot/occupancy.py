@@ -1,0 +1,183 @@
+"""The cohort over time, as observed and as the model expects."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Float
+
+from copulahmm_jax.analysis import occupancy
+from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.model.prepared import Data
+from copulahmm_jax.plot import style
+from copulahmm_jax.plot.fitted import Fitted, Source
+
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+# The columns of `prevalence`, by time and state.
+Curves = dict[str, Float[np.ndarray, "times states"]]
+_MOMENTS = 100
+_BAND = 0.22
+
+
+def prevalence(
+    source: Source,
+    data: Data | None = None,
+    *,
+    until: float | None = None,
+    level: float | None = 0.95,
+    labels: style.Labels = None,
+    ax: style.Panels = None,
+) -> "Figure":
+    """The share of the subjects in each state over time: observed, and expected by the chain.
+
+    Args:
+        source: A fit, or a complete model.
+        data: By default, the fit's own.
+        until: The last step, or time under `ContinuousTime`. By default the longest follow-up.
+        level: Of the pointwise band that a fit with standard errors gets, or None for no band.
+        labels: What to write in place of an endpoint's name.
+        ax: The axes to draw on, one for each state and endpoint.
+    """
+    fitted = Fitted.of(source, data)
+    colours, names = style.state_colours(fitted.model), style.state_labels(fitted.model, labels)
+    curves, count = _curves(fitted, until, level), len(names)
+    axes = style.grid(ax, count, (2.9, 2.3), per_row=4)
+    for state, (panel, colour, name) in enumerate(zip(axes, colours, names, strict=True)):
+        _draw(panel, fitted, {key: curve[:, state] for key, curve in curves.items()}, colour)
+        panel.set_ylim(bottom=0)
+        style.title(panel, style.wrapped(name, 28))
+        style.dress(panel, "", "")
+    style.shared_labels(axes, _time_label(fitted), "Share of subjects", ax is None)
+    style.legend(axes, _entries(fitted, curves, level, "observed"), ax is None)
+    return style.figure_of(axes[0])
+
+
+def survival(
+    source: Source,
+    data: Data | None = None,
+    *,
+    until: float | None = None,
+    level: float | None = 0.95,
+    labels: style.Labels = None,
+    ax: "Axes | None" = None,
+) -> "Figure":
+    """The share without an endpoint: the model's, against the Kaplan-Meier estimate.
+
+    With several endpoints, each one's cumulative incidence is set against Aalen and Johansen's.
+    Under each tick is the number of subjects still followed. The arguments are those of
+    `prevalence`.
+    """
+    fitted = Fitted.of(source, data)
+    model, hidden = fitted.model, fitted.model.n_states
+    if not model.endpoints:
+        raise ModelError('Survival needs an endpoint. Name one, as in HMM(..., endpoints="died").')
+    curves, names = _curves(fitted, until, level), style.state_labels(model, labels)
+    is_own, colours = ax is None, style.state_colours(model)
+    ax = ax or style.new_panels()[0]
+    shares = [key for key in curves if key not in ("time", "followed")]
+    time, followed = curves["time"][:, 0], curves["followed"][:, 0]
+    if len(model.endpoints) == 1:
+        left = {key: 1 - curves[key][:, hidden] for key in shares}
+        _draw(ax, fitted, left | {"time": time}, style.COLOURS[0], is_stepped=True)
+        ax.set_ylim(top=1.01)
+        y_label = f"Share who have not reached {names[hidden]}"
+        entries = _entries(fitted, curves, level, "Kaplan–Meier", style.COLOURS[0], True)
+    else:
+        for state in range(hidden, len(names)):
+            own = {key: curve[:, state] for key, curve in curves.items()}
+            _draw(ax, fitted, own, colours[state], is_stepped=True, observed_colour=colours[state])
+        ax.set_ylim(bottom=0)
+        y_label, entries = "Cumulative incidence", style.state_patches(model, labels)[hidden:]
+        entries += _entries(fitted, curves, level, "Aalen–Johansen", is_stepped=True)
+    is_tick = np.isin(time, _ticks(time[-1], fitted))
+    ticks = [
+        f"{t:,.10g}\n({n:,.0f})" for t, n in zip(time[is_tick], followed[is_tick], strict=True)
+    ]
+    ax.set_xticks(time[is_tick], ticks)
+    style.dress(ax, f"{_time_label(fitted)} (subjects followed)", style.wrapped(y_label, 44))
+    style.legend([ax], entries, is_own)
+    return style.figure_of(ax)
+
+
+def _curves(fitted: Fitted, until: float | None, level: float | None) -> Curves:
+    if (key := ("prevalence", until, level)) in fitted.tables:
+        return fitted.tables[key]
+    panel, model, fit = fitted.panel, fitted.model, fitted.fit
+    is_timed, end = model.transitions.is_timed, until
+    if end is None:
+        lasts = panel.starts + panel.lengths - 1
+        firsts = panel.starts
+        if panel.given is not None:
+            firsts = firsts + np.maximum(np.add.reduceat(panel.given, firsts, dtype=int) - 1, 0)
+        end = (panel.time[lasts] - panel.time[firsts] if is_timed else lasts - firsts).max()
+        if end == 0:
+            raise DataError("No subject has a second row, so nothing happens over time.")
+    if not 0 < end < np.inf:
+        raise ModelError(f"until must be a positive time, but is {until!r}.")
+    times = np.linspace(0, end, _MOMENTS + 1)
+    times = np.union1d(times if is_timed else times.round(), _ticks(end, fitted))
+    if fit is None or level is None or fit.data is None or isinstance(fit.information, str):
+        table = occupancy.prevalence(model, fitted.data, times=times)
+    else:
+        table = occupancy.prevalence(fit, fitted.data, times=times, level=level)
+    names = [name for name in table if name not in ("state", "std_error")]
+    fitted.tables[key] = {n: table[n].to_numpy(float).reshape(len(times), -1) for n in names}
+    return fitted.tables[key]
+
+
+def _ticks(end: float, fitted: Fitted) -> Float[np.ndarray, " ticks"]:
+    from matplotlib.ticker import MaxNLocator
+
+    is_whole = not fitted.model.transitions.is_timed
+    ticks = np.array(MaxNLocator(8, steps=[1, 2, 5, 10], integer=is_whole).tick_values(0, end))
+    return ticks[(ticks >= 0) & (ticks <= end) & ~(is_whole & (ticks % 1 > 0))]
+
+
+def _time_label(fitted: Fitted) -> str:
+    is_given = fitted.panel.given is not None and fitted.panel.given.any()
+    origin = "the last given visit" if is_given else "the first visit"
+    return f"{'Time' if fitted.model.transitions.is_timed else 'Steps'} since {origin}"
+
+
+def _observed_look(fitted: Fitted, n_times: int, is_stepped: bool) -> dict[str, Any]:
+    if is_stepped:
+        return {"drawstyle": "steps-post", "linewidth": 1}
+    if fitted.model.transitions.is_timed or n_times > 40:
+        return {"linewidth": 0.9}
+    return {"marker": "o", "markersize": 2.8, "linestyle": "none"}
+
+
+def _draw(
+    ax: "Axes",
+    fitted: Fitted,
+    curves: dict[str, Float[np.ndarray, " times"]],
+    colour: Any,
+    is_stepped: bool = False,
+    observed_colour: Any = "black",
+) -> None:
+    time = curves["time"]
+    if "lower" in curves:
+        ax.fill_between(time, curves["lower"], curves["upper"], color=colour, alpha=_BAND, lw=0)
+    ax.plot(time, curves["expected"], color=colour, linewidth=2)
+    look = _observed_look(fitted, len(time), is_stepped)
+    ax.plot(time, curves["observed"], color=observed_colour, **look)
+    ax.margins(x=0.02)
+    style.whole_ticks(ax, time)
+
+
+def _entries(
+    fitted: Fitted,
+    curves: Curves,
+    level: float | None,
+    observed: str,
+    colour: Any = style.MUTED,
+    is_stepped: bool = False,
+) -> list["Artist"]:
+    look = _observed_look(fitted, len(curves["time"]), is_stepped) | {"drawstyle": "default"}
+    entries = [style.key(observed, **look), style.key("model", colour, linewidth=2)]
+    if level is not None and "lower" in curves:
+        entries.append(style.patch(f"its {100 * level:g}% interval", colour, alpha=_BAND))
+    return entries
