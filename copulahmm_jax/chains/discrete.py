@@ -1,6 +1,5 @@
 """A chain that takes one step a row."""
 
-import functools
 from typing import Any, Self
 
 import jax
@@ -12,6 +11,7 @@ from copulahmm_jax.chains.base import AbstractInitial, AbstractTransitions
 from copulahmm_jax.chains.matrix import AbstractMatrixLaw
 from copulahmm_jax.chains.regressed import Events, RegressedLaw, formula_of, with_formula
 from copulahmm_jax.errors import ModelError
+from copulahmm_jax.numerics.sums import middle_sum
 from copulahmm_jax.parameters.constraints import simplex, stochastic
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
@@ -90,14 +90,12 @@ class Transitions(AbstractCounts, AbstractMatrixLaw):
         return np.concatenate([held, np.eye(held.shape[1])[len(held) :]])
 
     def events(self, predictors: Float[Array, "states states rows"], cells: None) -> Events:
-        # Spelled out, since XLA is slow to reduce over a short middle axis.
-        largest = functools.reduce(jnp.maximum, jnp.unstack(predictors, axis=1))
-        odds = jnp.exp(predictors - jax.lax.stop_gradient(largest)[:, None])
-        matrices = odds * (1 / sum(jnp.unstack(odds, axis=1)))[:, None]
+        odds = jnp.exp(predictors - jax.lax.stop_gradient(predictors).max(1, keepdims=True))
+        matrices = odds * (1 / middle_sum(odds))[:, None]
 
         def count(slope: Array) -> tuple[Array, Array]:
             moves = slope * matrices
-            return moves, sum(jnp.unstack(moves, axis=1))[:, None] * matrices
+            return moves, middle_sum(moves)[:, None] * matrices
 
         return matrices, count
 

@@ -25,12 +25,15 @@ class Packing:
     """The sorted row position held by each cell, -1 for padding."""
     first: Bool[np.ndarray, "blocks steps lanes"]
     """True where a sequence starts, and on padding."""
+    is_cut: bool = False
+    """Whether each lane is a piece of a sequence, and one empty cell. Where the sequence goes on,
+    in the next lane, that cell is not `first`."""
 
     def padded(self, multiple: int) -> "Packing":
         """With empty blocks, up to a multiple of this many."""
         widths = ((0, -len(self.index) % multiple), (0, 0), (0, 0))
         index = np.pad(self.index, widths, constant_values=-1)
-        return Packing(index, np.pad(self.first, widths, constant_values=True))
+        return Packing(index, np.pad(self.first, widths, constant_values=True), self.is_cut)
 
 
 class _Pattern(NamedTuple):
@@ -52,7 +55,16 @@ def round_up(n: int, steps_per_doubling: int = 4) -> int:
     return min(power + math.ceil((n - power) / unit) * unit, 2 * power)
 
 
-def pack(lengths: Int[np.ndarray, " subjects"], *, cells: int, workers: int) -> list[Packing]:
+class Cutting(NamedTuple):
+    """Sequences are cut in time if they have so many `rows`, and fill fewer `lanes` than this."""
+
+    rows: int
+    lanes: int
+
+
+def pack(
+    lengths: Int[np.ndarray, " subjects"], *, cells: int, workers: int, cut: Cutting | None = None
+) -> list[Packing]:
     """Pack sequences of these positive lengths, whose rows follow one another.
 
     A block holds about `cells` cells, and several blocks divide evenly among `workers`.
@@ -60,10 +72,43 @@ def pack(lengths: Int[np.ndarray, " subjects"], *, cells: int, workers: int) -> 
     """
     lengths = np.asarray(lengths, np.int64)
     starts = np.cumsum(lengths) - lengths
-    return [
-        _place(lengths[members], starts[members], _plan(lengths[members], cells, workers))
-        for members in _length_classes(lengths, cells)
-    ]
+
+    def one(lengths: np.ndarray, starts: np.ndarray) -> Packing:
+        if cut and lengths[-1] >= cut.rows and lengths.sum() < cut.lanes * lengths[-1]:
+            return _cut(lengths, starts, cells, workers)
+        return _place(lengths, starts, _plan(lengths, cells, workers))
+
+    return [one(lengths[members], starts[members]) for members in _length_classes(lengths, cells)]
+
+
+def _cut(
+    lengths: Int[np.ndarray, " members"],
+    starts: Int[np.ndarray, " members"],
+    cells: int,
+    workers: int,
+) -> Packing:
+    # The pieces are joined one after another, so they should be no more than their own steps,
+    # unless the cache limits those.
+    mean = int(lengths.mean())
+    rows = int(np.clip(min(round_up(math.isqrt(mean), 1), cells // (4 * _MIN_LANES)), 16, None))
+    counts = -(-lengths // rows)
+    blocks, lanes = _share_lanes(
+        round_up(counts.sum(), 32), max(_MIN_LANES, cells // rows), workers
+    )
+    member = np.repeat(np.arange(len(lengths)), counts)
+    begins = (np.arange(counts.sum()) - (np.cumsum(counts) - counts)[member]) * rows
+    visit = begins[:, None] + np.arange(rows + 1)
+    is_row = visit < lengths[member, None]
+    index, first = np.where(is_row, starts[member, None] + visit, -1), ~is_row | (visit == 0)
+    index[:, -1] = -1
+
+    def in_blocks(by_piece: np.ndarray, padding: int) -> np.ndarray:
+        by_piece = np.pad(
+            by_piece, ((0, blocks * lanes - len(member)), (0, 0)), constant_values=padding
+        )
+        return np.ascontiguousarray(by_piece.reshape(blocks, lanes, -1).swapaxes(1, 2))
+
+    return Packing(in_blocks(index.astype(np.int32), -1), in_blocks(first, True), is_cut=True)
 
 
 def pack_batches(

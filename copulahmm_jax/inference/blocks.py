@@ -1,12 +1,10 @@
-"""Smoothing and decoding a block of lanes, each by the fastest recursion that suits its shape."""
-
-from collections.abc import Callable
+"""Smoothing and decoding a block of lanes."""
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, Scalar
+from jaxtyping import Array, Float, Int
 
-from copulahmm_jax.inference import in_time, log_space, scaled
+from copulahmm_jax.inference import log_space, scaled
 from copulahmm_jax.inference.log_space import Lane
 from copulahmm_jax.inference.scaled import Matrices, Smoothing, Weights, outer_pairs
 from copulahmm_jax.numerics.sums import outer_sum
@@ -14,8 +12,7 @@ from copulahmm_jax.numerics.sums import outer_sum
 
 def smooth(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:
     """The weighted log-likelihood of a block, its posteriors, and its gradient in the moves."""
-    recursion = smooth_in_pieces if in_time.is_worth_cutting(block) else scaled.smooth
-    finish, doubt = recursion(block, weights, matrices)
+    finish, doubt = scaled.smooth(block, weights, matrices)
     steps, states, lanes = block.log_emissions.shape
 
     # Flat arrays cross the branches, so that the slow one's layouts do not bind the fast one.
@@ -35,23 +32,6 @@ def smooth(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothin
     return result._replace(smoothed=unflat(result.smoothed))
 
 
-def smooth_in_pieces(
-    block: Lane, weights: Weights, matrices: Matrices
-) -> tuple[Callable[[], Smoothing], Scalar]:
-    cut = in_time.Cut(*block.first.shape)
-    pieces, own = cut.block(block), None if matrices is None else cut.pieces(matrices)
-    pieces = in_time.informed(pieces, scaled.transfers(pieces, own))
-    finish, doubt = scaled.smooth(pieces, cut.pieces(weights), own)
-
-    def join() -> Smoothing:
-        log_likelihood, smoothed, slope = finish()
-        smoothed = cut.joined(smoothed[1:].swapaxes(0, 1)).swapaxes(0, 1)
-        slope = slope if matrices is None else cut.joined(slope[:, :, :-1], lag=1)
-        return Smoothing(log_likelihood, smoothed, slope)
-
-    return join, doubt
-
-
 def smooth_in_log_space(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:
     def one(lane: Lane, weights: Float[Array, " steps"]):
         seen = log_space.forward(lane)
@@ -68,12 +48,7 @@ def smooth_in_log_space(block: Lane, weights: Weights, matrices: Matrices = None
 
 def best_path(block: Lane) -> tuple[Int[Array, "steps lanes"], Float[Array, "steps lanes"]]:
     """Viterbi's paths, and terms that sum to their log joint probabilities."""
-    if not in_time.is_worth_cutting(block):
-        return log_space.over_lanes(log_space.best_path, block)
-    cut = in_time.Cut(*block.first.shape)
-    pieces = in_time.pinned_to_best_path(cut.block(block))
-    path, terms = log_space.over_lanes(log_space.best_path, pieces)
-    return cut.joined(path[1:]), cut.joined(terms[1:])
+    return log_space.over_lanes(log_space.best_path, block)
 
 
 def follow_best_path(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:

@@ -1,120 +1,100 @@
-"""Parallel in time: a few long lanes, cut into many short ones that stand alone.
+"""Parallel in time: long sequences, cut into pieces that then stand alone.
 
-Each piece's transfer matrix is found at K times the cost of a forward pass, but for all pieces at
-once. Joining the matrices tells each piece what the rows before and after it say. With that written
-into its first and last emissions, any recursion for independent lanes gives the whole answer.
+Each piece is a lane, whose last row is a *ghost* of the next piece's first. Its transfer matrix
+costs K forward passes, but all pieces find theirs at once. Joining the matrices tells each piece
+what the rows before and after it say. With that written into its first row and its ghost, any
+recursion for independent lanes gives the whole sequence's answer.
 """
 
-import math
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from copulahmm_jax.inference import scaled
 from copulahmm_jax.inference.log_space import Lane, finite
-from copulahmm_jax.numerics.logspace import logsumexp
+from copulahmm_jax.numerics.logspace import logsumexp, safe_log
 
-Transfers = Float[Array, "states states pieces"]
-Messages = Float[Array, "states pieces"]
-
-# The fewest steps, and the most lanes and states, for which cutting pays.
-_CPU_LIMITS = 2048, 7, 8
-_ACCELERATOR_LIMITS = 256, 255, 32
+# The log probabilities with which a piece is entered, and those of all that follows its ghost.
+Ends = Float[Array, "pieces 2 states"]
+Starts = Bool[Array, " pieces"]
 
 
-def is_worth_cutting(block: Lane) -> bool:
-    steps, states, lanes = block.log_emissions.shape
-    is_cpu = jax.default_backend() == "cpu"
-    fewest_steps, most_lanes, most_states = _CPU_LIMITS if is_cpu else _ACCELERATOR_LIMITS
-    return steps >= fewest_steps and lanes <= most_lanes and states <= most_states
+class Transfers(NamedTuple):
+    """Given row 0's state, and up to one constant for each piece: the log probability of its rows
+    and the ghost's state, and that of its rows alone."""
+
+    passed: Float[Array, "states states pieces"]
+    total: Float[Array, "states pieces"]
 
 
-class Cut(NamedTuple):
-    """Row 0 of each piece repeats the last row of the piece before it."""
-
-    steps: int
-    lanes: int
-
-    @property
-    def n_pieces(self) -> int:
-        return 8 * max(math.isqrt(self.steps * self.lanes) // 16, 1)
-
-    def pieces(self, array: Float[Array, "... steps lanes"], padding: float = 0) -> Array:
-        stream = array.swapaxes(-1, -2).reshape(*array.shape[:-2], -1)
-        widths = [(0, 0)] * (stream.ndim - 1) + [(0, -stream.shape[-1] % self.n_pieces)]
-        stream = jnp.pad(stream, widths, constant_values=padding)
-        own = stream.reshape(*stream.shape[:-1], self.n_pieces, -1).swapaxes(-1, -2)
-        return jnp.concatenate([jnp.roll(own[..., -1:, :], 1, -1), own], -2)
-
-    def joined(self, pieces: Float[Array, "... rows pieces"], lag: int = 0) -> Array:
-        """The inverse of `pieces`, on rows without row 0 or, with a `lag` of 1, without the last."""
-        stream = pieces.swapaxes(-1, -2).reshape(*pieces.shape[:-2], -1)
-        stream = jnp.roll(stream, -lag, -1)[..., : self.steps * self.lanes]
-        return stream.reshape(*stream.shape[:-1], self.lanes, self.steps).swapaxes(-1, -2)
-
-    def block(self, block: Lane) -> Lane:
-        """The pieces, with the initial law moved into the emissions."""
-        first = self.pieces(block.first, True)
-        emissions = self.pieces(block.log_emissions.swapaxes(0, 1))
-        emissions += jnp.where(first, block.log_initial[:, None, None], 0)
-        moves = block.log_transitions
-        if moves.ndim > 2:
-            moves = jnp.moveaxis(self.pieces(jnp.moveaxis(moves, 0, 2)), 2, 0)
-        flat = jnp.zeros_like(block.log_initial)
-        return Lane(flat, moves, emissions.swapaxes(0, 1), first.at[0].set(True))
+def transfers(pieces: Lane, matrices: scaled.Matrices) -> Transfers:
+    passed, total, is_exact = scaled.transfers(pieces, matrices)
+    return lax.cond(
+        is_exact,
+        lambda: Transfers(safe_log(passed), safe_log(total)),
+        lambda: _in_log_space(pieces, lambda terms: logsumexp(jnp.stack(terms), 0)),
+    )
 
 
-def with_ends(pieces: Lane, before: Messages, after: Messages) -> Lane:
-    by_state = pieces.log_emissions.swapaxes(0, 1)
-    rows = pieces.rows[:, None]
-    by_state += jnp.where(rows == len(rows) - 1, after[:, None], 0)
-    by_state = jnp.where(rows == 0, before[:, None], by_state)
-    return pieces._replace(log_emissions=by_state.swapaxes(0, 1))
+def best_transfers(pieces: Lane, matrices: scaled.Matrices) -> Transfers:
+    """The same along the best paths."""
+    return _in_log_space(pieces, functools.partial(functools.reduce, jnp.maximum))
 
 
-def _sweep(transfers: Transfers, total: Callable, reverse: bool) -> tuple[Messages, Messages]:
-    """The normalised message on entering and on leaving each piece."""
+def _in_log_space(pieces: Lane, add: Callable[[list[Array]], Array]) -> Transfers:
+    steps, states, _ = pieces.log_emissions.shape
 
-    def step(entering: Array, transfer: Array) -> tuple[Array, tuple[Array, Array]]:
-        leaving = total(entering[:, None] + (transfer.T if reverse else transfer), 0)
-        leaving -= finite(total(leaving, 0))
-        return leaving, (entering, leaving)
-
-    start = jnp.full(len(transfers), -math.log(len(transfers)), transfers.dtype)
-    entering, leaving = lax.scan(step, start, jnp.moveaxis(transfers, -1, 0), reverse=reverse)[1]
-    return entering.T, leaving.T
-
-
-def informed(pieces: Lane, transfers: Transfers) -> Lane:
-    """The pieces, such that their posteriors and their likelihoods' sum are the whole's."""
-    before, filtered = _sweep(transfers, logsumexp, reverse=False)
-    after, _ = _sweep(transfers, logsumexp, reverse=True)
-    return with_ends(pieces, before, after - finite(logsumexp(filtered + after, 0)))
-
-
-def pinned_to_best_path(pieces: Lane) -> Lane:
-    """The pieces, with their ends held to one best path of the whole."""
-
-    def advance(scores: Transfers, row: Int[Array, ""]) -> tuple[Transfers, None]:
+    def move(seen: Array, row: Array | int) -> Array:
         moves = pieces.log_transitions
-        moves = moves[..., None] if moves.ndim == 2 else moves[row - 1]
-        moves = jnp.where(pieces.first[row], 0, moves)
-        moved = jnp.stack([scores[:, k, None] + moves[k] for k in range(len(moves))]).max(0)
-        return moved + pieces.log_emissions[row], None
+        moves = moves[..., None] if moves.ndim == 2 else moves[row]
+        moves = jnp.where(pieces.first[row + 1], 0, moves)
+        return add([seen[:, k, None] + moves[k] for k in range(states)])
 
-    _, size, n_pieces = pieces.log_emissions.shape
-    identity = jnp.broadcast_to(jnp.log(jnp.eye(size))[..., None], (size, size, n_pieces))
-    transfers, _ = lax.scan(advance, identity, pieces.rows[1:])
-    before, best = _sweep(transfers, jnp.max, reverse=False)
+    start = jnp.log(jnp.eye(states))[..., None] + pieces.log_emissions[0]
+    seen = lax.fori_loop(
+        0, steps - 2, lambda row, seen: move(seen, row) + pieces.log_emissions[row + 1], start
+    )
+    return Transfers(move(seen, steps - 2), add(list(jnp.unstack(seen, axis=1))))
 
-    def trace_back(end: Array, piece: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        start = (piece[0] + piece[1][:, end]).argmax()
-        return start, (start, end)
 
-    each = before.T, jnp.moveaxis(transfers, -1, 0)
-    _, ends = lax.scan(trace_back, best[:, -1].argmax(), each, reverse=True)
-    start, end = (jnp.where(jnp.arange(size)[:, None] == own, 0, -jnp.inf) for own in ends)
-    return with_ends(pieces, start, end)
+def _entering(by_piece: Transfers, starts: Starts, add: Callable) -> Float[Array, "pieces states"]:
+    def step(before: Array, piece: tuple[Transfers, Array]) -> tuple[Array, Array]:
+        (passed, total), is_start = piece
+        before = jnp.where(is_start, 0, before)
+        return add(before[:, None] + passed, 0) - finite(add(before + total, 0)), before
+
+    return lax.scan(step, jnp.zeros_like(by_piece.total[0]), (by_piece, starts))[1]
+
+
+def informed(by_piece: Transfers, starts: Starts) -> Ends:
+    """Ends under which the posteriors and each row's likelihood are the whole sequence's."""
+
+    def step(after: Array, piece: tuple[Array, Array]) -> tuple[Array, Array]:
+        earlier = logsumexp(piece[0] + after, 1)
+        return jnp.where(piece[1], 0, earlier - finite(earlier.max())), after
+
+    flat = jnp.zeros_like(by_piece.total[0])
+    _, after = lax.scan(step, flat, (by_piece.passed, starts), reverse=True)
+    return jnp.stack([_entering(by_piece, starts, logsumexp), after], 1)
+
+
+def pinned(by_piece: Transfers, starts: Starts, key: PRNGKeyArray | None = None) -> Ends:
+    """Ends that hold the pieces to one path: the best, or with a `key` a posterior draw."""
+    before = _entering(by_piece, starts, jnp.max if key is None else logsumexp)
+    before += 0 if key is None else jax.random.gumbel(key, before.shape)
+
+    def trace_back(end: Array, piece: tuple[Array, Transfers]) -> tuple[Array, tuple[Array, ...]]:
+        before, (passed, total) = piece
+        start = lax.argmax(before + passed[:, end], 0, jnp.int32)
+        return start, (start, end, passed[start, end] - finite(total[start]))
+
+    _, (start, end, onward) = lax.scan(trace_back, jnp.int32(0), (before, by_piece), reverse=True)
+    # What the move into a ghost costs is counted on the row that the ghost stands for.
+    entry = jnp.where(starts, 0, jnp.roll(onward, 1))
+    is_chosen = jnp.stack([start, end], 1)[..., None] == jnp.arange(before.shape[1])
+    return jnp.where(is_chosen, jnp.stack([entry, jnp.zeros_like(entry)], 1)[..., None], -jnp.inf)

@@ -8,14 +8,12 @@ raised cells bounds the error. A block where that mass is not negligible is redo
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.inference.log_space import Lane
 from copulahmm_jax.numerics.elementary import log
-from copulahmm_jax.numerics.logspace import safe_log
 from copulahmm_jax.numerics.sums import outer_sum
 
 # Each row's probabilities for the step out of it, in place of a block's `log_transitions`.
@@ -24,7 +22,7 @@ Weights = Float[Array, "steps lanes"]
 
 
 class Smoothing(NamedTuple):
-    """`slope` is the gradient in the one log matrix, which is the moves' counts, or in `Matrices`."""
+    """`slope` is the gradient in `Matrices`, or in the one log matrix: the moves' counts."""
 
     log_likelihood: Scalar
     smoothed: Float[Array, "steps states lanes"]
@@ -36,7 +34,7 @@ def _floor(block: Lane) -> float:
     return float(jnp.finfo(block.log_emissions.dtype).tiny) ** (1 / 3.05)
 
 
-def _at(array: Array, step: Array, axis: int) -> Array:
+def _at(array: Array, step: Array | int, axis: int) -> Array:
     return lax.dynamic_index_in_dim(array, step, axis, False, allow_negative_indices=False)
 
 
@@ -51,20 +49,33 @@ class _Recursion:
     def _raised(self, log_value: Array) -> Array:
         return jnp.where(log_value > -jnp.inf, jnp.maximum(jnp.exp(log_value), self.floor**2), 0)
 
-    def _move(self, vectors: Array, step: Array, axis: int) -> Array:
-        """Sum over the states left (axis 0) or entered (axis 1), in the step out of `step`."""
+    def _matrices_at(self, step: Array | int) -> Float[Array, "states states #lanes"]:
         if self.matrices is None:
-            return (self.matrix if axis else self.matrix.T) @ vectors
+            return self.matrix[..., None]
         own = _at(self.matrices, step, 2)
-        own = jnp.unstack(jnp.where(own > 0, jnp.maximum(own, self.floor**2), 0), axis=axis)
-        return jnp.asarray(sum(part * vector for part, vector in zip(own, vectors, strict=True)))
+        return jnp.where(own > 0, jnp.maximum(own, self.floor**2), 0)
+
+    def move(self, vectors: Array, step: Array | int, axis: int) -> Array:
+        """Sum over the states left (axis 0) or entered (axis 1), in the step out of `step`."""
+        if self.matrices is None and vectors.ndim == 2:
+            return (self.matrix if axis else self.matrix.T) @ vectors
+        parts = enumerate(jnp.unstack(self._matrices_at(step), axis=axis))
+        return jnp.asarray(sum(part * vectors[..., k, None, :] for k, part in parts))
+
+    def predict(self, filtered: Array, step: Array | int) -> Array:
+        first = _at(self.block.first, step, 0)
+        return jnp.where(first, self.initial, self.move(filtered, step - 1, 0))
+
+    def weigh(self, predicted: Array, step: Array | int) -> tuple[Array, Array]:
+        """The joint probabilities, and the log of the factor taken out of them."""
+        log_emission = _at(self.by_state, step, 1)
+        shift = lax.stop_gradient(log_emission).max(0)
+        joint = jnp.maximum(predicted * jnp.exp(log_emission - shift), self.floor)
+        return jnp.where((predicted > 0) & (log_emission > -jnp.inf), joint, 0), shift
 
     def forward(self, filtered: Array, step: Array) -> tuple[Array, tuple[Array, ...]]:
-        log_emission, first = _at(self.by_state, step, 1), _at(self.block.first, step, 0)
-        shift = lax.stop_gradient(log_emission).max(0)
-        predicted = jnp.where(first, self.initial, self._move(filtered, step - 1, 0))
-        joint = jnp.maximum(predicted * jnp.exp(log_emission - shift), self.floor)
-        joint = jnp.where((predicted > 0) & (log_emission > -jnp.inf), joint, 0)
+        predicted = self.predict(filtered, step)
+        joint, shift = self.weigh(predicted, step)
         evidence = joint.sum(0)
         filtered = joint * (1 / jnp.maximum(evidence, self.floor / 2))
         # Reading `joint` keeps XLA from writing it over `predicted`, which it does not vectorise.
@@ -73,7 +84,7 @@ class _Recursion:
 
     def backward(self, ratio: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
         joint, predicted, evidence, last, step = row
-        smoothed = joint * (1 / evidence) * jnp.where(last, 1, self._move(ratio, step, 1))
+        smoothed = joint * (1 / evidence) * jnp.where(last, 1, self.move(ratio, step, 1))
         return smoothed / predicted, smoothed
 
 
@@ -106,16 +117,23 @@ def outer_pairs(leaving: Array, entering: Array) -> Float[Array, "states states 
     return leaving.swapaxes(0, 1)[:, None] * following.swapaxes(0, 1)
 
 
-def transfers(block: Lane, matrices: Matrices) -> Float[Array, "states states lanes"]:
-    """Up to a constant, the log probability of the rows after row 0 and of the last one's state,
-    given row 0's. It raises the same cells as `smooth`, whose certificate therefore covers it."""
-    forward = jax.vmap(_Recursion(block, matrices).forward, (0, None))
+def transfers(pieces: Lane, matrices: Matrices) -> tuple[Array, Array, Array]:
+    """The probabilities of `in_time.Transfers`, and whether no cell had to be raised for them."""
+    recursion, (steps, states, lanes) = _Recursion(pieces, matrices), pieces.log_emissions.shape
 
-    def advance(carry: tuple[Array, Array], step: Array) -> tuple[tuple[Array, Array], None]:
-        filtered, (_, _, evidence, _) = forward(carry[0], step)
-        return (filtered, carry[1] + safe_log(evidence)), None
+    def weigh(predicted: Array, step: Array | int) -> tuple[Array, Array, Array]:
+        joint = recursion.weigh(predicted, step)[0]
+        cells = joint.reshape(-1, lanes)
+        n_raised = (cells == recursion.floor).sum(0, cells.dtype)
+        return joint, 1 / jnp.maximum(cells.sum(0), recursion.floor / 2), n_raised
 
-    zeros = jnp.zeros_like(block.log_emissions[0])
-    start = jnp.eye(len(zeros))[..., None] + zeros, zeros
-    (filtered, log_scale), _ = lax.scan(advance, start, block.rows[1:])
-    return safe_log(filtered) + log_scale[:, None]
+    def advance(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        joint, scale, n_raised = weigh(recursion.predict(state[0] * state[1], step), step)
+        return joint, scale, n_raised + state[2]
+
+    identity = jnp.broadcast_to(jnp.eye(states)[..., None], (states, states, lanes))
+    joint, scale, n_raised = lax.fori_loop(1, steps - 1, advance, weigh(identity, 0))
+    filtered = joint * scale
+    passed = recursion.predict(filtered, steps - 1)
+    is_raised = (passed > 0) & (passed < recursion.floor)
+    return passed, filtered.sum(1), ~n_raised.any() & ~is_raised.any()

@@ -15,13 +15,11 @@ from jaxtyping import Array
 
 from copulahmm_jax.emissions.base import OnRows, Reading
 from copulahmm_jax.emissions.factor import AbstractFactor, Reader
-from copulahmm_jax.errors import DataError
 from copulahmm_jax.model.cores import in_parallel, n_workers
 from copulahmm_jax.model.encoding import Encoded
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.model.layout import Block, Group
 from copulahmm_jax.model.placement import AXIS, BY_BLOCK
-from copulahmm_jax.model.prepared import Prepared
 from copulahmm_jax.numerics.compiling import compiled, is_traced
 
 # Given the model, a group and any further arguments, the function of one block and its number.
@@ -155,21 +153,6 @@ def sum_blocks(task: Task, model: HMM, groups: list[Group], *arguments: Any) -> 
     return shares[0] if len(shares) == 1 else _add(shares)
 
 
-@compiled
-def _in_table_order(shares: list[Any], row_cells: Array) -> Any:
-    def join(*results: Array) -> Array:
-        by_cell = [jnp.moveaxis(r, -1, 2).reshape(-1, *r.shape[2:-1]) for r in results]
-        return jnp.concatenate(by_cell)[row_cells]
-
-    return jax.tree.map(join, *shares)
-
-
-def map_rows(task: Task, model: HMM, data: Prepared, *arguments: Any) -> Any:
-    """A task's results, [steps, ..., lanes] for each block, as [rows, ...] in the user's order."""
-    if data.row_cells is None:
-        raise DataError(
-            "A minibatch gives totals only. For results by row or subject, pass "
-            "`panel.subset(batch.ids)`."
-        )
-    groups = [group for group in data.groups if not group.is_given]
-    return _in_table_order(_shares(task, model, groups, arguments, False), data.row_cells)
+def map_blocks(task: Task, model: HMM, groups: list[Group], *arguments: Any) -> list[Any]:
+    """A task's results, in consecutive stacks of blocks."""
+    return _shares(task, model, groups, arguments, False)

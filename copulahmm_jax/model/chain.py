@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from copulahmm_jax.emissions.base import OnRows
 from copulahmm_jax.inference.log_space import Lane
 from copulahmm_jax.inference.scaled import Matrices
+from copulahmm_jax.model.blocks import density_reader, read_emissions
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.layout import Block, Group
 from copulahmm_jax.numerics.logspace import logsumexp, safe_log
@@ -46,14 +47,16 @@ class Chain(NamedTuple):
             jnp.pad(log_law, _padding(log_law, size), constant_values=-jnp.inf),
             None,
         )
-        if log_law.ndim > 1:
-            log_initial, log_first = jnp.zeros(size), _by_step(log_initial, block)
         if moves.ndim > 2:
             moves = moves.reshape(size, size, *block.first.shape)
         elif group.is_open is not None:
             log_initial, moves = (
                 jnp.where(group.is_open, a, -jnp.inf) for a in (log_initial, moves)
             )
+        if log_law.ndim > 1:
+            log_initial, log_first = jnp.zeros(size), _by_step(log_initial, block)
+        elif group.is_cut:
+            log_initial, log_first = jnp.zeros(size), log_initial[:, None]
         return Chain(block, group.leaving, hidden, log_initial, log_first, moves, summarise)
 
     @property
@@ -66,16 +69,23 @@ class Chain(NamedTuple):
         if block.allowed is not None:
             log_density = jnp.where(block.allowed, log_density, -jnp.inf)
         # Padding borrows its values, which must not make it impossible.
-        log_emissions = jnp.where(block.weight[:, None] > 0, _by_step(log_density, block), 0)
-        lanes = Lane(
-            self.log_initial, self.moves, log_emissions + self.initial_terms(), block.first
-        )
+        by_state = jnp.where(block.weight > 0, log_density.reshape(-1, *block.first.shape), 0)
+        log_emissions, first = by_state.swapaxes(0, 1), block.first
+        if self.log_first is not None:
+            log_emissions, first = log_emissions + self.initial_terms(), first.at[0].set(True)
+        lanes = Lane(self.log_initial, self.moves, log_emissions, first)
         return lanes if self.matrices is None else lanes.with_matrices(self.matrices)
 
     def initial_terms(self) -> OnCells | float:
+        """What stands in for the initial law, where that differs by row or a sequence is cut."""
         if self.log_first is None:
             return 0.0
-        return jnp.where(self.block.first[:, None], self.log_first, 0)
+        first, ends = self.block.first[:, None], self.block.ends
+        terms = jnp.where(first & (self.block.weight[:, None] > 0), self.log_first, 0)
+        if ends is None:
+            return terms
+        rows = jnp.arange(len(first))[:, None, None]
+        return terms + jnp.where(rows == 0, ends[0], jnp.where(rows == len(rows) - 1, ends[1], 0))
 
     def in_hindsight(self, lanes: Lane) -> Lane:
         """`lanes` with all that is known once a subject's rows are over."""
@@ -105,6 +115,19 @@ class Chain(NamedTuple):
         """The gradient in `moves` of the last rows' weighted exit terms."""
         _, pull_back = jax.vjp(lambda moves: self._replace(moves=moves).exit_terms(), self.moves)
         return pull_back(weights * jnp.roll(self.block.first, -1, 0)[:, None])[0]
+
+
+def lane_reader(
+    model: HMM, group: Group, hindsight: bool = True
+) -> Callable[[Block], tuple[Chain, Lane]]:
+    readers = [density_reader(*each) for each in zip(model.factors(), group.shared, strict=True)]
+
+    def read(block: Block) -> tuple[Chain, Lane]:
+        chain = Chain.of(model, group, block)
+        lanes = chain.lanes(read_emissions(model, readers, block.encoded)[0])
+        return chain, chain.in_hindsight(lanes) if hindsight else lanes
+
+    return read
 
 
 def _padding(log_law: Array, size: int) -> list[tuple[int, int]]:

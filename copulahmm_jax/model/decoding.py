@@ -5,7 +5,7 @@ from typing import Any
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from copulahmm_jax.model import rows
-from copulahmm_jax.model.blocks import Task, map_rows
+from copulahmm_jax.model.blocks import Task
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, prepare
 
@@ -13,7 +13,7 @@ from copulahmm_jax.model.prepared import Data, prepare
 def decode(task: Task, model: HMM, data: Data, *arguments: Any) -> tuple[Array, Array]:
     """A task's result and its log terms, which have been checked to be possible."""
     data = prepare(model, data)
-    result, log_terms = map_rows(task, model, data, *arguments)
+    result, log_terms = rows.map_rows(task, model, data, *arguments)
     rows.check_possible(model, data, log_terms)
     return result, log_terms
 
@@ -29,7 +29,7 @@ def filtered(model: HMM, data: Data) -> Float[Array, "rows states"]:
 
 
 def predicted(model: HMM, data: Data) -> Float[Array, "rows states"]:
-    """State probabilities given the earlier rows. Only their ratios among hidden states are used."""
+    """State probabilities given the earlier rows. Only their ratios among hidden states count."""
     return decode(rows.predict_task, model, data)[0]
 
 

@@ -13,6 +13,7 @@ from copulahmm_jax.model.blocks import Task, read_emissions, sum_blocks
 from copulahmm_jax.model.chain import Chain
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.layout import Block, Group
+from copulahmm_jax.model.pieces import with_ends
 from copulahmm_jax.model.prepared import Prepared
 
 
@@ -42,11 +43,11 @@ def _task(make_reader: Callable[..., Reader], hard: bool) -> Task:
             lanes = chain.in_hindsight(chain.lanes(log_density))
             recursion = follow_best_path if hard else smooth
             log_likelihood, smoothed, slope = recursion(lanes, block.weight, chain.matrices)
-            smoothed *= block.weight[:, None]
+            by_state = smoothed.swapaxes(0, 1) * block.weight
             if group.leaving is not None:
                 # The expected moves behind the flags are the gradient of their log probability.
-                slope += chain.exit_slope(smoothed)
-            weights = smoothed.swapaxes(0, 1).reshape(log_density.shape)
+                slope += chain.exit_slope(by_state.swapaxes(0, 1))
+            weights = by_state.reshape(log_density.shape)
             terms = [*chain.summarise(weights, slope), *summarise(weights)]
             return Statistics(log_likelihood, weights.sum(1), terms)
 
@@ -65,7 +66,7 @@ def collect(
 
     def total(is_given: bool) -> Statistics:
         groups = [group for group in data.groups if group.is_given == is_given]
-        own = sum_blocks(_task(make_reader, hard), model, groups, *others)
+        own = sum_blocks(_task(make_reader, hard), model, with_ends(model, groups, hard), *others)
         return hosts.total(own, model) if data.placement.spans_hosts else own
 
     if not data.has_given:

@@ -184,8 +184,9 @@ def _stationary_law(transitions: AbstractTransitions) -> Float[Array, " states"]
 def _check_leaves(parts: Any) -> None:
     for path, leaf in jax.tree.leaves_with_path(parts, is_leaf=is_stored):
         if not is_stored(leaf) and path[1:] != (jax.tree_util.GetAttrKey("probs"),):
+            name = jax.tree_util.keystr(path[1:]).lstrip(".")
             raise ModelError(
-                f"The field {jax.tree_util.keystr(path[1:]).lstrip('.')} of one of your parts holds "
+                f"The field {name} of one of your parts holds "
                 f"{leaf!r:.40}. Declare it with parameter(constraint), or eqx.field(static=True)."
             )
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from copulahmm_jax.chains.regressed import LawCells
 from copulahmm_jax.data.design import Design
-from copulahmm_jax.data.packing import Packing
+from copulahmm_jax.data.packing import Cutting, Packing
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.encoding import Encoded, encode
@@ -37,6 +37,8 @@ class Block(NamedTuple):
     # The cells of the initial law and of the transitions.
     chain: tuple[Any, Any]
     encoded: Encoded
+    # For pieces of long sequences, what `pieces.with_ends` found.
+    ends: Float[Array, "*blocks 2 states lanes"] | None = None
 
 
 class Group(eqx.Module):
@@ -49,7 +51,8 @@ class Group(eqx.Module):
     designs: tuple[Design, ...] = eqx.field(static=True)
     # Whether it holds the leading rows that are conditioned on, as sequences of their own.
     is_given: bool = eqx.field(static=True, default=False)
-    placement: Placement = eqx.field(static=True, default=Placement())  # noqa: RUF009
+    is_cut: bool = eqx.field(static=True, default=False)
+    placement: Placement = eqx.field(static=True, default=Placement())
     # Which states the chain may enter; None for all. See `Prepared.with_open_states`.
     is_open: Bool[Array, " states"] | None = None
 
@@ -79,6 +82,14 @@ def block_cells(model: HMM, panel: Panel) -> int:
     return min(cells, max(WIDEST_ARRAY * size // widest, 256))
 
 
+def cutting(model: HMM, fates: Fates) -> Cutting | None:
+    """When cutting in time pays. A row whose evidence reads the one before cannot be cut off."""
+    on_cpu = jax.default_backend() == "cpu"
+    most_states, rule = (10, Cutting(2048, 16)) if on_cpu else (32, Cutting(256, 1024))
+    looks_back = fates.exits is not None or fates.records is not None
+    return None if looks_back or len(model.state_names) > most_states else rule
+
+
 def lay_out(model: HMM, panel: Panel, fates: Fates, packing: Packing, is_given: bool) -> Group:
     index, first = packing.index, packing.first
     flat, is_row = index.reshape(len(index), -1), index >= 0
@@ -106,7 +117,9 @@ def lay_out(model: HMM, panel: Panel, fates: Fates, packing: Packing, is_given: 
     fields: Any = first, weight, allowed, exits, records, chain, encoded
     designs = tuple(regression.design for regression in regressions_of(model))
     leaving: Any = fates.leaving
-    return Group(Block(*fields), shared, leaving, signature(model), designs, is_given)
+    return Group(
+        Block(*fields), shared, leaving, signature(model), designs, is_given, packing.is_cut
+    )
 
 
 def signature(model: HMM) -> Any:

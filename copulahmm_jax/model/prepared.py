@@ -19,7 +19,7 @@ from copulahmm_jax.model.covariates import learn_designs, with_designs, with_lev
 from copulahmm_jax.model.encoding import Sample, route, take_sample
 from copulahmm_jax.model.fates import Fates, read_fates
 from copulahmm_jax.model.hmm import HMM, check_model
-from copulahmm_jax.model.layout import Group, block_cells, lay_out
+from copulahmm_jax.model.layout import Group, block_cells, cutting, lay_out
 from copulahmm_jax.model.placement import Devices, Placement
 from copulahmm_jax.parameters.term import Prior
 
@@ -213,7 +213,8 @@ def _groups(
     """The groups, on the host, and the row in each of their cells."""
     threads = 1 if panel.n_rows < SMALL else n_workers()
     workers = threads if placement.mesh is None else placement.n_devices
-    packings = pack(panel.lengths, cells=block_cells(model, panel), workers=workers)
+    cells, cut = block_cells(model, panel), cutting(model, fates)
+    packings = pack(panel.lengths, cells=cells, workers=workers, cut=cut)
     packings = [packing.padded(placement.n_devices) for packing in packings]
     groups = [lay_out(model, panel, fates, each, is_given) for each in packings]
     return groups, np.concatenate([packing.index.ravel() for packing in packings])

@@ -1,7 +1,6 @@
 """Results by row, from the log-space recursions, and the error for a row that cannot happen."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,34 +11,23 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.inference import log_space
-from copulahmm_jax.inference.log_space import Lane, over_lanes
 from copulahmm_jax.inference.blocks import best_path, smooth
-from copulahmm_jax.model.blocks import density_reader, map_rows, read_emissions
-from copulahmm_jax.model.chain import Chain
+from copulahmm_jax.inference.log_space import over_lanes
+from copulahmm_jax.model.blocks import Task, map_blocks
+from copulahmm_jax.model.chain import lane_reader
 from copulahmm_jax.model.encoding import route
 from copulahmm_jax.model.fates import read_fates
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.layout import Block, Group
+from copulahmm_jax.model.pieces import with_ends
 from copulahmm_jax.model.prepared import Prepared, prepare
+from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.logspace import logsumexp
 from copulahmm_jax.parameters.regression import at_centre
 
 
-def _reader(
-    model: HMM, group: Group, hindsight: bool = True
-) -> Callable[[Block], tuple[Chain, Lane]]:
-    readers = [density_reader(*each) for each in zip(model.factors(), group.shared, strict=True)]
-
-    def read(block: Block) -> tuple[Chain, Lane]:
-        chain = Chain.of(model, group, block)
-        lanes = chain.lanes(read_emissions(model, readers, block.encoded)[0])
-        return chain, chain.in_hindsight(lanes) if hindsight else lanes
-
-    return read
-
-
 def _forward_task(model: HMM, group: Group, predicts: bool):
-    read = _reader(model, group, hindsight=False)
+    read = lane_reader(model, group, hindsight=False)
 
     def one(block: Block, _: Array) -> tuple[Array, Array]:
         chain, lanes = read(block)
@@ -68,7 +56,7 @@ predict_task = functools.partial(_forward_task, predicts=True)
 
 
 def smooth_task(model: HMM, group: Group):
-    read = _reader(model, group)
+    read = lane_reader(model, group)
 
     def one(block: Block, _: Array) -> tuple[Array, Array]:
         chain, lanes = read(block)
@@ -80,7 +68,7 @@ def smooth_task(model: HMM, group: Group):
 
 def viterbi_task(model: HMM, group: Group):
     """The best path, and weighted terms that sum to its log joint probability."""
-    read = _reader(model, group)
+    read = lane_reader(model, group)
 
     def one(block: Block, _: Array) -> tuple[Array, Array]:
         path, terms = best_path(read(block)[1])
@@ -90,7 +78,7 @@ def viterbi_task(model: HMM, group: Group):
 
 
 def sample_task(model: HMM, group: Group, key: PRNGKeyArray):
-    read = _reader(model, group)
+    read = lane_reader(model, group)
     # Groups differ in their number of steps, so each block gets its own stream.
     key = jax.random.fold_in(key, group.blocks.first.shape[1])
 
@@ -100,6 +88,27 @@ def sample_task(model: HMM, group: Group, key: PRNGKeyArray):
         return over_lanes(log_space.sample_path, lanes, noise)
 
     return one
+
+
+@compiled
+def _in_table_order(shares: list[Any], row_cells: Array) -> Any:
+    def join(*results: Array) -> Array:
+        by_cell = [jnp.moveaxis(r, -1, 2).reshape(-1, *r.shape[2:-1]) for r in results]
+        return jnp.concatenate(by_cell)[row_cells]
+
+    return jax.tree.map(join, *shares)
+
+
+def map_rows(task: Task, model: HMM, data: Prepared, *key: PRNGKeyArray) -> Any:
+    """A task's results, [steps, ..., lanes] for each block, as [rows, ...] in the user's order."""
+    if data.row_cells is None:
+        raise DataError(
+            "A minibatch gives totals only. For results by row or subject, pass "
+            "`panel.subset(batch.ids)`."
+        )
+    groups = [group for group in data.groups if not group.is_given]
+    groups = with_ends(model, groups, task is viterbi_task, *key)
+    return _in_table_order(map_blocks(task, model, groups, *key), data.row_cells)
 
 
 def check_possible(model: HMM, data: Prepared, log_terms: Any) -> None:

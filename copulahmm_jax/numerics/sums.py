@@ -63,6 +63,11 @@ def outer_sum(
     return _row_sums([left * right[:, j, None] for j in range(right.shape[1])]).sum(0)
 
 
+def middle_sum(x: Float[Array, "a b rows"]) -> Float[Array, "a rows"]:
+    """`x.sum(1)`, as a product: on a CPU, XLA's library of reductions is slow over a short axis."""
+    return jnp.einsum("b,abr->ar", np.ones(x.shape[1], x.dtype), x)
+
+
 def ratio(numerator: Float[Array, "*shape"], denominator: Float[Array, "*shape"]) -> Array:
     """numerator / denominator, and 0 where a non-negative denominator is all but zero."""
     is_sound = denominator > jnp.finfo(float).tiny ** 0.45

@@ -98,8 +98,11 @@ class Linear(AbstractRegression):
         return None if EVERY_TERM in self.slopes else tuple(self.slopes)
 
     def shift(self, terms: Terms) -> Float[Array, "*shape"]:
-        each = zip(self.slopes.values(), self.standardised(terms), strict=True)
-        return jnp.asarray(sum(slope.coordinates * term for slope, term in each))
+        return self.shifts(terms[:, None])[..., 0]
+
+    def shifts(self, terms: Float[Array, "terms rows"]) -> Float[Array, "*shape rows"]:
+        each = zip(self.slopes.values(), self.standardised(terms.T).T, strict=True)
+        return jnp.asarray(sum(slope.coordinates[..., None] * term for slope, term in each))
 
     def around(self, intercept: Parameter) -> Self:
         zeros = structure(intercept.layout)

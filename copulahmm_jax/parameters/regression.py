@@ -93,19 +93,22 @@ class AbstractRegression(eqx.Module):
     def standardised(self, terms: Terms) -> Terms:
         if not self.design.is_learned:
             return terms
-        return (terms - np.array(self.design.centres)) / np.array(self.design.scales)
+        return (terms - np.array(self.design.centres)) * (1 / np.array(self.design.scales))
 
-    def _predictor(self, terms: Terms) -> Float[Array, "*shape"]:
-        is_live = structure(self.layout).live
-        return jnp.where(is_live, self.intercept.coordinates, 0) + self.shift(terms)
+    def _base(self) -> Float[Array, "*shape"]:
+        return jnp.where(structure(self.layout).live, self.intercept.coordinates, 0)
 
     def at(self, terms: Terms) -> Expanded:
         layout = structure(self.layout)
-        return Expanded.of(layout.constraint.complete(self._predictor(terms), layout.held), layout)
+        predictor = self._base() + self.shift(terms)
+        return Expanded.of(layout.constraint.complete(predictor, layout.held), layout)
 
     def predictors(self, terms: Float[Array, "terms rows"]) -> Float[Array, "*shape rows"]:
         """Each row's coordinates, before probabilities are made to sum to 1."""
-        return jax.vmap(self._predictor, -1, -1)(terms)
+        return self._base()[..., None] + self.shifts(terms)
+
+    def shifts(self, terms: Float[Array, "terms rows"]) -> Float[Array, "*shape rows"]:
+        return jax.vmap(self.shift, -1, -1)(terms)
 
     def at_rows(self, terms: Float[Array, "terms rows"]) -> Float[Array, "*shape rows"]:
         return jax.vmap(lambda own: self.at(own).coordinates, -1, -1)(terms)
