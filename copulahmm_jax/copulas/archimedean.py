@@ -65,17 +65,18 @@ class AbstractArchimedean(AbstractBlockCopula):
             return family(strength).log_derivative(log_t, 1, 1)
 
         @differentiated_forwards
-        def joint(strength: Values, log_t: Values, order: Any, *widths: Values) -> Values:
+        def joint(strength: Values, log_t: Values, *order_and_widths: Any) -> Values:
+            order, *widths = order_and_widths or [size]
             if widths:
                 return log_box(family(strength), log_t, order, widths, size)
-            return family(strength).log_derivative(log_t, size if order is None else order, size)
+            return family(strength).log_derivative(log_t, order, size)
 
         alone = sum(jnp.where(seen[j], first(strength, -x), 0) for j, x in ranks.points.items())
         starts = [jnp.where(seen[j], -x, nothing()) for j, x in ranks.points.items()]
         ends = [[_log_t(end) for end in each] for each in ranks.intervals.values()]
         log_t = functools.reduce(log_add, starts + [start for _, start in ends])
         if ranks.gaps is None:
-            return joint(strength, log_t, None) - alone
+            return joint(strength, log_t) - alone
         if not ends:
             log_t, order = jnp.where(count > 1, log_t, 0), jnp.maximum(count, 1)
             return jnp.where(count > 1, joint(strength, log_t, order) - alone, 0)
