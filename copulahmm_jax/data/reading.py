@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -100,9 +101,7 @@ def _read(
 
     path = Path(path).expanduser()
     wanted = list(dict.fromkeys(name for name in (id, time, *columns) if name is not None))
-    is_workbook = path.suffix.lower() in WORKBOOKS
-    # A workbook's numbers are numbers already, and must not be judged by its text cells.
-    spelling = Spelling(decimal or "." * is_workbook or None, date_order, tuple(_names(missing)))
+    spelling = Spelling(decimal, date_order, tuple(_names(missing)))
     with (
         tempfile.TemporaryDirectory() as scratch,
         duckdb.connect(
@@ -116,8 +115,9 @@ def _read(
                 chosen = _choose(list(frame.columns), wanted, keep_all)
                 chosen |= _copies(chosen, verbatim)
                 return frame.iloc[:, list(chosen.values())].set_axis(list(chosen), axis=1)
-            if is_workbook:
-                grid = load_workbook(database, path, wanted, sheet, spelling.decimal or ".")
+            if path.suffix.lower() in WORKBOOKS:
+                grid = load_workbook(database, path, wanted, sheet, decimal)
+                spelling = replace(spelling, decimal=grid.decimal)
             else:
                 grid = load_text(database, path, Path(scratch), wanted, encoding)
             rows = keep_filled_rows(database, grid)

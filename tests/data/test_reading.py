@@ -97,6 +97,17 @@ def test_workbooks(read):
         read([ROWS, sheet], sheet="s1").numbers("cost")
 
 
+def test_a_workbook_s_text_settles_its_decimal_mark(read):
+    def book(*costs):
+        return [[ROWS[0], *([a, b, c, d] for (a, b, _, d), c in zip(ROWS[1:], costs, strict=True))]]
+
+    assert_is_the_sample(read(book("1.234,5", None, -0.25, 12)))
+    with pytest.raises(ch.DataError, match=r"row 2 has the text '1,234'.*decimal="):
+        read(book("1,234", None, -0.25, 12))
+    costs = read(book("1,234", None, -0.25, 1.125), decimal=",").numbers("cost")
+    assert_array_equal(costs, [1.125, 1.234, -0.25, np.nan])
+
+
 def test_parquet(read):
     table = pd.DataFrame(ROWS[1:], columns=["Patient", *ROWS[0][1:]])
     table["date"] = pd.to_datetime(table.date).dt.tz_localize("Europe/Rome")

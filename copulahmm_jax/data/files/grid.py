@@ -15,6 +15,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from copulahmm_jax.data.files.numbers import mark_of_text_cells
 from copulahmm_jax.data.places import show_some
 from copulahmm_jax.data.table import folded
 from copulahmm_jax.errors import DataError
@@ -36,6 +37,8 @@ class Grid(NamedTuple):
     first_row: int
     """The number of the first row of `cells`, counting from 1 as a spreadsheet does."""
     separator: str | None
+    decimal: str | None = None
+    """The mark with which a workbook's numbers were written here."""
 
 
 class _Header(NamedTuple):
@@ -106,7 +109,7 @@ def wrong_length(row: int, count: int | str, expected: int, separator: str | Non
 
 
 def load_workbook(
-    database: Any, path: Path, wanted: Sequence[str], sheet: str | None, decimal: str
+    database: Any, path: Path, wanted: Sequence[str], sheet: str | None, decimal: str | None
 ) -> Grid:
     import pandas as pd
     from python_calamine import CalamineError, CalamineWorkbook
@@ -124,7 +127,7 @@ def load_workbook(
     except CalamineError as error:
         raise DataError(f"it is not a workbook ({error}). Save it again as .xlsx.") from error
 
-    def as_text(rows: list[list[Any]]) -> list[list[str]]:
+    def as_text(rows: list[list[Any]], decimal: str = ".") -> list[list[str]]:
         return [[_cell_text(cell, decimal) for cell in row] for row in rows]
 
     headers = {
@@ -145,10 +148,12 @@ def load_workbook(
     if path.suffix.lower() in (".xlsx", ".xlsm"):
         _restore_errors(path, name, sheets[name])
     columns = [f"c{i}" for i in range(len(header.cells))]
-    rows = as_text(sheets[name][header.row + 1 :])
+    body = sheets[name][header.row + 1 :]
+    decimal = decimal or mark_of_text_cells(body, header.row + 2)
+    rows = as_text(body, decimal)
     database.register("sheet", pd.DataFrame(rows, columns=pd.Index(columns), dtype=object))
     database.execute("CREATE TABLE cells AS SELECT COLUMNS(*)::VARCHAR FROM sheet")
-    return Grid(header.cells, len(columns), header.row + 2, None)
+    return Grid(header.cells, len(columns), header.row + 2, None, decimal)
 
 
 def _restore_errors(path: Path, sheet: str, rows: list[list[Any]]) -> None:

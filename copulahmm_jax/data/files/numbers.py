@@ -1,8 +1,11 @@
 """Which columns of text are numbers, and whether they have a decimal point or a decimal comma."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from copulahmm_jax.errors import DataError
 
 _SPACES = " '’\u00a0\u202f\u2009"
 _PLAIN = r"[-+]?\d*\.?\d+"
@@ -15,6 +18,26 @@ OTHER = {".": ",", ",": "."}
 def _pattern(decimal: str) -> str:
     grouped = rf"[1-9]\d{{0,2}}([{OTHER[decimal]}{_SPACES}]\d{{3}})+"
     return rf"[-+−]?((\d+|{grouped})([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?"
+
+
+def mark_of_text_cells(rows: list[list[Any]], first_row: int) -> str:
+    """The decimal mark of the numbers that a workbook holds as text. Its others prove nothing."""
+    patterns = {mark: re.compile(_pattern(mark)) for mark in OTHER}
+    proved, doubt = set(), None
+    for number, row in enumerate(rows, first_row):
+        for cell in row:
+            if isinstance(cell, str) and ("." in cell or "," in cell):
+                marks = [mark for mark in OTHER if patterns[mark].fullmatch(cell.strip())]
+                if len(marks) == 1:
+                    proved.update(marks)
+                elif marks and "," in cell:
+                    doubt = doubt or f"row {number} has the text {cell!r}"
+    if doubt and len(proved) != 1:
+        raise DataError(
+            f"{doubt}, whose comma may be a decimal one or may separate thousands. Set "
+            "decimal=',' or decimal='.'."
+        )
+    return "," if proved == {","} else "."
 
 
 def literal(text: str) -> str:
