@@ -1,7 +1,6 @@
 """What `fit` returns."""
 
 import functools
-import html
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from jaxtyping import Float
 
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.run import Settings
-from copulahmm_jax.fitting.summary import summarise
+from copulahmm_jax.fitting.summary import Summary
 from copulahmm_jax.model import em
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
@@ -90,7 +89,7 @@ class Fit:
 
     def summary(self) -> str:
         """The criteria, every estimate and any warnings, as text."""
-        return summarise(self)
+        return Summary.of(self).text()
 
     def parameters(self, method: Method = "delta", *, level: float = 0.95) -> "pd.DataFrame":
         """Every estimate in natural units, with its standard error and interval.
@@ -160,7 +159,7 @@ class Fit:
         return bootstrap(self)
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(self.summary())}</pre>"
+        return Summary.of(self).html()
 
     def __repr__(self) -> str:
         return (
