@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
@@ -30,13 +30,20 @@ DEFAULT_STARTS = 3
 REACHED = 1e-3
 
 
+class Outcome(NamedTuple):
+    found: Fit | ModelError
+    seconds: float
+    cpu_seconds: float
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
     """`table` has a row for each solver, and `runs` one for each solver and start.
 
     `gap` is how far the log-likelihood lies below the best of all runs. In `table` it is that of
-    the solver's best run, `reached` counts the runs with a gap under 0.001, and `passes` and
-    `seconds` add up all its runs. Compiling is not timed there, but under `first_call`.
+    the solver's best run, `reached` counts the runs with a gap under 0.001, and `passes`,
+    `seconds` and `cpu_seconds` (of all cores) add up all its runs. Compiling is not timed there,
+    but under `first_call`.
     """
 
     table: "pd.DataFrame"
@@ -77,7 +84,7 @@ def compare_solvers(
     settings = [Settings(solver, **fit_options) for solver in named.values()]
     data = prepare(model, data)
     starts = _starts(model, data, restarts, settings[0].seed)
-    outcomes: dict[Hashable, list[tuple[Fit | ModelError, float]]] = {}
+    outcomes: dict[Hashable, list[Outcome]] = {}
     with reporting(progress, "Comparing") as report:
         for place, (name, solver) in enumerate(named.items()):
             report(place / len(named), str(name))
@@ -85,9 +92,9 @@ def compare_solvers(
             outcomes[name] = [_timed(model, data, starts[0], options | {"max_iter": 2})]
             outcomes[name] += [_timed(model, data, start, options) for start in starts]
 
-    first_calls = [each.pop(0)[1] for each in outcomes.values()]
+    first_calls = [each.pop(0).seconds for each in outcomes.values()]
     fits = {
-        name: [found if isinstance(found, Fit) else None for found, _ in each]
+        name: [found if isinstance(found, Fit) else None for found, *_ in each]
         for name, each in outcomes.items()
     }
     if not any(map(any, fits.values())):
@@ -121,23 +128,21 @@ def _starts(
     return [initialize(each, data, key) for each, key in zip(restarts, keys, strict=True)]
 
 
-def _timed(
-    model: HMM, data: Prepared, start: HMM, options: dict[str, Any]
-) -> tuple[Fit | ModelError, float]:
-    began = time.perf_counter()
+def _timed(model: HMM, data: Prepared, start: HMM, options: dict[str, Any]) -> Outcome:
+    began, cpu_began = time.perf_counter(), time.process_time()
     try:
         outcome = fit(model, data, restarts=[start], progress=False, **options)
     except ModelError as error:
         outcome = error
-    return outcome, time.perf_counter() - began
+    return Outcome(outcome, time.perf_counter() - began, time.process_time() - cpu_began)
 
 
-def _runs(outcomes: dict[Hashable, list[tuple[Fit | ModelError, float]]]) -> "pd.DataFrame":
+def _runs(outcomes: dict[Hashable, list[Outcome]]) -> "pd.DataFrame":
     import pandas as pd
 
     rows = []
     for name, each in outcomes.items():
-        for start, (found, seconds) in enumerate(each):
+        for start, (found, seconds, cpu_seconds) in enumerate(each):
             is_fit = isinstance(found, Fit)
             rows.append(
                 {
@@ -146,6 +151,7 @@ def _runs(outcomes: dict[Hashable, list[tuple[Fit | ModelError, float]]]) -> "pd
                     "log_likelihood": found.log_likelihood if is_fit else math.nan,
                     "passes": found.passes if is_fit else math.nan,
                     "seconds": seconds,
+                    "cpu_seconds": cpu_seconds,
                     "converged": is_fit and found.converged,
                     "error": "" if is_fit else str(found),
                 }
@@ -162,6 +168,7 @@ def _by_solver(runs: "pd.DataFrame") -> "pd.DataFrame":
         reached=("gap", lambda gaps: int((gaps < REACHED).sum())),
         passes=("passes", "sum"),
         seconds=("seconds", "sum"),
+        cpu_seconds=("cpu_seconds", "sum"),
         converged=("converged", "all"),
     )
     return table

@@ -92,6 +92,15 @@ def without_given(solver: AbstractSolver, model: HMM, data: Data) -> Prepared:
     return data
 
 
+def check_resident(solver: AbstractSolver, data: Prepared) -> None:
+    """For a solver that passes over the data inside one compiled call."""
+    if not data.placement.can_trace:
+        raise ModelError(
+            f"{type(solver).__name__} needs all the data on this process's devices, but they are "
+            "streamed or span hosts. Use the default solver, EM(), Squarem() or Anderson()."
+        )
+
+
 def is_monotone(solver: Any) -> bool:
     return getattr(solver, "is_monotone", False)
 

@@ -9,7 +9,13 @@ import optax
 from jaxtyping import Array, Int, PRNGKeyArray, Scalar
 
 from copulahmm_jax.fitting.solvers import descent
-from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, blocks_of, select
+from copulahmm_jax.fitting.solvers.base import (
+    AbstractSolver,
+    StepInfo,
+    blocks_of,
+    check_resident,
+    select,
+)
 from copulahmm_jax.fitting.solvers.descent import Chart, Loss, Optimizer, Position
 from copulahmm_jax.model import em, metric, search_space
 from copulahmm_jax.model.expectation import Statistics
@@ -50,6 +56,7 @@ class Direct(AbstractSolver):
 
     def init(self, model: HMM, data: Data, key: PRNGKeyArray) -> Descent:
         data = prepare(model, data)
+        check_resident(self, data)
         statistics = em.expect(model, data)
         units = metric.units(model, statistics, data.priors)
         return _begin(self.optimizer or LBFGS, model, statistics, units, data.priors)

@@ -20,6 +20,7 @@ from copulahmm_jax.fitting.solvers.base import (
     StepInfo,
     blocks_of,
     check_count,
+    check_resident,
     penalised,
     select,
     without_given,
@@ -83,6 +84,7 @@ class GradientEM(AbstractSolver):
 
     def step(self, model: HMM, state: None, data: Data) -> tuple[HMM, None, StepInfo]:
         data, optimizer = without_given(self, model, data), self.optimizer or LBFGS
+        check_resident(self, data)
         both = collect(_both_reader, model, data)
         statistics, chart, starts = _lay_out(model, both, data.priors, self.refine_margins)
         objective = penalised(model, statistics, data)

@@ -11,7 +11,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, PRNGKeyArray, Scalar
 
-from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, check_count, select
+from copulahmm_jax.fitting.solvers.base import (
+    AbstractSolver,
+    StepInfo,
+    check_count,
+    check_resident,
+    select,
+)
 from copulahmm_jax.model import em
 from copulahmm_jax.model.batches import batches
 from copulahmm_jax.model.expectation import Statistics
@@ -57,6 +63,7 @@ class MinibatchEM(AbstractSolver):
     def init(self, model: HMM, data: Data, key: PRNGKeyArray) -> Epochs:
         """Lays the batches out on the host, so it cannot be traced."""
         data = prepare(model, data)
+        check_resident(self, data)
         size = self.batch_size or -(-len(data.ids) // DEFAULT_BATCHES)
         each = [batch.groups for batch in batches(model, data, size, key)]
         blocks = [[group.blocks for group in groups] for groups in each]
