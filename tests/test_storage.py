@@ -46,7 +46,43 @@ def with_missingness(**options):
     return ch.HMM(ch.Product(stays(), ch.Missingness(["stay"], **options)), 2)
 
 
+def every_margin():
+    margins = {
+        "weibull": ch.Censored(ch.Weibull([1, 2], 30), right_flag="open", left_flag="below"),
+        "t": ch.StudentT(ch.shared(4), 0),
+        "share": ch.ZeroInflated(ch.Beta(2, 3), [0, 0.2]),
+        "grade": ch.Categorical([[0.5, 0, 0.5], [0.2, 0.3, 0.5]], ["low", 2, 2.5]),
+        "levels to find": ch.Categorical(),
+        "count": ch.ZeroInflated(ch.Poisson(ch.linear("age"))),
+        "spread": ch.NegativeBinomial(3),
+        "score": ch.FromTFP("Binomial", total_count=10, probs=0.3),
+        "odds": ch.FromTFP("Binomial", total_count=4, logits=None),
+    }
+    return ch.HMM(ch.Joint(margins), 2)
+
+
+def every_copula():
+    copulas = [
+        (2, ch.StudentTCopula([0.3, -0.2], ch.shared(4))),
+        (2, ch.FrankCopula([-2, 3])),
+        (3, ch.FrankCopula(2)),
+        (3, ch.GumbelCopula()),
+        (2, ch.JoeCopula(1.5)),
+        (3, ch.Rotated(ch.ClaytonCopula(2), [True, False, True])),
+    ]
+    blocks = [
+        ch.Joint({f"x{i}{j}": ch.Normal() for j in range(size)}, copula)
+        for i, (size, copula) in enumerate(copulas)
+    ]
+    return ch.HMM(ch.Product(*blocks), 2)
+
+
 MODELS = {
+    "every margin": every_margin,
+    "every copula": every_copula,
+    "continuous time": lambda: ch.HMM(
+        stays(), 2, None, ch.ContinuousTime([[0, 0.2, 0.1], [0, 0, 0.4]]), ["died"]
+    ),
     "complete": ch.datasets.heart_failure_model,
     "blank": lambda: ch.HMM(stays(), 3),
     "one state": lambda: ch.HMM(stays(2.0), 1),
@@ -206,6 +242,9 @@ def test_an_edited_file_is_refused(place, value, message, path):
         ("banded", "EVI", "VVA", "d_factor has .* ties"),
         ("banded", '"bands": 1', '"bands": 0', "t_factor has .* held"),
         ("banded", '"c",', "", "not a valid MultivariateNormal"),
+        ("every margin", "(Binomial)", "(Dirichlet)", "family of scalars"),
+        ("every margin", "(Binomial)", "(kl_divergence)", "takes a class"),
+        ("every margin", '"below"', '"open"', "not a valid Censored"),
         ("visits", '"visit"', '"constant"', "not a valid Missingness"),
     ],
 )

@@ -130,7 +130,8 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
             gaps, patterns = columns.encode_gaps(is_point, tabulate)
             rows = Rows(cells, gaps)
         if all(own is not None for own in levels):
-            found = repeats.find_repeats(cells, [*map(len, levels)], int((index >= 0).sum()))
+            size = self.n_states * (1 + sum(len(p.layout.active) for p in parameters_of(self)))
+            found = repeats.find_repeats(cells, [*map(len, levels)], int((index >= 0).sum()), size)
             if found is not None:
                 numbers: Any = found[0]
                 seen: Any = None if (seen := self.seen(rows)) is True else seen

@@ -16,13 +16,14 @@ from copulahmm_jax.emissions.cells import ROWS_PER_LEVEL, Cells
 from copulahmm_jax.emissions.factor import AbstractScoredFactor, Reader, Scorer
 from copulahmm_jax.numerics.sums import weighted_sums
 
-MAX_DISTINCT = 1 << 17
+# The most values and slopes in the table of distinct rows.
+MAX_NUMBERS = 1 << 24
 # Distinct rows are scored this many at a time, which keeps their arrays in the cache.
 CHUNK = 1024
 
 
 def find_repeats(
-    columns: Sequence[Cells], n_levels: Sequence[int], n_rows: int
+    columns: Sequence[Cells], n_levels: Sequence[int], n_rows: int, numbers_each: int
 ) -> tuple[Int[np.ndarray, "blocks rows"], Int[np.ndarray, "chunks size"]] | None:
     """Each row's number among the distinct ones, and a flat place of each; None if too many."""
     shape, keys, n_keys = columns[0].values.shape, np.zeros((), np.int64), 1
@@ -37,7 +38,7 @@ def find_repeats(
             n_keys = len(found)
         keys, n_keys = keys.reshape(-1) * (4 * size + 1) + own.reshape(-1), n_keys * (4 * size + 1)
     found, numbers, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    if len(found) > min(n_rows / ROWS_PER_LEVEL, MAX_DISTINCT):
+    if len(found) > min(n_rows / ROWS_PER_LEVEL, MAX_NUMBERS / numbers_each):
         return None
     # The commonest come first, and so stay in the cache.
     numbers = np.argsort(np.argsort(-counts, stable=True)).astype(np.int32)[numbers]

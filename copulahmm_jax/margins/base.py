@@ -74,7 +74,7 @@ class AbstractMargin(Part):
         )
 
     def log_masses(self, edges: Float[Array, " n+1"]) -> Float[Array, " n"]:
-        """The log probability of each interval between consecutive edges, its upper one included."""
+        """The log probability between each edge and the next, the upper one included."""
         log_cdf, log_survival = jax.vmap(lambda y: self.log_tails_anywhere(y))(edges)
         return log_interval((log_cdf[:-1], log_survival[:-1]), (log_cdf[1:], log_survival[1:]))
 
@@ -156,20 +156,21 @@ class AbstractMargin(Part):
         """The cells that it cannot score: first those outside the support, then any others."""
         name, (low, high) = type(self).__name__, self.support
         if self.spacing is not None:
-            steps = values / self.spacing
-            is_between = abs(steps - steps.round()) > 1e-9
             problem = (
                 f"{name} scores only multiples of {self.spacing:g}. Correct this value, or choose "
                 "a continuous margin."
             )
-            return [outside_support(values, self), (is_between, problem)]
-        problem = (
-            f"{name} cannot score a value at the edge of its range"
-            f"{' inside a copula' if in_copula else ''}, and this column has "
-            f"{(values == 0).sum()} zeros. If they are small values that were rounded, use "
-            f"Rounded({name}()); if they are true zeros, use ZeroInflated({name}()); if they mean "
-            "'not measured', leave them blank."
-        )
+            return [outside_support(values, self), (is_off_grid(values, self.spacing), problem)]
+        problem = f"{name} cannot score a value at the edge of its range"
+        problem += " inside a copula" if in_copula else ""
+        if 0 in self.support and (n_zeros := (values == 0).sum()):
+            problem += (
+                f", and this column has {n_zeros} zero{'s' if n_zeros > 1 else ''}. If they are "
+                f"small values that were rounded, use Rounded({name}()); if they are true zeros, "
+                f"use ZeroInflated({name}()); if they mean 'not measured', leave them blank."
+            )
+        else:
+            problem += f". If it was rounded, use Rounded({name}()) with the step of the rounding."
         return [outside_support(values, self), ((values == low) | (values == high), problem)]
 
     def working_scale(self, values: AnyArray) -> AnyArray:
@@ -243,6 +244,11 @@ class AbstractMargin(Part):
 @jax.jit  # One trace serves the penalty, its gradient and the checks.
 def _quantiles(margin: AbstractMargin, u: Float[Array, " n"]) -> Float[Array, "states n"]:
     return jax.vmap(jax.vmap(lambda one, u: one.quantile(u), (None, 0)), (0, None))(margin, u)
+
+
+def is_off_grid(values: Column, step: float) -> Bool[np.ndarray, " rows"]:
+    steps = values / step
+    return abs(steps - steps.round()) > 1e-9
 
 
 def outside_support(values: Column, margin: AbstractMargin) -> Fault:

@@ -10,7 +10,7 @@ from copulahmm_jax.margins.base import Flags, PerState, Tails, weighted_mean_and
 from copulahmm_jax.margins.exponential_family import AbstractExponentialFamily
 from copulahmm_jax.margins.spread import Spread, narrowest_concentrated
 from copulahmm_jax.numerics.beta import beta_log_tails
-from copulahmm_jax.numerics.elementary import log
+from copulahmm_jax.numerics.elementary import log, log1p
 from copulahmm_jax.numerics.stirling import log_beta
 from copulahmm_jax.parameters.constraints import positive
 from copulahmm_jax.parameters.part import Learned, parameter
@@ -49,7 +49,7 @@ class Beta(AbstractExponentialFamily):
         return self.started(concentration1=total * mean, concentration0=total * rest)
 
     def features(self, y: Float[Array, " rows"]) -> Sequence[Any]:
-        return log(y), jnp.log1p(-y)
+        return log(y), log1p(-y)
 
     def expected_log_prob(self, weight: PerState, totals: Sequence[PerState]) -> PerState:
         a, b = self.concentration1, self.concentration0

@@ -6,7 +6,7 @@ import math
 import re
 import types
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 import jax
@@ -61,7 +61,7 @@ class AbstractFromTFP(AbstractMargin):
 
     @classmethod
     def _names(cls) -> list[str]:
-        return list(cls.__dataclass_fields__)  # pyright: ignore[reportAttributeAccessIssue]
+        return [field.name for field in fields(cls)]
 
     def _law(self, values: Collection[Array] | None = None) -> Any:
         return self.family(**dict(zip(self._names(), values or self._values(), strict=True)))
@@ -188,13 +188,13 @@ def FromTFP(family: Any, **parameters: Any) -> AbstractMargin:
     return margin_class(family, tuple(names))(**parameters)
 
 
-def stored_class(name: str, fields: Collection[str]) -> type[AbstractMargin] | None:
+def stored_class(name: str, written: Collection[str]) -> type[AbstractMargin] | None:
     """The class that `FromTFP` makes under this name for one of TFP's own families, if any."""
     match = re.fullmatch(r"FromTFP\((\w+)\)", name)
     if match is None or match[1] not in vars(tfp().distributions):
         return None
     family = _family(match[1])
-    return margin_class(family, tuple(each for each in _ranges(family) if each in fields))
+    return margin_class(family, tuple(each for each in _ranges(family) if each in written))
 
 
 def _family(given: Any) -> Any:
@@ -217,7 +217,8 @@ def _is_wanted(name: str, ranges: Collection[str], given: Collection[str]) -> bo
 
 
 def _image(bijector: Any) -> tuple[float, float]:
-    ends = np.sort(np.asarray(bijector.forward(np.array([-_FAR, _FAR])), float))
+    # TFP constrains a geometric law's `probs` by a softmax, which adds an entry.
+    ends = np.sort(np.asarray(bijector.forward(np.array([-_FAR, _FAR])), float))[[0, -1]]
     low, high = np.where(abs(ends) < _FAR / 10, ends.round(5), [-np.inf, np.inf]).tolist()
     return low + 0.0, high + 0.0
 

@@ -11,6 +11,7 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import Column, Fault, PerState, Tails
 from copulahmm_jax.margins.bernoulli import Bernoulli, log_masses
 from copulahmm_jax.margins.categorical import Categorical
+from copulahmm_jax.margins.rounded import off_grid_beside_zeros
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.margins.wrapper import AbstractWrapper
 from copulahmm_jax.numerics.logspace import Values, log1mexp, logsumexp
@@ -97,6 +98,8 @@ class ZeroInflated(AbstractWrapper):
                 "ZeroInflated has probs of exactly 1, which fitting never moves, so only zeros are "
                 "possible. Start from less than 1, or leave probs out."
             )
+        if self.is_rounded:
+            rest.append(off_grid_beside_zeros(values, self.spacing or 1))
         return [(is_outside, problem), *rest]
 
     def working_scale(self, values: AnyArray) -> AnyArray:

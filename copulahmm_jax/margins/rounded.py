@@ -10,7 +10,14 @@ import numpy as np
 from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.margins.base import AbstractMargin, Column, Fault, Tails, outside_support
+from copulahmm_jax.margins.base import (
+    AbstractMargin,
+    Column,
+    Fault,
+    Tails,
+    is_off_grid,
+    outside_support,
+)
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.margins.wrapper import AbstractWrapper
 from copulahmm_jax.parameters.constraints import AnyArray
@@ -24,6 +31,7 @@ class Rounded(AbstractWrapper):
 
     With a `step` of 1, a recorded 3 is 2.5 to 3.5 under `how="nearest"`, 2 to 3 under `"up"` and
     3 to 4 under `"down"`. The likelihood is that interval's probability, so ties do no harm.
+    A value between multiples of `step` stands for an interval of the same width, placed likewise.
     """
 
     step: float = eqx.field(static=True)
@@ -82,6 +90,7 @@ class Rounded(AbstractWrapper):
                 f"No value of {type(family).__name__} rounds {self.how} to this. Use "
                 'how="nearest", or the direction in which the column was rounded.',
             ),
+            *([off_grid_beside_zeros(values, self.step)] if self.has_zero_mass else []),
         ]
 
     def working_scale(self, values: AnyArray) -> AnyArray:
@@ -109,3 +118,12 @@ class Rounded(AbstractWrapper):
 
     def collapsed(self, spread: Spread) -> bool:
         return False
+
+
+def off_grid_beside_zeros(values: Column, step: float) -> Fault:
+    """Intervals off the grid overlap, so a small value would count among the extra zeros."""
+    return (
+        is_off_grid(values, step),
+        f"Together, Rounded and ZeroInflated score only multiples of {step:g}. Round the column, "
+        "give the step to which it was recorded, or drop Rounded.",
+    )

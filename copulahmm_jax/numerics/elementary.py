@@ -59,6 +59,15 @@ def log(x: Values) -> Values:
 log.defjvps(lambda tangent, _, x: tangent / x)
 
 
+@jax.custom_jvp
+def log1p(x: Values) -> Values:
+    x = jnp.asarray(x, float)
+    return _log(1 + x, x) if _is_slow(x) else jnp.log1p(x)
+
+
+log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
+
+
 def log_or_log1p(near_one: Array, x: Values, excess: Values) -> Values:
     """log1p(excess) where `near_one`, else log(x), for the price of one. It has no derivative."""
     if _is_slow(x):

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from copulahmm_jax.numerics.beta import direct_fraction
+from copulahmm_jax.numerics.elementary import log1p
 from copulahmm_jax.numerics.forwards import differentiated_forwards, floats
-from copulahmm_jax.numerics.logspace import Values, ValuesLike, chain_rule, log1mexp
+from copulahmm_jax.numerics.logspace import Values, ValuesLike, chain_rule, log1mexp, safe_log
 from copulahmm_jax.numerics.normal import normal_score
 from copulahmm_jax.numerics.stirling import log_beta
 
@@ -38,14 +39,18 @@ def student_quantile(df: ValuesLike, log_cdf: ValuesLike, log_survival: ValuesLi
 
 
 def student_log_density(df: Values, t: Values) -> Values:
-    return -(df + 1) * log_cosh(angle_of(df, t)) - jnp.log(df) / 2 - _log_normaliser(df)
+    ratio = jnp.abs(t) * jax.lax.rsqrt(df)
+    is_far = ratio > 1e8  # Its square could overflow.
+    near = log1p(jnp.where(is_far, 0.0, t) ** 2 * (1 / df)) / 2
+    log_cosh = jnp.where(is_far, safe_log(jnp.where(is_far, ratio, 1.0)), near)
+    return -(df + 1) * log_cosh - jnp.log(df) / 2 - _log_normaliser(df)
 
 
 def angle_of(df: Values, t: Values) -> Values:
     ratio = t * jax.lax.rsqrt(df)
     # The slope of arcsinh squares its argument.
     is_far = jnp.abs(ratio) > 1e8
-    far = jnp.sign(ratio) * (jnp.log(jnp.abs(jnp.where(is_far, ratio, 1.0))) + math.log(2))
+    far = jnp.sign(ratio) * (safe_log(jnp.abs(jnp.where(is_far, ratio, 1.0))) + math.log(2))
     return jnp.where(is_far, far, jnp.arcsinh(jnp.where(is_far, 0.0, ratio)))
 
 

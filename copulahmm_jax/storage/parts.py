@@ -11,6 +11,7 @@ import numpy as np
 
 from copulahmm_jax import chains, copulas, emissions, margins
 from copulahmm_jax.errors import ModelError
+from copulahmm_jax.margins.from_tfp import stored_class
 from copulahmm_jax.model.hmm import HMM, Endpoint
 from copulahmm_jax.parameters.constraints import Constraint
 from copulahmm_jax.parameters.network import Network
@@ -40,7 +41,9 @@ def public_parts() -> dict[str, type[Part]]:
 
 def _name(kind: type[Part]) -> str:
     """A user's class is marked, so that it never passes for one of ours, now or later."""
-    return kind.__name__ if kind in public_parts().values() else f"user:{kind.__name__}"
+    fields = [field.name for field in dataclasses.fields(kind)]
+    is_ours = kind in public_parts().values() or kind is stored_class(kind.__name__, fields)
+    return kind.__name__ if is_ours else f"user:{kind.__name__}"
 
 
 def _parts_in(node: Any) -> Iterator[Part]:
@@ -79,11 +82,11 @@ class PartReader:
     """Builds only the package's public parts, and the classes that occur in `like`."""
 
     def __init__(self, like: Any, parameters: ParameterReader):
-        self.parameters, self.public = parameters, public_parts()
-        self.kinds = dict(self.public)
+        self.parameters, self.kinds = parameters, public_parts()
         self.networks = (each for each in regressions_of(like) if isinstance(each, Network))
         for kind in {type(part) for part in _parts_in(like)}:
-            if self.kinds.setdefault(_name(kind), kind) is not kind:
+            name = _name(kind)
+            if name.startswith("user:") and self.kinds.setdefault(name, kind) is not kind:
                 raise ModelError(f"Two different parts are called {kind.__name__}. Rename one.")
 
     def read(self, node: Any, where: str) -> Any:
@@ -109,18 +112,22 @@ class PartReader:
 
     def _part(self, node: dict[str, Any], where: str) -> Part:
         check_fields(node, ("part", "fields"), where)
-        name = node["part"]
-        if not isinstance(name, str) or name not in self.kinds:
+        name, kind = node["part"], None
+        if isinstance(name, str) and isinstance(node["fields"], dict):
+            kind = stored_class(name, node["fields"])
+        if isinstance(name, str):
+            kind = self.kinds.get(name, kind)
+        if kind is None:
             raise ModelError(
                 f"{where} is the unknown part {name!r:.60}. If it is your own, pass a model that "
                 "uses it as `like`; otherwise upgrade copulahmm_jax."
             )
-        fields = dataclasses.fields(self.kinds[name])
+        fields = dataclasses.fields(kind)
         # A field that was added after the format came out may be absent.
         defaults = {field.name: field.default for field in fields if "optional" in field.metadata}
         written = defaults | node["fields"] if isinstance(node["fields"], dict) else node["fields"]
         check_fields(written, [field.name for field in fields], where)
-        part = object.__new__(self.kinds[name])
+        part = object.__new__(kind)
         for field in fields:
             stored, place = written[field.name], f"{where}.{field.name}"
             constraint = field.metadata.get("constraint")
@@ -129,7 +136,7 @@ class PartReader:
                 if constraint is None
                 else self._parameter(stored, constraint, place)
             )
-        if name in self.public:
+        if not name.startswith("user:"):
             check_consistent(part, where)
         return part
 

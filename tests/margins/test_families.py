@@ -1,122 +1,174 @@
-"""One table of margins, held to SciPy and mpmath."""
+"""What every margin in the table must do."""
+
+import functools
 
 import jax
+import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
-from scipy import optimize, stats
+from numpy.testing import assert_allclose
+from scipy import special, stats
 
 import copulahmm_jax as ch
-from tests import oracle
+from copulahmm_jax.emissions.column import quantiles
+from copulahmm_jax.parameters.part import map_parameters, named_parameters
+from tests.margins.table import TABLE
+
+# Every array has this length, so that each function of a margin compiles once.
+SIZE = 4000
+# Derivatives are taken as each parameter grows at its own rate.
+RATES = (1.0, -0.7, 0.4)
+# The second state's parameters, over the first's.
+SECOND = 0.6
+
+every_margin = pytest.mark.parametrize("name", TABLE)
 
 
-def normal_tails(z):
-    return mp.ncdf(z), mp.ncdf(-z)
+def moved(row, t, exp):
+    return [value * exp(rate * t) for value, rate in zip(row.parameters, RATES, strict=False)]
 
 
-def gamma_tails(a, x):
-    return mp.gammainc(a, 0, x, regularized=True), mp.gammainc(a, x, mp.inf, regularized=True)
+@functools.cache
+def _evaluator(name):
+    def logs(t, y):
+        margin = TABLE[name].build(*moved(TABLE[name], t, jnp.exp))
+        return jnp.stack([margin.log_prob(y), *margin.log_tails(y)])
+
+    def with_slopes(t, y):
+        value, pull = jax.vjp(lambda t: logs(t, y), t)
+        return value, jax.vmap(pull)(np.eye(3))[0]
+
+    def with_bends(t, y):
+        (value, slopes), (_, bends) = jax.jvp(lambda t: with_slopes(t, y), (t,), (1.0,))
+        return jnp.stack([value, slopes, bends])
+
+    # These run only a few times, so optimising them would cost more than it saves.
+    options = {"xla_backend_optimization_level": 0}
+    return jax.jit(jax.vmap(with_bends, (None, 0), -1), compiler_options=options)
 
 
-POSITIVE = [1e-300, 1e-20, 1e-3, 0.4, 1, 3, 30, 1e3, 1e5]
-TABLE = {
-    "Normal": (
-        {"loc": 1.0, "scale": 2.0},
-        [-1e5, -1e3, -76, -20, -1, 1, 4, 20, 80],
-        lambda y: normal_tails((y - 1) / 2),
-    ),
-    "LogNormal": (
-        {"loc": 0.5, "scale": 0.75},
-        POSITIVE,
-        lambda y: normal_tails((mp.log(y) - 0.5) / 0.75),
-    ),
-    "Exponential": ({"rate": 0.25}, POSITIVE, lambda y: (-mp.expm1(-y / 4), mp.exp(-y / 4))),
-    "Gamma": ({"concentration": 2.5, "rate": 0.5}, POSITIVE, lambda y: gamma_tails(2.5, y / 2)),
-}
+def evaluate(name, y):
+    """[order of derivative, (log density, log F, log(1 - F)), y]"""
+    return np.asarray(_evaluator(name)(0.0, np.resize(np.array(y, float), SIZE)))[..., : len(y)]
 
 
-def pair(family):
-    parameters = TABLE[family][0]
-    return getattr(ch, family)(**parameters), oracle.FAMILIES[family](**parameters)
-
-
-def on(method, values):
-    return jax.device_get(jax.jit(jax.vmap(lambda y: method(y)))(np.array(values, float)))
-
-
-@pytest.mark.parametrize("family", TABLE)
-def test_density_tails_and_quantile(family):
-    (margin, law), (_, points, tails) = pair(family), TABLE[family]
-    assert_allclose(on(margin.log_prob, points), law.logpdf(points), rtol=1e-13)
-    with mp.workdps(400):
-        expected = [[float(mp.log(tail)) for tail in tails(mp.mpf(y))] for y in points]
-    assert_allclose(np.transpose(on(margin.log_tails, points)), expected, rtol=1e-11, atol=1e-300)
-    u = [1e-100, 1e-12, 0.01, 0.3, 0.5, 0.99, 1 - 2.0**-40]
-    assert_allclose(on(margin.quantile, u), law.ppf(u), rtol=1e-10)
-
-
-@pytest.mark.parametrize("how", oracle.INTERVALS)
-@pytest.mark.parametrize(("family", "step"), [("Normal", 0.1), ("Exponential", 1), ("Gamma", 7)])
-def test_rounded_masses_are_the_intervals_and_sum_to_one(family, step, how):
-    margin, law = pair(family)
-    rounded, y = ch.Rounded(margin, step, how), step * np.arange(-250, 251)
-    low, high = (y + step * end for end in oracle.INTERVALS[how])
-    expected = np.where(
-        low > law.median(), law.sf(low) - law.sf(high), law.cdf(high) - law.cdf(low)
+def exact_logs(row, y, t=0):
+    y, parameters = mp.mpf(y), moved(row, mp.mpf(t), mp.exp)
+    below, above = row.tails(y, *parameters)
+    if row.density is not None:
+        density = row.density(y, *parameters)
+    else:
+        density = row.tails(y - 1, *parameters)[1] - above if y else below
+    tails = (
+        (mp.log(below), mp.log1p(-below)) if below < above else (mp.log1p(-above), mp.log(above))
     )
-    masses = np.exp(on(rounded.log_prob, y))
-    assert_allclose(masses, expected, rtol=1e-9, atol=1e-290)
-    assert_allclose(masses.sum(), 1, rtol=1e-12)
-    u = np.array([0.001, 0.2, 0.55, 0.999])
-    assert_allclose(on(rounded.quantile, u), y[np.searchsorted(expected.cumsum(), u)], atol=1e-12)
+    return np.array([mp.log(density), *tails])
 
 
-def test_a_rounded_mass_is_exact_far_out():
-    margin = ch.Rounded(ch.Exponential(0.25))
-    assert_allclose(on(margin.log_prob, [1e6]), -(1e6 - 0.5) / 4 + np.log(-np.expm1(-0.25)), 1e-14)
+@every_margin
+def test_values_and_two_derivatives_equal_mpmath(name):
+    row, expected = TABLE[name], []
+    with mp.workdps(60):
+        step = mp.mpf(10) ** -16
+        for y in row.points:
+            behind, here, ahead = (exact_logs(row, y, t) for t in (-step, 0, step))
+            expected.append(
+                [here, (ahead - behind) / step / 2, (ahead - 2 * here + behind) / step**2]
+            )
+    expected = np.moveaxis(np.array(expected, float), 0, -1)
+    expected[np.isnan(expected)] = 0  # The derivatives of log 0.
+    found = evaluate(name, row.points)
+    assert expected[0, 1:].min() < np.log(1e-100), "the points must reach far into a tail"
+    assert_allclose(found[0], expected[0], rtol=1e-11, atol=1e-300)
+    assert_allclose(found[1:], expected[1:], rtol=1e-8, atol=1e-11)
 
 
-@pytest.mark.parametrize("p", [0, 1e-300, 0.3, 1])
-def test_bernoulli(p):
-    margin, law = ch.Bernoulli(p), stats.bernoulli(p)
-    with np.errstate(divide="ignore"):
-        no, yes = np.log1p(-p), np.log(p)
-    assert_allclose(on(margin.log_prob, [0, 1]), [no, yes], rtol=1e-13)
-    assert_allclose(on(margin.log_tails, [-1, 0, 1]), [[-np.inf, no, 0], [0, yes, -np.inf]], 1e-13)
-    assert_array_equal(on(margin.quantile, [0.1, 0.69, 0.71]), law.ppf([0.1, 0.69, 0.71]))
+@every_margin
+def test_the_probabilities_sum_to_one(name):
+    margin, x = two_states(name), np.linspace(-30, 30, SIZE)
+    y, widths = {
+        (-np.inf, np.inf): (np.sinh(x / 2), np.cosh(x / 2) / 2),
+        (0, np.inf): (np.exp(x), np.exp(x)),
+        (0, 1): (special.expit(x), special.expit(x) * special.expit(-x)),
+    }.get(margin.support, (x, x))
+    widths = widths * (x[1] - x[0])
+    if margin.spacing is not None:
+        y, widths = np.arange(min(margin.support[1] + 1, 200)), 1
+    elif margin.has_zero_mass:
+        y[0], widths[0] = 0, 1
+    assert_allclose((np.exp(evaluate(name, y)[0, 0]) * widths).sum(), 1, rtol=1e-11)
 
 
-def test_one_step_with_one_state_is_the_maximum_likelihood_estimate():
-    rng = np.random.default_rng(0)
-    x, b = rng.gamma(3, 2, 80), rng.random(80) < 0.3
-    table = {family: x for family in TABLE} | {"far": 1e9 + x, "b": b, "id": np.arange(80)}
-    table["w"] = weights = rng.integers(1, 4, 80)
-    margins = {family: pair(family)[0] for family in TABLE}
-    margins |= {"far": ch.Normal(1e9, 1), "b": ch.Bernoulli(0.9)}
-    model = ch.HMM(ch.Joint(margins), 1, [1], [[1]])
-    got = ch.em_step(model, ch.Panel.from_frame(table, id="id", weight="w"))[0].emission.margins
-    x, b = np.repeat(x, weights), np.repeat(b, weights)
-    assert_allclose([got["Normal"].loc, got["Normal"].scale], [[x.mean()], [x.std()]], 1e-12)
-    assert_allclose([got["far"].loc - 1e9, got["far"].scale], [[x.mean()], [x.std()]], 1e-6)
-    assert_allclose(got["LogNormal"].loc, np.log(x).mean(), 1e-12)
-    assert_allclose(got["LogNormal"].scale, np.log(x).std(), 1e-12)
-    assert_allclose(got["Exponential"].rate, 1 / x.mean(), 1e-12)
-    assert_allclose(got["b"].probs, b.mean(), 1e-12)
-    shape, _, scale = stats.gamma.fit(x, floc=0)
-    assert_allclose([got["Gamma"].concentration, got["Gamma"].rate], [[shape], [1 / scale]], 1e-7)
+@functools.cache
+def two_states(name):
+    return TABLE[name].build(*(np.array([1, SECOND]) * value for value in TABLE[name].parameters))
 
 
-def test_a_rounded_margin_fits_the_interval_likelihood():
-    y = np.random.default_rng(0).exponential(1.5, 200).round()
+@every_margin
+def test_quantiles_invert_the_exact_tails(name):
+    row, u = TABLE[name], [1e-100, 1e-12, 0.01, 0.31, 0.52, 0.99, 1 - 2.0**-40]
+    found = quantiles(two_states(name), np.zeros(SIZE, int), np.resize(u, SIZE))
+    for y, level in zip(np.asarray(found), u, strict=False):
+        side, tail = (1, np.log(level)) if level < 0.5 else (2, np.log1p(-level))
+        with mp.workdps(40):
+            if row.density is None or y == 0:
+                assert exact_logs(row, y)[1] >= np.log(level)
+                assert y == 0 or exact_logs(row, y - 1)[1] < np.log(level)
+            else:
+                # Taking off the zeros' share rounds u in its last place.
+                slack = 2.0**-53 / (1 - level) * two_states(name).has_zero_mass
+                assert_allclose(float(exact_logs(row, y)[side]), tail, rtol=0, atol=1e-9 + slack)
 
-    def cost(rate):
-        return -np.log(np.exp(-rate * np.maximum(y - 0.5, 0)) - np.exp(-rate * (y + 0.5))).sum()
 
-    best = optimize.minimize_scalar(cost, bounds=(0.1, 5), options={"xatol": 1e-10})
-    model = ch.HMM(ch.Joint({"y": ch.Rounded(ch.Exponential(2.0))}), 1, [1], [[1]])
-    data = ch.prepare(model, oracle.sequences(y))
-    for _ in range(20):
+@pytest.fixture(scope="module")
+def truth():
+    emission = ch.Joint({name: two_states(name) for name in TABLE})
+    return ch.HMM(emission, 2, [0.5, 0.5], [[0.9, 0.1], [0.1, 0.9]])
+
+
+@pytest.fixture(scope="module")
+def table(truth):
+    return ch.simulate(truth, [20] * (SIZE // 20), seed=1)
+
+
+@every_margin
+def test_samples_follow_the_law(name, table):
+    y = table[name][table.state == 0].to_numpy(float)
+    mass, cdf, _ = np.exp(evaluate(name, y)[0])
+    is_atom = (TABLE[name].density is None) | (y == 0)
+    ranks = cdf - is_atom * mass * np.random.default_rng(0).random(len(y))
+    assert stats.kstest(ranks, "uniform").pvalue > 1e-3
+
+
+@pytest.fixture(scope="module")
+def fitted(truth, table):
+    """From the margins' own starting values. Known states spare it the restarts."""
+    model = map_parameters(lambda parameter: parameter.forgotten(), truth)
+    data = ch.prepare(model, ch.Panel.from_frame(table, id="id", state="state"))
+    model, history = ch.initialize(model, data, jax.random.key(0)), []
+    for _ in range(25):
         model, value = ch.em_step(model, data)
-    assert_allclose(model.emission.margins["y"].margin.rate, best.x, 1e-6)
-    assert_allclose(value, -best.fun, 1e-12)
+        history.append(float(value))
+    assert np.diff(history).min() > -1e-8 and history[-1] - history[-2] < 1e-6
+    assert history[-1] > ch.em_step(truth, data)[1]
+    return model
+
+
+@every_margin
+def test_parameters_are_recovered(name, fitted, truth):
+    found, expected = (named_parameters(m.emission.margins[name]) for m in (fitted, truth))
+    for path, parameter in expected.items():
+        assert_allclose(found[path].value, parameter.value, rtol=0.2, atol=0.03)
+
+
+def test_every_margin_is_saved_and_loaded(fitted, tmp_path):
+    ch.save(fitted, tmp_path / "model.json")
+    loaded = ch.load(tmp_path / "model.json", like=fitted)
+    assert jax.tree.structure(loaded) == jax.tree.structure(fitted)
+    assert all(map(np.array_equal, jax.tree.leaves(loaded), jax.tree.leaves(fitted)))
+
+
+def test_the_table_has_every_public_margin():
+    names = set(ch.margins.__all__) - {"AbstractMargin", "Censored"}
+    assert names <= {name.split()[0] for name in TABLE}
