@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Scalar
 
 from copulahmm_jax.errors import ModelError
+from copulahmm_jax.numerics.sums import row_totals
 from copulahmm_jax.parameters.part import map_parameters, parameters_of
 from copulahmm_jax.parameters.term import AbstractTerm, Preconditioner, Prior, ascend
 
@@ -30,7 +31,7 @@ class Steps(NamedTuple):
 
 
 class AbstractChainLaw(AbstractTerm):
-    """By default its statistics are expected counts, and it is fitted to them by Newton's method."""
+    """By default its statistics are expected counts, to which Newton's method fits it."""
 
     # Whether its parameters have one axis (initial) or two (transitions) over the states.
     has_state_axes: ClassVar[bool] = False
@@ -125,7 +126,7 @@ class AbstractInitial(AbstractChainLaw):
         return self.at_origin()
 
     def read(self, cells: Any, transitions: AbstractTransitions) -> Reading:
-        return self.log_initial(), lambda first: first.sum(1)
+        return self.log_initial(), row_totals
 
     def objective(self, statistics: Any, prior: Prior) -> Scalar:
         return expected_log(statistics, self.log_initial())

@@ -11,7 +11,7 @@ from copulahmm_jax.chains.base import AbstractInitial, AbstractTransitions
 from copulahmm_jax.chains.matrix import AbstractMatrixLaw
 from copulahmm_jax.chains.regressed import Events, RegressedLaw, formula_of, with_formula
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.numerics.sums import middle_sum
+from copulahmm_jax.numerics.sums import over_middle
 from copulahmm_jax.parameters.constraints import simplex, stochastic
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
@@ -90,12 +90,12 @@ class Transitions(AbstractCounts, AbstractMatrixLaw):
         return np.concatenate([held, np.eye(held.shape[1])[len(held) :]])
 
     def events(self, predictors: Float[Array, "states states rows"], cells: None) -> Events:
-        odds = jnp.exp(predictors - jax.lax.stop_gradient(predictors).max(1, keepdims=True))
-        matrices = odds * (1 / middle_sum(odds))[:, None]
+        odds = jnp.exp(predictors - over_middle(jnp.maximum, jax.lax.stop_gradient(predictors)))
+        matrices = odds * (1 / over_middle(jnp.add, odds))
 
         def count(slope: Array) -> tuple[Array, Array]:
             moves = slope * matrices
-            return moves, middle_sum(moves)[:, None] * matrices
+            return moves, over_middle(jnp.add, moves) * matrices
 
         return matrices, count
 

@@ -55,9 +55,7 @@ class RegressedLaw(AbstractScoredTerm):
 
         def summarise(slope: Array) -> Scores:
             observed, expected = (c.reshape(len(c), -1, c.shape[-1]) for c in count(slope))
-            # With this curvature a step is near log(observed / expected), however far they differ.
-            curvature = (observed + expected) / 2
-            weight, *rest = sums(regression, cells.terms, observed - expected, curvature)
+            weight, *rest = sums(regression, cells.terms, observed, expected)
             return Scores(weight, weight[:, None] * self.position(), *rest)
 
         return table, summarise
@@ -66,8 +64,14 @@ class RegressedLaw(AbstractScoredTerm):
         return statistics.weight
 
 
-def _sums(regression: AbstractRegression, terms: Terms, residual: ByRow, curvature: ByRow) -> tuple:
+def _contrast(observed: Array, expected: Array) -> tuple[Array, Array]:
+    # With this curvature a step is near log(observed / expected), however far they differ.
+    return observed - expected, (observed + expected) / 2
+
+
+def _sums(regression: AbstractRegression, terms: Terms, observed: ByRow, expected: ByRow) -> tuple:
     """Each state's weight, gradient and information."""
+    residual, curvature = _contrast(observed, expected)
     origin = jnp.zeros_like(stack(regression))
     _, slopes = along_coordinates(
         lambda step: moved(regression, step).predictors(terms).reshape(residual.shape), origin
@@ -76,18 +80,21 @@ def _sums(regression: AbstractRegression, terms: Terms, residual: ByRow, curvatu
     return curvature.sum((1, 2)), jnp.einsum("pker,ker->kp", slopes, residual), information
 
 
-def _linear_sums(regression: Linear, terms: Terms, residual: ByRow, curvature: ByRow) -> tuple:
+def _linear_sums(regression: Linear, terms: Terms, observed: ByRow, expected: ByRow) -> tuple:
     """The same, where each coefficient moves one outcome by its own term."""
     features = jnp.concatenate([jnp.ones((1, terms.shape[1])), regression.standardised(terms.T).T])
-    size, shape = len(features), residual.shape[:2]
+    size, shape = len(features), observed.shape[:2]
     first, second = np.tril_indices(size)
     place = np.zeros((size, size), int)
     place[first, second] = place[second, first] = np.arange(len(first))
-    squares = _against(curvature, features[first] * features[second])[..., place]
+    products = features[first] * features[second]
+    residual, squares = _contrast(
+        *(_against(n, products)[..., place] for n in (observed, expected))
+    )
     numbers = np.arange(size * shape[1]).reshape(size, 1, -1)
     feature, outcome = np.divmod(np.asarray(stack(regression, list(numbers)))[0], shape[1])
     information = squares[:, outcome[:, None], feature[:, None], feature]
-    gradient = _against(residual, features)[:, outcome, feature]
+    gradient = residual[:, outcome, 0, feature]
     return squares[..., 0, 0].sum(1), gradient, information * (outcome[:, None] == outcome)
 
 

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Scalar
 
 from copulahmm_jax.inference import log_space, scaled
 from copulahmm_jax.inference.log_space import Lane
@@ -30,6 +30,17 @@ def smooth(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothin
     emissions = block.log_emissions.swapaxes(0, 1).ravel()
     result = lax.cond(is_certified, lambda _: flat(finish()), redo, emissions)
     return result._replace(smoothed=unflat(result.smoothed))
+
+
+def likelihood(block: Lane, weights: Weights, matrices: Matrices = None) -> Scalar:
+    """The weighted log-likelihood of a block, and nothing more."""
+
+    def redo() -> Scalar:
+        lanes = block if matrices is None else block.with_matrices(matrices)
+        return (log_space.over_lanes(log_space.forward, lanes).log_evidence * weights).sum()
+
+    total, is_exact = scaled.likelihood(block, weights, matrices)
+    return lax.cond(is_exact, lambda: total, redo)
 
 
 def smooth_in_log_space(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:

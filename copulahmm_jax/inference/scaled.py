@@ -62,10 +62,6 @@ class _Recursion:
         parts = enumerate(jnp.unstack(self._matrices_at(step), axis=axis))
         return jnp.asarray(sum(part * vectors[..., k, None, :] for k, part in parts))
 
-    def predict(self, filtered: Array, step: Array | int) -> Array:
-        first = _at(self.block.first, step, 0)
-        return jnp.where(first, self.initial, self.move(filtered, step - 1, 0))
-
     def weigh(self, predicted: Array, step: Array | int) -> tuple[Array, Array]:
         """The joint probabilities, and the log of the factor taken out of them."""
         log_emission = _at(self.by_state, step, 1)
@@ -74,7 +70,8 @@ class _Recursion:
         return jnp.where((predicted > 0) & (log_emission > -jnp.inf), joint, 0), shift
 
     def forward(self, filtered: Array, step: Array) -> tuple[Array, tuple[Array, ...]]:
-        predicted = self.predict(filtered, step)
+        first = _at(self.block.first, step, 0)
+        predicted = jnp.where(first, self.initial, self.move(filtered, step - 1, 0))
         joint, shift = self.weigh(predicted, step)
         evidence = joint.sum(0)
         filtered = joint * (1 / jnp.maximum(evidence, self.floor / 2))
@@ -112,6 +109,21 @@ def smooth(
     return finish, lax.stop_gradient(doubt)
 
 
+def likelihood(block: Lane, weights: Weights, matrices: Matrices) -> tuple[Scalar, Scalar]:
+    """The forward recursion alone, and whether it raised no cell, and so needs no certificate."""
+    recursion = _Recursion(block, matrices)
+
+    def step(carry: tuple[Array, Array], row: Array) -> tuple[Any, tuple[Array, Array]]:
+        filtered, (joint, divisor, evidence, shift) = recursion.forward(carry[0], row)
+        raised = carry[1] + jnp.where(joint == recursion.floor, divisor, 0)
+        return (filtered, raised), (evidence, shift)
+
+    zeros = jnp.zeros_like(block.log_emissions[0])
+    (_, raised), (evidence, shift) = lax.scan(step, (zeros, zeros), block.rows)
+    total = ((log(evidence) + shift) * weights).sum()
+    return total, jnp.isfinite(total) & ~raised.any()
+
+
 def outer_pairs(leaving: Array, entering: Array) -> Float[Array, "states states steps lanes"]:
     following = jnp.roll(entering, -1, 0)
     return leaving.swapaxes(0, 1)[:, None] * following.swapaxes(0, 1)
@@ -128,12 +140,15 @@ def transfers(pieces: Lane, matrices: Matrices) -> tuple[Array, Array, Array]:
         return joint, 1 / jnp.maximum(cells.sum(0), recursion.floor / 2), n_raised
 
     def advance(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        joint, scale, n_raised = weigh(recursion.predict(state[0] * state[1], step), step)
+        filtered, is_padding = state[0] * state[1], _at(pieces.first, step, 0)
+        predicted = jnp.where(is_padding, filtered, recursion.move(filtered, step - 1, 0))
+        joint, scale, n_raised = weigh(predicted, step)
         return joint, scale, n_raised + state[2]
 
     identity = jnp.broadcast_to(jnp.eye(states)[..., None], (states, states, lanes))
     joint, scale, n_raised = lax.fori_loop(1, steps - 1, advance, weigh(identity, 0))
     filtered = joint * scale
-    passed = recursion.predict(filtered, steps - 1)
+    total = filtered.sum(1)
+    passed = jnp.where(pieces.first[-1], total[:, None], recursion.move(filtered, steps - 2, 0))
     is_raised = (passed > 0) & (passed < recursion.floor)
-    return passed, filtered.sum(1), ~n_raised.any() & ~is_raised.any()
+    return passed, total, ~n_raised.any() & ~is_raised.any()

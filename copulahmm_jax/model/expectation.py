@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.emissions.factor import Reader
-from copulahmm_jax.inference.blocks import follow_best_path, smooth
+from copulahmm_jax.inference.blocks import follow_best_path, likelihood, smooth
 from copulahmm_jax.model import hosts
 from copulahmm_jax.model.blocks import Task, read_emissions, sum_blocks
-from copulahmm_jax.model.chain import Chain
+from copulahmm_jax.model.chain import Chain, lane_reader
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.layout import Block, Group
 from copulahmm_jax.model.pieces import with_ends
 from copulahmm_jax.model.prepared import Prepared
+from copulahmm_jax.numerics.sums import row_totals
 
 
 class Statistics(NamedTuple):
@@ -49,7 +50,7 @@ def _task(make_reader: Callable[..., Reader], hard: bool) -> Task:
                 slope += chain.exit_slope(by_state.swapaxes(0, 1))
             weights = by_state.reshape(log_density.shape)
             terms = [*chain.summarise(weights, slope), *summarise(weights)]
-            return Statistics(log_likelihood, weights.sum(1), terms)
+            return Statistics(log_likelihood, row_totals(weights), terms)
 
         return one
 
@@ -64,12 +65,36 @@ def collect(
     With `hard`, they and the log-likelihood are those of the Viterbi paths.
     """
 
-    def total(is_given: bool) -> Statistics:
+    whole, given = _totals(_task(make_reader, hard), model, data, others, hard)
+    if given is None:
+        return whole
+    return whole._replace(log_likelihood=whole.log_likelihood - given.log_likelihood, given=given)
+
+
+def _likelihood_task(model: HMM, group: Group):
+    read = lane_reader(model, group)
+
+    def one(block: Block, _: Array) -> Scalar:
+        chain, lanes = read(block)
+        return likelihood(lanes, block.weight, chain.matrices)
+
+    return one
+
+
+def score(model: HMM, data: Prepared) -> Scalar:
+    """The log-likelihood alone, from the forward recursion."""
+    whole, given = _totals(_likelihood_task, model, data)
+    return whole if given is None else whole - given
+
+
+def _totals(
+    task: Task, model: HMM, data: Prepared, others: tuple[HMM, ...] = (), hard: bool = False
+) -> tuple[Any, Any]:
+    """Over all rows, and over those that are conditioned on, if there are any."""
+
+    def total(is_given: bool) -> Any:
         groups = [group for group in data.groups if group.is_given == is_given]
-        own = sum_blocks(_task(make_reader, hard), model, with_ends(model, groups, hard), *others)
+        own = sum_blocks(task, model, with_ends(model, groups, hard), *others)
         return hosts.total(own, model) if data.placement.spans_hosts else own
 
-    if not data.has_given:
-        return total(False)
-    whole, given = total(False), total(True)
-    return whole._replace(log_likelihood=whole.log_likelihood - given.log_likelihood, given=given)
+    return total(False), total(True) if data.has_given else None

@@ -78,7 +78,7 @@ def block_cells(model: HMM, panel: Panel) -> int:
     cells = max(size // max(states, 4), 2048)
     widest = max(factor.row_size(panel) * factor.n_states for factor in model.factors())
     if model.transitions.is_timed or regressions_of(model.transitions):
-        widest = max(widest, 6 * states**2)
+        widest = max(widest, 10 * states**2)
     return min(cells, max(WIDEST_ARRAY * size // widest, 256))
 
 

@@ -6,12 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Scalar
 
-from copulahmm_jax.emissions.base import Reading
 from copulahmm_jax.emissions.factor import AbstractFactor, Reader
 from copulahmm_jax.model import rows
-from copulahmm_jax.model.blocks import density_reader
 from copulahmm_jax.model.decoding import decode
-from copulahmm_jax.model.expectation import Statistics, collect
+from copulahmm_jax.model.expectation import Statistics, collect, score
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
 from copulahmm_jax.numerics.compiling import compiled
@@ -44,7 +42,7 @@ def log_likelihood(
 @jax.custom_jvp
 def total_log_likelihood(model: HMM, data: Prepared) -> Scalar:
     """Unchecked: -inf for impossible data."""
-    return collect(density_reader, model, data).log_likelihood
+    return score(model, data)
 
 
 @total_log_likelihood.defjvp
@@ -68,10 +66,4 @@ def _slope(model: HMM, statistics: Statistics, direction: HMM) -> Scalar:
 
 
 def _gradient_reader(factor: AbstractFactor, shared: Any) -> Reader:
-    tables, to_parameters = jax.vjp(lambda factor: factor.tabulate(shared), factor)
-
-    def read(cells: Any) -> Reading:
-        log_density, to_tables = jax.vjp(lambda tables: factor.log_density(tables, cells), tables)
-        return log_density, lambda weights: to_parameters(*to_tables(weights))[0]
-
-    return read
+    return factor.gradient_reader(shared)

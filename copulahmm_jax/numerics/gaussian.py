@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from copulahmm_jax.numerics.sums import UNROLL_LIMIT, gather, weighted_moments
+from copulahmm_jax.numerics.sums import UNROLL_LIMIT, gather, stored, weighted_moments
 from copulahmm_jax.numerics.sweep import sweep
 
 Vectors = Sequence[Float[Array, "states rows"]]
@@ -74,11 +74,7 @@ def complete(residuals: Vectors, given: Conditionals, gaps: Gaps) -> Vectors:
         each = enumerate(residuals)
         return jnp.asarray(sum(gaps.by_row(given.fill[:, :, j]) * r[:, None] for j, r in each))
 
-    # The test always holds. A branch is the one boundary across which XLA's CPU back end does not
-    # recompute the result for each of its many readers.
-    shape = jax.eval_shape(fill)
-    total = lax.cond(given.n_seen[0] >= 0, fill, lambda: jnp.zeros_like(shape))
-    return list(jnp.unstack(total, axis=1))
+    return list(jnp.unstack(stored(fill, given.n_seen), axis=1))
 
 
 def squared_distance(

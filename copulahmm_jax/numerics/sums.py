@@ -1,6 +1,7 @@
 """Weighted sums over the rows of a block, each in a single pass over memory."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -63,9 +64,23 @@ def outer_sum(
     return _row_sums([left * right[:, j, None] for j in range(right.shape[1])]).sum(0)
 
 
-def middle_sum(x: Float[Array, "a b rows"]) -> Float[Array, "a rows"]:
-    """`x.sum(1)`, as a product: on a CPU, XLA's library of reductions is slow over a short axis."""
-    return jnp.einsum("b,abr->ar", np.ones(x.shape[1], x.dtype), x)
+def over_middle(combine: Callable, x: Float[Array, "a b rows"]) -> Float[Array, "a 1 rows"]:
+    """A reduction over a short middle axis, on which XLA's own is slow."""
+    return stored(lambda: functools.reduce(combine, jnp.split(x, x.shape[1], 1)), x)
+
+
+def stored(compute: Callable[[], Array], source: Array) -> Array:
+    """`compute()`, which reads `source`, made once for all its readers.
+
+    A branch is the one boundary across which XLA's CPU back end does not recompute a result.
+    """
+    shape = jax.eval_shape(compute)
+    return lax.cond(jnp.isnan(source.ravel()[0]), lambda: jnp.full_like(shape, jnp.nan), compute)
+
+
+def row_totals(x: Float[Array, "states rows"]) -> Float[Array, " states"]:
+    """`x.sum(1)`, which a CPU finds faster as a product."""
+    return x @ jnp.ones(x.shape[1], x.dtype)
 
 
 def ratio(numerator: Float[Array, "*shape"], denominator: Float[Array, "*shape"]) -> Array:

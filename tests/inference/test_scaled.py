@@ -13,6 +13,7 @@ from tests.oracle import log
 
 STEPS, STATES, LANES = 6, 3, 2
 smooth, doubt = jax.jit(blocks.smooth), jax.jit(lambda *block: scaled.smooth(*block)[1])
+likelihood = jax.jit(blocks.likelihood)
 FIRST = np.array([[1, 0, 0, 0, 0, 0], [1, 0, 0, 1, 1, 0]], bool).T
 SEQUENCES = [(slice(0, 6), 0), (slice(0, 3), 1), (slice(3, 4), 1), (slice(4, 6), 1)]
 WEIGHTS = np.array([[1.5] * 6, [1, 1, 1, 2, 0.5, 0.5]]).T
@@ -20,13 +21,14 @@ WEIGHTS = np.array([[1.5] * 6, [1, 1, 1, 2, 0.5, 0.5]]).T
 
 def check(log_initial, log_matrix, log_emissions):
     got = jax.device_get(smooth(Lane(log_initial, log_matrix, log_emissions, FIRST), WEIGHTS))
+    alone = likelihood(Lane(log_initial, log_matrix, log_emissions, FIRST), WEIGHTS)
     total, moves = 0, 0
     for rows, lane in SEQUENCES:
         own = ch.inference.forward_backward(log_initial, log_matrix, log_emissions[rows, :, lane])
         own, weight = jax.device_get(own), WEIGHTS[rows.start, lane]
         total, moves = total + weight * own.log_likelihood, moves + weight * own.pairwise.sum(0)
         assert_allclose(got.smoothed[rows, :, lane], own.smoothed, atol=1e-10, rtol=0)
-    assert_allclose(got.log_likelihood, total, rtol=1e-13, atol=1e-11)
+    assert_allclose([got.log_likelihood, alone], total, rtol=1e-13, atol=1e-11)
     assert_allclose(got.slope, moves, atol=1e-10, rtol=0)
 
 
