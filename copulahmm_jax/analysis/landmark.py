@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from copulahmm_jax.analysis.passage import Dynamics, Probabilities
 from copulahmm_jax.analysis.summaries import checked_values
 from copulahmm_jax.data.column import Column
+from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.table import copy_to_array
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.margins import Censored
@@ -25,6 +26,24 @@ from copulahmm_jax.parameters.regression import regressions_of
 Pairs = Float[np.ndarray, "subjects states states"]
 
 
+def leaving_on(model: HMM, panel: Panel, rows: np.ndarray) -> Bool[np.ndarray, "rows states"]:
+    """The states that these visits may lead to, according to their `after_visit` flags."""
+    fates = read_fates(model, panel)
+    if fates.leaving is None or fates.exits is None:
+        return np.ones((len(rows), len(model.state_names)), bool)
+    return fates.leaving[fates.exits[rows]]
+
+
+def restricted(
+    laws: Pairs, leaving: Bool[np.ndarray, "rows states"]
+) -> tuple[Pairs, Probabilities]:
+    """Steps that are known to lead into `leaving`, and the chance of that from each state."""
+    laws = laws * leaving[:, None]
+    chances = laws.sum(2, keepdims=True)
+    stays = np.broadcast_to(np.eye(laws.shape[-1]), laws.shape).copy()
+    return np.divide(laws, chances, out=stays, where=chances > 0), chances[..., 0]
+
+
 class Landmark:
     """`now` holds each subject's state probabilities, and `laws` its place among `dynamics`."""
 
@@ -35,12 +54,8 @@ class Landmark:
         self._values = _by_subject(model, data, covariates)
         # On a last row, smoothing adds nothing to filtering but the row's own flags.
         self.now: Probabilities = np.asarray(smoothed(model, data), float)[panel.order[self.last]]
-        fates, size = read_fates(model, panel), len(model.state_names)
-        self.leaving: Bool[np.ndarray, "subjects states"] = np.ones((len(self.last), size), bool)
-        if fates.leaving is not None and fates.exits is not None:
-            self.leaving = fates.leaving[fates.exits[self.last]]
-            has_ended = ~self.leaving[:, 0]
-            self.now[has_ended] = self.leaving[has_ended]
+        self.leaving = leaving_on(model, panel, self.last)
+        self.now = np.where(self.leaving[:, :1], self.now, self.leaving)
         terms, self.laws = distinct(self.terms(model.transitions), panel.n_subjects)
         self.dynamics = Dynamics.of(model, terms)
 
@@ -60,9 +75,8 @@ class Landmark:
 
     def pairs(self, subjects: np.ndarray) -> Pairs:
         """The joint law of the present state and the next, given how the last visit ended."""
-        laws = self.dynamics.laws[self.laws[subjects]] * self.leaving[subjects, None]
-        totals = laws.sum(2, keepdims=True)
-        return self.now[subjects, :, None] * laws / np.where(totals > 0, totals, 1)
+        laws = restricted(self.dynamics.laws[self.laws[subjects]], self.leaving[subjects])[0]
+        return self.now[subjects, :, None] * laws
 
     def alive_at(self, time: Any) -> None:
         """Move on to a time on the panel's scale, by which no further endpoint was reached."""

@@ -20,7 +20,7 @@ from copulahmm_jax.numerics.compiling import compiled
 Values = Float[np.ndarray, "..."]
 Places = Int[np.ndarray, "..."]
 # Values go through a compiled function this many at a time, so that it has one shape.
-CHUNK = 1024
+CHUNK = 4096
 MEAN_CHUNK = 32
 
 
@@ -98,10 +98,14 @@ def mixture_quantiles(
     def excess(y: Values, rows: Places) -> Values:
         total = np.zeros(len(rows))
         for law, shares in zip(laws, weights, strict=True):
-            at = y if law.spacing is None else np.floor(y / law.spacing + 1e-9) * law.spacing
-            # Discrete values repeat, and so do the states of subjects with equal covariates.
-            pairs, back = np.unique(states[rows] + 1j * at[:, None], return_inverse=True)
-            total += (shares[rows] * law.cdf(pairs.real.astype(int), pairs.imag)[back]).sum(1)
+            at, back = np.broadcast_arrays(states[rows], y[:, None]), ...
+            if law.spacing is not None:
+                # Discrete values repeat, and so do the states of subjects with equal covariates.
+                steps = np.floor(at[1] / law.spacing + 1e-9)
+                pairs, back = np.unique(at[0] + 1j * steps, return_inverse=True)
+                at = pairs.real.astype(int), pairs.imag * law.spacing
+            cdf = law.cdf(at[0].ravel(), at[1].ravel()).reshape(at[0].shape)
+            total += (shares[rows] * cdf[back]).sum(1)
         return total - u + 1e-14
 
     rows = np.flatnonzero(low < high)
@@ -165,7 +169,7 @@ def _in_chunks(question: Callable, size: int, margin: Any, states: Places, x: Va
     answers = []
     for first in range(0, len(states), size):
         rows = np.minimum(np.arange(first, first + size), len(states) - 1)
-        by_row = jax.tree.map(lambda leaf, rows=rows: leaf[states[rows]], margin)
+        by_row = jax.tree.map(lambda leaf, own=states[rows]: leaf[own], margin)
         answers.append(_ask(question, by_row, x[rows]))
     return np.concatenate([np.zeros(0), *map(np.asarray, answers)])[: len(states)]
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from copulahmm_jax.analysis.landmark import leaving_on, restricted
 from copulahmm_jax.analysis.passage import Dynamics, read_horizons
 from copulahmm_jax.analysis.summaries import PROBABILITY, model_of, with_intervals
 from copulahmm_jax.data.panel import Panel
@@ -74,6 +75,14 @@ def prevalence(
     return found.join(intervals[["std_error", "lower", "upper"]])
 
 
+def _latest(
+    owners: Int[np.ndarray, " rows"], times: Float[np.ndarray, " rows"], time: float
+) -> Int[np.ndarray, " subjects"]:
+    """Each subject's last place at or before `time`, among sorted rows that start from 0."""
+    counts = np.bincount(owners, times <= time).astype(int)
+    return owners.searchsorted(np.arange(len(counts))) + counts - 1
+
+
 class Cohort:
     """A panel on the time scale of a chain, with each subject's origin at 0."""
 
@@ -101,35 +110,43 @@ class Cohort:
         self.laws = np.zeros(panel.n_rows, int)
         self.laws[self.left] = laws
 
-    def latest(self, rows: Int[np.ndarray, " some"], time: float) -> Int[np.ndarray, " subjects"]:
-        """Each subject's last place in `rows` at or before `time`. The origins are among them."""
-        owners = self.panel.subject[rows]
-        counts = np.bincount(owners, self.elapsed[rows] <= time).astype(int)
-        return owners.searchsorted(np.arange(len(counts))) + counts - 1
-
     def expectation(self, times: Times) -> Callable[[HMM], Shares]:
         """The expected shares as a function of the model, to which intervals come back often."""
         panel, size = self.panel, len(self.model.state_names)
         # Between one change of covariates and the next, a single matrix does.
         is_change = np.diff(self.laws[self.left], prepend=-1) != 0
         changes = self.left[is_change | (self.elapsed[self.left] == 0)]
-        laws, begins = self.laws[changes], self.elapsed[changes]
-        rank = visit_numbers(panel.subject[changes])
+        owners, laws, begins = panel.subject[changes], self.laws[changes], self.elapsed[changes]
+        given = np.flatnonzero(self.n_given)
+        origins, leaving = self.origins[given], leaving_on(self.model, panel, self.origins[given])
+        if not self.model.transitions.is_timed:
+            # How a given visit ended is given too, so the step out of it has a law of its own.
+            places = owners.searchsorted(given) + 1
+            owners, begins = np.insert(owners, places, given), np.insert(begins, places, 1)
+            plain, laws[places - 1] = laws[places - 1], laws.max() + 1 + np.arange(len(given))
+            laws = np.insert(laws, places, plain)
+        rank = visit_numbers(owners)
         by_rank = np.split(np.argsort(rank, stable=True), np.bincount(rank.astype(int)).cumsum())
         # Subjects who are on the same law since the same time move on together.
         groups = []
         for time in times:
-            places = self.latest(changes, time)
+            places = _latest(owners, begins, time)
             pairs, members = np.unique(laws[places] + 1j * begins[places], return_inverse=True)
             groups.append((places, members, pairs.real.astype(int), time - pairs.imag))
 
         def expected(model: HMM) -> Shares:
             dynamics = Dynamics.of(model, self.step_terms)
-            at_change = np.zeros((len(changes), size))
+            at_change = np.zeros((len(owners), size))
             at_change[by_rank[0], : model.n_states] = initial_laws(model, self.first_terms)
-            if (is_given := self.n_given > 0).any():
-                rows = panel.order[self.origins[is_given]]
-                at_change[by_rank[0][is_given]] = np.asarray(filtered(model, self.data))[rows]
+            if given.size:
+                start = np.asarray(filtered(model, self.data), float)[panel.order[origins]]
+                if dynamics.is_timed:
+                    start = np.where(leaving[:, :1], start, leaving)
+                else:
+                    own, chances = restricted(dynamics.laws[self.laws[origins]], leaving)
+                    dynamics = dynamics._replace(laws=np.concatenate([dynamics.laws, own]))
+                    start = start * chances / (start * chances).sum(1, keepdims=True)
+                at_change[by_rank[0][given]] = start
             for later in by_rank[1:]:
                 spans = begins[later] - begins[later - 1]
                 at_change[later] = dynamics.advance(at_change[later - 1], laws[later - 1], spans)
@@ -151,7 +168,7 @@ class Cohort:
         rows, living = np.flatnonzero(self.elapsed >= 0), []
         for time in times:
             is_followed = self.elapsed[self.ends] >= time
-            latest = rows[self.latest(rows, time)][is_followed]
+            latest = rows[_latest(panel.subject[rows], self.elapsed[rows], time)][is_followed]
             states, is_between = posterior[latest], self.elapsed[latest] < time
             if between is not None:
                 states[is_between] = between(latest[is_between], time)
@@ -160,7 +177,9 @@ class Cohort:
         with np.errstate(invalid="ignore"):
             split = np.where(survival > 0, living / followed * survival, 0)
         shares = np.hstack([split, risks])
-        is_past = (times > self.elapsed.max()) & (survival[:, 0] > 0)
+        # The flag on a last visit still tells who is left one step later.
+        reach = between is None and any(endpoint.after_visit for endpoint in model.endpoints)
+        is_past = (times > self.elapsed.max() + reach) & (survival[:, 0] > 0)
         return np.where(is_past[:, None], np.nan, shares), followed[:, 0].round(6)
 
     def _risks(

@@ -29,10 +29,7 @@ class Dynamics(NamedTuple):
 
     @staticmethod
     def of(model: HMM, terms: Terms) -> "Dynamics":
-        laws = transition_laws(model, terms)
-        if not np.isfinite(laws).all():
-            raise ModelError("A rate overflows at these covariates. Check their values and units.")
-        return Dynamics(laws, model.transitions.is_timed)
+        return Dynamics(transition_laws(model, terms), model.transitions.is_timed)
 
     @property
     def exits(self) -> Squares:

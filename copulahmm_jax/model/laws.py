@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from copulahmm_jax.chains.base import AbstractTransitions
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.emissions.base import AbstractEmission
+from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.part import expand
@@ -57,7 +58,10 @@ def _regressed(law: Any, terms: Terms) -> np.ndarray:
     (regression,), (rows,) = regressions_of(law), terms
     # Rounded up, similar numbers of rows share compiled code.
     padded = np.pad(rows, ((0, round_up(max(len(rows), 16), 1) - len(rows)), (0, 0)))
-    return np.exp(np.asarray(_at_rows(regression, padded), float)[: len(rows)])
+    values = np.asarray(_at_rows(regression, padded), float)[: len(rows)]
+    if not (values < np.log(np.finfo(float).max) / 2).all():
+        raise ModelError("A rate overflows at these covariates. Check their values and units.")
+    return np.exp(values)
 
 
 @compiled

@@ -133,6 +133,16 @@ def test_under_the_true_model_observed_prevalence_is_as_expected(kind):
     assert (abs(table.observed - table.expected) <= 2.5 * errors + 1e-12).all()
 
 
+def test_prevalence_counts_from_the_given_rows_and_how_they_ended():
+    died = ch.Endpoint("died", after_visit=True)
+    model = chain(np.array([[0.7, 0.3], [0, 1]]), False, [died])
+    rows = {"id": [0, 0, 0, 1, 1], "given": [1, 1, 0, 0, 0], "died": [0, 0, 1, 0, 0], "y": [0] * 5}
+    table = ch.prevalence(model, ch.Panel.from_frame(rows, id="id", given="given"), times=[0, 1, 2])
+    alive = table.query("state == '0'")
+    assert_allclose(alive.expected, [1, (1 + 0.7) / 2, (0.7 + 0.49) / 2])
+    assert_allclose(table.query("state == 'died'").observed, [0, 0, 0.5])
+
+
 def test_prevalence_by_hand_with_weights_and_a_covariate_that_changes():
     slope = np.array([[0, np.log(3)], [0, 0]])
     law = ch.ContinuousTime(ch.linear("x", [[0, 0.1], [0, 0]], {"x": slope}))
