@@ -1,13 +1,11 @@
 """Whether BIC finds the true copula, and the size and power of `goodness_of_fit`.
 
-python -m benchmarks.copula_choice bic | size | power [data sets]
+python benchmarks/copula_choice.py bic | size | power [data sets]
 """
 
 import sys
 import time
 from collections import Counter
-
-import numpy as np
 
 import copulahmm_jax as ch
 
@@ -48,20 +46,28 @@ def bic(n_sets: int = 10) -> None:
         print(f"{truth}: BIC chose {dict(chosen)}; least lead {min(leads):.1f}", flush=True)
 
 
+def is_rejected(fit: ch.Fit, seed: int, stages: tuple[int, ...], failures: Counter) -> bool:
+    """Whether p ≤ 0.05 with 99 replicates, which five at least as large already rule out.
+
+    A seed's first replicates are the same however many follow, so stopping there changes nothing.
+    """
+    for replicates in stages:
+        test = ch.goodness_of_fit(fit, replicates, seed=seed)
+        if (test.replicates >= test.statistic).sum() >= 5:
+            break
+    failures.update(test.failures)
+    return test.pvalue <= 0.05
+
+
 def rejections(truth: str, n_sets: int = 100) -> None:
-    """Of a Gaussian copula, at the 5% level, on 300 rows."""
-    pvalues, failures = [], Counter()
-    for seed in range(n_sets):
-        fit = ch.fit(candidate("Gaussian"), simulated(truth, 300, seed), restarts=2)
-        test = ch.goodness_of_fit(fit, 99, seed=n_sets + seed)
-        pvalues.append(test.pvalue)
-        failures.update(test.failures)
-        if len(pvalues) % 10 == 0 or len(pvalues) == n_sets:
-            print(
-                f"{truth} data: {(np.array(pvalues) <= 0.05).sum()} of {len(pvalues)} rejected; "
-                f"mean p-value {np.mean(pvalues):.3f}; failed refits {dict(failures)}",
-                flush=True,
-            )
+    """Of a Gaussian copula, on 300 rows."""
+    stages = (10, 30, 99) if truth == "Gaussian" else (99,)
+    count, failures = 0, Counter()
+    for number in range(1, n_sets + 1):
+        fit = ch.fit(candidate("Gaussian"), simulated(truth, 300, number - 1), restarts=2)
+        count += is_rejected(fit, 99 + number, stages, failures)
+        if number % 10 == 0 or number == n_sets:
+            print(f"{truth}: {count} of {number} rejected; failed {dict(failures)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,17 @@
 r"""What the Archimedean families share.
 
 With $t_j = \psi^{-1}(u_j)$, the density is $|\psi^{(d)}(\sum_j t_j)| / \prod_j |\psi'(t_j)|$, and a
-missing column only lowers d. A rank is $-\log t_j$.
+missing column only lowers d. A rank is the logit of u.
 """
 
 import abc
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Scalar
+from jaxtyping import Array, Float, Int
 
 from copulahmm_jax.copulas.base import AbstractBlockCopula, TailDependence, spike_penalty
 from copulahmm_jax.copulas.corners import log_box
@@ -21,7 +22,7 @@ from copulahmm_jax.margins.base import Flags, PerState
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.forwards import differentiated_forwards
 from copulahmm_jax.numerics.gaussian import singular_share
-from copulahmm_jax.numerics.hazards import log_add
+from copulahmm_jax.numerics.hazards import log_add, logit_tails
 from copulahmm_jax.numerics.logspace import Values, log_diff_exp
 
 HostValues = Float[np.ndarray, " rows"]
@@ -31,6 +32,7 @@ class AbstractArchimedean(AbstractBlockCopula):
     """A family with one parameter, `theta`, for all pairs of columns."""
 
     generator: ClassVar[Any]
+    at_points: ClassVar[Callable[..., Values]]
     # About the generator's strength at a Kendall's tau of 1/2.
     moderate: ClassVar[float]
 
@@ -52,38 +54,17 @@ class AbstractArchimedean(AbstractBlockCopula):
     def draw_log_frailty(rng: np.random.Generator, strength: HostValues) -> HostValues:
         """The logarithm of a draw from the law whose Laplace transform is the generator."""
 
-    def rank_of(self, log_cdf: Scalar, log_survival: Scalar) -> Scalar:
-        return generated_rank(self.generator, self.strength, log_cdf, log_survival)
-
     def log_density(self, tables: Patterns, ranks: Ranks) -> OnRows:
-        family, strength, seen = self.generator, self.strength[:, None], ranks.seen(tables)
-        size, count = len(ranks.points | ranks.intervals), sum(seen.values())
-
-        # Taken so, the slopes in the few arguments serve every tangent of the E-step.
-        @differentiated_forwards
-        def first(strength: Values, log_t: Values) -> Values:
-            return family(strength).log_derivative(log_t, 1, 1)
-
-        @differentiated_forwards
-        def joint(strength: Values, log_t: Values, *order_and_widths: Any) -> Values:
-            order, *widths = order_and_widths or [size]
-            if widths:
-                return log_box(family(strength), log_t, order, widths, size)
-            return family(strength).log_derivative(log_t, order, size)
-
-        alone = sum(jnp.where(seen[j], first(strength, -x), 0) for j, x in ranks.points.items())
-        starts = [jnp.where(seen[j], -x, nothing()) for j, x in ranks.points.items()]
-        ends = [[_log_t(end) for end in each] for each in ranks.intervals.values()]
-        log_t = functools.reduce(log_add, starts + [start for _, start in ends])
+        strength, seen = self.strength[:, None], [*ranks.seen(tables).values()]
+        points, count = [*ranks.points.values()], sum(seen)
+        if ranks.intervals:
+            return _with_box(self.generator, strength, ranks, seen)
         if ranks.gaps is None:
-            return joint(strength, log_t) - alone
-        if not ends:
-            log_t, order = jnp.where(count > 1, log_t, 0), jnp.maximum(count, 1)
-            return jnp.where(count > 1, joint(strength, log_t, order) - alone, 0)
-        widths = [jnp.maximum(log_diff_exp(*each), nothing()) for each in ends]
-        is_empty = functools.reduce(jnp.minimum, widths) <= nothing()
-        log_mass = joint(strength, log_t, jnp.asarray(count), *widths)
-        return jnp.where(is_empty, -jnp.inf, log_mass - alone)
+            return type(self).at_points(strength, points, seen, count)
+        # A row with nothing to join is scored as if it were complete, and then dropped.
+        is_joint = jnp.asarray(count > 1)
+        seen, count = [each | ~is_joint for each in seen], jnp.where(is_joint, count, len(seen))
+        return jnp.where(is_joint, type(self).at_points(strength, points, seen, count), 0)
 
     def row_size(self, n_intervals: int) -> int:
         return (n_intervals + 1) * 2**n_intervals
@@ -111,15 +92,38 @@ class AbstractArchimedean(AbstractBlockCopula):
         return self.is_live("theta") & ((self.strength / self.moderate) ** 2 > 1 / singular_share())
 
 
-def generated_rank(family: Any, strength: Values, log_cdf: Values, log_survival: Values) -> Values:
-    at_bottom, at_top = log_cdf == -jnp.inf, log_survival == -jnp.inf
-    tails = (jnp.where(at_bottom | at_top, -0.7, tail) for tail in (log_cdf, log_survival))
-    log_t = differentiated_forwards(lambda own, *u: family(own).log_inverse(*u))(strength, *tails)
-    return jnp.where(at_bottom, -jnp.inf, jnp.where(at_top, jnp.inf, -log_t))
+def _with_box(family: Any, strength: Values, ranks: Ranks, seen: list[Any]) -> OnRows:
+    n_points, n_sides = len(seen), len(ranks.intervals)
 
+    # Taken so, the slopes in the few arguments serve every tangent of the E-step.
+    @differentiated_forwards
+    def inverse(strength: Values, logit: Values) -> Values:
+        return family(strength).log_inverse(*logit_tails(logit))
 
-def _log_t(rank: Values) -> Values:
-    return jnp.where(jnp.isinf(rank), jnp.where(rank > 0, nothing(), -nothing()), -rank)
+    @differentiated_forwards
+    def first(strength: Values, log_t: Values) -> Values:
+        return family(strength).log_derivative(log_t, 1, 1)
+
+    @differentiated_forwards
+    def box(strength: Values, log_t: Values, order: Any, *widths: Values) -> Values:
+        return log_box(family(strength), log_t, order, widths, len(ranks.points | ranks.intervals))
+
+    lowers, uppers = zip(*ranks.intervals.values(), strict=True)
+    # All in one array, so that the inverse is compiled once.
+    logits = jnp.stack(jnp.broadcast_arrays(*ranks.points.values(), *uppers, *lowers))
+    is_end = jnp.isinf(logits)
+    at_ends = jnp.where(logits > 0, nothing(), -nothing())
+    log_ts = jnp.where(is_end, at_ends, inverse(strength, jnp.where(is_end, 0, logits)))
+    points, starts, ends = jnp.split(log_ts, [n_points, n_points + n_sides])
+    alone = 0
+    if seen:
+        is_seen = jnp.stack(seen)[:, None]
+        alone = jnp.where(is_seen, first(strength, points), 0).sum(0)
+        points = jnp.where(is_seen, points, nothing())
+    widths = jnp.maximum(log_diff_exp(ends, starts), nothing())
+    log_t = functools.reduce(log_add, [*points, *starts])
+    log_mass = box(strength, log_t, jnp.asarray(sum(seen)), *widths)
+    return jnp.where(widths.min(0) <= nothing(), -jnp.inf, log_mass - alone)
 
 
 @compiled

@@ -5,15 +5,14 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import polygamma
-from jaxtyping import Float, Int, Scalar
+from jaxtyping import Float, Int
 
-from copulahmm_jax.copulas import generators
-from copulahmm_jax.copulas.archimedean import AbstractArchimedean, HostValues, generated_rank
+from copulahmm_jax.copulas import densities, generators
+from copulahmm_jax.copulas.archimedean import AbstractArchimedean, HostValues
 from copulahmm_jax.copulas.base import TailDependence
 from copulahmm_jax.copulas.constraints import at_least_one, at_least_zero, signed
 from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
 from copulahmm_jax.margins.base import AbstractMargin, PerState
-from copulahmm_jax.numerics.hazards import logit_tails
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
 from copulahmm_jax.parameters.regression import at_centre, with_intercepts
@@ -27,6 +26,7 @@ class ClaytonCopula(AbstractArchimedean):
     """
 
     generator = generators.Clayton
+    at_points = densities.clayton
     moderate = 2.0
 
     theta: Learned[PerState] = parameter(at_least_zero)
@@ -51,6 +51,7 @@ class GumbelCopula(AbstractArchimedean):
     """
 
     generator = generators.Gumbel
+    at_points = densities.gumbel
     moderate = 1.0
 
     theta: Learned[PerState] = parameter(at_least_one)
@@ -79,6 +80,7 @@ class JoeCopula(AbstractArchimedean):
     """
 
     generator = generators.Joe
+    at_points = densities.joe
     moderate = 2.0
 
     theta: Learned[PerState] = parameter(at_least_one)
@@ -109,6 +111,7 @@ class FrankCopula(AbstractArchimedean):
     """
 
     generator = generators.Frank
+    at_points = densities.frank
     moderate = 5.0
 
     theta: Learned[PerState] = parameter(signed)
@@ -141,15 +144,8 @@ class FrankCopula(AbstractArchimedean):
         positive = Parameter.of(spec, at_least_zero, f"{self.label('theta')} for 3 or more columns")
         return PositiveFrankCopula(with_intercepts(self.stored("theta"), positive))
 
-    def rank_of(self, log_cdf: Scalar, log_survival: Scalar) -> Scalar:
-        return log_cdf - log_survival
-
     def log_density(self, tables: Patterns, ranks: Ranks) -> OnRows:
-        def rescale(logit: OnRows) -> OnRows:
-            return generated_rank(self.generator, self.strength[:, None], *logit_tails(logit))
-
-        ranks = ranks.flipped({0: self.theta[:, None] < 0})
-        return super().log_density(tables, ranks.rescaled(rescale))
+        return super().log_density(tables, ranks.flipped({0: self.theta[:, None] < 0}))
 
     def start(self) -> Self:
         return self.started(theta=jnp.zeros(()))
@@ -172,7 +168,6 @@ class PositiveFrankCopula(FrankCopula):
 
     theta: Learned[PerState] = parameter(at_least_zero)
 
-    rank_of = AbstractArchimedean.rank_of
     log_density = AbstractArchimedean.log_density
     start = AbstractArchimedean.start
 

@@ -62,7 +62,7 @@ class Clayton(NamedTuple):
         return hazard_tails(log_log1p_over(self.strength, log_t))
 
     def log_derivative(self, log_t: Values, order: Order, highest: int) -> Values:
-        rising = sum((order > k) * jnp.log1p(k * self.strength) for k in range(1, highest))
+        rising = log_rising(self.strength, order, highest)
         return rising - (1 + order * self.strength) * log1p_over(self.strength, log_t)
 
     def log_rate(self, log_t: Values, order: int) -> Values:
@@ -105,9 +105,14 @@ class Joe(NamedTuple):
         return log_cdf, log_survival
 
     def log_derivative(self, log_t: Values, order: Order, highest: int) -> Values:
+        return self.log_derivative_at(*hazard_tails(log_t), order, highest)
+
+    def log_derivative_at(
+        self, log_h: Values, log_rest: Values, order: Order, highest: int
+    ) -> Values:
+        """Given the logarithms of h = exp(-t) and of 1 - h."""
         alpha, rest = _shares(self.strength)
         table = _log_coefficients(alpha, lambda _, k: (k, k - 2 + rest), highest)
-        log_h, log_rest = hazard_tails(log_t)
         return _log_polynomial(table, order, log_h - log_rest) + alpha * log_rest
 
     def log_rate(self, log_t: Values, order: int) -> Values:
@@ -141,17 +146,26 @@ class Frank(NamedTuple):
 
     def log_derivative(self, log_t: Values, order: Order, highest: int) -> Values:
         log_scaled, log_gap, _ = self._pieces(log_t)
-        if highest <= 2:
-            return log_scaled - order * log_gap
-        # The polylogarithm's numerator is an Eulerian polynomial in h.
-        numbers, log_scales = map(jnp.asarray, _eulerian_numbers(highest))
         h = self.strength * jnp.exp(log_scaled)
+        return log_scaled - order * log_gap + self.log_numerator(h, order, highest)
+
+    @staticmethod
+    def log_numerator(h: Values, order: Order, highest: int) -> Values | float:
+        """That of the polylogarithm, which is an Eulerian polynomial."""
+        if highest <= 2:
+            return 0.0
+        numbers, log_scales = map(jnp.asarray, _eulerian_numbers(highest))
         numerator = functools.reduce(lambda total, each: total * h + each, numbers[::-1, order])
-        return log_scaled - order * log_gap + log(numerator) + log_scales[order]
+        return log(numerator) + log_scales[order]
 
     def log_rate(self, log_t: Values, order: int) -> Values:
         log_scaled, log_gap, _ = self._pieces(log_t)
         return log1p((order - 1) * self.strength * jnp.exp(log_scaled)) - log_gap
+
+
+def log_rising(theta: Values, order: Order, highest: int) -> Values | int:
+    """log (1 + θ)(1 + 2θ)..., with `order` - 1 factors."""
+    return sum((order > k) * jnp.log1p(k * theta) for k in range(1, highest))
 
 
 def _shares(strength: Values) -> tuple[Values, Values]:
@@ -184,8 +198,8 @@ def _log_coefficients(
         return jnp.where(powers <= m + 1, log_add(row + stay, lower + rise), nothing()), row
 
     start = jnp.where(powers == 1, jnp.log(first), nothing())
-    if highest == 1:
-        return start[:, None]
+    if highest <= 2:
+        return jnp.stack([start, following(start, powers[0, 0, 0])[0]][:highest], 1)
     return lax.scan(following, start, powers.ravel())[1].swapaxes(0, 1)
 
 

@@ -85,7 +85,8 @@ class Rotated(AbstractBlockCopula):
             return by_state(self.copula, *logit_tails(logit))
 
         flipped = ranks.flipped({j: True for j, flip in enumerate(self.flip) if flip})
-        return self.copula.log_density(tables, flipped.rescaled(rescale))
+        is_logit = type(self.copula).rank_of is AbstractCopula.rank_of
+        return self.copula.log_density(tables, flipped if is_logit else flipped.rescaled(rescale))
 
     def row_size(self, n_intervals: int) -> int:
         return self.copula.row_size(n_intervals)

@@ -15,7 +15,7 @@ from copulahmm_jax.numerics.logspace import Mask, Values, log1mexp
 Tails = tuple[Values, Values]
 
 # Below this size, the series for log1p(z)/z and log(expm1(x)/x) are exact to rounding.
-_SMALL = 0.02
+SMALL = 0.02
 _LOG1P_SERIES = [(-1) ** k / (k + 1) for k in range(8, -1, -1)]
 _EXPREL_SERIES = (1 / 181440, -1 / 2880, 1 / 24)
 
@@ -43,7 +43,7 @@ def log_add(a: Values, b: Values) -> Values:
 @jax.jit
 def log_exprel(x: Values) -> Values:
     r"""$\log((e^x - 1) / x)$."""
-    is_small = jnp.abs(x) < _SMALL
+    is_small = jnp.abs(x) < SMALL
     small, size = jnp.where(is_small, x, 0), jnp.where(is_small, 1, jnp.abs(x))
     series = small * (0.5 + small * polynomial(_EXPREL_SERIES, small * small))
     return jnp.where(is_small, series, jnp.maximum(x, 0) + log(-jnp.expm1(-size) / size))
@@ -52,7 +52,7 @@ def log_exprel(x: Values) -> Values:
 def _log1p_over(rate: Values, log_x: Values) -> tuple[Mask, Values]:
     """`log1p_over`, but divided by x where the mask is set."""
     log_rate = log(jnp.where(rate > 0, rate, jnp.finfo(rate.dtype).tiny))
-    is_small = log_rate + log_x < math.log(_SMALL)
+    is_small = log_rate + log_x < math.log(SMALL)
     series = polynomial(_LOG1P_SERIES, rate * jnp.exp(jnp.where(is_small, log_x, 0)) * is_small)
     direct = log_add(jnp.where(is_small, 0, log_rate + log_x), jnp.zeros((), rate.dtype))
     return is_small, jnp.where(is_small, series, direct / jnp.where(is_small, 1, rate))
