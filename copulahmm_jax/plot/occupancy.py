@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 # The columns of `prevalence`, by time and state.
 Curves = dict[str, Float[np.ndarray, "times states"]]
-_MOMENTS = 100
+# In a larger cohort the curves are smooth, and each moment is costly.
+_SMALL_COHORT = 5000
 _BAND = 0.22
 
 
@@ -62,44 +63,37 @@ def survival(
     until: float | None = None,
     level: float | None = 0.95,
     labels: style.Labels = None,
-    ax: "Axes | None" = None,
+    ax: style.Panels = None,
 ) -> "Figure":
     """The share without an endpoint: the model's, against the Kaplan-Meier estimate.
 
-    With several endpoints, each one's cumulative incidence is set against Aalen and Johansen's.
-    Under each tick is the number of subjects still followed. The arguments are those of
-    `prevalence`.
+    With several endpoints, each gets a panel, with its cumulative incidence against Aalen and
+    Johansen's. Under each tick is the number of subjects still followed. The arguments are those
+    of `prevalence`, and `ax` has one axes for each endpoint.
     """
     fitted = Fitted.of(source, data)
     model, hidden = fitted.model, fitted.model.n_states
     if not model.endpoints:
         raise ModelError('Survival needs an endpoint. Name one, as in HMM(..., endpoints="died").')
     curves, names = _curves(fitted, until, level), style.state_labels(model, labels)
-    is_own, colours = ax is None, style.state_colours(model)
-    ax = ax or style.new_panels()[0]
-    shares = [key for key in curves if key not in ("time", "followed")]
+    is_single, colour = len(model.endpoints) == 1, style.COLOURS[0]
+    axes = style.grid(ax, len(model.endpoints), (4.1, 2.8), per_row=2)
     time, followed = curves["time"][:, 0], curves["followed"][:, 0]
-    if len(model.endpoints) == 1:
-        left = {key: 1 - curves[key][:, hidden] for key in shares}
-        _draw(ax, fitted, left | {"time": time}, style.COLOURS[0], is_stepped=True)
-        ax.set_ylim(top=1.01)
-        y_label = f"Share who have not reached {names[hidden]}"
-        entries = _entries(fitted, curves, level, "Kaplan–Meier", style.COLOURS[0], True)
-    else:
-        for state in range(hidden, len(names)):
-            own = {key: curve[:, state] for key, curve in curves.items()}
-            _draw(ax, fitted, own, colours[state], is_stepped=True, observed_colour=colours[state])
-        ax.set_ylim(bottom=0)
-        y_label, entries = "Cumulative incidence", style.state_patches(model, labels)[hidden:]
-        entries += _entries(fitted, curves, level, "Aalen–Johansen", is_stepped=True)
     is_tick = np.isin(time, _ticks(time[-1], fitted))
-    ticks = [
-        f"{t:,.10g}\n({n:,.0f})" for t, n in zip(time[is_tick], followed[is_tick], strict=True)
-    ]
-    ax.set_xticks(time[is_tick], ticks)
-    style.dress(ax, f"{_time_label(fitted)} (subjects followed)", style.wrapped(y_label, 44))
-    style.legend([ax], entries, is_own)
-    return style.figure_of(ax)
+    each = zip(time[is_tick], followed[is_tick], strict=True)
+    ticks = [f"{moment:,.10g}\n({count:,.0f})" for moment, count in each]
+    for state, panel in enumerate(axes, hidden):
+        own = {key: 1 - c[:, state] if is_single else c[:, state] for key, c in curves.items()}
+        _draw(panel, fitted, own | {"time": time}, colour, is_stepped=True)
+        panel.set_ylim((None, 1.01) if is_single else (0, None))
+        panel.set_xticks(time[is_tick], ticks)
+        style.title(panel, style.wrapped(names[state], 44))
+        style.dress(panel, "", "")
+    y_label = "Share without the endpoint" if is_single else "Cumulative incidence"
+    style.shared_labels(axes, f"{_time_label(fitted)} (subjects followed)", y_label, ax is None)
+    observed = "Kaplan–Meier" if is_single else "Aalen–Johansen"
+    style.legend(axes, _entries(fitted, curves, level, observed, colour, True), ax is None)
+    return style.figure_of(axes[0])
 
 
 def _curves(fitted: Fitted, until: float | None, level: float | None) -> Curves:
@@ -117,7 +111,7 @@ def _curves(fitted: Fitted, until: float | None, level: float | None) -> Curves:
             raise DataError("No subject has a second row, so nothing happens over time.")
     if not 0 < end < np.inf:
         raise ModelError(f"until must be a positive time, but is {until!r}.")
-    times = np.linspace(0, end, _MOMENTS + 1)
+    times = np.linspace(0, end, 101 if panel.n_subjects <= _SMALL_COHORT else 26)
     times = np.union1d(times if is_timed else times.round(), _ticks(end, fitted))
     if fit is None or level is None or fit.data is None or isinstance(fit.information, str):
         table = occupancy.prevalence(model, fitted.data, times=times)
@@ -132,7 +126,7 @@ def _ticks(end: float, fitted: Fitted) -> Float[np.ndarray, " ticks"]:
     from matplotlib.ticker import MaxNLocator
 
     is_whole = not fitted.model.transitions.is_timed
-    ticks = np.array(MaxNLocator(8, steps=[1, 2, 5, 10], integer=is_whole).tick_values(0, end))
+    ticks = np.array(MaxNLocator(7, steps=[1, 2, 5, 10], integer=is_whole).tick_values(0, end))
     return ticks[(ticks >= 0) & (ticks <= end) & ~(is_whole & (ticks % 1 > 0))]
 
 
@@ -143,9 +137,10 @@ def _time_label(fitted: Fitted) -> str:
 
 
 def _observed_look(fitted: Fitted, n_times: int, is_stepped: bool) -> dict[str, Any]:
-    if is_stepped:
+    is_timed = fitted.model.transitions.is_timed
+    if is_stepped and not (is_timed and fitted.panel.n_subjects > _SMALL_COHORT):
         return {"drawstyle": "steps-post", "linewidth": 1}
-    if fitted.model.transitions.is_timed or n_times > 40:
+    if is_timed or n_times > 40:
         return {"linewidth": 0.9}
     return {"marker": "o", "markersize": 2.8, "linestyle": "none"}
 
@@ -156,14 +151,17 @@ def _draw(
     curves: dict[str, Float[np.ndarray, " times"]],
     colour: Any,
     is_stepped: bool = False,
-    observed_colour: Any = "black",
 ) -> None:
     time = curves["time"]
+    # A chain that moves in steps has a staircase too, and a slope would look biased beside it.
+    step = "post" if is_stepped and not fitted.model.transitions.is_timed else None
     if "lower" in curves:
-        ax.fill_between(time, curves["lower"], curves["upper"], color=colour, alpha=_BAND, lw=0)
-    ax.plot(time, curves["expected"], color=colour, linewidth=2)
+        band = curves["lower"], curves["upper"]
+        ax.fill_between(time, *band, step=step, color=colour, alpha=_BAND, linewidth=0)
+    way = "default" if step is None else "steps-post"
+    ax.plot(time, curves["expected"], color=colour, linewidth=2, drawstyle=way)
     look = _observed_look(fitted, len(time), is_stepped)
-    ax.plot(time, curves["observed"], color=observed_colour, **look)
+    ax.plot(time, curves["observed"], color="black", **look)
     ax.margins(x=0.02)
     style.whole_ticks(ax, time)
 

@@ -108,8 +108,8 @@ def forecast(
     panel, rows = fitted.panel, np.arange(fitted.panel.n_rows)
     if fitted.endings[0] >= 0:
         raise DataError(
-            f"Subject {show(panel.ids[0])} has reached {model.state_names[fitted.endings[0]]!r}, so "
-            "there is nothing to forecast. Choose another, or pass data.until(time)."
+            f"Subject {show(panel.ids[0])} has reached {model.state_names[fitted.endings[0]]!r}, "
+            "so there is nothing to forecast. Choose another, or pass data.until(time)."
         )
     numeric = [v for v in fitted.variables.values() if not v.levels]
     variables = numeric[:_COLUMNS] if columns is None else []

@@ -86,12 +86,16 @@ def table(
 
 def image(caption: str, note: str, draw: Callable[[], "Figure"]) -> Image | Text:
     """The figure, or why this model and these data have none."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
     try:
         figure = draw()
     except (DataError, ModelError) as error:
         return Text(f"{caption}: not drawn. {error}")
     png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=_DPI, facecolor="white", metadata={"Software": None})
+    figure.set_dpi(_DPI)
+    # `savefig` would go through the figure twice.
+    FigureCanvasAgg(figure).print_png(png)
     content = base64.b64encode(png.getvalue()).decode()
     return Image(caption, note, content, round(figure.get_figwidth() * _INCH))
 

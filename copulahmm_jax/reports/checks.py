@@ -8,6 +8,7 @@ from copulahmm_jax import plot
 from copulahmm_jax.analysis.comparison import REACHED
 from copulahmm_jax.analysis.goodness import GoodnessOfFit
 from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.plot.fitted import Fitted
 from copulahmm_jax.plot.residuals import DEFAULT_COLUMNS
 from copulahmm_jax.reports.blocks import (
@@ -24,6 +25,8 @@ from copulahmm_jax.reports.blocks import (
 
 # With fewer, the observed shares are those of single people.
 _LEAST_SUBJECTS = 5
+# A band runs the chain for all subjects, twice a parameter. This much takes about a second.
+_MOST_BAND_WORK, _COVARIATE_COST = 100_000, 20
 
 
 def checks(
@@ -32,17 +35,20 @@ def checks(
     yield from _search(fit)
     yield _separation(fit, fitted)
     if fitted.panel.n_subjects >= _LEAST_SUBJECTS:
+        work = fitted.panel.n_subjects * fit.n_parameters
+        work *= _COVARIATE_COST if regressions_of(fit.model.transitions) else 1
+        level = 0.95 if work <= _MOST_BAND_WORK else None
         yield image(
             "Prevalence of each state",
             "The model's curve runs the chain alone, without the measurements. The observed "
             "shares of hidden states use each subject's state probabilities.",
-            lambda: plot.prevalence(fitted, labels=labels),
+            lambda: plot.prevalence(fitted, level=level, labels=labels),
         )
         if fit.model.endpoints:
             yield image(
                 "Reaching an endpoint",
                 "The thin line uses only the recorded endpoints and the follow-up.",
-                lambda: plot.survival(fitted, labels=labels),
+                lambda: plot.survival(fitted, level=level, labels=labels),
             )
     some = f" These are the first {DEFAULT_COLUMNS} columns."
     some *= len(fitted.variables) > DEFAULT_COLUMNS

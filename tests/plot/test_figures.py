@@ -74,8 +74,8 @@ def test_scatter_has_a_panel_for_each_level_and_leaves_blanks_out(table):
     assert first.get_xlim() == second.get_xlim()
     top, side = second.child_axes
     assert top.get_title() == "$_$ = 1: 2 rows"
-    assert sum(bar.get_height() for bar in top.patches) == 2
-    assert sum(bar.get_width() for bar in side.patches) == 2
+    assert top.patches[0].get_data().values.sum() == 2
+    assert side.patches[0].get_data().values.sum() == 2
 
 
 def test_scatter_names_what_is_wrong():
@@ -106,7 +106,7 @@ def test_given_axes_are_used_and_no_setting_changes():
 def test_heavy_libraries_load_late_and_pyplot_never():
     script = """
 import sys, copulahmm_jax as ch
-assert not {"matplotlib", "pandas", "cyclopts"} & set(sys.modules)
+assert not {"matplotlib", "pandas", "cyclopts", "jinja2"} & set(sys.modules)
 assert ch.plot.scatter({"x": [1, 2]}, "x", "x")._repr_png_().startswith(b"\\x89PNG")
 assert "matplotlib.pyplot" not in sys.modules
 """
