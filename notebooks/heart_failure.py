@@ -59,6 +59,27 @@ admissions["state"] = np.asarray(ch.viterbi(fit.model, data))
 print(admissions.groupby("state")[["gap", "stay", "icu", "died"]].mean().round(2))
 
 # %% [markdown]
+# ## A cohort chosen by its own history
+#
+# Suppose that only patients with three or more admissions were recorded. Nobody in such a table
+# dies early, so an ordinary fit finds too few deaths, or invents a safe first state. `given=` marks
+# the rows that a patient needed to get in. The fit conditions on them, and scores only the rest.
+#
+# One state is enough to show it: its chance of death is then a plain proportion.
+
+# %%
+admitted = (1 - admissions["died"]).groupby(admissions["id"]).transform("sum")
+chosen = admissions[admitted >= 3].assign(needed=lambda table: table["time"] < 3)
+simple = ch.HMM(ch.Joint({"stay": ch.Exponential()}), n_states=1, endpoints=["died"])
+
+ordinary = ch.fit(simple, ch.Panel.from_frame(chosen, id="id", time="time"))
+conditional = ch.fit(simple, ch.Panel.from_frame(chosen, id="id", time="time", given="needed"))
+
+print(f"Deaths after a third or later admission: {chosen['died'][~chosen['needed']].mean():.3f}")
+print(f"Ordinary fit: {ordinary.model.transitions.matrix[0, 1]:.3f}")
+print(f"With given=:  {conditional.model.transitions.matrix[0, 1]:.3f}")
+
+# %% [markdown]
 # ## Saving
 #
 # The file is JSON. It holds the model and the record of its fit, and no patient data.

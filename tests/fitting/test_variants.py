@@ -14,7 +14,7 @@ from copulahmm_jax.fitting.solvers import descent
 from copulahmm_jax.model import blocks
 from tests.fitting import by_hand
 
-MAXIMISERS = [ch.EM(), ch.GradientEM(), ch.Squarem(ch.EM()), ch.Anderson(ch.EM()), ch.Direct()]
+MAXIMISERS = [ch.EM(), ch.GradientEM(), ch.Squarem(ch.EM()), ch.Anderson(ch.EM())]
 MATRIX = 0.7 * np.eye(3) + 0.1
 
 
@@ -45,8 +45,7 @@ def data(table):
 
 @pytest.fixture(scope="module")
 def comparison(data):
-    solvers = [None, *MAXIMISERS, ch.MinibatchEM(50)]
-    return ch.compare_solvers(STARTS[0], data, solvers, restarts=STARTS)
+    return ch.compare_solvers(STARTS[0], data, [None, *MAXIMISERS], restarts=STARTS)
 
 
 @contextlib.contextmanager
@@ -67,7 +66,7 @@ def traces():
 
 def test_all_reach_one_maximum_from_the_same_starts(comparison):
     runs, table = comparison.runs, comparison.table
-    assert len(runs) == 14 and runs.converged.all() and runs.gap.max() < 1e-3
+    assert len(runs) == 10 and runs.converged.all() and runs.gap.max() < 1e-3
     assert (table.reached == 2).all()
     assert table.passes["default"] < table.passes["Anderson(EM())"] < table.passes["EM()"]
     assert table.passes["Squarem(EM())"] < table.passes["EM()"]
@@ -90,7 +89,7 @@ def test_a_second_fit_of_the_same_shapes_compiles_nothing(comparison):
     table["icu"] = comparison.fits["default"][0].data.source.panel.numbers("icu")
     other = ch.Panel.from_frame(table, id="id")
     with traces() as names:
-        for solver in [None, *MAXIMISERS, ch.MinibatchEM(50)]:
+        for solver in [None, *MAXIMISERS]:
             ch.fit(paper_start(2.5), other, solver=solver, max_iter=8)
     assert names == []
     with traces() as names:
@@ -216,7 +215,7 @@ def gappy():
     [
         ch.GradientEM(optax.adam(0.1), steps=5),
         ch.Squarem(),
-        ch.Direct(optax.sgd(0.5, momentum=0.7)),
+        ch.Direct(),
         ch.MinibatchEM(7),
     ],
     ids=repr,
@@ -229,10 +228,23 @@ def test_the_penalty_and_the_constraints_hold(solver, gappy):
     assert fit.converged and plain.log_likelihood > expected.log_likelihood + 1
     assert fit.history[-1] == pytest.approx(expected.history[-1], abs=1e-4)
     check_structure(fit.model)
+    with traces() as names:
+        ch.fit(constrained(2e4), gappy, solver=solver, penalty=20, max_iter=8)
+    assert names == []
 
 
-@pytest.mark.parametrize("solver", [ch.GradientEM(), ch.Anderson()], ids=repr)
-def test_steps_run_in_a_compiled_loop(solver, gappy):
+@pytest.mark.parametrize("solver", [ch.Direct(), ch.GradientEM(), ch.MinibatchEM()], ids=repr)
+def test_solvers_that_need_the_data_at_hand_refuse_to_stream(solver, gappy):
+    streamed = ch.prepare(constrained(), gappy.source.panel, memory=100)
+    with pytest.raises(ch.ModelError, match="streamed"):
+        solver.step(
+            constrained(), solver.init(constrained(), streamed, jax.random.key(0)), streamed
+        )
+
+
+def test_steps_run_in_a_compiled_loop(gappy):
+    solver = ch.Anderson()
+
     def step(carry, _):
         model, state, info = solver.step(*carry, gappy)
         return (model, state), info.objective

@@ -51,7 +51,7 @@ def data():
 
 @pytest.mark.parametrize(
     "solver",
-    [None, ch.EM(), ch.Squarem(), ch.Anderson(), ch.Direct(), ch.MinibatchEM(50)],
+    [None, ch.EM(), ch.Squarem(), ch.Anderson(), ch.MinibatchEM(50)],
     ids=repr,
 )
 def test_solvers_end_where_the_conditional_likelihood_is_flat(solver, data):

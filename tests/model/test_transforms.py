@@ -102,6 +102,22 @@ def test_jit_and_vmap_over_models():
         assert_allclose(path, expected[1])
 
 
+def test_initialize_maps_over_keys_and_em_step_over_models():
+    blank = ch.HMM(ch.Joint({"y": ch.Normal()}), 2)
+    data = ch.prepare(
+        blank, ch.Panel.from_arrays(np.sin(np.arange(24.0))[:, None], [12, 12], ["y"])
+    )
+
+    def improved(key):
+        return ch.em_step(ch.initialize(blank, data, key), data)
+
+    keys = jax.random.split(jax.random.key(0), 2)
+    models, values = jax.jit(jax.vmap(improved))(keys)
+    assert values[0] != values[1]
+    second = jax.tree.map(lambda leaf: np.asarray(leaf)[1], (models, values))
+    assert_allclose(flat(second), flat(improved(keys[1])), rtol=1e-9)
+
+
 def test_a_model_is_built_from_traced_values():
     def build(x):
         margins = {"a": ch.Normal([0, x[0]], x[1]), "b": ch.Exponential(x[1])}
@@ -121,7 +137,7 @@ def test_a_model_is_built_from_traced_values():
     assert_allclose(slope, [(score(x + s) - score(x - s)) / 2e-6 for s in 1e-6 * np.eye(4)], 1e-6)
 
 
-def test_em_step_differentiates_through_closed_forms_and_a_copula():
+def test_em_steps_differentiate_through_closed_forms_and_a_copula():
     rng, margins = np.random.default_rng(0), {name: ch.Normal([0, 1], 1) for name in "ab"}
     emission = ch.Joint(margins, ch.GaussianCopula([0.3, -0.2]))
     model = ch.HMM(emission, 2, [0.6, 0.4], [[0.7, 0.3], [0.2, 0.8]])
@@ -129,7 +145,7 @@ def test_em_step_differentiates_through_closed_forms_and_a_copula():
     data, direction = ch.prepare(model, panel), rng.normal(size=model.n_parameters)
 
     def projected(model):
-        return ravel_pytree(ch.em_step(model, data)[0])[0] @ direction
+        return ravel_pytree(ch.em_step(ch.em_step(model, data)[0], data)[0])[0] @ direction
 
     x, got = flat(model), flat(jax.grad(projected)(model))
     ahead, behind = (projected(at(model, x + h * direction[::-1])) for h in (1e-6, -1e-6))
