@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Scalar
 
 from copulahmm_jax.copulas.turns import Turns
+from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as columns
 from copulahmm_jax.emissions import terms
@@ -110,7 +111,11 @@ class AbstractColumn(AbstractLeaf, AbstractFactor):
     def draw_at(self, u: np.ndarray, states: Int[np.ndarray, " rows"]) -> dict[str, Any]:
         eps = np.finfo(jax.dtypes.canonicalize_dtype(float)).epsneg
         # A draw can round to 0 or 1, where the quantile is infinite.
-        values = np.asarray(quantiles(self.margin, states, u.clip(eps**2, 1 - eps)))
+        u = u.clip(eps**2, 1 - eps)
+        # A rounded length, so that tables of about one size share what is compiled.
+        padding = (0, round_up(len(u), 2) - len(u))
+        padded = np.pad(states, padding, "edge"), np.pad(u, padding, "edge")
+        values = np.asarray(quantiles(self.margin, *padded))[: len(u)]
         return self.margin.write(values, self.column)
 
     def location(self) -> PerState:
