@@ -1,6 +1,7 @@
 """Real data, against optima and posteriors stored from established packages."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -81,6 +82,26 @@ def test_the_default_fit_reaches_the_optimum(case):
         assert_allclose(fit.model.transitions.matrix, model.transitions.matrix, atol=1e-3)
         icl = bic - 2 * (stored["viterbi_log_joint"] - stored["log_likelihood"])
         assert_allclose(fit.icl, icl, atol=0.1)
+        assert_errors_agree(fit, stored["std_errors"])
+
+
+def assert_errors_agree(fit, stored):
+    table = fit.parameters()
+    if "mean" in stored["emission"]:
+        moments = fit.estimate(
+            lambda m: {
+                "emission.mean": m.emission.loc,
+                "emission.covariance": m.emission.covariance,
+            }
+        )
+        table = pd.concat([table[~table.name.str.startswith("emission")], moments])
+    for row in table.itertuples():
+        expected = stored
+        for key in re.findall(r"\w+", row.name):
+            expected = expected[int(key) if key.isdigit() else key]
+        assert row.boundary == (expected is None), row.name
+        if not row.boundary:
+            assert_allclose(row.std_error, expected, rtol=0.01, err_msg=row.name)
 
 
 def test_raw_admissions_are_fitted_and_decoded_in_ten_lines(reference):

@@ -88,7 +88,7 @@ def simulator(model: HMM, data: Prepared) -> Draw:
         if panel.weight_column is not None:
             roles["weight"], columns[_WEIGHT] = _WEIGHT, (panel.weight / copies)[subjects[ids]]
         if panel.given is not None:
-            is_own = rows - plan.starts[ids] < panel.lengths[subjects[ids]]
+            is_own = rows - plan.starts[ids] == source - panel.starts[subjects[ids]]
             roles["given"], columns[_GIVEN] = _GIVEN, panel.given[source] & is_own
         return prepare(model, Panel.from_frame(columns, **roles))
 

@@ -150,17 +150,10 @@ def refit_replicates(
     settings, done = replace(_settings(fit), seed=seed), itertools.count(1)
     draw = (resampler if kind == "subject" else simulator)(fit.model, fit.own_data())
 
-    solver = None
-    if settings.solver is None and not isinstance(delta := fit.information, str):
-        solver = primed(delta.information)
+    climb = _climber(fit, settings)
 
     def refit(rng: np.random.Generator) -> tuple[str, Any]:
-        replicate = draw(rng)
-        run = Run(
-            fit.model, replicate, replace(settings, solver=solver or settings.solver)
-        ).finish()
-        if run.status == "stalled" and solver is not None:
-            run = Run(run.model, replicate, settings).finish()
+        run = climb(replicate := draw(rng))
         result = measure(run.model, replicate, rng) if run.status == "converged" else None
         report(next(done) / replicates, "refitting")
         return run.status, result
@@ -179,6 +172,25 @@ def refit_replicates(
     if len(results) < (1 - MANY_FAILED) * replicates:
         warnings.warn(f"{problem} The rest may vary too little.", stacklevel=3)
     return results, failures
+
+
+def _climber(fit: Fit, settings: Settings) -> Callable[[Prepared], Run]:
+    """Refits with the primed solver where the likelihood is smooth, and otherwise as `fit` does."""
+    has_spike = fit.pseudo_rows is not None and settings.penalty is None
+    solver = None
+    if settings.solver is None and not has_spike and not isinstance(delta := fit.information, str):
+        solver = primed(delta.information)
+
+    def climb(replicate: Prepared) -> Run:
+        if solver is not None:
+            run = Run(fit.model, replicate, replace(settings, solver=solver))
+            while run.status == "running" and not run.penalised.any():
+                run.advance(run.steps + 1)
+            if run.status == "converged":
+                return run.finish()
+        return Run(fit.model, replicate, settings).finish()
+
+    return climb
 
 
 def _settings(fit: Fit) -> Settings:

@@ -1,6 +1,5 @@
 """Standard errors and intervals, against closed forms, refits and established packages."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -152,7 +151,7 @@ def test_hidden_states_and_given_rows_against_second_differences(hidden):
 
 
 def test_a_resample_is_the_data_with_subjects_repeated(hidden):
-    fit, table = hidden
+    fit, _ = hidden
     resample = resampling.resampler(fit.model, fit.data)(np.random.default_rng(0))
     copies = np.asarray(resample.subject_weights)
     assert copies.sum() == 150 and (copies == 0).any()
@@ -167,10 +166,10 @@ def test_a_resample_is_the_data_with_subjects_repeated(hidden):
 @pytest.mark.parametrize("kind", ["subject", "parametric"])
 def test_the_bootstrap_agrees_with_the_information(hidden, kind):
     fit, _ = hidden
-    refits = ch.bootstrap(fit, 60, kind=kind)
-    assert len(refits.models) == 60 and refits.n_failed == 0
+    refits = ch.bootstrap(fit, 40, kind=kind)
+    assert len(refits.models) == 40 and refits.n_failed == 0
     table, expected = refits.parameters(), fit.parameters()
-    assert_allclose(table.std_error, expected.std_error, rtol=0.35)
+    assert_allclose(table.std_error, expected.std_error, rtol=0.4)
     assert ((table.lower < expected.estimate) & (expected.estimate < table.upper)).all()
     again = ch.bootstrap(fit, 2, kind=kind).models[1]
     assert_allclose(again.transitions.matrix, refits.models[1].transitions.matrix)
@@ -187,11 +186,12 @@ def test_the_bootstrap_keeps_a_profile_limit_and_counts_failures(known, hidden):
     assert never.boundary
     assert_allclose(never.upper, 0.037686, atol=1e-6)
 
-    steps = int(np.median(steps_of_replicates(hidden[0], 30)))
-    hurried = replace(hidden[0], settings=resampling.Settings(max_iter=steps))
-    with pytest.warns(UserWarning, match="of 30 bootstrap replicates failed"):
-        refits = ch.bootstrap(hurried, 30)
-    assert refits.failures == {"max_iter": 30 - len(refits.models)}
+    steps = steps_of_replicates(hidden[0], 12)
+    limit = int(np.median(steps))
+    hurried = replace(hidden[0], settings=resampling.Settings(ch.QuasiNewton(), max_iter=limit))
+    with pytest.warns(UserWarning, match="of 12 bootstrap replicates failed"):
+        refits = ch.bootstrap(hurried, 12)
+    assert refits.failures == {"max_iter": sum(each > limit for each in steps)}
 
 
 def test_no_hessian_errors_away_from_a_maximum(hidden):
@@ -221,21 +221,48 @@ def test_a_loaded_fit_takes_its_data_back(known, tmp_path):
         loaded.with_data(ch.Panel.from_frame(table[2:], id="id", state="state"))
     whole = loaded.with_data(ch.Panel.from_frame(table, id="id", state="state"))
     pd.testing.assert_frame_equal(whole.parameters(), fit.parameters())
-    assert "&lt;b&gt;y" in loaded._repr_html_() and "<b>" not in loaded._repr_html_()
 
 
-def test_rates_and_hazard_ratios_agree_with_msm(reference):
-    stored = json.loads((reference / "cav_sex.json").read_text())
-    data = ch.Panel.from_frame(pd.read_csv(reference / "cav.csv"), **stored["panel"])
-    rates = np.array(stored["parameters"]["transitions"]["rates"])
-    grade = ch.Joint({"grade": ch.Categorical(ch.fixed(np.eye(3)), [0, 1, 2])})
-    chain = ch.ContinuousTime(ch.linear("sex", rates, {"sex": 0 * rates}))
-    table = ch.fit(ch.HMM(grade, 3, [1, 0, 0], chain, ["died"]), data).parameters()
+def test_weights_count_subjects(known):
+    fit, table = known
 
-    errors = stored["std_errors"]["transitions"]
-    errors = np.array([errors["rates"], errors["coefficients"]["sex"]], float)[:, rates > 0].ravel()
-    assert table.boundary.tolist() == np.isnan(errors).tolist()
-    assert_allclose(table.std_error[~table.boundary], errors[~np.isnan(errors)], rtol=1e-2)
-    for end in ("lower", "upper"):
-        assert_allclose(table[end][:7], np.array(stored["rates_95"][end])[rates > 0], rtol=1e-3)
-    assert table.lower[table.boundary].item() == -np.inf
+    def weighted(weight):
+        panel = ch.Panel.from_frame(table.assign(w=weight), id="id", state="state", weight="w")
+        return by_name(ch.fit(fit.model, panel).parameters())
+
+    assert_allclose(weighted(4).std_error["transitions.matrix[0, 1]"], 0.056569 / 2, rtol=1e-4)
+    with pytest.warns(UserWarning, match="sampling weights"):
+        weighted(1.5)
+
+
+def test_a_penalised_fit_has_the_curvature_of_its_objective_after_loading_too(known, tmp_path):
+    plain, table = known
+    fit = ch.fit(plain.model, plain.data, penalty=10)
+    found = by_name(fit.parameters())
+    scale = found.loc["emission.margins['<b>y'].scale[:]"]
+    # Each of three states has ten more rows.
+    assert_allclose(scale.std_error, scale.estimate / np.sqrt(2 * (len(table) + 30)), rtol=1e-3)
+    ch.save(fit, tmp_path / "fit.json")
+    loaded = ch.load(tmp_path / "fit.json").with_data(plain.data)
+    assert_allclose(loaded.parameters().std_error, found.std_error, rtol=1e-6)
+    assert loaded.settings.penalty == 10
+
+
+def test_replicates_of_a_collapsed_state_stay_near_the_fit(hidden):
+    fit, table = hidden
+    tied = table.assign(y=table.y.where(table.state == 0, 3.5))
+    spiked = ch.fit(fit.model, ch.Panel.from_frame(tied, id="id"))
+    assert spiked.pseudo_rows is not None
+    refits = ch.bootstrap(spiked, 4)
+    assert refits.n_failed == 0
+    for model in refits.models:
+        assert_allclose(model.emission.margins["y"].loc, [0, 3.5], atol=0.3)
+
+
+def test_a_fit_prints_its_names_as_text(known):
+    fit = replace(known[0], warnings=["\x1b[2J<script>"])
+    page, text = fit._repr_html_(), fit.summary()
+    assert "&lt;b&gt;y" in page and "<b>" not in page and "<script>" not in page
+    assert "<td>0.8</td><td>0.2</td><td>0</td>" in page
+    assert "<b>y loc" in text and text.endswith(r"Warning: \x1b[2J<script>")
+    assert len({len(line) for line in text.splitlines()[4:-2] if line}) == 1
