@@ -15,7 +15,7 @@ from copulahmm_jax.chains.base import Reading
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.parameters.linear import Linear, linear
 from copulahmm_jax.parameters.part import expand
-from copulahmm_jax.parameters.regression import AbstractRegression, regressions_of
+from copulahmm_jax.parameters.regression import AbstractRegression, regressions_of, structure
 from copulahmm_jax.parameters.scoring import AbstractScoredTerm, Scores
 from copulahmm_jax.parameters.specs import AbstractDependence
 from copulahmm_jax.parameters.vectors import along_coordinates, moved, stack
@@ -66,12 +66,16 @@ class RegressedLaw(AbstractScoredTerm):
 
 def _sums(regression: AbstractRegression, terms: Terms, residual: ByRow, curvature: ByRow) -> tuple:
     """Each state's weight, gradient and information."""
-    origin = jnp.zeros_like(stack(regression))
+    live = np.nonzero(structure(regression.layout).live.reshape(residual.shape[:2]))
     _, slopes = along_coordinates(
-        lambda step: moved(regression, step).predictors(terms).reshape(residual.shape), origin
+        lambda step: moved(regression, step).predictors(terms).reshape(residual.shape)[live],
+        jnp.zeros_like(stack(regression)),
     )
-    information = jnp.einsum("pker,qker->kpq", slopes * curvature, slopes)
-    return curvature.sum((1, 2)), jnp.einsum("pker,ker->kp", slopes, residual), information
+    # With the entries first, these are batched matrix products, several times faster than einsum.
+    slopes, by_state = slopes.swapaxes(0, 1), 1.0 * (np.arange(len(residual))[:, None] == live[0])
+    information = jnp.tensordot(by_state, (slopes * curvature[live][:, None]) @ slopes.mT, 1)
+    gradient = by_state @ (slopes * residual[live][:, None]).sum(-1)
+    return curvature.sum((1, 2)), gradient, information
 
 
 def _linear_sums(regression: Linear, terms: Terms, residual: ByRow, curvature: ByRow) -> tuple:

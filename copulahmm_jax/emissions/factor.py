@@ -14,6 +14,7 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import AbstractEmission, AbstractOnColumns, Index, OnRows, Reading
 from copulahmm_jax.margins.base import Flags, PerState
 from copulahmm_jax.numerics.sums import ratio, weighted_moments
+from copulahmm_jax.parameters.network import weight_curvature
 from copulahmm_jax.parameters.part import (
     expand,
     map_parameters,
@@ -213,5 +214,5 @@ class AbstractScoredFactor(AbstractScoredTerm, AbstractFactor):
         overstated = 1 + (shared * mean).max(1, keepdims=True, initial=0)
         # A penalty is about exponential in twice a coordinate, which bounds its curvature.
         penalty = (prior.rows * (2 - 4 * self.penalty(prior.spread)))[:, None] * is_bounded
-        ridge = penalty + stack(self, self.damping()) / overstated
+        ridge = penalty + stack(self, self.damping()) / overstated + weight_curvature(self)
         return information / overstated[..., None] + ridge[..., None] * np.eye(ridge.shape[1])

@@ -20,6 +20,7 @@ from copulahmm_jax.model.prepared import Data, Prepared, prepare
 from copulahmm_jax.model.rows import check_possible
 from copulahmm_jax.model.search_space import Point
 from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.network import weight_penalty
 from copulahmm_jax.parameters.term import Prior
 
 MAX_SHORTENINGS = 12
@@ -85,7 +86,7 @@ def _iterate_in_one_call(
 def penalty(model: HMM, priors: list[Prior]) -> Scalar:
     each = zip(model.factors(), priors[2:], strict=True)
     terms = (jnp.where(p.rows > 0, p.rows * f.penalty(p.spread), 0).sum() for f, p in each)
-    return jnp.asarray(sum(terms))
+    return jnp.asarray(sum(terms) + weight_penalty(model))
 
 
 @compiled

@@ -13,6 +13,7 @@ from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.search_space import Point
 from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.network import weight_penalty
 from copulahmm_jax.parameters.part import parameters_of
 from copulahmm_jax.parameters.term import Prior
 
@@ -27,7 +28,8 @@ def expected(model: HMM, statistics: Statistics, priors: list[Prior]) -> Scalar:
     if statistics.given is None:
         return total
     unpenalised = [prior._replace(rows=0 * prior.rows) for prior in priors]
-    return total - expected(model, statistics.given, unpenalised)
+    # Both sums hold the penalty on a network's weights, which is to count once.
+    return total - expected(model, statistics.given, unpenalised) + weight_penalty(model)
 
 
 def gradient(model: HMM, point: Point, statistics: Statistics, priors: list[Prior]) -> Point:

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.data.design import Design
 from copulahmm_jax.data.panel import Panel
@@ -17,11 +17,14 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.parameters.constraints import Constraint, RealVector
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Parameter
-from copulahmm_jax.parameters.regression import AbstractRegression, Terms, structure
+from copulahmm_jax.parameters.part import parameters_of
+from copulahmm_jax.parameters.regression import AbstractRegression, Terms, regressions_of, structure
 from copulahmm_jax.parameters.specs import AbstractDependence, Spec, as_spec
+from copulahmm_jax.parameters.vectors import stack
 
 # A step of a fit solves a system in all the weights.
 MAX_WEIGHTS = 2000
+DECAY = 0.1
 
 
 class Weights(RealVector):
@@ -57,12 +60,13 @@ class Skeleton:
 
 
 class Network(AbstractRegression):
-    """What `network` reads back as: `module`, `columns` and `baseline`."""
+    """What `network` reads back as: `module`, `columns`, `baseline` and `decay`."""
 
     weights: Parameter
     # For each entry, the output that shifts it, or -1. As a parameter it moves with the states.
     outputs: Parameter
     skeleton: Skeleton = eqx.field(static=True)
+    decay: float = eqx.field(static=True)
 
     @property
     def module(self) -> Any:
@@ -133,6 +137,7 @@ class _Written(AbstractDependence):
     baseline: Any
     skeleton: Skeleton
     weights: Parameter
+    decay: float
 
     def map(self, change: Callable[[Any], Spec]) -> Self:
         return replace(self, baseline=change(self.baseline))
@@ -140,16 +145,43 @@ class _Written(AbstractDependence):
     def stored(self, constraint: Constraint, name: str) -> Network:
         intercept = Parameter.of(self.baseline, constraint, name)
         unplaced = Parameter(self.weights.free[:0], Layout.of(Outputs(), np.zeros(0)))  # pyright: ignore[reportOptionalSubscript]
-        blank = Network(intercept, self.design, self.weights, unplaced, self.skeleton)
+        blank = Network(intercept, self.design, self.weights, unplaced, self.skeleton, self.decay)
         return blank.around(intercept)
 
 
-def network(module: Any, columns: Sequence[str], baseline: Any = None) -> Any:
+def _networks(tree: Any) -> list[Network]:
+    return [each for each in regressions_of(tree) if isinstance(each, Network)]
+
+
+def weight_penalty(tree: Any) -> Scalar | float:
+    """What the networks in `tree` add to a fit's objective; at most 0."""
+    # The mean is over the states, which each hold a copy.
+    squares = (each.decay * (each.weights.coordinates**2).mean(0).sum() for each in _networks(tree))
+    return -sum(squares) / 2
+
+
+def weight_curvature(part: Any) -> Float[np.ndarray, "states p"]:
+    """Minus its second derivative in each of a part's stacked coordinates."""
+    decays = {id(each.weights): each.decay for each in _networks(part)}
+    shapes = [(p.layout.shape, decays.get(id(p), 0)) for p in parameters_of(part)]
+    return np.asarray(stack(part, [np.full(shape, decay / shape[0]) for shape, decay in shapes]))
+
+
+def checked_decay(decay: Any) -> float:
+    if not (isinstance(decay, int | float | np.number) and 0 <= decay < np.inf):
+        raise ModelError(f"A network's decay must be a number from 0, but is {decay!r:.40}.")
+    return float(decay)
+
+
+def network(module: Any, columns: Sequence[str], baseline: Any = None, decay: float = DECAY) -> Any:
     """Add the output of an equinox `module` to a parameter, on its unconstrained scale.
 
     The module maps one row's standardised `columns` to one output for each of the parameter's
     entries, one for each free entry, or one for all. Its weights are estimated with the rest.
     `baseline` is the parameter, in natural units, where the output is 0.
+
+    The likelihood alone seldom has a maximum at finite weights, so a fit takes `decay` / 2 times
+    their sum of squares off it. A larger `decay` gives a smoother effect.
     """
     columns = (columns,) if isinstance(columns, str) else tuple(columns)
     leaves, tree = jax.tree.flatten(module)
@@ -174,4 +206,6 @@ def network(module: Any, columns: Sequence[str], baseline: Any = None) -> Any:
     )
     free = jnp.concatenate([jnp.ravel(array).astype(float) for array in arrays])
     weights = Parameter(free, Layout.of(Weights(), np.full((1, size), np.nan), (0,)))
-    return _Written(Design.of_columns(columns), as_spec(baseline), skeleton, weights)
+    return _Written(
+        Design.of_columns(columns), as_spec(baseline), skeleton, weights, checked_decay(decay)
+    )

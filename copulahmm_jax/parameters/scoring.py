@@ -3,10 +3,12 @@
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.numerics.sums import ratio
+from copulahmm_jax.parameters.network import weight_curvature, weight_penalty
 from copulahmm_jax.parameters.part import Tree
 from copulahmm_jax.parameters.term import AbstractTerm, Prior, no_data
 from copulahmm_jax.parameters.vectors import dimensionless, moved, newton_solver, stack
@@ -38,10 +40,12 @@ class AbstractScoredTerm(AbstractTerm):
     def objective(self, statistics: Scores, prior: Prior) -> Scalar:
         weight, anchors, gradient, information = statistics
         shift = (self.position() - ratio(anchors, weight[:, None])) * (weight > no_data())[:, None]
-        return (shift * (gradient - (information * shift[:, None]).sum(-1) / 2)).sum()
+        gain = (shift * (gradient - (information * shift[:, None]).sum(-1) / 2)).sum()
+        return gain if prior is None else gain + weight_penalty(self)
 
     def information(self, statistics: Scores, prior: Prior) -> Float[Array, "states p p"]:
-        return statistics.information
+        curvature = weight_curvature(self)
+        return statistics.information + curvature[..., None] * np.eye(curvature.shape[1])
 
     def maximise(self, statistics: Scores, prior: Prior) -> Self:
         gradient, information = (

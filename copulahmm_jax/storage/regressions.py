@@ -8,7 +8,7 @@ from copulahmm_jax.data.design import Design
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.parameters.constraints import Constraint
 from copulahmm_jax.parameters.linear import EVERY_TERM, Linear, Slope
-from copulahmm_jax.parameters.network import Network, Outputs, Weights
+from copulahmm_jax.parameters.network import Network, Outputs, Weights, checked_decay
 from copulahmm_jax.parameters.part import parameters_of
 from copulahmm_jax.parameters.regression import AbstractRegression
 from copulahmm_jax.storage.parameters import ParameterReader, write_parameter
@@ -21,6 +21,7 @@ def write_regression(regression: Any, where: str) -> dict[str, Any]:
         "intercept": write_parameter(regression.intercept, where),
     }
     if isinstance(regression, Network):
+        node["decay"] = regression.decay
         return node | {
             n: write_parameter(getattr(regression, n), where) for n in ("weights", "outputs")
         }
@@ -43,7 +44,7 @@ def read_regression(
     networks: Iterator[Network],
 ) -> AbstractRegression:
     """`networks` are those of the user's template, which supply the modules' code."""
-    own = ("slopes",) if "slopes" in node else ("weights", "outputs")
+    own = ("slopes",) if "slopes" in node else ("weights", "outputs", "decay")
     check_fields(node, ("design", "intercept", *own), where)
     intercept = reader.read(node["intercept"], constraint, f"{where}.intercept")
     design = Design.from_json(node["design"])
@@ -58,7 +59,9 @@ def read_regression(
         weights = reader.read(node["weights"], Weights(), f"{where}.weights")
         outputs = reader.read(node["outputs"], Outputs(), f"{where}.outputs")
         found, places = (
-            Network(intercept, design, weights, outputs, like.skeleton),
+            Network(
+                intercept, design, weights, outputs, like.skeleton, checked_decay(node["decay"])
+            ),
             outputs.layout.held,
         )
         agrees = weights.layout.shape == (intercept.layout.shape[0], like.weights.layout.n_free)

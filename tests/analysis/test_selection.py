@@ -4,8 +4,10 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import copulahmm_jax as ch
+from copulahmm_jax.analysis.validation import assign_folds
 
 LOGS = ["bili", "albumin", "platelet"]
 
@@ -86,3 +88,20 @@ def test_the_default_fit_reaches_the_reference_optimum(name, structure, pbcseq, 
     data = ch.Panel.from_frame(table, id="id", time="day")
     fit = ch.fit(ch.HMM(ch.MultivariateNormal(LOGS, structure), 3), data)
     assert fit.converged and fit.log_likelihood > optimum(reference, name) - 1e-3
+
+
+def test_cross_validation_scores_each_subject_under_a_fit_to_the_others(data):
+    folds, x = data.ids % 2, data.numbers("x").reshape(80, 10)
+    models = {1: normal(1), 3: normal(3), "positive": normal(1, ch.Beta())}
+    chosen = ch.select(models, data, criterion="cv", folds=folds, restarts=2)
+    by_hand = [
+        stats.norm.logpdf(x[folds == k], x[folds != k].mean(), x[folds != k].std()) for k in (0, 1)
+    ]
+    assert chosen.table.cv[1] == pytest.approx(-2 * np.sum(by_hand))
+    assert chosen.best_name == 3 and chosen.best.n == 800
+    assert chosen.table.delta[1] > 5 * chosen.table.delta_error[1] > 0
+    assert np.isnan(chosen.table.cv["positive"]) and chosen.table.error["positive"]
+    assert np.bincount(assign_folds(data, 3, seed=0)).max() == 27
+    for bad in (1, 81, [0, 1], 2.5, np.zeros(80)):
+        with pytest.raises(ch.ModelError, match="folds"):
+            ch.select(models, data, criterion="cv", folds=bad)

@@ -62,7 +62,12 @@ def test_a_network_finds_a_bend_that_a_line_cannot(tmp_path):
     table["y"] = abs(table.age - 65) / 10 + rng.normal(0, 0.2, 1500)
     module = eqx.nn.MLP(1, 1, 3, 1, jax.nn.tanh, key=jax.random.key(0))
     model = ch.HMM(ch.Joint({"y": ch.Normal(ch.network(module, ["age"]))}), 1)
-    fitted = ch.fit(model, ch.Panel.from_frame(table), max_iter=200).model
+    fit = ch.fit(model, ch.Panel.from_frame(table))
+    fitted = fit.model
+    assert fit.converged
+    # At the maximum, the likelihood's pull on each weight balances the decay.
+    slope = jax.grad(ch.log_likelihood)(fitted, fit.data).emission.margins["y"].loc.weights.free
+    assert_allclose(slope, 0.1 * fitted.emission.margins["y"].loc.weights.free, atol=0.02)
     means = [fitted.at(age=age).emission.margins["y"].loc[0] for age in (45, 58, 85)]
     assert_allclose(means, [2, 0.7, 2], atol=0.08)
     ch.save(fitted, tmp_path / "network.json")
