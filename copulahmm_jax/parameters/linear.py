@@ -208,7 +208,9 @@ class _Written(AbstractDependence):
             shape = np.broadcast_shapes(*(p.layout.shape for p in (intercept, *slopes.values())))
         except ValueError:
             raise ModelError(f"{name} needs coefficients of its baseline's shape.") from None
-        return Linear(intercept, self.design, slopes).broadcast(shape, name)
+        stored = Linear(intercept, self.design, slopes)
+        # Blank probabilities without a length have no free entry, and would pass for complete.
+        return stored.broadcast(shape, name) if shape else stored
 
 
 def linear(formula: str, baseline: Any = None, coefficients: Any = None) -> Any:

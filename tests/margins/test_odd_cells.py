@@ -37,6 +37,13 @@ def test_levels_are_found_once_and_kept():
         ch.prepare(model, column("a", "c"))
 
 
+def test_probabilities_with_covariates_take_their_levels_and_start_from_the_data():
+    data = column(*"aaaabaac", age=range(8))
+    model = ch.initialize(alone(ch.Categorical(ch.linear("age"))), data, jax.random.key(0))
+    probs = model.emission.margins["y"].probs.baseline
+    assert_allclose(probs, [[0.75, 0.125, 0.125]], atol=0.02)
+
+
 def test_zeros_in_positive_data():
     with pytest.raises(ch.DataError, match=r"1 zero\..*ZeroInflated\(Gamma\(\)\)"):
         ch.prepare(alone(ch.Gamma(2, 1)), column(0, 2))

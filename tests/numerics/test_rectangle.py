@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from copulahmm_jax.numerics import rectangle, strip
+from copulahmm_jax.numerics import strip
 from copulahmm_jax.numerics.normal import log_normal_interval
 from copulahmm_jax.numerics.rectangle import log_normal_rectangle
 
@@ -105,17 +105,14 @@ def test_a_remote_box_follows_the_density_at_its_corner():
     assert_allclose(gradient(boxes).T, [-2 * x, 0 * x, 0 * x, 2 * x, -4 * x**2], rtol=1e-3)
 
 
-def test_the_series_for_narrow_boxes_equals_the_quadrature():
-    rng, count = np.random.default_rng(1), 4000
+def test_many_boxes_by_series_equal_few_by_quadrature():
+    rng, count = np.random.default_rng(1), 450 * len(BOXES)
     correlation = np.tanh(rng.normal(0, 1.5, count))
-    ends = [*random_intervals(rng, count), *random_intervals(rng, count)]
-    box = [*np.clip(ends, -70, 70), correlation]
-    is_sound, (value, *slopes) = jax.device_get(jax.jit(strip.log_strip)(box))
-    assert 0.4 < is_sound.mean() < 0.9
-    exact = jax.device_get(rectangle._by_quadrature(*box))
-    assert_allclose(value[is_sound], exact[is_sound], rtol=1e-13, atol=1e-11)
+    boxes = np.stack([*random_intervals(rng, count), *random_intervals(rng, count), correlation], 1)
+    assert 0.4 < np.mean(jax.jit(lambda box: strip.log_strip(box)[0])(boxes.T.clip(-70, 70))) < 0.9
+    found, slopes = jax.device_get(jax.jit(jax.vmap(jax.value_and_grad(of_box)))(boxes))
+    exact, expected = (np.concatenate([*map(f, np.split(boxes, 450))]) for f in (value, gradient))
+    assert_allclose(found, exact, rtol=1e-13, atol=1e-11)
     # Far out, rounding in the value limits the slopes that are found from it.
-    kept = is_sound & (exact > -1e4)
-    expected = np.array(rectangle._slopes(exact, *box))[:, kept]
-    error = abs(np.array(slopes)[:, kept] - expected)
-    assert (error <= 1e-7 * (1 + abs(expected).max(0))).all()
+    error = abs(slopes - expected) / (1 + abs(expected).max(1, keepdims=True))
+    assert error[exact > -1e4].max() < 1e-7
