@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.fitting import degeneracy
+from copulahmm_jax.fitting import degeneracy, lockstep
 from copulahmm_jax.fitting.progress import Report
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Run, Settings
@@ -116,16 +116,21 @@ class Contest:
             share = float(next(done, 0.99))
             report(share, f"start {number + 1}, best so far {best:,.2f}")
 
+        def advance_all(numbers: list[int], steps: int) -> None:
+            if lockstep.is_worthwhile(runs := [self.runs[number] for number in numbers]):
+                lockstep.advance(runs, steps, NEAR)
+            self.data.map(functools.partial(advance, steps=steps), numbers)
+
         reserve = []
         for size, steps in zip(sizes[1:], heats, strict=False):
-            self.data.map(functools.partial(advance, steps=steps), alive)
+            advance_all(alive, steps)
             ranked = sorted(alive, key=self._rank)
             lead = min(map(self._rank, [ranked[0], *self.finished]))
             alive = ranked[:size] + [n for n in ranked[size:] if self._may_overtake(n, lead)]
             reserve += [n for n in ranked[:half] if n not in alive]
         finalists = [self.winner] if self.finished else []
         while alive:
-            self.data.map(functools.partial(advance, steps=self.settings.max_iter), alive)
+            advance_all(alive, self.settings.max_iter)
             finalists += alive
             # Go on only for a start that might avoid the best one's collapse.
             flaws = min(self._rank(number)[:2] for number in finalists)

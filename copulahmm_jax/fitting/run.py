@@ -120,10 +120,13 @@ class Run:
             lost = degeneracy.lost_states(self.model, self.statistics, self.health, self.penalised)
         return self.status == "collapsed", lost, handicap - self.objective
 
+    def is_due(self, until: int, near: float) -> bool:
+        """A run pauses after `until` steps, or once its solver expects to gain less than `near`."""
+        return self.status == "running" and self.steps < until and not self.remaining < near
+
     def advance(self, until: int, near: float = 0) -> None:
-        """Step on, but pause once the solver expects to gain less than `near`."""
-        while self.status == "running" and self.steps < until and not self.remaining < near:
-            self._step()
+        while self.is_due(until, near):
+            self.step()
 
     def finish(self) -> "Run":
         """Run to the end. The result is this run, or one that has shed its penalty."""
@@ -134,7 +137,7 @@ class Run:
         freed = Run(self.model, self.plain_data, self.settings)
         freed.passes, freed.seconds = self.passes, self.seconds
         while freed.status == "running" and not (freed.penalised >= self.penalised).all():
-            freed._step()
+            freed.step()
         self.passes = freed.passes
         is_freer = freed.status == "converged" and freed.penalised.sum() < self.penalised.sum()
         freed.steps += self.steps
@@ -152,15 +155,22 @@ class Run:
                 self.status = "failed"
         return self
 
-    def _step(self) -> None:
-        began, before = time.perf_counter(), self.model
+    def step(self) -> None:
+        began = time.perf_counter()
         if not self.history:  # `init` may pass over the data, so it is timed and runs on any core.
-            self.state = self.solver.init(before, self.data, jax.random.key(self.settings.seed))
-        self.model, self.state, info = take_step(self.solver, before, self.state, self.data)
-        health = degeneracy.examine(self.model, info.statistics, self.data.priors)
-        objective = float(info.objective)
+            self.state = self.solver.init(self.model, self.data, jax.random.key(self.settings.seed))
+        model, state, info = take_step(self.solver, self.model, self.state, self.data)
+        health = degeneracy.examine(model, info.statistics, self.data.priors)
+        jax.block_until_ready(info.objective)
+        self.record(model, state, info, health, time.perf_counter() - began)
+
+    def record(
+        self, model: HMM, state: Any, info: StepInfo, health: Health, seconds: float
+    ) -> None:
+        """Take in what a step of the solver gave."""
+        before, self.model, self.state, objective = self.model, model, state, float(info.objective)
         self.steps, self.passes = self.steps + 1, self.passes + int(info.passes)
-        self.seconds += time.perf_counter() - began
+        self.seconds += seconds
         if not np.isfinite(objective):
             self._fail(before)
             return

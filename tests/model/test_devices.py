@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import copulahmm_jax as ch
+from copulahmm_jax.fitting import lockstep
 from tests.model import host
 
 
@@ -92,3 +93,12 @@ def test_two_processes_agree_with_one_and_a_death_ends_the_other(one_device, pyt
         assert_allclose(seen["criteria"], [single.log_likelihood, single.bic, single.icl], 1e-9)
         assert "column 'y'" in seen["error"]
     assert processes[0].returncode != 0 and "went on" not in outputs[0][0]
+
+
+def test_starts_as_a_batch_axis_end_where_they_do_alone(one_device, monkeypatch):
+    model, panel, single = one_device
+    monkeypatch.setattr(lockstep, "is_worthwhile", lambda runs: True)
+    fit = ch.fit(model, panel, restarts=2)
+    assert_allclose(fit.restarts.objective, single.restarts.objective, rtol=1e-9)
+    assert_allclose(fit.history[:8], single.history[:8], rtol=1e-9)
+    assert fit.converged
