@@ -40,12 +40,12 @@ def three_levels(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.stack([a, b, 1 - a - b], -1)
 
 
-def rounded_up(y: jax.Array, flag: jax.Array, *parameters: jax.Array) -> jax.Array:
+def rounded_up(y: jax.Array, flag: jax.Array, *parameters: Any) -> jax.Array:
     law = tfd.Gamma(*parameters)
     return jnp.log(law.cdf(y) - jnp.where(y > 1, law.cdf(jnp.maximum(y - 1, 1)), 0))
 
 
-def censored(y: jax.Array, flag: jax.Array, *parameters: jax.Array) -> jax.Array:
+def censored(y: jax.Array, flag: jax.Array, *parameters: Any) -> jax.Array:
     law = tfd.Weibull(*parameters)
     return jnp.where(flag > 0, law.log_survival_function(jnp.where(flag, y, 1)), law.log_prob(y))
 
@@ -161,9 +161,10 @@ def follow_up(patients: int = 12_000, days: float = 1630, mean: float = 300, see
         gap = ch.Joint({"gap": ch.Censored(ch.Exponential(), right_flag="censored")})
         model = ch.HMM(gap, 1, endpoints=[ch.Endpoint("died", emission=gap)] if risk else [])
         for title, rows in {"open": table, "dropped": table[table.censored == 0]}.items():
-            fit = ch.fit(model, ch.Panel.from_frame(rows, id="id", time="day"), restarts=1)
-            found = 1 / float(fit.model.emission.margins["gap"].margin.rate[0])
-            death = 1 - float(fit.model.transitions.matrix[0, 0])
+            data = ch.Panel.from_frame(rows, id="id", time="day")
+            fitted: Any = ch.fit(model, data, restarts=1).model
+            found = 1 / float(fitted.emission.margins["gap"].margin.rate[0])
+            death = 1 - float(fitted.transitions.matrix[0, 0])
             print(f"true risk {risk}, last gaps {title}: mean gap {found:.1f}, risk {death:.3f}")
 
 

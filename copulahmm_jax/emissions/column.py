@@ -28,12 +28,15 @@ from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
 from copulahmm_jax.margins.exponential_family import AbstractExponentialFamily
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.part import expand, parameters_of
 from copulahmm_jax.parameters.term import Prior
 
 
 @compiled
-def quantiles(margin: AbstractMargin, states: Int[Array, " rows"], u: Array) -> Array:
+def quantiles(
+    margin: AbstractMargin, states: Int[Array | np.ndarray, " rows"], u: AnyArray
+) -> Array:
     by_row = jax.tree.map(lambda leaf: leaf[states], expand(margin))
     return jax.vmap(lambda one, u: one.sample(u))(by_row, u)
 

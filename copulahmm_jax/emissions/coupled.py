@@ -198,7 +198,8 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
         return turns.times(jnp.stack([*map(log_factor, places)]))
 
     def seen(self, cells: Rows | Cells) -> Bool[Array, " rows"] | bool:
-        masks = [each.seen for each in (cells.columns if isinstance(cells, Rows) else [cells])]
+        own = cells.columns if isinstance(cells, Rows) else [cells]
+        masks: list[Any] = [each.seen for each in own]
         return any(mask is None for mask in masks) or functools.reduce(operator.or_, masks)
 
     def damping(self) -> list[Any]:

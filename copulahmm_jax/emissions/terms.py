@@ -43,7 +43,7 @@ def ranked(parts: tuple[AbstractMargin, AbstractCopula], y: Values, is_table: bo
     def ranks(tails: Tails) -> Values:
         return jax.vmap(lambda *own: copula.rank_of(*own))(*tails)
 
-    if margin.has_points:
+    if margin.spacing is None:
         log_prob = log_probs(margin, y, is_table)
         if not margin.has_zero_mass:
             return Terms(log_prob, jax.vmap(lambda y: copula.rank(margin, y))(y), None)

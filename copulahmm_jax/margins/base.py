@@ -226,7 +226,7 @@ class AbstractMargin(Part):
         if self.width_parameter is not None:
             return self.is_live(self.width_parameter)
         live = [p.layout.live.reshape(p.layout.shape[0], -1) for p in parameters_of(self)]
-        return np.concatenate(live, 1).any(1) & self.has_points
+        return np.logical_and(np.concatenate(live, 1).any(1), self.has_points)
 
     def penalty(self, spread: Spread) -> PerState | float:
         """What one pseudo-row adds to the objective; at most 0."""

@@ -136,7 +136,7 @@ class AbstractFromTFP(AbstractMargin):
     def sample(self, u: Scalar) -> Scalar:
         if self._has("log_cdf", self.interior):
             return self.quantile(u)
-        key = jax.random.wrap_key_data(jnp.resize(jnp.atleast_1d(u).view(jnp.uint32), 2))
+        key = jax.random.wrap_key_data(jnp.resize(jnp.atleast_1d(u).view(jnp.uint32), (2,)))
         return jnp.asarray(self._law().sample(seed=key), float)
 
     def working_scale(self, values: AnyArray) -> AnyArray:

@@ -75,7 +75,7 @@ def log_strip(box: Sequence[Values]) -> tuple[Mask, list[Values]]:
     is_sound = (abs(across[-1]) + abs(across[-2]) < jnp.finfo(x.dtype).eps ** 0.7) & (bend < 0.25)
     scale = jnp.where(is_sound, 1, 0) / (2 * half * _mean(across))
     value = -log(scale * height * jnp.sqrt(variance)) - (x * x + anchor * anchor) / 2
-    even, odd = sum(across[::2]), sum(across[1::2])
+    even, odd = sum(across[2::2], across[0]), sum(across[3::2], across[1])
     in_ends = turned([odd - even, odd + even, -2 * half * _mean(on_c), 2 * half * _mean(on_d)])
     slopes = [scale * each for each in (*in_ends, 2 * (sum(on_d[1::2]) - sum(on_c[1::2])))]
     return (scale > 0) & (scale < jnp.inf), [value - 2 * LOG_ROOT_TWO_PI, *slopes]
