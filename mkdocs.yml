@@ -1,0 +1,51 @@
+site_name: copulahmm_jax
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+validation:
+  omitted_files: warn
+  anchors: warn
+markdown_extensions: [pymdownx.superfences]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_source: false
+            show_bases: false
+            separate_signature: true
+            merge_init_into_class: true
+            show_if_no_docstring: false
+nav:
+  - Getting started: index.md
+  - Data:
+      - Preparing admissions: data.md
+      - Reading files: reading.md
+  - Choosing a model:
+      - Models: models.md
+      - Margins: margins.md
+      - Copulas: copulas.md
+      - Covariates: covariates.md
+      - Continuous time: continuous-time.md
+  - Fitting:
+      - Fitting and selecting: fitting.md
+      - Choosing a solver: solvers.md
+      - Cores, GPUs and clusters: scale.md
+  - After the fit:
+      - Uncertainty: uncertainty.md
+      - Checking a model: checking.md
+      - Summaries and prediction: prediction.md
+      - Plots and reports: plots.md
+  - Command line: command-line.md
+  - Extending:
+      - Pure functions: functions.md
+      - Your own parts: extending.md
+  - Reference:
+      - Coming from another library: peers.md
+      - The mathematics: mathematics.md
+      - Performance: performance.md
+      - Limits: limits.md
+      - Model files: model-files.md
+      - API: api.md
