@@ -1,5 +1,6 @@
 """Errors name the place and the way out, and importing the package changes only what it says."""
 
+import json
 import os
 import subprocess
 import sys
@@ -192,26 +193,33 @@ SINGLE_PRECISION = """
 import sys
 import copulahmm_jax as ch
 
-heavy = {"pandas", "matplotlib", "tensorflow_probability"} & set(sys.modules)
+heavy = {"pandas", "matplotlib", "tensorflow_probability", "formulaic", "jinja2", "duckdb"}
+heavy &= set(sys.modules)
 assert not heavy, heavy
 
+import json
 import jax
 import numpy as np
 
-rng = np.random.default_rng(0)
-y = rng.normal(4 * (np.arange(400) // 20 % 2))[:, None]
+y = np.array(json.load(sys.stdin))
 fit = ch.fit(ch.HMM(ch.Joint({"y": ch.Normal()}), 2), ch.Panel.from_arrays(y, [100] * 4, ["y"]))
 assert fit.converged, fit.warnings
 assert {leaf.dtype.name for leaf in jax.tree.leaves(fit.model)} == {"float32"}
-np.testing.assert_allclose(fit.model.emission.margins["y"].loc, [0, 4], atol=0.2)
+print([fit.log_likelihood, *fit.model.emission.margins["y"].loc.tolist()])
 """
 
 
-def test_importing_is_light_and_single_precision_fits():
+def test_importing_is_light_and_single_precision_fits_as_double_does():
+    y = np.random.default_rng(0).normal(4 * (np.arange(400) // 20 % 2) + 1)[:, None]
     done = subprocess.run(
         [sys.executable, "-W", "error::UserWarning", "-c", SINGLE_PRECISION],
         env=os.environ | {"JAX_ENABLE_X64": "0"},
+        input=json.dumps(y.tolist()),
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
+    fit = ch.fit(ch.HMM(ch.Joint({"y": ch.Normal()}), 2), ch.Panel.from_arrays(y, [100] * 4, ["y"]))
+    log_likelihood, *loc = json.loads(done.stdout)
+    np.testing.assert_allclose(log_likelihood, fit.log_likelihood, rtol=2e-6)
+    np.testing.assert_allclose(loc, fit.model.emission.margins["y"].loc, atol=5e-3)

@@ -15,8 +15,8 @@ from copulahmm_jax.fitting.progress import Report, reporting, silent
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Run, Settings
 from copulahmm_jax.fitting.transplant import is_cut_from, is_nested, kind, transplant
-from copulahmm_jax.model.cores import in_parallel
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.placement import Devices, Placement
 from copulahmm_jax.model.prepared import prepare
 
 # Closed states cost time on every pass, which on more rows than this outweighs compiling again.
@@ -32,6 +32,7 @@ def fit_together(
     panel: Panel,
     *,
     restarts: int | Sequence[HMM] | None = None,
+    devices: Devices = None,
     progress: bool | Report | None = None,
     checkpoint: Checkpoint | None = None,
     **options: Any,
@@ -44,11 +45,13 @@ def fit_together(
     check_restarts(restarts)
     if checkpoint is not None and isinstance(restarts, Sequence):
         raise ModelError("A search with a checkpoint takes a count as restarts, not a list.")
-    settings = Settings(**options)
+    settings, placement = Settings(**options), Placement.of(devices)
+    if placement.spans_hosts:
+        raise ModelError("select does not run across hosts. Call fit on each model, and compare.")
     outcomes: dict[Hashable, Any] = {}
     stand_ins = {name: _stand_in(model, models, panel, restarts) for name, model in models.items()}
     families = {name: (kind(model), model.n_states) for name, model in models.items()}
-    prepared = functools.cache(lambda name: prepare(models[name], panel))
+    prepared = functools.cache(lambda name: prepare(models[name], panel, devices=devices))
 
     with reporting(progress, "Selecting") as report:
         shares = dict.fromkeys(models, 0.0)
@@ -85,10 +88,10 @@ def fit_together(
 
         # The slowest go first, so that the cores finish together.
         names = sorted(models, key=lambda name: -models[name].n_states)
-        in_parallel(functools.partial(attempt, open_contest), names)
+        placement.map(functools.partial(attempt, open_contest), names)
         names = [name for name in names if isinstance(outcomes[name], Contest)]
-        _exchange({name: outcomes[name] for name in names}, report, checkpoint)
-        in_parallel(functools.partial(attempt, lambda name: _with_icl(outcomes[name])), names)
+        _exchange({name: outcomes[name] for name in names}, placement, report, checkpoint)
+        placement.map(functools.partial(attempt, lambda name: _with_icl(outcomes[name])), names)
     return {name: outcomes[name] for name in models}
 
 
@@ -115,7 +118,10 @@ def _stand_in(model: HMM, models: Mapping[Hashable, HMM], panel: Panel, restarts
 
 
 def _exchange(
-    by_name: dict[Hashable, Contest], report: Report, checkpoint: Checkpoint | None
+    by_name: dict[Hashable, Contest],
+    placement: Placement,
+    report: Report,
+    checkpoint: Checkpoint | None,
 ) -> None:
     """Start each model from its neighbours' latest winners, until nestings are respected."""
     names = {id(contest): name for name, contest in by_name.items()}
@@ -145,7 +151,7 @@ def _exchange(
 
         done = OPENING_SHARE + (1 - OPENING_SHARE) * exchange / EXCHANGES
         report(done, "starting from neighbours")
-        in_parallel(borrow, contests)
+        placement.map(borrow, contests)
         news = {
             id(contest): contest.leader
             for contest, old in zip(contests, before, strict=True)

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from copulahmm_jax.errors import ModelError
+from copulahmm_jax.model.cores import Item, Result, in_parallel
 from copulahmm_jax.parameters.part import Tree
 
 Devices = int | Sequence[Any] | None
@@ -63,6 +64,10 @@ class Placement:
     def can_trace(self) -> bool:
         """Whether a whole pass suits one compiled call."""
         return not self.spans_hosts and self.chunk is None
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Jobs that pass over the data: side by side, unless each takes all devices or hosts."""
+        return [*map(function, items)] if self.is_spread else in_parallel(function, items)
 
     def within(self, memory: float | None, blocks: Any, total_bytes: int) -> "Placement":
         """The placement of `blocks`, if all data take `total_bytes` and a device has `memory`."""

@@ -14,7 +14,7 @@ from copulahmm_jax.data.packing import pack
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model import hosts
-from copulahmm_jax.model.cores import Item, Result, in_parallel, n_workers
+from copulahmm_jax.model.cores import Item, Result, n_workers
 from copulahmm_jax.model.covariates import learn_designs, with_designs, with_levels
 from copulahmm_jax.model.encoding import Sample, route, take_sample
 from copulahmm_jax.model.fates import Fates, read_fates
@@ -80,8 +80,7 @@ class Prepared(eqx.Module):
         return self.placement.can_trace and not is_threaded
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """Jobs that pass over these data: side by side, unless each takes all devices or hosts."""
-        return [*map(function, items)] if self.placement.is_spread else in_parallel(function, items)
+        return self.placement.map(function, items)
 
     @property
     def has_given(self) -> bool:
