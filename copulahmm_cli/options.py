@@ -148,8 +148,10 @@ class Covariates:
 @Parameter(name="*", group=SEARCH)
 @dataclass(frozen=True, kw_only=True)
 class Search:
-    criterion: Literal["bic", "aic", "icl"] = "bic"
-    """What chooses among the models."""
+    criterion: Literal["bic", "aic", "icl", "cv"] = "bic"
+    """What chooses among the models: by default bic. cv scores subjects held out of the fit."""
+    folds: Annotated[int, Parameter(validator=validators.Number(gte=2))] = 5
+    """Under cv, the number of groups of subjects. By default 5."""
     count: Literal["visits", "subjects"] = "visits"
     """The sample size in BIC and ICL."""
     seed: Seed = 0

@@ -14,7 +14,7 @@ from copulahmm_cli.plan import Plan
 from copulahmm_jax.analysis.uncertainty import point_estimates
 from copulahmm_jax.cli.candidates import candidates, columns_of
 from copulahmm_jax.cli.output import check_outputs, drafts
-from copulahmm_jax.cli.tables import Visits, read_visits, state_table, write_csv
+from copulahmm_jax.cli.tables import Visits, read_visits, side_by_side, state_table, write_csv
 from copulahmm_jax.cli.terminal import counted, progress, say, show, warn, write
 from copulahmm_jax.cli.unfinished import Unfinished
 from copulahmm_jax.cli.wording import in_options
@@ -32,7 +32,7 @@ def run_fit(file: Path, plan: Plan, search: Search, reading: Reading, out: Path)
     models = candidates(plan, visits.panel)
     _announce(file, visits.panel, len(models))
 
-    unfinished = Unfinished(out, visits.table, (plan, search))
+    unfinished = Unfinished(out, visits.panel, (plan, search))
     if unfinished.exists:
         say("Resuming: the fits that an earlier run finished are not repeated.")
     elif unfinished.others_exist:
@@ -81,8 +81,8 @@ def _present(selection: ch.Selection) -> None:
     table, best = selection.table, selection.best
     names = [*map(_in_words, table.index)]
     if len(table) > 1:
-        columns = ["n_parameters", "log_likelihood", "aic", "bic", "icl", "converged", "warnings"]
-        show(table[columns].set_axis(names).to_string(float_format="%.1f", na_rep=""))
+        shown = table.drop(columns=["n_states", "delta", "error"]).set_axis(names)
+        show(shown.to_string(float_format="%.1f", na_rep=""))
         say(f"{selection.criterion.upper()} chooses {_in_words(selection.best_name)}.")
     write(f"\n{dataclasses.replace(best, warnings=[]).summary()}\n")
     for name, words, error in zip(table.index, names, table["error"], strict=True):
@@ -101,14 +101,17 @@ def _in_words(name: Any) -> str:
 
 
 def _write(selection: ch.Selection, visits: Visits, file: Path, outputs: list[Path]) -> None:
-    best = selection.best
+    best, data = selection.best, selection.best.own_data()
     say("Computing the intervals, the states and the report.")
     with drafts(outputs) as (model, parameters, states, page), warnings.catch_warnings():
         if not best.converged:
             warnings.simplefilter("ignore")  # They would all follow from that.
         ch.save(best, model)
-        write_csv(_parameters(best), parameters)
-        write_csv(state_table(best.model, best.own_data(), visits.keys), states)
+        side_by_side(
+            data,
+            lambda: write_csv(_parameters(best), parameters),
+            lambda: write_csv(state_table(best.model, data, visits.keys), states),
+        )
         ch.report(best, page, selection if len(selection.table) > 1 else None, title=file.name)
 
 

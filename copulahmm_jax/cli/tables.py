@@ -1,9 +1,11 @@
 """The user's file on the way in, and CSV files on the way out."""
 
 import csv
+import functools
 import io
+import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,14 +19,13 @@ from copulahmm_jax.model.prepared import Prepared
 if TYPE_CHECKING:
     import pandas as pd
 
+_FEW_ROWS = 100_000
 _WRITTEN_TIME = "\0time as written"
 # A spreadsheet would run a cell that starts like this, unless it is just a signed number.
 _FORMULA = re.compile(r"(?![-+]([0-9][0-9.,]*|[.,][0-9]+)([eE][-+]?[0-9]+)?\Z)\s*[-+=@]")
 
 
 class Visits(NamedTuple):
-    table: "pd.DataFrame"
-    """The columns that are used, with their values read."""
     keys: "pd.DataFrame"
     """The id and the time, as they were written."""
     panel: ch.Panel
@@ -42,20 +43,25 @@ def read_visits(
         file, id=id, time=time, columns=columns, verbatim=written, **reading.keywords
     )
     keys = table[[*filter(None, [id]), *written]].rename(columns=written).reset_index(drop=True)
-    table = table.drop(columns=list(written))
-    return Visits(table, keys, ch.Panel.from_frame(table, **roles))
+    return Visits(keys, ch.Panel.from_frame(table.drop(columns=list(written)), **roles))
+
+
+def side_by_side(data: Prepared, *jobs: Callable[[], Any]) -> list[Any]:
+    """On few rows a job is mostly compiling, on one core. On many, each uses all cores itself."""
+    if data.source.panel.n_rows > _FEW_ROWS:
+        return [job() for job in jobs]
+    return data.map(operator.call, jobs)
 
 
 def state_table(model: ch.HMM, data: Prepared, keys: "pd.DataFrame") -> "pd.DataFrame":
     """Each row's state on its subject's most likely path, and each state's probability."""
     import pandas as pd
 
-    columns: list[tuple[str, Any]] = [("state", np.asarray(ch.viterbi(model, data)))]
-    for kind, decode in (("smoothed", ch.smoothed), ("filtered", ch.filtered)):
-        by_state = zip(model.state_names, np.asarray(decode(model, data)).T, strict=True)
-        columns += [(f"{kind}_{name}", probabilities) for name, probabilities in by_state]
+    jobs = (functools.partial(f, model, data) for f in (ch.viterbi, ch.smoothed, ch.filtered))
+    path, smoothed, filtered = map(np.asarray, side_by_side(data, *jobs))
+    names = [f"{kind}_{name}" for kind in ("smoothed", "filtered") for name in model.state_names]
     table = pd.DataFrame(keys, copy=True)
-    for name, values in columns:
+    for name, values in zip(["state", *names], [path, *smoothed.T, *filtered.T], strict=True):
         table[_unused(name, table.columns)] = values
     return table
 

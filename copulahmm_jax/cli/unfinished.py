@@ -5,13 +5,11 @@ import json
 import shutil
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from copulahmm_jax.cli.output import drafts
+from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.storage.parameters import precision
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 _PREFIX = ".unfinished-"
 
@@ -19,11 +17,16 @@ _PREFIX = ".unfinished-"
 class Unfinished:
     """A `Checkpoint` in a folder that is named after the table's values and the options."""
 
-    def __init__(self, out: Path, table: "pd.DataFrame", options: Any):
+    def __init__(self, out: Path, panel: Panel, options: Any):
         import pandas as pd
 
-        values = pd.util.hash_pandas_object(table, index=False).to_numpy().tobytes()
-        about = (options, [*table.columns], version("copulahmm_jax"), precision())
+        # As text, ids and dates would take ten times as long to hash as all the rest.
+        others = [
+            name for name in panel.columns if name not in (panel.id_column, panel.time_column)
+        ]
+        cells = pd.util.hash_pandas_object(panel.to_frame(others)).to_numpy()
+        values = b"".join(a.tobytes() for a in (cells, panel.order, panel.subject, panel.time))
+        about = (options, panel.columns, version("copulahmm_jax"), precision())
         self.folder = out / f"{_PREFIX}{_digest(repr(about).encode() + values)}"
 
     @property

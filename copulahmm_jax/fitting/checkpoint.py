@@ -28,6 +28,22 @@ class Checkpoint(Protocol):
     def __setitem__(self, key: str, value: Any, /) -> None: ...
 
 
+class _Section:
+    def __init__(self, whole: Checkpoint, name: str):
+        self.whole, self.name = whole, name
+
+    def get(self, key: str, /) -> Any:
+        return self.whole.get(f"{self.name}: {key}")
+
+    def __setitem__(self, key: str, value: Any, /) -> None:
+        self.whole[f"{self.name}: {key}"] = value
+
+
+def section(checkpoint: Checkpoint | None, name: str) -> Checkpoint | None:
+    """The part of a checkpoint that belongs to one of several searches, such as a fold's."""
+    return None if checkpoint is None else _Section(checkpoint, name)
+
+
 def do_once(
     stage: Callable[[], None], contest: Contest, checkpoint: Checkpoint | None, key: str
 ) -> None:

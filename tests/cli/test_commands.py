@@ -172,7 +172,7 @@ def test_kept_fits_serve_only_the_same_search(change, fit, interrupt, started):
     interrupt(1)
     started.clear()
     if change == "value":
-        Path("visits.csv").write_bytes(Path("visits.csv").read_bytes().replace(b"Zo", b"Jo"))
+        Path("visits.csv").write_bytes(Path("visits.csv").read_bytes().replace(b"0.", b"0.0", 9))
     if change == "damage":
         (path,) = Path("results").glob(".unfinished-*/*")
         path.write_text(path.read_text().replace("0.", "1.", 1))
@@ -218,3 +218,12 @@ def test_no_output_goes_over_an_input(manual, commands, fit, run):
         code, _, error = run(command)
         assert code == 1 and "would be written over" in error
     assert contents(Path()) == before
+
+
+def test_each_fold_of_a_cross_validation_is_kept_apart(manual, started):
+    panel = ch.read_panel(manual / "visits.csv", id="patient", time="admitted")
+    models = {1: ch.HMM(ch.Joint({"stay": ch.LogNormal()}), 1)}
+    options = {"criterion": "cv", "folds": 2, "checkpoint": {}}
+    first, again = (ch.select(models, panel, **options).table for _ in range(2))
+    assert len(started) == len(options["checkpoint"]) == 3
+    pd.testing.assert_frame_equal(first, again)

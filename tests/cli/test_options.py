@@ -61,7 +61,7 @@ def test_every_model_in_the_manual_suits_its_data(page, export, commands, run, s
             table["stay"] = np.ceil(pd.to_numeric(table["stay"]))
         table.to_csv("visits.csv", index=False)
         models, panel, _ = selected(f"fit visits.csv --id patient --time admitted {recipe}")
-        assert ch.prepare([*models.values()][-1], panel).source.n_visits > 200
+        assert len(ch.prepare([*models.values()][-1], panel).ids) == table["patient"].nunique()
 
 
 def _block(margin, copula=None):
@@ -122,11 +122,18 @@ def test_every_family_and_copula_can_be_named(visits, selected):
         assert type(models[1].emission.margins["stay"]) is getattr(ch, name)
     models, panel, options = selected(
         "fit visits.csv --id id --weight age --margin gap=t --margin stay=gamma --copula all "
-        "--states 2,4:5 --criterion icl --count subjects --restarts 3 --penalty 0"
+        "--states 2,4:5 --criterion cv --folds 3 --count subjects --restarts 3 --penalty 0"
     )
     assert [*models] == [(copula, size) for copula in plan.COPULAS for size in (2, 4, 5)]
     assert panel.roles == {"id": "id", "weight": "age"}
-    wanted = {"criterion": "icl", "n": "subjects", "restarts": 3, "penalty": 0, "seed": 0}
+    wanted = {
+        "criterion": "cv",
+        "folds": 3,
+        "n": "subjects",
+        "restarts": 3,
+        "penalty": 0,
+        "seed": 0,
+    }
     assert options.items() >= wanted.items()
 
 
