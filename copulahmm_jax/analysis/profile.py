@@ -22,7 +22,7 @@ def edge(information: Information, inward: Vector, fall: float) -> float:
 
     def fallen(distance: float) -> tuple[float, float]:
         value, gradient = information.surface(information.surface.centre + distance * inward)
-        return information.peak - value, -gradient @ inward
+        return information.peak - value, -float(gradient @ inward)
 
     return _solve(fallen, fall)
 
