@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from copulahmm_jax.analysis import summaries
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show_some
+from copulahmm_jax.data.times import read_times
 from copulahmm_jax.emissions.base import Visits
 from copulahmm_jax.emissions.gated import Gated
 from copulahmm_jax.errors import DataError, ModelError
@@ -28,7 +29,8 @@ from copulahmm_jax.plot.variables import Variable, variables_of
 Mask = Bool[np.ndarray, " rows"]
 Source: TypeAlias = "HMM | Fit | Fitted"
 
-_DRAWS = 2**17
+# A quantile can be slow, so only many rows, whose histogram is smooth, get the most draws.
+_DRAWS_A_STATE, _FEWEST_DRAWS, _MOST_DRAWS, _MANY_ROWS = 2**13, 2**15, 2**17, 20_000
 _MAX_DRAWN_CELLS = 2**22
 
 
@@ -148,7 +150,9 @@ class Fitted:
         panel, n_states = self.panel, self.model.n_states
         regressions, rng = regressions_of(emission), np.random.default_rng(0)
         row_size = max(len(emission.columns), 1) ** (2 if regressions else 1)
-        states = np.arange(np.clip(_MAX_DRAWN_CELLS // row_size, 2**12, _DRAWS)) % n_states
+        count = np.clip(_DRAWS_A_STATE * n_states, _FEWEST_DRAWS, _MOST_DRAWS)
+        count = _MOST_DRAWS if panel.n_rows > _MANY_ROWS else count
+        states = np.arange(np.clip(_MAX_DRAWN_CELLS // row_size, 2**12, count)) % n_states
         rows, weights = np.empty_like(states), self.weights * like[:, None]
         for state, own in enumerate(weights.T):
             edges = np.cumsum(own if own.any() else weights.sum(1))
@@ -172,7 +176,8 @@ class Fitted:
         """The time since each subject's first row, and what to call it."""
         panel = self.panel
         if panel.time_column is not None:
-            time, name = panel.time, panel.time_column
+            are_dates = read_times(panel.cells(panel.time_column, np.arange(1))).are_dates
+            time, name = panel.time, "days" if are_dates else panel.time_column
         elif self.model.clock:
             time, name = self.clock, " + ".join(self.model.clock)
         else:

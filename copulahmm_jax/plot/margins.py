@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _HATCH: dict[str, Any] = {"edgecolor": "#A8A8A8", "hatch": "////"}
-_CENSORED = _HATCH | {"facecolor": "white"}
+_CENSORED: dict[str, Any] = {**_HATCH, "facecolor": "white"}
 
 
 class Histogram(NamedTuple):
@@ -61,7 +61,7 @@ def margins(
         draws = fitted.draws(rows)
         scale = Scale.of(variable, values[rows], log, draws.of(variable))
         heights = histogram(fitted, variable, scale, rows, draws)
-        is_censored |= heights.censored.any()
+        is_censored |= bool(heights.censored.any())
         if variable.levels:
             _draw_bars(panel, heights, fitted.weights[rows].sum(), fitted.model)
         else:
@@ -80,19 +80,45 @@ def histogram(
     fitted: Fitted, variable: Variable, scale: Scale, rows: Mask, draws: Draws
 ) -> Histogram:
     """Of these `rows`, which have values, and of the `draws` that stand for them."""
-    values, weights = variable.read(fitted.panel)[rows], fitted.weights[rows]
-    sides = variable.sides(fitted.panel)
-    sides = np.zeros(len(values)) if sides is None else sides[rows]
+    values, sides = variable.read(fitted.panel), variable.sides(fitted.panel)
+    sides = np.zeros(len(values)) if sides is None else sides
+    weights, is_exact = fitted.weights, rows & (sides == 0)
+    by_state = []
+    for law, total in zip(_laws(fitted, draws, variable), weights[rows].sum(0), strict=True):
+        counts = scale.heights(law) if scale.step else _denoised(scale.heights(law))
+        by_state.append(counts * total / max(len(law), 1))
+    censored = np.zeros_like(by_state[0])
+    for bounds, by in _by_branch(fitted, rows & ~is_exact):
+        laws = _laws(fitted, fitted.draws(bounds, by), variable)
+        for law, own in zip(laws, weights[bounds].T, strict=True):
+            censored += scale.heights(law, _spread(values[bounds], sides[bounds], own, law))
+    exact = scale.heights(values[is_exact], weights[is_exact].sum(1))
+    return Histogram(exact, censored, np.array(by_state))
+
+
+def _laws(fitted: Fitted, draws: Draws, variable: Variable) -> list[Values]:
+    """Each state's draws, sorted."""
     drawn = draws.of(variable)
-    by_state = np.zeros((fitted.model.n_states, len(scale.edges) - 1))
-    censored, is_bound = np.zeros_like(by_state[0]), sides != 0
-    for state, own in enumerate(weights.T):
-        law = np.sort(drawn[(draws.states == state) & ~np.isnan(drawn)])
-        by_state[state] = scale.heights(law) * own.sum() / max(len(law), 1)
-        if is_bound.any():
-            shares = _spread(values[is_bound], sides[is_bound], own[is_bound], law)
-            censored += scale.heights(law, shares)
-    return Histogram(scale.heights(values, weights.sum(1) * ~is_bound), censored, by_state)
+    states = np.where(np.isnan(drawn), -1, draws.states)
+    return [np.sort(drawn[states == state]) for state in range(fitted.model.n_states)]
+
+
+def _by_branch(fitted: Fitted, rows: Mask) -> list[tuple[Mask, str | None]]:
+    """The rows at each level of the first gate, whose branch says what lies beyond a bound."""
+    gate = next((variable for variable in fitted.variables.values() if variable.is_gate), None)
+    groups: list[tuple[Mask, str | None]] = [(rows, None)]
+    if gate is not None:
+        levels = gate.read(fitted.panel)
+        groups = [(rows & (levels == level), gate.name) for level in range(len(gate.levels))]
+        groups.append((rows & np.isnan(levels), None))
+    return [group for group in groups if group[0].any()]
+
+
+def _denoised(counts: Float[np.ndarray, " bins"]) -> Float[np.ndarray, " bins"]:
+    """A running parabola through the counts, moving none by more than its sampling error."""
+    smooth = counts.copy()
+    smooth[3:-3] = np.convolve(counts, np.array([-2, 3, 6, 7, 6, 3, -2]) / 21, "valid")
+    return smooth.clip(np.maximum(counts - 2 * np.sqrt(counts), 0), counts + 2 * np.sqrt(counts))
 
 
 def _spread(bounds: Values, sides: np.ndarray, weights: Values, law: Values) -> Values:
@@ -112,14 +138,16 @@ def draw_curves(
         ax.stairs(heights.exact + heights.censored, scale.edges, linewidth=0, **way, **_CENSORED)
     ax.stairs(heights.exact, scale.edges, color=style.OBSERVED, **way)
     places, by_state = scale.centres, heights.by_state
-    if len(places) > 25:
+    if len(places) > 2 and not scale.has_single_values:
         from scipy.interpolate import PchipInterpolator
 
         # Smooth to the eye, and still the expected count at the centre of each bin.
         centres = scale.forward(places)
         fine = np.linspace(centres[0], centres[-1], 8 * len(centres))
         places, by_state = scale.inverse(fine), PchipInterpolator(centres, by_state, 1)(fine)
-    look = {"marker": "o", "markersize": 2.5} if len(places) <= 25 else {}
+    look = (
+        {"marker": "o", "markersize": 2.5} if len(places) <= 25 and scale.has_single_values else {}
+    )
     curves = [by_state.sum(0), *by_state]
     for curve, colour in zip(curves, ["black", *style.state_colours(model)], strict=False):
         points = (curve, places) if is_sideways else (places, curve)
@@ -144,7 +172,7 @@ def _draw_bars(ax: "Axes", heights: Histogram, total: float, model: HMM) -> None
 def entries(model: HMM, is_censored: bool, has_curves: bool = True) -> list["Artist"]:
     return [
         style.patch("observed", style.OBSERVED),
-        *[style.patch("censored", "white", **_HATCH)] * bool(is_censored),
+        *[style.patch("censored", "white", **_HATCH)] * is_censored,
         *[style.key("all states", linewidth=1)] * has_curves,
         *style.state_patches(model)[: model.n_states],
     ]

@@ -85,7 +85,7 @@ def survival(
     for state, panel in enumerate(axes, hidden):
         own = {key: 1 - c[:, state] if is_single else c[:, state] for key, c in curves.items()}
         _draw(panel, fitted, own | {"time": time}, colour, is_stepped=True)
-        panel.set_ylim((None, 1.01) if is_single else (0, None))
+        panel.set_ylim(*(None, 1.01) if is_single else (0, None))
         panel.set_xticks(time[is_tick], ticks)
         style.title(panel, style.wrapped(names[state], 44))
         style.dress(panel, "", "")

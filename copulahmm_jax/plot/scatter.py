@@ -1,6 +1,6 @@
 """Two columns against each other, with their marginal histograms and fitted contours."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from jaxtyping import Float
@@ -54,7 +54,7 @@ def scatter(
         ax: The axes to draw on; with `by`, one for each level, in ascending order.
     """
     if isinstance(frame, Fit | Fitted) or model is not None:
-        fitted = Fitted.of(frame, None) if model is None else Fitted.of(model, frame)
+        fitted = Fitted.of(frame, None) if model is None else Fitted.of(model, cast(Any, frame))
         panel, variables, shown = fitted.panel, fitted.chosen([x, y], 2), fitted.weights.any(1)
     else:
         panel = panel_of(frame) if isinstance(frame, Panel | Prepared) else Panel.from_frame(frame)
@@ -62,7 +62,7 @@ def scatter(
         fitted, log = None, log or False
     names = {x: x, y: y, by: by, **(labels or {})}
     points = np.stack([variable.read(panel) for variable in variables])
-    shown = shown & ~np.isnan(points).any(0) & (by is None or ~panel.is_blank(by))
+    shown = np.asarray(shown & ~np.isnan(points).any(0) & (by is None or ~panel.is_blank(by)))
     if not shown.any():
         raise DataError(
             f"No row has a value in each of {[c for c in (x, y, by) if c is not None]}."
@@ -115,11 +115,11 @@ def scatter(
         top.set_axis_off()
         side.set_axis_off()
         style.title(top, title)
-        style.dress(main, *(style.wrapped(str(names[column]), 44) for column in (x, y)))
+        style.dress(main, style.wrapped(str(names[x]), 44), style.wrapped(str(names[y]), 44))
     if fitted is not None:
         style.legend(
-            axes if ax is None else [axes[-1].child_axes[-1]],
-            entries(fitted.model, is_bound[shown].any()),
+            axes if ax is None else [cast("Axes", axes[-1].child_axes[-1])],
+            entries(fitted.model, bool(is_bound[shown].any())),
             ax is None,
         )
     return style.figure_of(axes[0])
@@ -191,7 +191,7 @@ def _smooth(
         (np.linalg.solve(root, (each - centre) / spreads) + reach) * size / (2 * reach) - 0.5
         for each in (points, blurred)
     )
-    counts = np.histogram2d(*sources, size, [[-0.5, size - 0.5]] * 2)[0]
+    counts = np.histogram2d(sources[0], sources[1], size, [[-0.5, size - 0.5]] * 2)[0]
     density = gaussian_filter(counts, 1.3 * points.shape[1] ** (-1 / 6) * size / (2 * reach))
     whitened = (np.indices((size, size)).reshape(2, -1) + 0.5) * 2 * reach / size - reach
     grid = (centre + spreads * (root @ whitened)).reshape(2, size, size)

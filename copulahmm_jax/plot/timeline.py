@@ -125,7 +125,7 @@ def forecast(
         quantiles=(0.05, 0.25, 0.5, 0.75, 0.95),
         **horizons,
     ).sort_values("horizon")
-    table = table[table["horizon"] > 0]
+    table = table.query("horizon > 0")
     if table.empty:
         raise ModelError("A forecast needs steps or times above 0.")
     ahead, axes = table["horizon"].to_numpy(float), _panels(ax, len(variables))

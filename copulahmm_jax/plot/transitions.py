@@ -65,24 +65,29 @@ def transitions(
     places, radius = _places(count), min(0.25, 1.5 / count)
     height = np.ptp(places[:, 1]) + 2 * radius + 0.3
     inches = 1.7 + 0.06 * min(count, 14)
+    is_own = ax is None
     ax = ax or style.new_panels(size=(3.3 * inches, height * inches + 0.6))[0]
+    # On axes smaller than its own, the text shrinks with the circles.
+    room = np.array(ax.bbox.size) / ax.figure.dpi / (2.7 + 2 * radius, height)
+    zoom = 1 if is_own else min(room.min() / inches * 1.25, 1)
     arrows = {
-        (i, j): _outside(_route(places, radius, i, j, is_drawn[j, i]), radius + 0.015)
-        for i, j in np.argwhere(is_drawn)
+        (i, j): _outside(_route(places, radius, i, j, bool(is_drawn[j, i])), radius + 0.015)
+        for i, j in np.argwhere(is_drawn).tolist()
     }
     taken: list[Point] = []
     for (i, j), curve in sorted(arrows.items(), key=lambda item: -moves[item[0]]):
         _draw_arrow(ax, curve, colours[i], np.sqrt(moves[i, j] / moves.max()))
         others = [other for other in arrows.values() if other is not curve]
         taken.append(_label_place(curve, others, taken))
-        text = _rounded(moves[i, j]) if law.is_timed else _probability(moves[i, j])
+        text = (_rounded if law.is_timed else _probability)(float(moves[i, j]))
         box = {"boxstyle": "round,pad=0.18", "facecolor": "white", "edgecolor": colours[i]}
-        ax.text(*taken[-1], text, size=8, ha="center", va="center", bbox=box, zorder=4)
+        x, y = taken[-1]
+        ax.text(x, y, text, size=8 * zoom**0.5, ha="center", va="center", bbox=box, zorder=4)
     exits = moves.sum(1)
     details = [f"stays {_probability(stay)}" if stay > _NEGLIGIBLE else "stays 0" for stay in stays]
     if law.is_timed:
         details = [f"lasts {_rounded(1 / rate)}" if rate > 0 else "absorbs" for rate in exits]
-    _draw_states(ax, model, places, radius, details, labels)
+    _draw_states(ax, model, places, radius, details, labels, zoom)
     what = (
         "Rates per unit of time, and mean sojourns" if law.is_timed else "Probabilities per visit"
     )
@@ -100,7 +105,7 @@ def _rounded(value: float) -> str:
 
 def _probability(value: float) -> str:
     """With digits enough to tell it from 0 and from 1."""
-    return _rounded(value) if value < 0.01 else f"{value:.{3 if 0.99 < value < 1 else 2}f}"
+    return _rounded(value) if value < 0.01 else f"{value:.{3 if 0.99 < value < 0.9995 else 2}f}"
 
 
 def _largest(moves: Float[np.ndarray, "states states"]) -> np.ndarray:
@@ -168,7 +173,13 @@ def _draw_arrow(ax: "Axes", curve: Curve, colour: Any, size: float) -> None:
 
 
 def _draw_states(
-    ax: "Axes", model: HMM, places: Curve, radius: float, details: list[str], labels: style.Labels
+    ax: "Axes",
+    model: HMM,
+    places: Curve,
+    radius: float,
+    details: list[str],
+    labels: style.Labels,
+    zoom: float,
 ) -> None:
     from matplotlib.patches import Circle
 
@@ -178,11 +189,13 @@ def _draw_states(
         look: dict[str, Any] = {"color": style.ink_on(colour), "ha": "center", "va": "center"}
         look |= {"zorder": 5, **style.VERBATIM}
         if state < model.n_states:
-            ax.text(x, y + 0.25 * radius, name, size=min(60 * radius, 13), weight="bold", **look)
-            ax.text(x, y - 0.35 * radius, detail, size=min(42 * radius, 9), **look)
+            ax.text(
+                x, y + 0.25 * radius, name, size=zoom * min(60 * radius, 13), weight="bold", **look
+            )
+            ax.text(x, y - 0.35 * radius, detail, size=zoom * min(42 * radius, 9), **look)
         else:
             # A long name runs past the circle, on a band of the same colour.
             band = {"boxstyle": "round,pad=0.1", "color": colour}
             name = style.wrapped(style.named(name, labels), 12)
             size = np.clip(330 * radius / max(map(len, name.split("\n"))), 7, 11)
-            ax.text(x, y, name, size=size, weight="bold", bbox=band, **look)
+            ax.text(x, y, name, size=zoom * size, weight="bold", bbox=band, **look)

@@ -22,7 +22,7 @@ Values = Float[np.ndarray, " rows"]
 # True or False for every column, the columns that get a log axis, or None to go by their skew.
 Log = bool | Collection[str] | None
 
-_BINS = 40
+_FEWEST_BINS, _BINS = 15, 40
 _MOST_LEVELS = 200
 # A column goes on a log axis if its top percent lies this many times further from the median
 # than its bottom percent. For an exponential law the ratio is 5.7.
@@ -95,10 +95,11 @@ class Scale:
         if drawn is not None and (drawn := drawn[np.isfinite(drawn)]).size:
             least, most = np.quantile(drawn, [0.002, 0.998])
             low, high = min(low, least if offset is None or least > 0 else low), max(high, most)
+        bins = int(np.clip(1.5 * np.sqrt(len(values)), _FEWEST_BINS, _BINS))
         if step is None and offset is None:
-            return Scale(np.histogram_bin_edges([low, high], _BINS), None, None, ())
+            return Scale(np.histogram_bin_edges([low, high], bins), None, None, ())
         if step is None:
-            logs = np.histogram_bin_edges(np.log(np.array([low, high]) + offset), _BINS)
+            logs = np.histogram_bin_edges(np.log(np.array([low, high]) + offset), bins)
             edges = np.exp(logs) - offset
             return Scale(
                 np.r_[min(low, edges[0]), edges[1:-1], max(high, edges[-1])], offset, None, ()
@@ -106,16 +107,21 @@ class Scale:
         # Whole steps need whole widths, or the bins would hold unequal numbers of them.
         first, last = np.round(low / step), np.round(high / step) + 1
         if offset is None:
-            width = np.ceil((last - first) / _BINS)
+            width = np.ceil((last - first) / bins)
             cuts = np.arange(first, last + width, width)
         else:
-            cuts = np.unique(np.round(np.geomspace(first + 1, last + 1, _BINS + 1) - 1))
+            cuts = np.unique(np.round(np.geomspace(first + 1, last + 1, bins + 1) - 1))
         return Scale((cuts - 0.5) * step, offset, step, ())
 
     def around(self, values: Values) -> "Scale":
         """The same kind of axis, over the range of these values."""
         low, high = values.min(), values.max()
         return self if self.levels or low == high else replace(self, edges=np.array([low, high]))
+
+    @property
+    def has_single_values(self) -> bool:
+        """Whether each bin holds just one value of a discrete column."""
+        return self.step is not None and np.diff(self.edges).max() < 1.5 * self.step
 
     def forward(self, values: Any) -> np.ndarray:
         """Values as positions along the axis."""

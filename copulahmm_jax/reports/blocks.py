@@ -150,5 +150,5 @@ def exact(value: Any) -> str:
     )
 
 
-def share(count: float, total: float) -> str:
+def share(count: Any, total: Any) -> str:
     return f"{count:,.0f} ({count / max(total, 1):.1%})"

@@ -74,11 +74,11 @@ def _estimated(fit: Fit, intervals: Method | None) -> tuple["pd.DataFrame", Text
             source = Text(str(error), is_warning=True)
         else:
             words = f"Under each estimate is its 95% interval, {_SOURCES[intervals]}."
-            if found["boundary"].any():
+            if any(found["boundary"]):
                 words += " † marks an estimate on the boundary of its range."
-            if not found["identified"].all():
+            if not all(found["identified"]):
                 words += " Where a parameter is not identified, other values fit as well."
-            return found, Text(words, is_warning=not found["identified"].all())
+            return found, Text(words, is_warning=not all(found["identified"]))
     return point_estimates(fit), source
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -70,9 +70,9 @@ def places(model: HMM, labels: Mapping[str, str]) -> dict[str, Place]:
                 place = _within(place, node, key.name)
                 node = vars(node)[key.name]
             elif isinstance(key, jax.tree_util.SequenceKey):
-                node = node[key.idx]
+                node = cast(Any, node)[key.idx]
             else:
-                place, node = _under(place, key.key, labels), node[key.key]
+                place, node = _under(place, key.key, labels), cast(Any, node)[key.key]
         found[jax.tree_util.keystr(path).lstrip(".")] = place
     return found
 

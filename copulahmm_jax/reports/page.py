@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -77,7 +78,9 @@ def report(
         lstrip_blocks=True,
     )
     # The sections are computed as the template reads them, so a bad path fails first.
-    with whole_file(path) as draft:
+    with whole_file(path) as draft, warnings.catch_warnings():
+        # The page marks these in place, and each summary would warn again.
+        warnings.filterwarnings("ignore", "The data do not identify")
         page = environment.get_template("report.html").render(
             title=title, fit=fit, contents=contents, date=datetime.date.today()
         )

@@ -52,8 +52,8 @@ def selection(choice: Selection, fit: Fit) -> Iterator[Block]:
     titles |= {"cv": "CV", "delta": f"Δ {criterion}", "delta_error": "Its standard error"}
     titles = {key: title for key, title in titles.items() if key in choice.table}
     yield Text(
-        f"Of {len(choice.table)} candidates, {criterion} chooses {_name(choice.best_name)}. "
-        f"BIC and ICL count the {choice.n}."
+        f"Of {len(choice.table)} candidates, {criterion} chooses the one named "
+        f"{_name(choice.best_name)}. BIC and ICL count the {choice.n}."
         + " CV is minus twice the log-likelihood of held-out subjects."
         * ("cv" in titles)
     )
@@ -69,7 +69,7 @@ def selection(choice: Selection, fit: Fit) -> Iterator[Block]:
         rows.append([label, *sizes, *figures, Cell(status, warned)])
     header = ["Candidate", "States", "Parameters", *titles.values(), ""]
     yield table("Candidates", header, rows, is_folded=len(rows) > 15)
-    for name, error in choice.table["error"].items():
+    for name, error in zip(choice.table.index, choice.table["error"].tolist(), strict=True):
         if error:
             yield Text(f"{_name(name)} failed: {error}", is_warning=True)
 

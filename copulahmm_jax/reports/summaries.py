@@ -26,12 +26,14 @@ def summaries(fit: Fit, method: Method | None, labels: Mapping[str, str]) -> Ite
     elif regressions and isinstance(regressions[0], Linear):
         ratios = hazard_ratios(model) if method is None else hazard_ratios(fit, method=method)
         by_name = dict(zip(model.state_names, states, strict=True))
-        moves: dict[str, list[str | Cell]] = {}
+        moves: dict[str, dict[str, Cell]] = {}
         for ratio in ratios.to_dict("records"):
             move = f"{by_name[ratio['from']].text} → {by_name[ratio['to']].text}"
             if ratio.get("against", ratio["from"]) != ratio["from"]:
                 move += f", against {by_name[ratio['against']].text}"
-            moves.setdefault(move, [move]).append(interval_cell(ratio))
-        terms = [labels.get(term, term) for term in ratios["term"].unique()]
+            moves.setdefault(move, {})[ratio["term"]] = interval_cell(ratio)
+        terms = ratios["term"].unique()
+        rows = [[move, *(cells.get(term, "") for term in terms)] for move, cells in moves.items()]
+        header = ["Move", *(labels.get(term, term) for term in terms)]
         caption = "Hazard ratios" if is_timed else "Odds ratios of moving, against staying"
-        yield table(caption, ["Move", *terms], [*moves.values()], "For one unit of each term.")
+        yield table(caption, header, rows, "For one unit of each term.")
