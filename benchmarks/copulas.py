@@ -11,8 +11,6 @@ import sys
 import time
 from collections.abc import Callable
 
-os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -123,6 +121,7 @@ def row(name: str) -> str:
 
 
 if __name__ == "__main__":
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     print("| Copula | Cold, s | Baseline | Warm, ms | Baseline | Times faster, warm |")
     for name in sys.argv[1:] or FAMILIES:
         print(row(name), flush=True)

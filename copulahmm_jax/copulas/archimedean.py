@@ -86,7 +86,7 @@ class AbstractArchimedean(AbstractBlockCopula):
         return np.exp(np.asarray(_log_cdf(self.generator, *padded), float)[: len(states)])
 
     def penalty(self) -> PerState:
-        return self.is_live("theta") * spike_penalty(self.strength / self.moderate)
+        return spike_penalty(self.strength / self.moderate) * self.is_live("theta")
 
     def collapsed(self) -> Flags:
         return self.is_live("theta") & ((self.strength / self.moderate) ** 2 > 1 / singular_share())
@@ -132,5 +132,5 @@ def _strength(copula: AbstractArchimedean) -> PerState:
 
 
 @functools.partial(compiled, static_argnames="family")
-def _log_cdf(family: Any, strength: Array, log_t: Array) -> Array:
+def _log_cdf(family: Any, strength: Any, log_t: Any) -> Array:
     return family(strength).log_tails(log_t)[0]

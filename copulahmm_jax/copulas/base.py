@@ -140,7 +140,7 @@ def _from_cdf(copula: AbstractCopula, is_point: Vector, lower: Vector, upper: Ve
 
 
 @functools.partial(compiled, static_argnames="d")
-def _samples(copula: AbstractCopula, states: Int[Array, " rows"], seed: Array, d: int) -> Array:
+def _samples(copula: AbstractCopula, states: Int[np.ndarray, " rows"], seed: Any, d: int) -> Array:
     by_row = jax.tree.map(lambda leaf: leaf[states], expand(copula))
     keys = jax.random.split(jax.random.key(seed), len(states))
     return jax.vmap(lambda one, key: one.sample(key, d))(by_row, keys)

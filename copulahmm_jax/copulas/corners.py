@@ -46,7 +46,8 @@ def log_box(
     from_above = jnp.concatenate([sides[-1][2] < 0] * 2)
     values = _at_nodes(generator, log_t, orders, from_above, highest)
     for is_narrow, width, _ in reversed(sides):
-        values = _joined(*jnp.split(values, 2), is_narrow, width)
+        near, far = jnp.split(values, 2)
+        values = _joined(near, far, is_narrow, width)
     return values[0]
 
 

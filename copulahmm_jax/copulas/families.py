@@ -169,7 +169,9 @@ class PositiveFrankCopula(FrankCopula):
     theta: Learned[PerState] = parameter(at_least_zero)
 
     log_density = AbstractArchimedean.log_density
-    start = AbstractArchimedean.start
+
+    def start(self) -> Self:
+        return AbstractArchimedean.start(self)
 
 
 def _unit_rule(count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -105,7 +105,8 @@ class Joe(NamedTuple):
         return log_cdf, log_survival
 
     def log_derivative(self, log_t: Values, order: Order, highest: int) -> Values:
-        return self.log_derivative_at(*hazard_tails(log_t), order, highest)
+        log_h, log_rest = hazard_tails(log_t)
+        return self.log_derivative_at(log_h, log_rest, order, highest)
 
     def log_derivative_at(
         self, log_h: Values, log_rest: Values, order: Order, highest: int

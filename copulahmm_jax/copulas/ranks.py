@@ -46,7 +46,7 @@ class Ranks(NamedTuple):
         if gaps is None:
             gaps, patterns = Gaps(jnp.zeros(self.points[0].shape[-1], int), None), jnp.ones(1, bool)
         if gaps.seen is None:
-            patterns = jnp.atleast_2d(is_kept & patterns)
+            patterns = jnp.atleast_2d(jnp.asarray(patterns) & is_kept)
         else:
             gaps = Gaps(None, gaps.seen & is_kept)
         points = {j: own for j, own in self.points.items() if j in kept}

@@ -40,7 +40,9 @@ def answers(
     The last is that of the earlier steps' cells. The first three are that jointly with the column's
     value being below, within and above its cell.
     """
-    own = [step for step in steps if step == number or (factor.has_cdf and step in factor.columns)]
+    own: list[Any] = [
+        step for step in steps if step == number or (factor.has_cdf and step in factor.columns)
+    ]
     turns = None
     if own and factor.has_cdf:
         turns = factor.turns(shared, cells, own)

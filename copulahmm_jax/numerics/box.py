@@ -54,7 +54,7 @@ class Box(NamedTuple):
 
         point = jnp.clip(0.0, self.lower, self.upper)
         if size > 1:
-            point, _ = lax.scan(descend, point, np.tile(np.arange(size), 2 * size))
+            point, _ = lax.scan(descend, point, jnp.tile(jnp.arange(size), 2 * size))
         return point, (precision * point).sum(1)
 
 
