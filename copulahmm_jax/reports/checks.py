@@ -60,8 +60,8 @@ def checks(
     )
     yield image(
         "Autocorrelation of the residuals",
-        "Values outside the 95% band point to dependence between a subject's visits that the "
-        f"states do not explain.{some}",
+        "Under the model one value in 20 lies outside the band. Many more point to dependence "
+        f"between a subject's visits that the states do not explain.{some}",
         lambda: plot.autocorrelation(fitted, labels=labels),
     )
     if test is not None:
