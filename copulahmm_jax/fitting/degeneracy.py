@@ -82,12 +82,14 @@ def by_factor(model: HMM, by_unit: np.ndarray) -> list[np.ndarray]:
     return np.split(by_unit, np.cumsum([factor.n_states for factor in model.factors()])[:-1])
 
 
-@compiled
-def rewound(model: HMM, start: HMM, units: list[Bool[Array, " states"]]) -> HMM:
+@functools.partial(compiled, static_argnames="has_given")
+def rewound(
+    model: HMM, start: HMM, units: list[Bool[Array, " states"]], has_given: bool = False
+) -> HMM:
     """`model` with the widths and correlations of these units back at their starting values.
 
     On a spike the pseudo-row costs so much that a line search would accept any damage elsewhere.
-    A closed form leaves the spike in one step, so it needs no help.
+    A closed form leaves the spike in one step, so it needs no help, but given rows rule it out.
     """
 
     def rewind(now: Parameter, then: Parameter, states: Array) -> Parameter:
@@ -98,7 +100,7 @@ def rewound(model: HMM, start: HMM, units: list[Bool[Array, " states"]]) -> HMM:
 
     factors = [
         now
-        if now.is_exact
+        if now.is_exact and not has_given
         else jax.tree.map(functools.partial(rewind, states=states), now, then, is_leaf=is_parameter)
         for now, then, states in zip(model.factors(), start.factors(), units, strict=True)
     ]

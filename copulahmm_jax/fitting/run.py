@@ -194,7 +194,9 @@ class Run:
         spiked = spiked & self.open_units & ~self.penalised
         if spiked.any() and self.settings.penalty is None:
             units = degeneracy.by_factor(before, spiked)
-            self.model = degeneracy.rewound(before, self.start, units)
+            self.model = degeneracy.rewound(
+                before, self.start, units, has_given=self.data.has_given
+            )
             self.penalised = self.penalised | spiked
             self._begin()
         elif spiked.any() and not self.settings.penalty and not is_stalled:

@@ -19,17 +19,24 @@ from copulahmm_jax.parameters.term import Prior
 
 # The largest unit of a log, an angle or a Fisher z, however little the data say about it.
 LARGEST_UNIT = 4.0
+# In nats. Near a maximum no such difference remains, so one rule alone takes the last steps.
+CLEARLY_MORE = 1.0
 
 
 def expected(model: HMM, statistics: Statistics, priors: list[Prior]) -> Scalar:
     """At the model that gave the statistics, its gradient is the penalised likelihood's."""
-    each = zip(model.terms(), statistics.terms, priors, strict=True)
-    total = jnp.asarray(sum(term.objective(own, prior) for term, own, prior in each))
+    total = jnp.asarray(sum(_by_term(model.terms(), statistics, priors)))
+    # With given rows, the penalty on a network's weights has cancelled, but is to count once.
+    return total if statistics.given is None else total + weight_penalty(model)
+
+
+def _by_term(terms: list[Any], statistics: Statistics, priors: list[Prior]) -> list[Scalar]:
+    each = zip(terms, statistics.terms, priors, strict=True)
+    whole = [term.objective(own, prior) for term, own, prior in each]
     if statistics.given is None:
-        return total
-    unpenalised = [prior._replace(rows=0 * prior.rows) for prior in priors]
-    # Both sums hold the penalty on a network's weights, which is to count once.
-    return total - expected(model, statistics.given, unpenalised) + weight_penalty(model)
+        return whole
+    given = _by_term(terms, statistics.given, [p._replace(rows=0 * p.rows) for p in priors])
+    return [own - taken_off for own, taken_off in zip(whole, given, strict=True)]
 
 
 def gradient(model: HMM, point: Point, statistics: Statistics, priors: list[Prior]) -> Point:
@@ -42,10 +49,24 @@ def gradient(model: HMM, point: Point, statistics: Statistics, priors: list[Prio
 
 @compiled
 def scoring_move(model: HMM, statistics: Statistics, priors: list[Prior]) -> Point:
-    """The gradient over the complete-data information: to first order, a step of EM."""
+    """The gradient over the complete-data information: to first order, a step of EM.
+
+    A term far from its closed form, as on the way into a spike, has the wrong information there.
+    It moves to that closed form instead, if this is uphill and promises more.
+    """
+    point = search_space.to_point(model)
     with jax.default_matmul_precision("highest"):
-        slope = gradient(model, search_space.to_point(model), statistics, priors)
-        return search_space.bounded(model, at_maximum(model, statistics, priors)[1](slope))
+        slope = gradient(model, point, statistics, priors)
+        maximised, precondition = at_maximum(model, statistics, priors)
+        move = search_space.bounded(model, precondition(slope))
+        closed, stepped = (
+            jnp.stack(_by_term(terms, statistics, priors))
+            for terms in (maximised, search_space.moved(model, move).terms())
+        )
+    owners = search_space.owners(model)
+    jump = search_space.to_point(model.with_terms(maximised)) - point
+    is_uphill = jax.ops.segment_sum(slope * jump, owners, len(maximised)) > 0
+    return jnp.where((is_uphill & (closed > stepped + CLEARLY_MORE))[owners], jump, move)
 
 
 def at_maximum(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Scalar
+from jaxtyping import Array, Bool, Float, Int, Scalar
 
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.layout import Layout
@@ -37,6 +37,12 @@ def split(model: HMM, point: Point) -> list[Array]:
 def mask(model: HMM, test: Callable[[Layout], bool]) -> Bool[np.ndarray, " entries"]:
     """The live entries of the parameters that pass `test`."""
     return np.concatenate([(layout.live & test(layout)).ravel() for layout in _layouts(model)])
+
+
+def owners(model: HMM) -> Int[np.ndarray, " entries"]:
+    """The place of each entry's term in `model.terms()`."""
+    sizes = [sum(p.layout.live.size for p in parameters_of(term)) for term in model.terms()]
+    return np.repeat(np.arange(len(sizes)), sizes)
 
 
 def extent(model: HMM, move: Point) -> Scalar:

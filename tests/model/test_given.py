@@ -63,6 +63,15 @@ def test_solvers_end_where_the_conditional_likelihood_is_flat(solver, data):
     assert isinstance(solver, ch.MinibatchEM) or np.diff(fit.history).min() > -1e-9
 
 
+@pytest.mark.parametrize("solver", [None, ch.EM()], ids=repr)
+def test_a_state_that_collapses_keeps_its_place_under_the_penalty(solver):
+    table = survivors(TRUTH, 300, 3)[0]
+    table = table.assign(y=table.y.mask(table.state == 1, 2.0), early=table.time < 3)
+    fit = ch.fit(TRUTH, ch.Panel.from_frame(table, id="id", given="early"), solver=solver)
+    assert fit.converged and "pseudo-row" in fit.warnings[0]
+    assert_allclose(fit.model.emission.margins["y"].loc, [0, 2], atol=0.15)
+
+
 def test_m_step_is_em_step_and_rises(data):
     statistics, before = ch.e_step(TRUTH, data)
     following = ch.m_step(TRUTH, statistics, data)

@@ -153,10 +153,8 @@ def _aim(
 
     # Closed forms maximise the likelihood of all rows, and not that given the first.
     has_given = here.statistics.given is not None
-    is_exact = np.repeat(
-        [term.is_exact and not has_given for term in maximised],
-        [sum(p.layout.live.size for p in parameters_of(term)) for term in maximised],
-    )
+    is_exact = np.array([t.is_exact and not has_given for t in maximised])
+    is_exact = is_exact[search_space.owners(model)]
     closed_form = search_space.to_point(model.with_terms(maximised)) - point
     em_step = jnp.where(is_exact, closed_form, search_space.bounded(model, direction * ~is_exact))
     aimed = here._replace(
