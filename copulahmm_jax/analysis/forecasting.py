@@ -109,7 +109,7 @@ def _horizons(model: HMM, steps: Any, times: Any, since: Any) -> np.ndarray:
     found = read_horizons(1 if steps is None else steps, "steps", are_steps=True)
     if not found.ndim and found > MAX_HORIZONS:
         raise ModelError(f"steps={steps} means every step up to it. For that one, give [{steps}].")
-    return found if found.ndim else np.arange(min(found, 1), found + 1)
+    return found if found.ndim else np.arange(min(int(found), 1), int(found) + 1)
 
 
 def _batches(subjects: np.ndarray, size_each: int) -> list[np.ndarray]:

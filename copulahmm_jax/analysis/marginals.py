@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Scalar
 
+from copulahmm_jax.analysis.passage import distinct_pairs
 from copulahmm_jax.emissions import Gated, Missingness, MultivariateNormal
 from copulahmm_jax.emissions.base import AbstractEmission, Visits
 from copulahmm_jax.emissions.column import AbstractColumn
@@ -98,13 +99,11 @@ def mixture_quantiles(
     def excess(y: Values, rows: Places) -> Values:
         total = np.zeros(len(rows))
         for law, shares in zip(laws, weights, strict=True):
-            at, back = np.broadcast_arrays(states[rows], y[:, None]), ...
+            (own, at), back = np.broadcast_arrays(states[rows], y[:, None]), ...
             if law.spacing is not None:
                 # Discrete values repeat, and so do the states of subjects with equal covariates.
-                steps = np.floor(at[1] / law.spacing + 1e-9)
-                pairs, back = np.unique(at[0] + 1j * steps, return_inverse=True)
-                at = pairs.real.astype(int), pairs.imag * law.spacing
-            cdf = law.cdf(at[0].ravel(), at[1].ravel()).reshape(at[0].shape)
+                own, at, back = distinct_pairs(own, np.floor(at / law.spacing + 1e-9) * law.spacing)
+            cdf = law.cdf(own.ravel(), at.ravel()).reshape(own.shape)
             total += (shares[rows] * cdf[back]).sum(1)
         return total - u + 1e-14
 
@@ -175,7 +174,7 @@ def _in_chunks(question: Callable, size: int, margin: Any, states: Places, x: Va
 
 
 @functools.partial(compiled, static_argnums=0)
-def _ask(question: Callable, margin: AbstractMargin, x: Array) -> Array:
+def _ask(question: Callable, margin: AbstractMargin, x: Any) -> Array:
     return jax.vmap(question)(margin, x)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from copulahmm_jax.analysis.landmark import leaving_on, restricted
-from copulahmm_jax.analysis.passage import Dynamics, read_horizons
+from copulahmm_jax.analysis.passage import Dynamics, distinct_pairs, read_horizons
 from copulahmm_jax.analysis.summaries import PROBABILITY, model_of, with_intervals
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.roles import visit_numbers
@@ -131,8 +131,8 @@ class Cohort:
         groups = []
         for time in times:
             places = _latest(owners, begins, time)
-            pairs, members = np.unique(laws[places] + 1j * begins[places], return_inverse=True)
-            groups.append((places, members, pairs.real.astype(int), time - pairs.imag))
+            which, since, members = distinct_pairs(laws[places], begins[places])
+            groups.append((places, members, which, time - since))
 
         def expected(model: HMM) -> Shares:
             dynamics = Dynamics.of(model, self.step_terms)

@@ -51,10 +51,17 @@ class Dynamics(NamedTuple):
         spans, moved = np.broadcast_to(spans, len(start)), np.empty_like(start)
         size = max(BATCH // self.laws[0].size, 1)
         for rows in (slice(first, first + size) for first in range(0, len(start), size)):
-            pairs, places = np.unique(which[rows] + 1j * spans[rows], return_inverse=True)
-            matrices = self.over(pairs.real.astype(int), pairs.imag)[0]
+            laws, lengths, places = distinct_pairs(which[rows], spans[rows])
+            matrices = self.over(laws, lengths)[0]
             moved[rows] = np.einsum("ri,rij->rj", start[rows], matrices[places])
         return moved
+
+
+def distinct_pairs(numbers: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The whole number and the value of each different pair, and each pair's place among those."""
+    # As complex numbers they sort many times faster than as rows.
+    pairs, places = np.unique(numbers + 1j * values, return_inverse=True)
+    return np.real(pairs).astype(int), np.imag(pairs), places
 
 
 def read_horizons(values: Any, name: str, are_steps: bool) -> Float[np.ndarray, "*horizons"]:

@@ -85,7 +85,7 @@ def select(
 
     rows = [_row(models[name], outcome, n) for name, outcome in outcomes.items()]
     table = pd.DataFrame(rows, pd.Index(list(models), name="name", tupleize_cols=False))
-    scores = {}
+    scores: dict[Hashable, Any] = {}
     if groups is not None:
         scores, unconverged = held_out(models, fits, panel, groups, fit_options)
         _add_scores(table, scores, unconverged)
@@ -107,7 +107,7 @@ def _add_scores(table: "pd.DataFrame", scores: dict[Hashable, Any], unconverged:
     table["error"] += [str(each) if isinstance(each, ValueError) else "" for each in found]
 
 
-def _error(own: Any, best: np.ndarray, weights: np.ndarray) -> float:
+def _error(own: Any, best: Any, weights: np.ndarray) -> float:
     """Of the difference in "cv". A weight counts as that many subjects."""
     if not isinstance(own, np.ndarray):
         return math.nan

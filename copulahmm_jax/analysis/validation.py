@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.fitting.checkpoint import section
 from copulahmm_jax.fitting.neighbours import fit_together
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.model.covariates import with_designs, with_levels
@@ -24,7 +25,7 @@ def assign_folds(panel: Panel, folds: Any, seed: int) -> np.ndarray:
     if isinstance(folds, int | np.integer) and 2 <= folds <= n:
         # Dealt out in order of length, the folds have about equal rows, and share compiled code.
         rng, found = np.random.default_rng(seed), np.empty(n, int)
-        deals = rng.permuted(np.tile(np.arange(folds), (-(-n // folds), 1)), axis=1)
+        deals = rng.permuted(np.tile(np.arange(folds), (n // int(folds) + 1, 1)), axis=1)
         found[np.lexsort([rng.random(n), -panel.lengths])] = deals.ravel()[:n]
         return found
     if np.shape(folds) == (n,) and (found := np.unique(folds, return_inverse=True)[1]).any():
@@ -54,10 +55,11 @@ def held_out(
         for name, fit in fits.items()
     }
     scores: dict[Hashable, Any] = {name: np.zeros(panel.n_subjects) for name in fits}
-    unconverged, options = set(), options | {"checkpoint": None}
+    unconverged = set()
     for fold in range(folds.max() + 1):
         training, test = (panel.subset(panel.ids[own]) for own in (folds != fold, folds == fold))
-        for name, outcome in fit_together(dict(remaining), training, **options).items():
+        own_options = options | {"checkpoint": section(options.get("checkpoint"), f"fold {fold}")}
+        for name, outcome in fit_together(dict(remaining), training, **own_options).items():
             try:
                 if not isinstance(outcome, Fit):
                     raise outcome

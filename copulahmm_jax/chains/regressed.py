@@ -51,7 +51,7 @@ class RegressedLaw(AbstractScoredTerm):
         is_possible = (regression.layout.held != 0)[..., None]
         predictors = jnp.where(is_possible, regression.predictors(cells.terms), -jnp.inf)
         table, count = self.law.events(predictors, cells.own)
-        sums = _linear_sums if isinstance(regression, Linear) else _sums
+        sums: Any = _linear_sums if isinstance(regression, Linear) else _sums
 
         def summarise(slope: Array) -> Scores:
             observed, expected = (c.reshape(len(c), -1, c.shape[-1]) for c in count(slope))

@@ -187,7 +187,7 @@ class Design:
             )
         if len(names) < 2:
             return
-        correlation = np.corrcoef((matrix - self.centres) / self.scales, rowvar=False)
+        correlation = np.asarray(np.corrcoef((matrix - self.centres) / self.scales, rowvar=False))
         for i in range(1, len(names)):
             slopes = np.linalg.solve(correlation[:i, :i], correlation[:i, i])
             if 1 - slopes @ correlation[:i, i] < _COLLINEAR * (1 + slopes @ slopes):

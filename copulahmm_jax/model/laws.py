@@ -47,7 +47,7 @@ def transition_laws(model: HMM, terms: Terms) -> Float[np.ndarray, "laws states 
 def emission_by_row(emission: AbstractEmission, states: Any, terms: Terms) -> AbstractEmission:
     """The emission with one state for each row."""
 
-    def one(state: Any, terms: list[Any]) -> AbstractEmission:
+    def one(state: Any, terms: Any) -> AbstractEmission:
         here = map_regressions(lambda regression, x: regression.at(x), expand(emission), terms)
         return jax.tree.map(lambda leaf: leaf[state], here)
 
@@ -65,7 +65,7 @@ def _regressed(law: Any, terms: Terms) -> np.ndarray:
 
 
 @compiled
-def _at_rows(regression: Any, terms: Float[Array, "rows terms"]) -> Float[Array, "rows ..."]:
+def _at_rows(regression: Any, terms: Any) -> Float[Array, "rows ..."]:
     return jnp.moveaxis(regression.at_rows(terms.T), -1, 0)
 
 

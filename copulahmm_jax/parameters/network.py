@@ -87,7 +87,8 @@ class Network(AbstractRegression):
         if places.max() != size - 1:
             raise ModelError(
                 f"The network has {size} outputs, but its parameter has shape {places.shape}. Give "
-                f"it 1, {places.size} (each entry) or {structure(self.layout).n_free} (each free one)."
+                f"it 1, {places.size} (each entry) or {structure(self.layout).n_free} (each free "
+                "one)."
             )
         return jnp.append(jnp.ravel(self.module(self.standardised(terms))), 0)[places]
 
@@ -195,7 +196,9 @@ def network(module: Any, columns: Sequence[str], baseline: Any = None, decay: fl
     if any(eqx.is_array(leaf) and not eqx.is_inexact_array(leaf) for leaf in leaves):
         raise ModelError("network() takes a module whose arrays are all weights, of float type.")
     try:
-        output = jax.eval_shape(lambda x: jnp.ravel(module(x)), jnp.zeros(len(columns)))
+        output = jax.eval_shape(
+            lambda x: jnp.ravel(jnp.asarray(module(x))), jnp.zeros(len(columns))
+        )
     except (TypeError, ValueError) as error:
         raise ModelError(f"The module cannot take the {len(columns)} columns: {error}") from None
     skeleton = Skeleton(
