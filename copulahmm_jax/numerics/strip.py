@@ -15,6 +15,7 @@ from jax.custom_batching import custom_vmap
 from copulahmm_jax.numerics.elementary import log
 from copulahmm_jax.numerics.logspace import Mask, Values
 from copulahmm_jax.numerics.normal import LOG_ROOT_TWO_PI, scaled_normal_interval
+from copulahmm_jax.numerics.sums import stored
 
 ORDER = 14
 # The boxes on which the series fails are gathered in batches of this size.
@@ -52,7 +53,7 @@ def log_strip(box: Sequence[Values]) -> tuple[Mask, list[Values]]:
     def turned(four: Sequence[Values]) -> list[Values]:
         return [jnp.where(is_turned, four[j - 2], four[j]) for j in range(4)]
 
-    a, b, c, d = turned(ends)
+    a, b, c, d = (stored(lambda j=j: turned(ends)[j], correlation) for j in range(4))
     x, half = (a + b) / 2, (b - a) / 2
     variance = (1 - correlation) * (1 + correlation)
     precision = lax.rsqrt(variance)

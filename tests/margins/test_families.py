@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import copulahmm_jax as ch
+from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.emissions.column import quantiles
 from copulahmm_jax.parameters.part import map_parameters, named_parameters
 from tests.margins.table import TABLE
@@ -108,7 +109,8 @@ def two_states(name):
 @every_margin
 def test_quantiles_invert_the_exact_tails(name):
     row, u = TABLE[name], [1e-100, 1e-12, 0.01, 0.31, 0.52, 0.99, 1 - 2.0**-40]
-    found = quantiles(two_states(name), np.zeros(SIZE, int), np.resize(u, SIZE))
+    size = round_up(SIZE, 2)  # As `simulate` pads it.
+    found = quantiles(two_states(name), np.zeros(size, int), np.resize(u, size))
     for y, level in zip(np.asarray(found), u, strict=False):
         side, tail = (1, np.log(level)) if level < 0.5 else (2, np.log1p(-level))
         with mp.workdps(40):
