@@ -171,7 +171,7 @@ class PositiveFrankCopula(FrankCopula):
     log_density = AbstractArchimedean.log_density
 
     def start(self) -> Self:
-        return AbstractArchimedean.start(self)
+        return super(FrankCopula, self).start()
 
 
 def _unit_rule(count: int) -> tuple[np.ndarray, np.ndarray]:
