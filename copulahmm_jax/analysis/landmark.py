@@ -1,7 +1,6 @@
 """All that a forecast takes from the past: each subject's state and covariates on the last row."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ from copulahmm_jax.analysis.passage import Dynamics, Probabilities
 from copulahmm_jax.analysis.summaries import checked_values
 from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.data.places import Places, show
 from copulahmm_jax.data.table import copy_to_array
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.margins import Censored
@@ -44,6 +44,14 @@ def restricted(
     return np.divide(laws, chances, out=stays, where=chances > 0), chances[..., 0]
 
 
+class _Passed(Column):
+    """Values from the `covariates` argument. Their faults are not the table's."""
+
+    def error(self, rows: np.ndarray, problem: str) -> DataError:
+        value = show(self.values[np.min(rows)])
+        return DataError(f"The value given for the covariate {self.name!r} ({value}): {problem}")
+
+
 class Landmark:
     """`now` holds each subject's state probabilities, and `laws` its place among `dynamics`."""
 
@@ -66,8 +74,7 @@ class Landmark:
     def _cells(self, name: str) -> Column:
         panel = self.panel
         if name in self._values:
-            column = panel.cells(name, self.last)
-            return replace(column, values=self._values[name], categories=None)
+            return _Passed(name, self._values[name], None, Places(self.last, None))
         filled = np.where(panel.is_blank(name), -1, np.arange(panel.n_rows))
         return panel.cells(
             name, np.maximum(np.maximum.reduceat(filled, panel.starts), panel.starts)

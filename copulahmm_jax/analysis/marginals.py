@@ -194,7 +194,7 @@ def _mean(margin: Any, _: Scalar) -> Scalar:
         return (1 - getattr(margin, "probs", 0)) * _mean(margin.margin, _)
     reach = -ndtri(4 * float(jnp.finfo(float).eps))
     scores = np.linspace(-reach, reach, 65 if margin.spacing is None else 1025)
-    values = jax.vmap(lambda u: margin.quantile(u))(ndtr(scores))
+    values = jax.vmap(lambda u: margin.quantile(u))(jnp.asarray(ndtr(scores)))
     if margin.spacing is None:
         weights = np.exp(-(scores**2) / 2)
         return values @ (weights / weights.sum())

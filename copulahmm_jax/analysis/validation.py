@@ -58,7 +58,9 @@ def held_out(
     unconverged = set()
     for fold in range(folds.max() + 1):
         training, test = (panel.subset(panel.ids[own]) for own in (folds != fold, folds == fold))
-        own_options = options | {"checkpoint": section(options.get("checkpoint"), f"fold {fold}")}
+        own_options: Any = options | {
+            "checkpoint": section(options.get("checkpoint"), f"fold {fold}")
+        }
         for name, outcome in fit_together(dict(remaining), training, **own_options).items():
             try:
                 if not isinstance(outcome, Fit):

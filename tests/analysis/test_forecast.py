@@ -199,7 +199,11 @@ def test_simulation_gives_dates_back():
         ("regressed steps", {"quantiles": [5, 95]}, "between 0 and 1"),
         ("regressed steps", {"covariates": {"age": [1, 2]}}, "each of the 8"),
         ("regressed steps", {"covariates": {"weight": 1}}, "not .'weight'"),
-        ("regressed steps", {"covariates": {"sex": "X"}}, "not seen this level"),
+        (
+            "regressed steps",
+            {"covariates": {"sex": "X"}},
+            "value given for the covariate .sex.*not seen",
+        ),
         ("regressed rates", {"steps": 1}, "no steps"),
         ("regressed rates", {"times": [1, np.nan]}, "finite"),
         ("regressed rates", {"times": 1, "since": 2}, "until"),
