@@ -235,7 +235,7 @@ class Panel:
                 f"`ids` repeats {show_some(self.ids[times_wanted > 1], 5)}. Give each id once; "
                 "to count a subject several times, use a `weight` column."
             )
-        return self._keep(times_wanted[self.subject] > 0)
+        return self.keeping(times_wanted[self.subject] > 0)
 
     def until(self, time: Any) -> "Panel":
         """The rows at or before `time`. Subjects who have none are left out."""
@@ -245,7 +245,7 @@ class Panel:
                 f"No row is at or before {show(time)}: the earliest time is "
                 f"{show(held.values.min())}. Give a later {'date' if held.are_dates else 'time'}."
             )
-        return self._keep(kept)
+        return self.keeping(kept)
 
     def read_time(self, time: Any, argument: str) -> float:
         """A number or date that the user passed as `argument`, on the scale of `self.time`."""
@@ -283,7 +283,7 @@ class Panel:
     def _sorted(self, key: Hashable, read: Callable[[], np.ndarray]) -> np.ndarray:
         return self.cached(key, lambda: read()[self.order])
 
-    def _keep(self, kept: Bool[np.ndarray, " rows"]) -> "Panel":
+    def keeping(self, kept: Bool[np.ndarray, " rows"]) -> "Panel":
         kept_in_table = np.empty_like(kept)
         kept_in_table[self.order] = kept
         has_rows = np.bincount(self.subject[kept], minlength=self.n_subjects) > 0

@@ -22,9 +22,7 @@ from copulahmm_jax.parameters.part import (
     parameters_of,
 )
 from copulahmm_jax.parameters.regression import regressions_of
-from copulahmm_jax.parameters.scoring import LONGEST_STEP as LONGEST_STEP
 from copulahmm_jax.parameters.scoring import AbstractScoredTerm, Scores
-from copulahmm_jax.parameters.scoring import scoring_step as scoring_step
 from copulahmm_jax.parameters.term import AbstractTerm, Prior
 from copulahmm_jax.parameters.vectors import (
     along_coordinates,

@@ -18,7 +18,7 @@ from copulahmm_jax.model.hmm import HMM, check_model
 from copulahmm_jax.model.prepared import SMALL, Prepared, prepare
 from copulahmm_jax.model.reorder import in_standard_order, interchangeable, take_states
 from copulahmm_jax.model.rows import viterbi_task
-from copulahmm_jax.parameters.part import named_parameters
+from copulahmm_jax.parameters.part import named_parameters, parameters_of
 
 # The steps after which starts are dropped. On small data steps are cheap, so they all go further.
 HEATS = (12, 30, 60, 120)
@@ -44,6 +44,10 @@ def check_restarts(restarts: object) -> None:
 
 def default_restarts(model: HMM, data: Prepared) -> int:
     if model.is_complete or model.n_states == 1:
+        return 1
+    # Starts differ by their clusters, which an emission that is given in full has no use for.
+    is_given = all(parameter.free is not None for parameter in parameters_of(model.emission))
+    if is_given and all(len(states) == 1 for states in interchangeable(model)):
         return 1
     return int(np.clip(100_000 // data.source.totals.rows, 10, 40))
 

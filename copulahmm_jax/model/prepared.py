@@ -203,7 +203,7 @@ def _prepare(model: HMM, panel: Panel, placement: Placement, memory: float | Non
 
 def given_rows(panel: Panel) -> Panel | None:
     """The leading rows that are conditioned on. Their likelihood is taken off that of all rows."""
-    return None if panel.given is None or not panel.given.any() else panel._keep(panel.given)
+    return None if panel.given is None or not panel.given.any() else panel.keeping(panel.given)
 
 
 def _groups(
