@@ -24,12 +24,12 @@ from copulahmm_jax.emissions.factor import (
     Reader,
     Scorer,
     labelled_entries,
-    scoring_step,
 )
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.numerics.gaussian import Gaps
 from copulahmm_jax.parameters.part import Part, parameters_of
+from copulahmm_jax.parameters.scoring import scoring_step
 from copulahmm_jax.parameters.term import Prior
 from copulahmm_jax.parameters.vectors import no_damping, stack
 
