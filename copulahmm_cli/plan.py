@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from copulahmm_cli.exits import Misuse
 from copulahmm_cli.options import Chain, Covariates, Forecasts, Measures, Roles
@@ -128,7 +129,7 @@ def make_plan(roles: Roles, measures: Measures, chain: Chain, covariates: Covari
     )
 
 
-def horizons(forecasts: Forecasts) -> dict[str, list]:
+def horizons(forecasts: Forecasts) -> dict[str, Any]:
     """The `steps` or `times` of `forecast`, or nothing if none is wanted."""
     steps, times = forecasts.forecast_steps, forecasts.forecast_times
     if steps is not None and times is not None:

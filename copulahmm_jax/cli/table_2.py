@@ -21,9 +21,9 @@ _LANDMARKS = ("initial", "to died", "ICU share", "ward mean gap (days)", "ward m
 
 def _quantities(model: HMM) -> dict[str, Float[np.ndarray, " hidden"]]:
     """The entries of Table 2, by hidden state."""
-    gate: Any = model.emission
-    moves = np.asarray(model.transitions.matrix)[: model.n_states]
-    rows = {"initial": np.asarray(model.initial.probs)}
+    parts: Any = model
+    gate, moves = parts.emission, np.asarray(parts.transitions.matrix)[: model.n_states]
+    rows = {"initial": np.asarray(parts.initial.probs)}
     rows |= {f"to {name}": column for name, column in zip(model.state_names, moves.T, strict=True)}
     rows["ICU share"] = np.asarray(gate.probs)[:, 1]
     for place, level in (("ICU", 1), ("ward", 0)):

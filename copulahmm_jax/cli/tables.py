@@ -42,7 +42,7 @@ def read_visits(
     table = ch.read_table(
         file, id=id, time=time, columns=columns, verbatim=written, **reading.keywords
     )
-    keys = table[[*filter(None, [id]), *written]].rename(columns=written).reset_index(drop=True)
+    keys = table.filter([*filter(None, [id]), *written]).rename(columns=written)
     return Visits(keys, ch.Panel.from_frame(table.drop(columns=list(written)), **roles))
 
 
@@ -55,12 +55,10 @@ def side_by_side(data: Prepared, *jobs: Callable[[], Any]) -> list[Any]:
 
 def state_table(model: ch.HMM, data: Prepared, keys: "pd.DataFrame") -> "pd.DataFrame":
     """Each row's state on its subject's most likely path, and each state's probability."""
-    import pandas as pd
-
     jobs = (functools.partial(f, model, data) for f in (ch.viterbi, ch.smoothed, ch.filtered))
     path, smoothed, filtered = map(np.asarray, side_by_side(data, *jobs))
     names = [f"{kind}_{name}" for kind in ("smoothed", "filtered") for name in model.state_names]
-    table = pd.DataFrame(keys, copy=True)
+    table = keys.reset_index(drop=True)
     for name, values in zip(["state", *names], [path, *smoothed.T, *filtered.T], strict=True):
         table[_unused(name, table.columns)] = values
     return table

@@ -24,7 +24,7 @@ class Unfinished:
         others = [
             name for name in panel.columns if name not in (panel.id_column, panel.time_column)
         ]
-        cells = pd.util.hash_pandas_object(panel.to_frame(others)).to_numpy()
+        cells = pd.util.hash_pandas_object(panel.to_frame(others)).to_numpy()  # pyright: ignore[reportAttributeAccessIssue]
         values = b"".join(a.tobytes() for a in (cells, panel.order, panel.subject, panel.time))
         about = (options, panel.columns, version("copulahmm_jax"), precision())
         self.folder = out / f"{_PREFIX}{_digest(repr(about).encode() + values)}"

@@ -119,7 +119,7 @@ def test_predict_writes_the_librarys_forecast(manual, run):
 def interrupt(fit, monkeypatch):
     """Run the fit until it has kept this many stages."""
 
-    def until(n_stages):
+    def until(n_stages, more=""):
         keep, kept = Unfinished.__setitem__, []
 
         def keep_and_count(self, key, content):
@@ -131,9 +131,9 @@ def interrupt(fit, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr("copulahmm_jax.model.cores.n_workers", lambda: 1)
             patch.setattr(Unfinished, "__setitem__", keep_and_count)
-            code, _, error = fit()
+            code, _, error = fit(more)
         assert code == 130 and "repeat the command" in error and error.count("\n") == 1
-        assert [path.name[:11] for path in Path("results").iterdir()] == [".unfinished"]
+        assert {path.name[:11] for path in Path("results").iterdir()} == {".unfinished"}
 
     return until
 
@@ -168,7 +168,7 @@ def test_an_interrupted_search_resumes_and_ends_on_the_same_fit(
 
 
 @pytest.mark.parametrize("change", ["option", "value", "damage"])
-def test_kept_fits_serve_only_the_same_search(change, fit, interrupt, started):
+def test_kept_fits_serve_only_the_same_search(change, interrupt, started):
     interrupt(1)
     started.clear()
     if change == "value":
@@ -176,8 +176,8 @@ def test_kept_fits_serve_only_the_same_search(change, fit, interrupt, started):
     if change == "damage":
         (path,) = Path("results").glob(".unfinished-*/*")
         path.write_text(path.read_text().replace("0.", "1.", 1))
-    assert fit("--seed 1" * (change == "option")).code == 0
-    assert sorted(started) == [1, 2]
+    interrupt(1, "--seed 1" * (change == "option"))
+    assert started == [2]
 
 
 def test_a_fit_that_did_not_converge_says_so_everywhere(fit, run):
