@@ -120,7 +120,7 @@ class HMM(Part):
     if not TYPE_CHECKING:
 
         def __getattribute__(self, name: str) -> Any:
-            found = super().__getattribute__(name)
+            found = object.__getattribute__(self, name)
             if name == "initial" and type(found) is Stationary and self.is_complete:
                 return found.replace(probs=_stationary_law(self.transitions))
             return found

@@ -1,7 +1,7 @@
 """A panel's rows in blocks, as one model structure reads them."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -55,6 +55,9 @@ class Group(eqx.Module):
     placement: Placement = eqx.field(static=True, default=Placement())
     # Which states the chain may enter; None for all. See `Prepared.with_open_states`.
     is_open: Bool[Array, " states"] | None = None
+
+    if not TYPE_CHECKING:
+        __getattribute__ = object.__getattribute__
 
     def placed(self, placement: Placement) -> "Group":
         blocks = placement.put(self.blocks) if placement.chunk is None else self.blocks

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -60,6 +60,10 @@ class Prepared(eqx.Module):
     row_is_given: Bool[Array, " rows"] | None
     subject_weights: Float[Array, " subjects"]
     source: Source = eqx.field(static=True)
+
+    if not TYPE_CHECKING:
+        # On small data, equinox's own lookup is a tenth of an iteration.
+        __getattribute__ = object.__getattribute__
 
     @property
     def ids(self) -> np.ndarray:
