@@ -83,16 +83,14 @@ def by_factor(model: HMM, by_unit: np.ndarray) -> list[np.ndarray]:
 
 
 @functools.partial(compiled, static_argnames="has_given")
-def rewound(
-    model: HMM, start: HMM, units: list[Bool[Array, " states"]], has_given: bool = False
-) -> HMM:
+def rewound(model: HMM, start: HMM, units: list[np.ndarray], has_given: bool = False) -> HMM:
     """`model` with the widths and correlations of these units back at their starting values.
 
     On a spike the pseudo-row costs so much that a line search would accept any damage elsewhere.
     A closed form leaves the spike in one step, so it needs no help, but given rows rule it out.
     """
 
-    def rewind(now: Parameter, then: Parameter, states: Array) -> Parameter:
+    def rewind(now: Parameter, then: Parameter, states: Any) -> Parameter:
         if not now.layout.constraint.dimensionless:
             return now
         chosen = now.pool(states.reshape(-1, *[1] * (len(now.layout.shape) - 1))) > 0
@@ -127,7 +125,8 @@ def describe(
     names = {state: f"State {number}" for number, state in enumerate(order)}
     names |= {i: f"Endpoint {e.column!r}" for i, e in enumerate(model.endpoints, model.n_states)}
     visits = np.asarray(statistics.visits)
-    departures = np.asarray(model.terms()[1].departures(statistics.terms[1]))
+    moves: Any = model.terms()[1]
+    departures = np.asarray(moves.departures(statistics.terms[1]))
     can_move = np.zeros(len(visits), bool)
     if model.transitions.has_state_axes:
         can_move = stored_in(model.transitions)[0].layout.slots.max(1) >= 0
