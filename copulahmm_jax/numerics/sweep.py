@@ -5,8 +5,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from copulahmm_jax.numerics.elementary import log
-
 
 def sweep(
     matrix: Float[Array, "*batch d d"], pivots: Bool[Array | np.ndarray, "*batch d"]
@@ -39,7 +37,8 @@ def sweep(
         is_sound = is_pivot & (row[index] > noise)
         pivot, edge = jnp.where(is_sound, row[index], 1), jnp.where(is_own, -1, row)
         update = (1 - is_own.astype(row.dtype), edge, edge * (is_sound / pivot))
-        return (swept, update, log_det + log(pivot)), None
+        # Not elementary.log: in a scan, a second derivative would lose its custom rule.
+        return (swept, update, log_det + jnp.log(pivot)), None
 
     zeros = jnp.zeros_like(diagonal)
     start = (matrix, (zeros + 1, zeros, zeros), zeros[0])

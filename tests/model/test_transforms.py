@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import copulahmm_jax as ch
+from copulahmm_jax.numerics.sweep import sweep
 from tests import oracle
 from tests.model import examples
 
@@ -85,6 +86,13 @@ def test_the_hessian_equals_differenced_gradients():
     hessian = jax.jit(jax.hessian(lambda x: ch.log_likelihood(unravel(x), data)))(x)
     expected = differences(lambda model: flat(gradient(model, data)), model)
     assert_allclose(hessian, expected, rtol=1e-6, atol=1e-7)
+
+
+def test_a_log_determinant_keeps_its_derivative_inside_a_gradient():
+    def log_det(x):
+        return jax.vjp(lambda x: sweep(x * np.eye(2), np.ones(2, bool))[1], x)[0]
+
+    assert_allclose(jax.jit(jax.jacfwd(log_det))(4.0), 0.5)
 
 
 def test_jit_and_vmap_over_models():
