@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from copulahmm_jax.copulas.base import AbstractBlockCopula
 from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
-from copulahmm_jax.numerics import gaussian
+from copulahmm_jax.numerics import gaussian, triangular
 from copulahmm_jax.numerics.box import Box, Matrices, Vectors, far_end
 from copulahmm_jax.parameters import constraints
 from copulahmm_jax.parameters.part import Learned, parameter
@@ -61,7 +61,7 @@ class AbstractElliptical(AbstractBlockCopula):
 
     def tabulate(self, patterns: Patterns) -> Tables:
         rows, squares = constraints.correlation.unscaled(self.coordinates("correlation"))
-        whitener = gaussian.invert_unit_lower(rows) * jnp.sqrt(squares)[:, None]
+        whitener = triangular.invert_unit_lower(rows) * jnp.sqrt(squares)[:, None]
         given = None if patterns is None else gaussian.condition(self.correlation, patterns)
         return Tables(whitener, -jnp.log(squares).sum(1), given, patterns)
 

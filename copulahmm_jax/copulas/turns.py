@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
+from copulahmm_jax.numerics import triangular
 from copulahmm_jax.numerics.gaussian import Gaps
 from copulahmm_jax.numerics.normal import LOG_ROOT_TWO_PI, normal_log_tails
 
@@ -97,12 +98,10 @@ def normal_turns(
     by_pattern, seen = by_pattern[:, places], gaps.by_column(patterns)[places, None]
     # An unseen cell drops out once it is independent of the others.
     is_pair, identity = by_pattern[:, None] & by_pattern[..., None], np.eye(len(places))
-    factor = jnp.linalg.cholesky(
+    factor = triangular.cholesky(
         jnp.where(is_pair, covariance[:, None, places[:, None], places], identity)
     )
-    whitener = lax.linalg.triangular_solve(
-        factor, jnp.broadcast_to(identity, factor.shape), left_side=True, lower=True
-    ).transpose(2, 3, 0, 1)
+    whitener = triangular.invert_lower(factor).transpose(2, 3, 0, 1)
     centred = jnp.where(seen, centred[places], 0)
     scores = lax.map(lambda row: (gaps.by_row(row) * centred).sum(0), whitener)
     log_precision = gaps.by_row(jnp.log(jnp.einsum("jjkp->jkp", whitener)))

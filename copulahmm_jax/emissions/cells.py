@@ -23,6 +23,8 @@ from copulahmm_jax.parameters.part import Tree, expand, map_parameters
 # A table over a column's distinct values pays off when there are this many rows to each.
 ROWS_PER_LEVEL = 4
 MAX_LEVELS = 1 << 14
+# Fourth powers of values, and of their inverses, must be ordinary floats.
+MAX_SIZE = {"float64": 1e60, "float32": 1e9}
 
 
 # Kinds of cell, beside the ordinary 0. The first two are a margin's `sides`.
@@ -196,13 +198,36 @@ def check_varies(values: np.ndarray, column: str, needs_spread: bool) -> None:
         )
 
 
+def check_sizes(
+    panel: Panel, column: str, values: np.ndarray, located: np.ndarray | None = None
+) -> None:
+    """Refuse what rounding would spoil. `located` is the column as a location parameter sees it."""
+    limit = MAX_SIZE[jnp.result_type(float).name]
+    sizes = np.sort(abs(values[abs(values) > 0]))
+    # The weight of a row in a state has a floor, so a vast value would drag every state along.
+    larger = sizes[max(len(sizes) - 1, 0) // 2 :]
+    if (outliers := larger[1:][larger[1:] / limit > larger[:-1]]).size:
+        problem = (
+            f"this is over {limit:g} times the size of most values, which is too far out to fit. "
+            "Correct it, or leave the cell blank if it stands for a missing value."
+        )
+        raise panel.error(np.flatnonzero(abs(values) >= outliers[0]), column, problem)
+    if located is not None and (finite := located[np.isfinite(located)]).size:
+        size = abs(finite).max()
+        if size > limit or 0 < size < 1 / limit:
+            raise DataError(
+                f"Column {column!r} has values of size {size:.0e}, but a location can be fitted "
+                f"only at sizes from {1 / limit:g} to {limit:g}. Change the column's units."
+            )
+
+
 def check_independent(columns: dict[str, Float[np.ndarray, " rows"]]) -> None:
     """Raise if, on the rows that have them all, some column is linear in the others."""
     table = np.stack(list(columns.values()), 1)
     table = table[~np.isnan(table).any(1)]
     if len(table) <= 2 * len(columns) or len(columns) < 2 or not np.ptp(table, axis=0).all():
         return
-    sizes, axes = np.linalg.eigh(np.corrcoef(table.T))
+    sizes, axes = np.linalg.eigh(np.corrcoef((table / abs(table).max(0)).T))
     if sizes[0] < 1e-12:
         names = [name for name, part in zip(columns, axes[:, 0], strict=True) if abs(part) > 1e-4]
         raise DataError(

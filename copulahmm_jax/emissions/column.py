@@ -69,7 +69,11 @@ class AbstractColumn(AbstractLeaf, AbstractFactor):
         if any(p.layout.n_free for p in parameters_of(self)):
             width = self.margin.width_parameter
             needs_spread = width is not None and bool(self.margin.is_live(width).any())
-            columns.check_varies(self.features(panel)[self.column], self.column, needs_spread)
+            values, located = self.features(panel)[self.column], None
+            columns.check_varies(values, self.column, needs_spread)
+            if not all(p.layout.constraint.dimensionless for p in parameters_of(self)):
+                located = self.margin.working_scale(values[rows])
+            columns.check_sizes(panel, self.column, values, located)
 
     def encode(self, panel: Panel, index: Index) -> tuple[Cells, Levels]:
         # A continuous density that has a closed-form M-step costs no more than looking it up.

@@ -21,7 +21,7 @@ from copulahmm_jax.emissions.factor import AbstractFactor, AbstractLeaf, Positio
 from copulahmm_jax.margins.base import PerState, weighted_mean_and_variance
 from copulahmm_jax.margins.normal import Normal
 from copulahmm_jax.margins.spread import COLLAPSED_WIDTH, SMALLEST_WIDTH, Spread
-from copulahmm_jax.numerics import gaussian
+from copulahmm_jax.numerics import gaussian, triangular
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.sums import ratio
 from copulahmm_jax.numerics.sweep import sweep
@@ -126,6 +126,7 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
         needs_spread = bool(d_factor.n_free) and 1 not in d_factor.ties
         for column in self.columns:
             encoding.check_varies(values[column], column, needs_spread)
+            encoding.check_sizes(panel, column, values[column], values[column])
         if needs_spread and self.bands is None:
             encoding.check_independent({name: column[rows] for name, column in values.items()})
 
@@ -275,5 +276,5 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
 
 @compiled
 def _covariance(t_factor: Matrix, d_factor: Vector) -> Matrix:
-    inverse = gaussian.invert_unit_lower(t_factor)
+    inverse = triangular.invert_unit_lower(t_factor)
     return (inverse * d_factor[..., None, :]) @ inverse.mT

@@ -19,6 +19,7 @@ from copulahmm_jax.numerics.hazards import log_add
 from copulahmm_jax.numerics.logspace import exp_where
 from copulahmm_jax.numerics.normal import log_normal_interval, normal_log_tails, normal_score
 from copulahmm_jax.numerics.rectangle import log_normal_rectangle
+from copulahmm_jax.numerics.triangular import cholesky, invert_lower
 
 OnRows = Float[Array, "states rows"]
 Vectors = Float[Array, "m states rows"]
@@ -46,7 +47,7 @@ class Box(NamedTuple):
 
     def densest(self) -> tuple[Vectors, Vectors]:
         """About its point z of highest density, and R⁻¹z, by coordinate descent."""
-        size, precision = len(self.lower), _linear_algebra(jnp.linalg.inv, self.correlation)
+        size, precision = len(self.lower), _linear_algebra(_inverse, self.correlation)
 
         def descend(point: Vectors, j: Array) -> tuple[Vectors, None]:
             best = point[j] - (precision[j] * point).sum(0) / precision[j, j]
@@ -56,6 +57,11 @@ class Box(NamedTuple):
         if size > 1:
             point, _ = lax.scan(descend, point, jnp.tile(jnp.arange(size), 2 * size))
         return point, (precision * point).sum(1)
+
+
+def _inverse(matrices: Array) -> Array:
+    whitener = invert_lower(cholesky(matrices))
+    return whitener.mT @ whitener
 
 
 def _linear_algebra(function: Callable[[Array], Array], matrices: Matrices) -> Matrices:
@@ -135,7 +141,7 @@ class _Sampler(NamedTuple):
         box = box._replace(
             correlation=jnp.where(is_cut & is_cut[:, None], box.correlation, 1.0 * identity)
         )
-        factor = _linear_algebra(jnp.linalg.cholesky, box.correlation)
+        factor = _linear_algebra(cholesky, box.correlation)
         tilt = (jnp.where(identity, 0, factor) * box.densest()[1][:, None]).sum(0)
         return _Sampler(box.lower, box.upper, factor.swapaxes(0, 1), tilt)
 

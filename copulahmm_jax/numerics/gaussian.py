@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from copulahmm_jax.numerics.sums import UNROLL_LIMIT, gather, stored, weighted_moments
@@ -104,15 +103,6 @@ def expected_moments(
     if gaps.pattern is not None:
         weights = jax.ops.segment_sum(weights.T, gaps.pattern, len(given.n_seen)).T
     return weight, total, scatter + jnp.einsum("kijp,kp->kij", given.covariance, weights)
-
-
-def invert_unit_lower(matrix: Float[Array, "*states d d"]) -> Float[Array, "*states d d"]:
-    identity = np.broadcast_to(np.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
-    if matrix.shape[-1] <= 2:
-        return -matrix + 2 * identity
-    return lax.linalg.triangular_solve(
-        matrix, identity, left_side=True, lower=True, unit_diagonal=True
-    )
 
 
 def singular_share() -> float:
