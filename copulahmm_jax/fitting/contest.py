@@ -177,7 +177,8 @@ class Contest:
             run.model, run.statistics, run.health, run.penalised, run.collapsed, order
         )
         if run.status in _UNFINISHED:
-            notes.insert(0, _UNFINISHED[run.status].format(steps=run.steps))
+            unfinished = _UNFINISHED[run.status].format(steps=run.steps)
+            notes = [unfinished, *degeneracy.describe_runaways(run.model), *notes]
         visits = np.asarray(run.statistics.visits)
         objective, passes, seconds = map(list, zip(*run.history, strict=True))
         log_joint = functools.partial(_viterbi_log_joint, run.model, self.data)

@@ -15,8 +15,9 @@ from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.linear import Slope
 from copulahmm_jax.parameters.parameter import Parameter
-from copulahmm_jax.parameters.part import is_parameter, parameters_of, stored_in
+from copulahmm_jax.parameters.part import is_parameter, named_parameters, parameters_of, stored_in
 from copulahmm_jax.parameters.term import Prior
 
 # A pseudo-row costs this many nats in a unit some thirty times narrower than the data.
@@ -24,6 +25,8 @@ NARROW = 500.0
 # With this many rows to a parameter, a narrow unit is no accident.
 ROWS_PER_PARAMETER = 10
 EMPTY = 0.5
+# In logs or logits, for about one standard deviation of a term.
+RUNAWAY = 10.0
 
 
 class Health(NamedTuple):
@@ -165,9 +168,21 @@ def describe(
                 f"{subject} and has no interior maximum, so it keeps a penalty of one pseudo-row. "
                 "Fit fewer states or, if the values are tied by rounding, use Rounded."
             )
-        elif is_live and rows < EMPTY <= visits[state]:
+        elif is_live and rows < EMPTY and (visits[state] >= EMPTY or state >= model.n_states):
             notes.append(f"{names[state]} has no rows of {what}, so those parameters mean nothing.")
     return notes
+
+
+def describe_runaways(model: HMM) -> list[str]:
+    """Warnings on the coefficients that may be why a fit has no maximum to converge to."""
+    return [
+        f"The coefficient {name} is running to infinity: its term separates the outcomes, or the "
+        "data say next to nothing about it. Take the term out, or hold it with fixed()."
+        for name, p in named_parameters(model).items()
+        if isinstance(p.layout.constraint, Slope)
+        and p.layout.constraint.dimensionless
+        and (abs(np.asarray(p.free)) > RUNAWAY).any()
+    ]
 
 
 def _has_free(factor: object) -> np.ndarray:
