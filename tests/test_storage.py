@@ -4,6 +4,7 @@ import json
 import math
 import operator
 import os
+import random
 from pathlib import Path
 
 import equinox as eqx
@@ -89,6 +90,9 @@ MODELS = {
     "every feature": every_feature,
     "shared moves": lambda: ch.HMM(stays(), 2, None, ch.shared([0.6, 0.3, 0.1]), "died"),
     "stationary": lambda: ch.HMM(stays(1.0), 2, "stationary", [[0.9, 0.1], [0.3, 0.7]]),
+    "shared odds": lambda: ch.HMM(
+        ch.Gated("ward", dict.fromkeys("abc", stays()), ch.linear("age", None, ch.shared())), 2
+    ),
     "blank visits": lambda: with_missingness(time="visit"),
     "visits": lambda: with_missingness(time="visit", probs=[[0, 0.2, 0.3], [0.4, 0.5, 0.6]]),
     "trend": lambda: with_missingness(by="column", time="linear", probs=0.1, slope=0.2),
@@ -212,7 +216,8 @@ def blank(shape, **fields):
         ((*RATE, "free", 0), "1", "only numbers"),
         ((*RATE, "free", 0), None, "only numbers"),
         ((*RATE, "free", 0), math.nan, "NaN.*not a finite"),
-        ((*RATE, "free", 0), 10**400, "damaged"),
+        ((*RATE, "free", 0), 10**400, "not a finite"),
+        (("fit", "n"), 10**400, "not a finite"),
         ((*RATE, "held"), [-1, None], "out of range"),
         ((*RATE, "ties"), [4], "ties must list axes"),
         ((*RATE, "shape"), [10**6, 10**6], "too large"),
@@ -264,6 +269,29 @@ def test_a_foreign_file_is_refused(content, path):
     path.write_bytes(content)
     with pytest.raises(ch.ModelError, match="Cannot load"):
         ch.load(path)
+
+
+def places_in(node, place=()):
+    keys = node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ()
+    for key in keys:
+        yield (*place, key)
+        yield from places_in(node[key], (*place, key))
+
+
+def test_a_file_with_any_one_value_replaced_is_refused_or_works(path):
+    rng, n_refused = random.Random(0), 0
+    for place in places_in(json.loads(FIXTURE.read_text())):
+        document = json.loads(FIXTURE.read_text())
+        junk = rng.choice([None, True, -1, 10**9, 10**400, 0.5, "", "Normal", [], [[0]], {}])
+        functools.reduce(operator.getitem, place[:-1], document)[place[-1]] = junk
+        path.write_text(json.dumps(document))
+        try:
+            loaded = ch.load(path)
+        except ch.ModelError as error:
+            n_refused += "Cannot load" in str(error)
+        else:
+            assert loaded.summary()
+    assert n_refused > 100
 
 
 def test_a_truncated_or_huge_file_is_refused(path, monkeypatch):

@@ -138,7 +138,11 @@ def _parse(formula: str) -> Formula:
     right_side = formula.strip().removeprefix("~")
     if not right_side.strip():
         raise _Refusal("it is empty. Write '1' for no covariates")
-    if _expansion(DefaultFormulaParser().get_ast(right_side)) > _MAX_EXPANSION:
+    try:
+        tree = DefaultFormulaParser().get_ast(right_side)
+    except AttributeError:  # How formulaic fails on a bracket that closes one of another kind.
+        raise _Refusal("its brackets do not match") from None
+    if _expansion(tree) > _MAX_EXPANSION:
         raise _too_many_terms()
     terms: list[Any] = list(formulaic.SimpleFormula.from_spec(right_side))
     if not terms or str(terms[0]) != "1":

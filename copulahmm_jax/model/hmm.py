@@ -47,6 +47,7 @@ class Endpoint(Part):
     def __init__(
         self, column: str, after_visit: bool = False, emission: AbstractEmission | None = None
     ):
+        check_distinct((column,), "Endpoint")
         if not isinstance(after_visit, bool | np.bool_):
             raise ModelError(f"after_visit must be True or False, but is {after_visit!r}.")
         if emission is not None:

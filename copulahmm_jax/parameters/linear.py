@@ -104,6 +104,12 @@ class Linear(AbstractRegression):
         each = zip(self.slopes.values(), self.standardised(terms.T).T, strict=True)
         return jnp.asarray(sum(slope.coordinates[..., None] * term for slope, term in each))
 
+    def sized(self, event: tuple[int, ...], name: str) -> Self:
+        intercept = self.intercept.sized(event, name)
+        if intercept.layout.shape == event and any(p.layout.ties for p in self.slopes.values()):
+            intercept = intercept.broadcast((1, *event), name)  # Ties run along the state axis.
+        return self.around(intercept)
+
     def around(self, intercept: Parameter) -> Self:
         zeros = structure(intercept.layout)
         slopes = ((term, _conformed(slope, zeros, term)) for term, slope in self.slopes.items())

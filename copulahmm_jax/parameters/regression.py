@@ -66,7 +66,8 @@ class AbstractRegression(eqx.Module):
     def n_states(self) -> int | None:
         parameters = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Parameter))
         shaped = (p.n_states for p in parameters if p.layout.shape == self.layout.shape)
-        return next(filter(None, shaped), None)
+        is_tied = any(p.layout.ties for p in parameters)
+        return next((n for n in shaped if n and not (is_tied and n == 1)), None)
 
     def broadcast(self, shape: tuple[int, ...], name: str) -> Self:
         return self.around(self.intercept.broadcast(shape, name))

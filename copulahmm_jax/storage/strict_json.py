@@ -26,6 +26,7 @@ def loads(content: bytes) -> Any:
         return json.loads(
             content.decode("utf-8-sig"),
             parse_float=_finite,
+            parse_int=_whole,
             parse_constant=_finite,
             object_pairs_hook=_without_repeats,
         )
@@ -39,6 +40,11 @@ def _finite(token: str) -> float:
     if not math.isfinite(number := float(token)):
         raise ModelError(f"It holds {token:.30}, which is not a finite number.")
     return number
+
+
+def _whole(token: str) -> int:
+    _finite(token)
+    return int(token)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

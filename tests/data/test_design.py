@@ -156,6 +156,7 @@ def test_terms_that_cannot_be_learned(formula, frame, message):
     [
         "",
         "age +",
+        "[age)",
         "y ~ age",
         "age | sex",
         ".",
