@@ -113,7 +113,7 @@ def copula_baseline(problem: Problem) -> Jobs:
     def log_density(params, row):
         branch, y = row[0].astype(int), row[1:]
         margins, normal = tfd.Exponential(params["rates"][branch]), tfd.Normal(*jnp.array([0.0, 1]))
-        z = -normal.quantile(margins.survival_function(y))
+        z = -normal.quantile(jnp.exp(margins.log_survival_function(y).clip(-700)))
         factor = jnp.linalg.cholesky(params["correlation"])[branch]
         copula = tfd.MultivariateNormalTriL(scale_tril=factor).log_prob(z) - normal.log_prob(z).sum(
             -1

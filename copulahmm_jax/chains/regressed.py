@@ -4,19 +4,20 @@ Given the expected counts, both kinds of chain are Poisson regressions: of the m
 on those that the law expects. So one scoring step serves all.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.chains.base import Reading
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.parameters.linear import Linear, linear
 from copulahmm_jax.parameters.part import expand
 from copulahmm_jax.parameters.regression import AbstractRegression, regressions_of, structure
-from copulahmm_jax.parameters.scoring import AbstractScoredTerm, Scores
+from copulahmm_jax.parameters.scoring import AbstractScoredTerm
 from copulahmm_jax.parameters.specs import AbstractDependence
 from copulahmm_jax.parameters.vectors import along_coordinates, moved, stack
 
@@ -24,6 +25,7 @@ ByRow = Float[Array, "states outcomes rows"]
 Terms = Float[Array, "terms rows"]
 # A law by row, and the map from the likelihood's gradient in it to observed and expected counts.
 Events = tuple[Array, Callable[[Array], tuple[Array, Array]]]
+_POWER = 16
 
 
 class LawCells(NamedTuple):
@@ -41,6 +43,18 @@ def formula_of(stored: Any) -> str | None:
     return stored.formula if isinstance(stored, Linear) else None
 
 
+class Counted(NamedTuple):
+    """`Scores` and, for a linear law, what bounds the gain of a step: the expected counts' part of
+    the information, and for each term Σ z^`_POWER`, which bounds its largest value."""
+
+    weight: Float[Array, " states"]
+    anchors: Float[Array, "states p"]
+    gradient: Float[Array, "states p"]
+    information: Float[Array, "states p p"]
+    expected: Float[Array, "states p p"] | None = None
+    powers: Float[Array, " terms"] | None = None
+
+
 class RegressedLaw(AbstractScoredTerm):
     ridge = 1e-8
 
@@ -53,14 +67,27 @@ class RegressedLaw(AbstractScoredTerm):
         table, count = self.law.events(predictors, cells.own)
         sums: Any = _linear_sums if isinstance(regression, Linear) else _sums
 
-        def summarise(slope: Array) -> Scores:
+        def summarise(slope: Array) -> Counted:
             observed, expected = (c.reshape(len(c), -1, c.shape[-1]) for c in count(slope))
             weight, *rest = sums(regression, cells.terms, observed, expected)
-            return Scores(weight, weight[:, None] * self.position(), *rest)
+            return Counted(weight, weight[:, None] * self.position(), *rest)
 
         return table, summarise
 
-    def departures(self, statistics: Scores) -> Float[Array, " states"]:
+    def is_sure(self, following: Self, statistics: Counted) -> Bool[Array, ""] | bool:
+        # A predictor's move x gains (O - E)x - E x² φ(x), where φ(x) = (eˣ - 1 - x) / x² rises.
+        if statistics.expected is None or statistics.powers is None:
+            return False
+        (regression,) = regressions_of(expand(self.law))
+        feature, outcome = _places(regression)
+        step = following.position() - self.position()
+        reach = abs(step) * statistics.powers[feature] ** (1 / _POWER)
+        largest = (reach @ (outcome[:, None] == outcome)).max(1, initial=0.01)
+        phi = (jnp.expm1(largest) - largest) / largest**2
+        loss = jnp.einsum("kp,kpq,kq->k", step, statistics.expected, step) * phi
+        return (step * statistics.gradient).sum() >= loss.sum()
+
+    def departures(self, statistics: Counted) -> Float[Array, " states"]:
         return statistics.weight
 
 
@@ -87,19 +114,27 @@ def _sums(regression: AbstractRegression, terms: Terms, observed: ByRow, expecte
 def _linear_sums(regression: Linear, terms: Terms, observed: ByRow, expected: ByRow) -> tuple:
     """The same, where each coefficient moves one outcome by its own term."""
     features = jnp.concatenate([jnp.ones((1, terms.shape[1])), regression.standardised(terms.T).T])
-    size, shape = len(features), observed.shape[:2]
-    first, second = np.tril_indices(size)
-    place = np.zeros((size, size), int)
+    first, second = np.tril_indices(len(features))
+    place = np.zeros((len(features),) * 2, int)
     place[first, second] = place[second, first] = np.arange(len(first))
     products = features[first] * features[second]
-    residual, squares = _contrast(
-        *(_against(n, products)[..., place] for n in (observed, expected))
-    )
-    numbers = np.arange(size * shape[1]).reshape(size, 1, -1)
-    feature, outcome = np.divmod(np.asarray(stack(regression, list(numbers)))[0], shape[1])
-    information = squares[:, outcome[:, None], feature[:, None], feature]
-    gradient = residual[:, outcome, 0, feature]
-    return squares[..., 0, 0].sum(1), gradient, information * (outcome[:, None] == outcome)
+    observed, expected = (_against(n, products)[..., place] for n in (observed, expected))
+    (feature, outcome), (residual, curvature) = _places(regression), _contrast(observed, expected)
+
+    def by_coordinate(squares: Array) -> Float[Array, "states p p"]:
+        pairs = squares[:, outcome[:, None], feature[:, None], feature]
+        return pairs * (outcome[:, None] == outcome)
+
+    weight, gradient = curvature[..., 0, 0].sum(1), residual[:, outcome, 0, feature]
+    bound = by_coordinate(expected), (features**_POWER).sum(1)
+    return weight, gradient, by_coordinate(curvature), *bound
+
+
+def _places(regression: Any) -> tuple[np.ndarray, np.ndarray]:
+    """For each coordinate of a linear law, its term (0 is the intercept) and its outcome."""
+    n_outcomes = math.prod(regression.layout.shape[1:])
+    numbers = np.arange((1 + len(regression.slopes)) * n_outcomes).reshape(-1, 1, n_outcomes)
+    return np.divmod(np.asarray(stack(regression, list(numbers)))[0], n_outcomes)
 
 
 def _against(by_row: ByRow, features: Terms) -> Float[Array, "states outcomes terms"]:

@@ -14,11 +14,13 @@ from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.inference.log_space import Lane
 from copulahmm_jax.numerics.elementary import log
-from copulahmm_jax.numerics.sums import outer_sum
+from copulahmm_jax.numerics.sums import outer_sum, weighted_sums
 
 # Each row's probabilities for the step out of it, in place of a block's `log_transitions`.
 Matrices = Float[Array, "states states steps lanes"] | None
 Weights = Float[Array, "steps lanes"]
+# Up to this many states, a fused sum is faster than a matrix product.
+_MOST_UNROLLED = 8
 
 
 class Smoothing(NamedTuple):
@@ -57,7 +59,7 @@ class _Recursion:
 
     def move(self, vectors: Array, step: Array | int, axis: int) -> Array:
         """Sum over the states left (axis 0) or entered (axis 1), in the step out of `step`."""
-        if self.matrices is None and vectors.ndim == 2:
+        if self.matrices is None and vectors.ndim == 2 and len(vectors) > _MOST_UNROLLED:
             return (self.matrix if axis else self.matrix.T) @ vectors
         parts = enumerate(jnp.unstack(self._matrices_at(step), axis=axis))
         return jnp.asarray(sum(part * vectors[..., k, None, :] for k, part in parts))
@@ -85,6 +87,10 @@ class _Recursion:
         return smoothed / predicted, smoothed
 
 
+def _total(weights: Weights, evidence: Array, shift: Array) -> Scalar:
+    return weighted_sums(weights, [log(evidence), shift]).sum()
+
+
 def smooth(
     block: Lane, weights: Weights, matrices: Matrices = None
 ) -> tuple[Callable[[], Smoothing], Scalar]:
@@ -94,7 +100,7 @@ def smooth(
     rows = (joint, predicted, evidence, block.last, block.rows)
     _, smoothed = lax.scan(recursion.backward, zeros, rows, reverse=True)
 
-    log_likelihood = ((log(evidence) + shift) * weights).sum()
+    log_likelihood = _total(weights, evidence, shift)
     doubt = jnp.where(joint <= recursion.floor, smoothed, 0).sum()
     doubt = jnp.where(jnp.isfinite(log_likelihood), doubt, jnp.inf)
 
@@ -113,15 +119,14 @@ def likelihood(block: Lane, weights: Weights, matrices: Matrices) -> tuple[Scala
     """The forward recursion alone, and whether it raised no cell, and so needs no certificate."""
     recursion = _Recursion(block, matrices)
 
-    def step(carry: tuple[Array, Array], row: Array) -> tuple[Any, tuple[Array, Array]]:
-        filtered, (joint, divisor, evidence, shift) = recursion.forward(carry[0], row)
-        raised = carry[1] + jnp.where(joint == recursion.floor, divisor, 0)
-        return (filtered, raised), (evidence, shift)
+    def step(filtered: Array, row: Array) -> tuple[Array, tuple[Array, ...]]:
+        filtered, (joint, divisor, evidence, shift) = recursion.forward(filtered, row)
+        return filtered, (jnp.where(joint == recursion.floor, divisor, 0), evidence, shift)
 
     zeros = jnp.zeros_like(block.log_emissions[0])
-    (_, raised), (evidence, shift) = lax.scan(step, (zeros, zeros), block.rows)
-    total = ((log(evidence) + shift) * weights).sum()
-    return total, jnp.isfinite(total) & ~raised.any()
+    _, (raised, evidence, shift) = lax.scan(step, zeros, block.rows)
+    total = _total(weights, evidence, shift)
+    return total, jnp.isfinite(total) & (raised.sum() == 0)
 
 
 def outer_pairs(leaving: Array, entering: Array) -> Float[Array, "states states steps lanes"]:

@@ -90,14 +90,16 @@ def penalty(model: HMM, priors: list[Prior]) -> Scalar:
 
 
 @compiled
-def propose(model: HMM, statistics: Statistics, priors: list[Prior]) -> tuple[HMM, tuple | None]:
-    """Every term's own M-step, and None if they are all exact, which spares the host a search."""
+def propose(model: HMM, statistics: Statistics, priors: list[Prior]) -> tuple[HMM, Any]:
+    """Every term's own M-step, and whether it may lose; None if all are exact, so none can."""
     if statistics.given is not None:
-        return search_space.moved(model, metric.scoring_move(model, statistics, priors)), ()
+        return search_space.moved(model, metric.scoring_move(model, statistics, priors)), True
     with jax.default_matmul_precision("highest"):
         each = zip(model.terms(), statistics.terms, priors, strict=True)
         terms = [term.maximise(own, prior) for term, own, prior in each]
-    return model.with_terms(terms), None if all(term.is_exact for term in terms) else ()
+        each = zip(model.terms(), terms, statistics.terms, strict=True)
+        is_sure = jnp.array([old.is_sure(new, own) for old, new, own in each]).all()
+    return model.with_terms(terms), None if all(term.is_exact for term in terms) else ~is_sure
 
 
 def rounding_noise(objective: Any) -> Any:
@@ -126,17 +128,21 @@ def _improve(
         if doubts is None:
             return proposal, 0
     else:
-        proposal = metric.scoring_move(model, statistics, data.priors)
+        proposal, doubts = metric.scoring_move(model, statistics, data.priors), np.True_
 
     def score(trial: HMM) -> Scalar:
         return total_log_likelihood(trial, data) + penalty(trial, data.priors)
 
     level = score(model) if log_likelihood is None else log_likelihood + penalty(model, data.priors)
-    return shorten(model, proposal, level, score)
+    return shorten(model, proposal, level, score, doubts)
 
 
 def shorten(
-    model: HMM, proposal: HMM | Point, level: Scalar, score: Callable[[HMM], Scalar]
+    model: HMM,
+    proposal: HMM | Point,
+    level: Scalar,
+    score: Callable[[HMM], Scalar],
+    may_lose: Any = np.True_,
 ) -> tuple[HMM, Any]:
     """`proposal`, cut back until it scores `level`, and the passes taken.
 
@@ -150,6 +156,6 @@ def shorten(
         return state[0] + 1, objective >= level - rounding_noise(level)
 
     shortenings, _ = while_loop(
-        lambda state: ~state[1] & (state[0] < MAX_SHORTENINGS), try_next, (-1, np.False_)
+        lambda state: ~state[1] & (state[0] < MAX_SHORTENINGS), try_next, (-1, ~may_lose)
     )
-    return _shortened(model, proposal, shortenings), shortenings + 1
+    return _shortened(model, proposal, shortenings + (shortenings < 0)), shortenings + 1

@@ -28,9 +28,11 @@ def is_traced(*trees: Any) -> bool:
 
 
 def compiler_options(backend: str) -> dict[str, Any]:
+    if backend != "cpu":
+        return {}
     # jax 0.10 still has XLA's older CPU emitters. On these graphs they compile in half the time.
-    has_choice = backend == "cpu" and jax.__version_info__ < (0, 11)
-    return {"xla_cpu_use_fusion_emitters": False} if has_choice else {}
+    emitters = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return {"xla_cpu_prefer_vector_width": 512, **emitters}
 
 
 def compiled(function: Function, **options: Any) -> Function:

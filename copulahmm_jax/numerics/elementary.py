@@ -35,11 +35,16 @@ def _is_slow(x: Values) -> bool:
     return x.dtype == jnp.float64 and jax.default_backend() == "cpu"
 
 
+def _power_of_two(n: Array) -> Values:
+    return lax.bitcast_convert_type((n + 1023) << 52, jnp.float64)
+
+
 def _log(x: Values, excess_near_one: Values | None = None) -> Values:
     # x = 2ⁿ m with m between √½ and √2, and log m = 2 atanh((m - 1) / (m + 1)).
     bits = lax.bitcast_convert_type(x, jnp.int64)
     n = (bits - _ROOT_HALF_BITS) >> 52
-    excess = lax.bitcast_convert_type(bits - (n << 52), jnp.float64) - 1
+    # A product keeps its derivative where JAX drops a custom rule, as in a Hessian through a scan.
+    excess = x * _power_of_two(-(n >> 1)) * _power_of_two((n >> 1) - n) - 1
     if excess_near_one is not None:
         excess = jnp.where(n == 0, excess_near_one, excess)
     power = lax.bitcast_convert_type(n + _SHIFTER.view(np.int64), jnp.float64) - _SHIFTER
@@ -69,7 +74,7 @@ log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
 
 
 def log_or_log1p(near_one: Array, x: Values, excess: Values) -> Values:
-    """log1p(excess) where `near_one`, else log(x), for the price of one. It has no derivative."""
+    """log1p(excess) where `near_one`, else log(x), for the price of one."""
     if _is_slow(x):
         return _log(jnp.where(near_one, 1 + excess, x), jnp.where(near_one, excess, x - 1))
     return jnp.where(near_one, jnp.log1p(excess), jnp.log(x))

@@ -37,7 +37,6 @@ def sweep(
         is_sound = is_pivot & (row[index] > noise)
         pivot, edge = jnp.where(is_sound, row[index], 1), jnp.where(is_own, -1, row)
         update = (1 - is_own.astype(row.dtype), edge, edge * (is_sound / pivot))
-        # Not elementary.log: in a scan, a second derivative would lose its custom rule.
         return (swept, update, log_det + jnp.log(pivot)), None
 
     zeros = jnp.zeros_like(diagonal)

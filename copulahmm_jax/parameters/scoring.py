@@ -38,7 +38,7 @@ class AbstractScoredTerm(AbstractTerm):
         return jnp.where(jnp.isinf(coordinates), 0, coordinates)
 
     def objective(self, statistics: Scores, prior: Prior) -> Scalar:
-        weight, anchors, gradient, information = statistics
+        weight, anchors, gradient, information = statistics[:4]
         shift = (self.position() - ratio(anchors, weight[:, None])) * (weight > no_data())[:, None]
         gain = (shift * (gradient - (information * shift[:, None]).sum(-1) / 2)).sum()
         return gain if prior is None else gain + weight_penalty(self)

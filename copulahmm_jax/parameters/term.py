@@ -43,6 +43,10 @@ class AbstractTerm(Part):
     # Information that every dimensionless coordinate is credited with, to bound its step.
     ridge: ClassVar[float] = 1.0
 
+    def is_sure(self, following: Self, statistics: Any) -> Any:
+        """Whether the step to `following` is known to gain, so that no pass need check it."""
+        return self.is_exact
+
     @property
     def is_exact(self) -> bool:
         """Whether `maximise` is sure to raise the true objective, and not only a model of it."""

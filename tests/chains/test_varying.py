@@ -156,3 +156,19 @@ def test_simulated_patients_give_a_score_of_mean_zero(kind):
     batches = ch.batches(model, panel(drawn.assign(w=1)), 100, jax.random.key(0))
     scores = np.array([flat(jax.grad(ch.log_likelihood)(model, batch)) for batch in batches])
     assert abs(scores.mean(0) / stats.sem(scores)).max() < 4
+
+
+def test_a_step_that_is_called_sure_gains():
+    rng, sure = np.random.default_rng(0), []
+    table = {"id": np.arange(240) // 6, "x": rng.standard_t(3, 240), "y": rng.normal(size=240)}
+    emission = ch.Joint({"y": ch.Normal(ch.fixed([-1, 1]), ch.fixed(1))})
+    law = ch.linear("x", [[0.7, 0.3], [0.4, 0.6]], {"x": np.zeros((2, 2))})
+    model = ch.HMM(emission, initial=ch.fixed([0.5, 0.5]), transitions=ch.Transitions(law))
+    data = ch.prepare(model, ch.Panel.from_frame(table, id="id"))
+    is_sure = jax.jit(lambda a, b, own: a.terms()[1].is_sure(b.terms()[1], own.terms[1]))
+    statistics, level = ch.e_step(model, data)
+    for scale in np.geomspace(1e-3, 3, 200):
+        moved = jax.tree.map(lambda x, s=scale: x + s * rng.normal(size=x.shape), model)
+        sure.append(bool(is_sure(model, moved, statistics)))
+        assert not sure[-1] or ch.e_step(moved, data)[1] >= level
+    assert 20 < sum(sure) < 120

@@ -5,6 +5,7 @@ import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
+from copulahmm_jax.numerics import elementary
 from copulahmm_jax.numerics.logspace import (
     log1mexp,
     log_diff_exp,
@@ -53,3 +54,15 @@ def test_log_interval_uses_the_nearer_tail():
     assert_allclose(
         jax.jit(log_interval)(*tails), np.log(-np.expm1(lower - upper)) - lower, rtol=1e-14
     )
+
+
+def test_the_fast_logarithm_has_a_hessian_through_a_scan():
+    def total(x):
+        return jax.lax.scan(lambda y, _: (y + elementary.log(x * y) ** 2, None), 2.0, length=1)[0]
+
+    x = 3.7
+    expected = 2 * (1 - np.log(2 * x)) / x**2
+    np.testing.assert_allclose(jax.hessian(total)(x), expected, rtol=1e-12)
+    for x in (1e-300, 0.3, 1.0, 1.7e308):
+        np.testing.assert_allclose(elementary._log(np.float64(x)), np.log(x), rtol=4e-16)
+    np.testing.assert_allclose(jax.hessian(elementary._log)(0.3), -1 / 0.09, rtol=1e-12)
