@@ -43,6 +43,13 @@ def transition_laws(model: HMM, terms: Terms) -> Float[np.ndarray, "laws states 
     return np.exp(np.asarray(_log_matrix(model.transitions), float))[None]
 
 
+def padded_emission_by_row(
+    emission: AbstractEmission, states: Int[np.ndarray, " rows"], terms: Terms
+) -> AbstractEmission:
+    """With spare states at the end, so that similar numbers of rows share compiled code."""
+    return emission_by_row(emission, _padded(states), [*map(_padded, terms)])
+
+
 @compiled
 def emission_by_row(emission: AbstractEmission, states: Any, terms: Terms) -> AbstractEmission:
     """The emission with one state for each row."""
@@ -54,11 +61,14 @@ def emission_by_row(emission: AbstractEmission, states: Any, terms: Terms) -> Ab
     return jax.vmap(one)(states, terms)
 
 
+def _padded(rows: np.ndarray) -> np.ndarray:
+    """Rounded up, similar numbers of rows share compiled code."""
+    return np.resize(rows, (round_up(max(len(rows), 16), 1), *rows.shape[1:]))
+
+
 def _regressed(law: Any, terms: Terms) -> np.ndarray:
     (regression,), (rows,) = regressions_of(law), terms
-    # Rounded up, similar numbers of rows share compiled code.
-    padded = np.pad(rows, ((0, round_up(max(len(rows), 16), 1) - len(rows)), (0, 0)))
-    values = np.asarray(_at_rows(regression, padded), float)[: len(rows)]
+    values = np.asarray(_at_rows(regression, _padded(rows)), float)[: len(rows)]
     if not (values < np.log(np.finfo(float).max) / 2).all():
         raise ModelError("A rate overflows at these covariates. Check their values and units.")
     return np.exp(values)

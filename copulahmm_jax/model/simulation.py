@@ -9,7 +9,7 @@ from copulahmm_jax.emissions.base import AbstractEmission, Blank, Visits
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.covariates import learn_designs, terms_on
 from copulahmm_jax.model.hmm import HMM, check_complete
-from copulahmm_jax.model.laws import emission_by_row
+from copulahmm_jax.model.laws import padded_emission_by_row
 from copulahmm_jax.model.paths import draw_paths, rows_left
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
     def draw(emission: AbstractEmission, chosen: np.ndarray, first_state: int) -> pd.DataFrame:
         rows, own = sources[chosen], states[chosen] - first_state
         if terms := terms_on(emission, plan, rows):
-            emission, own = emission_by_row(emission, own, terms), np.arange(len(own))
+            emission, own = padded_emission_by_row(emission, own, terms), np.arange(len(own))
         visits = Visits(own, (kept - firsts)[chosen], (times - plan.time[firsts])[chosen])
         return pd.DataFrame(emission.draw(rng, visits), np.flatnonzero(chosen))
 
