@@ -44,13 +44,16 @@ def run(program: str, data: Path) -> tuple[float, float]:
     return time.perf_counter() - began, float(printed.split()[-1])
 
 
-def main(workload: str = "2248x5x5x2") -> None:
-    """Args:
-    workload: SEQUENCESxLENGTHxSTATESxCOLUMNS. dynamax's fit needs equal lengths.
+def main(workload: str = "2248x5x5x2", seed: int = 0) -> None:
+    """Print both times, and the log-likelihoods reached.
+
+    Args:
+        workload: SEQUENCESxLENGTHxSTATESxCOLUMNS. dynamax's fit needs equal lengths.
+        seed: Of the model and its data.
     """
     from workloads import gaussian, parse_shape
 
-    model, x, lengths = gaussian(parse_shape(workload))
+    model, x, lengths = gaussian(parse_shape(workload), seed)
     with tempfile.TemporaryDirectory() as folder:
         np.savez(data := Path(folder, "data.npz"), x, lengths, model.n_states)
         (ours, reached), (theirs, their_best) = run(OURS, data), run(DYNAMAX, data)

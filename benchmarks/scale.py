@@ -53,9 +53,11 @@ def measure(path: Path, length: int, states: int) -> str:
 
 
 def main(rows: tuple[int, ...] = (10**6, 10**7), length: int = 10) -> None:
-    """Args:
-    rows: The sizes, of the registry workload's model.
-    length: Of each sequence.
+    """Print a Markdown table.
+
+    Args:
+        rows: The sizes, of the registry workload's model.
+        length: Of each sequence.
     """
     header = ["Rows", "Data", "Preparing, a row", "Iteration, a row", "Fit of two starts"]
     header += ["Peak beyond the data", "Added by the fit"]

@@ -76,14 +76,14 @@ def other_chains(problem: Problem) -> dict[str, tuple[ch.HMM, ch.Panel]]:
     )
     table["age"], table["sex"] = rng.normal(70, 10, len(x)), rng.integers(2, size=len(x))
     slopes = {name: rng.normal(0, 0.01, matrix.shape) for name in ("age", "sex")}
-    none = dict.fromkeys(slopes, 0 * matrix)
     laws = {
-        "iteration, transition covariates": ch.Transitions(ch.linear("age + sex", matrix, none)),
+        "iteration, transition covariates": ch.Transitions(matrix, formula="age + sex"),
         "the same, far from the maximum": ch.Transitions(ch.linear("age + sex", matrix, slopes)),
         "iteration, continuous time": ch.ContinuousTime(matrix - np.eye(len(matrix))),
     }
     panel = ch.Panel.from_frame(table, id="id", time="time")
-    return {k: (ch.HMM(model.emission, None, model.initial, law), panel) for k, law in laws.items()}
+    models = {name: ch.HMM(model.emission, None, model.initial, law) for name, law in laws.items()}
+    return {k: (ch.initialize(m, panel, jax.random.key(0)), panel) for k, m in models.items()}
 
 
 def ours(job: str, model: ch.HMM, data, transform: Callable = lambda f: f) -> Callable:
