@@ -1,9 +1,15 @@
 import os
 from pathlib import Path
 
+import jax
 import pytest
 
 from copulahmm_jax.numerics.compiling import compiler_options
+
+# Nearly all the suite's time is compiling, so only these run the optimised code that users get.
+OPTIMISED = {"test_large", "test_long", "test_scaled", "test_reference", "test_demo", "test_normal"}
+# The longest files start first, so that the workers finish together.
+SLOWEST = {"test_docs", "test_notebooks", "test_variants", "test_families", "test_combinations"}
 
 
 def pytest_configure():
@@ -11,6 +17,15 @@ def pytest_configure():
     flags = [f"--{name}={str(value).lower()}" for name, value in compiler_options("cpu").items()]
     flags.append("--xla_force_host_platform_device_count=2")
     os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in SLOWEST)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def optimisation(request):
+    jax.config.update("jax_disable_most_optimizations", request.path.stem not in OPTIMISED)
 
 
 @pytest.fixture(scope="session")

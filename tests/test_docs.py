@@ -1,5 +1,4 @@
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -20,9 +19,3 @@ def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
     exec(compile("\n".join(blocks), page.name, "exec"), {"ch": ch})
-
-
-@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.py")), ids=lambda n: n.name)
-def test_a_notebook_runs_to_a_converged_fit(notebook):
-    fits = [each for each in runpy.run_path(str(notebook)).values() if isinstance(each, ch.Fit)]
-    assert fits and all(fit.converged for fit in fits)

@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 
 import copulahmm_jax as ch
 from copulahmm_jax.analysis.goodness import distances
-from tests.unoptimised import unoptimised  # noqa: F401
 
 
 def test_the_distances_are_their_integrals():

@@ -13,7 +13,6 @@ from scipy import special, stats
 import copulahmm_jax as ch
 from tests import oracle
 from tests.model import examples
-from tests.unoptimised import unoptimised  # noqa: F401
 
 
 def at_most(emission, column, end):

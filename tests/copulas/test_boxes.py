@@ -8,7 +8,6 @@ from scipy import special, stats
 import copulahmm_jax as ch
 from tests.copulas import oracles
 from tests.copulas.test_families import FAMILIES, build
-from tests.unoptimised import unoptimised  # noqa: F401
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ from scipy import optimize, special, stats
 import copulahmm_jax as ch
 from tests.copulas import oracles
 from tests.copulas.oracles import MISSING, joined, log_chances
-from tests.unoptimised import unoptimised  # noqa: F401
 
 
 class Family(NamedTuple):

@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import copulahmm_jax as ch
-from tests.unoptimised import unoptimised  # noqa: F401
 
 
 class Bare(ch.AbstractCopula):

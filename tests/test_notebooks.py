@@ -1,0 +1,14 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+import copulahmm_jax as ch
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.py")), ids=lambda n: n.name)
+def test_a_notebook_runs_to_a_converged_fit(notebook):
+    fits = [each for each in runpy.run_path(str(notebook)).values() if isinstance(each, ch.Fit)]
+    assert fits and all(fit.converged for fit in fits)
