@@ -18,7 +18,7 @@ from copulahmm_jax.model.decoding import filtered, smoothed
 from copulahmm_jax.model.fates import read_fates
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.laws import distinct, initial_laws
-from copulahmm_jax.model.prepared import Data, Prepared, prepare
+from copulahmm_jax.model.prepared import Data, Prepared, check_one_host, prepare
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,6 +52,7 @@ def prevalence(
     if data is None and not isinstance(source, Fit):
         raise DataError("prevalence() needs data. Pass a Panel, or a Fit in place of the model.")
     data = prepare(model, source.own_data() if data is None else data)  # pyright: ignore[reportAttributeAccessIssue]
+    check_one_host(data, "prevalence()")
     model = with_designs(model, data.groups[0].designs)
     cohort, is_timed = Cohort(model, data), model.transitions.is_timed
     if times is None:

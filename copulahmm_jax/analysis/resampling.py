@@ -21,10 +21,9 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.progress import Report, reporting
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Run, Settings
-from copulahmm_jax.model.cores import in_parallel
 from copulahmm_jax.model.decoding import smoothed
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Prepared
+from copulahmm_jax.model.prepared import Prepared, check_one_host
 from copulahmm_jax.model.reorder import can_reorder, take_states
 
 if TYPE_CHECKING:
@@ -131,8 +130,7 @@ def check_refittable(fit: Fit, replicates: int) -> None:
         raise ModelError(f"replicates must be a whole number from 2, but is {replicates!r}.")
     if not fit.converged:
         raise ModelError("This fit has not converged. Go on with fit(fit.model, data) first.")
-    if fit.own_data().placement.spans_hosts:
-        raise ModelError("Replicates need all subjects in one process, but these span several.")
+    check_one_host(fit.own_data(), "Drawing replicates")
 
 
 def refit_replicates(
@@ -161,7 +159,7 @@ def refit_replicates(
     with reporting(progress, "Bootstrap") as report:
         first, *others = np.random.default_rng(seed).spawn(replicates)
         # The first goes alone, so that what it compiles is not compiled on every core.
-        outcomes = [refit(first), *in_parallel(refit, others)]
+        outcomes = [refit(first), *fit.own_data().map(refit, others)]
     results = [result for status, result in outcomes if status == "converged"]
     failures = dict(Counter(status for status, _ in outcomes if status != "converged"))
     problem = (

@@ -12,7 +12,7 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.neighbours import fit_together
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.model.hmm import HMM, check_model
-from copulahmm_jax.model.prepared import Data, panel_of
+from copulahmm_jax.model.prepared import Data, Prepared, check_one_host, panel_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -76,7 +76,10 @@ def select(
             f'criterion must be "cv" or one of {CRITERIA}, and n "visits" or "subjects".'
         )
     _check_comparable(models)
+    check_one_host(data, "select()")
     panel = panel_of(data)
+    if isinstance(data, Prepared):
+        fit_options.setdefault("devices", data.placement.devices or None)
     groups = assign_folds(panel, folds, fit_options.get("seed", 0)) if criterion == "cv" else None
     outcomes = fit_together(models, panel, **fit_options)
     fits = {name: each for name, each in outcomes.items() if isinstance(each, Fit)}

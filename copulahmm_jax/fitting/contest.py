@@ -56,6 +56,7 @@ class Contest:
     """The runs use `stand_in`: the model, or a larger one whose extra states `data` closes."""
 
     def __init__(self, model: HMM, stand_in: HMM, data: Prepared, settings: Settings):
+        data.check_has_rows()
         check_estimable(stand_in, data)
         self.data, self.settings = data, settings
         self.model = self.stand_in = sized_for(stand_in, data)

@@ -90,6 +90,14 @@ class Prepared(eqx.Module):
     def has_given(self) -> bool:
         return self.groups[-1].is_given
 
+    def check_has_rows(self) -> None:
+        """A minibatch keeps its parent's table and totals, which do not describe it."""
+        if self.row_cells is None:
+            raise DataError(
+                "A minibatch gives totals only. To fit it, or for results by row or subject, pass "
+                "`panel.subset(batch.ids)`."
+            )
+
     @staticmethod
     def of_blocks(groups: list[Group], priors: list[Prior]) -> "Prepared":
         """All that an iteration needs. Its shapes are rounded, and it keeps no table alive."""
@@ -122,7 +130,19 @@ def panel_of(data: Data) -> Panel:
             f"Expected a Panel, but got a {type(data).__name__}. Use Panel.from_frame(table, "
             "id=..., time=...) or Panel.from_arrays(x, lengths)."
         )
-    return data.source.panel if isinstance(data, Prepared) else data
+    if isinstance(data, Panel):
+        return data
+    data.check_has_rows()
+    return data.source.panel
+
+
+def check_one_host(data: Data, work: str) -> None:
+    """For `work` that reads the table, of which each process holds only its own subjects."""
+    if isinstance(data, Prepared) and data.placement.spans_hosts:
+        raise ModelError(
+            f"{work} needs all subjects in one process, but these span several. Gather them into "
+            "one Panel, and use it or fit.with_data(panel)."
+        )
 
 
 def prepare(
@@ -147,6 +167,8 @@ def prepare(
     if memory is not None and not memory > 0:
         raise ModelError(f"memory must be a positive number of bytes, but is {memory!r}.")
     panel, placement = panel_of(data), Placement.of(devices)
+    if isinstance(data, Prepared) and devices is None:
+        placement = replace(data.placement, chunk=None)
     if not placement.spans_hosts:
         return _prepare(model, panel, placement, memory)
 

@@ -101,11 +101,7 @@ def _in_table_order(shares: list[Any], row_cells: Array) -> Any:
 
 def map_rows(task: Task, model: HMM, data: Prepared, *key: PRNGKeyArray) -> Any:
     """A task's results, [steps, ..., lanes] for each block, as [rows, ...] in the user's order."""
-    if data.row_cells is None:
-        raise DataError(
-            "A minibatch gives totals only. For results by row or subject, pass "
-            "`panel.subset(batch.ids)`."
-        )
+    data.check_has_rows()
     groups = [group for group in data.groups if not group.is_given]
     groups = with_ends(model, groups, task is viterbi_task, *key)
     return _in_table_order(map_blocks(task, model, groups, *key), data.row_cells)

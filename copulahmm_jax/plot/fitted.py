@@ -21,7 +21,7 @@ from copulahmm_jax.model.covariates import with_designs
 from copulahmm_jax.model.decoding import smoothed, viterbi
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.laws import emission_by_row
-from copulahmm_jax.model.prepared import Data, Prepared, panel_of, prepare
+from copulahmm_jax.model.prepared import Data, Prepared, check_one_host, panel_of, prepare
 from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.variables import Variable, variables_of
@@ -58,6 +58,9 @@ class Fitted:
     """Where intervals come from."""
     tables: dict[Any, Any] = field(default_factory=dict)
     """Those that two figures share."""
+
+    def __post_init__(self) -> None:
+        check_one_host(self.data, "A figure or a report")
 
     @staticmethod
     def of(source: Source, data: Data | None) -> "Fitted":

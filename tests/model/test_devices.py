@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import copulahmm_jax as ch
 from copulahmm_jax.fitting import lockstep
+from copulahmm_jax.model.placement import Placement
 from tests.model import host
 
 
@@ -93,6 +95,37 @@ def test_two_processes_agree_with_one_and_a_death_ends_the_other(one_device, pyt
         assert_allclose(seen["criteria"], [single.log_likelihood, single.bic, single.icl], 1e-9)
         assert "column 'y'" in seen["error"]
     assert processes[0].returncode != 0 and "went on" not in outputs[0][0]
+
+
+def test_work_on_the_whole_table_refuses_one_hosts_share_and_a_minibatch(one_device, tmp_path):
+    model, _, fit = one_device
+    groups = [replace(group, placement=Placement(spans_hosts=True)) for group in fit.data.groups]
+    spread = replace(fit, data=replace(fit.data, groups=groups))
+    for work in (
+        ch.bootstrap,
+        ch.goodness_of_fit,
+        ch.prevalence,
+        ch.plot.prevalence,
+        lambda fit: ch.report(fit, tmp_path / "report.html"),
+        lambda fit: ch.select({2: model}, fit.data, criterion="cv"),
+    ):
+        with pytest.raises(ch.ModelError, match="needs all subjects in one process"):
+            work(spread)
+
+    batch = ch.batches(model, fit.data, 30, jax.random.key(0))[0]
+    for work in (
+        lambda: ch.fit(model, batch),
+        lambda: ch.select({2: model}, batch),
+        lambda: ch.prepare(model, batch, devices=2),
+    ):
+        with pytest.raises(ch.DataError, match=r"panel\.subset\(batch\.ids\)"):
+            work()
+
+
+def test_a_new_allowance_of_memory_keeps_the_devices(one_device):
+    model, panel, _ = one_device
+    placement = ch.prepare(model, ch.prepare(model, panel, devices=2), memory=10).placement
+    assert placement.n_devices == 2 and placement.chunk == 2
 
 
 def test_starts_as_a_batch_axis_end_where_they_do_alone(one_device, monkeypatch):
