@@ -1,6 +1,7 @@
 """Running a computation over all blocks of prepared data."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from operator import itemgetter
@@ -58,7 +59,7 @@ class Share(NamedTuple):
     group: Group
     offset: int
     count: int  # pyright: ignore[reportIncompatibleMethodOverride]
-    number: int = 0
+    number: int
 
 
 def _over_blocks(
@@ -78,9 +79,11 @@ def _over_blocks(
     if count == 1:
         return one(positions[0])
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, positions[0]))
-    return lax.scan(lambda sums, p: (jax.tree.map(jnp.add, sums, one(p)), None), zeros, positions)[
-        0
-    ]
+
+    def add(sums: Any, position: Array) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, sums, one(position)), None
+
+    return lax.scan(add, zeros, positions)[0]
 
 
 @functools.partial(compiled, static_argnames=("task", "count", "adds"))
@@ -112,12 +115,13 @@ def _run(
         )(group.blocks, (model, replace(group, blocks=None), arguments, jnp.asarray(places)))
 
 
-def _streamed(group: Group, chunk: int) -> Iterator[Share]:
+def _streamed(group: Group, number: int) -> Iterator[Share]:
+    chunk = group.placement.chunk or 1
     for start in range(0, len(group.blocks.first), chunk):
         blocks = group.placement.put(
             jax.tree.map(itemgetter(slice(start, start + chunk)), group.blocks)
         )
-        yield Share(replace(group, blocks=blocks), 0, len(blocks.first), start)
+        yield Share(replace(group, blocks=blocks), 0, len(blocks.first), number + start)
 
 
 def _shares(task: Task, model: HMM, groups: list[Group], arguments: tuple, adds: bool) -> list[Any]:
@@ -126,19 +130,21 @@ def _shares(task: Task, model: HMM, groups: list[Group], arguments: tuple, adds:
         return _run(model, group, arguments, np.array([offset, number]), task, count, adds)
 
     traced = is_traced(model, groups, arguments)
+    numbers = itertools.accumulate((len(group.blocks.first) for group in groups), initial=0)
+    numbered = zip(groups, numbers, strict=False)
     if groups[0].placement.chunk is not None and not traced:
         results = []
-        for share in (s for group in groups for s in _streamed(group, group.placement.chunk or 1)):
+        for share in (s for group, number in numbered for s in _streamed(group, number)):
             # The next chunk has set off by now, but a third would not fit.
             jax.block_until_ready(results[-1:])
             results.append(run(share))
         return results
     workers = 1 if traced or groups[0].placement.mesh is not None else n_workers()
     shares = []
-    for group in groups:
+    for group, number in numbered:
         n_blocks = len(group.blocks.first)
         count = n_blocks if n_blocks % workers else n_blocks // workers
-        shares += [Share(group, offset, count) for offset in range(0, n_blocks, count)]
+        shares += [Share(group, offset, count, number) for offset in range(0, n_blocks, count)]
     return [*map(run, shares)] if workers == 1 else in_parallel(run, shares)
 
 

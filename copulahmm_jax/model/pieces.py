@@ -31,13 +31,15 @@ def _task(find: Callable[..., in_time.Transfers]) -> Task:
 
 
 @functools.partial(compiled, static_argnames="best")
-def _join(shares: list, key: PRNGKeyArray | None, best: bool) -> Array:
+def _join(shares: list, key: PRNGKeyArray | None, number: int, best: bool) -> Array:
     def by_piece(*results: Array) -> Array:
         return jnp.concatenate(
             [jnp.moveaxis(r, -1, 1).reshape(-1, *r.shape[1:-1]) for r in results]
         )
 
     pieces = jax.tree.map(by_piece, *shares)
+    # The blocks' own streams count up from 0, so the groups' count down.
+    key = None if key is None else jax.random.fold_in(key, ~jnp.uint32(number))
     ends = in_time.pinned(*pieces, key) if best or key is not None else in_time.informed(*pieces)
     return jnp.moveaxis(ends.reshape(-1, shares[0][1].shape[-1], *ends.shape[1:]), 1, -1)
 
@@ -47,9 +49,9 @@ def with_ends(
 ) -> list[Group]:
     """Groups whose lanes stand alone: for posteriors, the `best` path, or a path drawn by `key`."""
 
-    def informed(group: Group) -> Group:
+    def informed(group: Group, number: int) -> Group:
         find = in_time.best_transfers if best else in_time.transfers
-        ends = _join(map_blocks(_task(find), model, [group]), key, best)
+        ends = _join(map_blocks(_task(find), model, [group]), key, number, best)
         return replace(group, blocks=group.blocks._replace(ends=ends))
 
-    return [informed(group) if group.is_cut else group for group in groups]
+    return [informed(group, n) if group.is_cut else group for n, group in enumerate(groups)]

@@ -79,8 +79,6 @@ def viterbi_task(model: HMM, group: Group):
 
 def sample_task(model: HMM, group: Group, key: PRNGKeyArray):
     read = lane_reader(model, group)
-    # Groups differ in their number of steps, so each block gets its own stream.
-    key = jax.random.fold_in(key, group.blocks.first.shape[1])
 
     def one(block: Block, number: Array) -> tuple[Array, Array]:
         _, lanes = read(block)

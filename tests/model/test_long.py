@@ -1,5 +1,7 @@
 """Long sequences, which are cut into pieces, against the recursion on each whole one."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pandas as pd
@@ -73,6 +75,14 @@ def test_drawn_paths_follow_the_posterior_across_the_cuts():
     expected = np.asarray(ch.smoothed(model, data))
     seen = (draws[..., None] == np.arange(3)).mean(0)
     assert (abs(seen - expected) <= 5.5 * np.sqrt(expected * (1 - expected) / 200) + 0.01).all()
+
+
+def test_groups_of_one_shape_draw_their_own_paths():
+    model, data, _ = problem(0.05)
+    cells = np.concatenate([data.row_cells, np.asarray(data.row_cells) + data.n_cells])
+    twice = replace(data, groups=2 * data.groups, row_cells=cells)
+    one, other = np.split(np.asarray(ch.sample_states(model, twice, jax.random.key(0))), 2)
+    assert abs(np.corrcoef(one, other)[0, 1]) < 0.5
 
 
 def test_an_impossible_row_is_named():
