@@ -19,6 +19,9 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import PerState
 from copulahmm_jax.parameters.part import Part, expand, parameters_of
 
+# Every column adds to the graph, and so to the time to compile it.
+MAX_COLUMNS = 200
+
 OnRows = Float[Array, "states rows"]
 # Positions in a panel, block by block; -1 marks a cell whose density nobody reads.
 Index = Int[np.ndarray, "blocks rows"]
@@ -120,7 +123,14 @@ def check_emission(candidate: Any, role: str) -> None:
         )
 
 
-def check_distinct(columns: tuple[str, ...], owner: str, may_be_empty: bool = False) -> None:
+def check_distinct(
+    columns: tuple[str, ...], owner: str, may_be_empty: bool = False, most: int = MAX_COLUMNS
+) -> None:
+    if len(columns) > most:
+        raise ModelError(
+            f"{owner} takes at most {most} columns, but has {len(columns):,}. Leave some out"
+            + (", or split them among the parts of a Product." if most < MAX_COLUMNS else ".")
+        )
     if not (columns or may_be_empty) or not all(isinstance(column, str) for column in columns):
         raise ModelError(f"{owner} needs one or more column names as text, but has {columns}.")
     if repeated := sorted({column for column in columns if columns.count(column) > 1}):

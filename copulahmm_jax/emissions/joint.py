@@ -11,6 +11,9 @@ from copulahmm_jax.emissions.product import AbstractProduct
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import AbstractMargin
 
+# Each of a correlation matrix's entries is a direction in which every row is differentiated.
+MAX_COPULA_COLUMNS = 30
+
 
 class Joint(AbstractProduct):
     r"""$f(y) = c(F_1(y_1), \dots, F_d(y_d)) \prod_j f_j(y_j)$; without a `copula`, c = 1.
@@ -36,6 +39,7 @@ class Joint(AbstractProduct):
                 raise ModelError(f"Joint needs a copula such as GaussianCopula(), not {copula!r}.")
             if len(margins) < 2:
                 raise ModelError(f"A copula joins two or more columns, not only {[*margins]}.")
+            check_distinct(tuple(margins), "A copula", most=MAX_COPULA_COLUMNS)
             copula = copula.joining(dict(margins))
         self.margins, self.copula = OrderedDict(margins), copula
 

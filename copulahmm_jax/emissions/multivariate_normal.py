@@ -35,6 +35,7 @@ Vector = Float[Array, "states p"]
 Matrix = Float[Array, "states p p"]
 Patterns = Bool[Array, "patterns p"] | None
 MAX_CYCLES = 200
+MAX_NORMAL_COLUMNS = 100
 
 
 class Rows(NamedTuple):
@@ -93,7 +94,7 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
         covariance: Any = None,
     ):
         self.columns = (columns,) if isinstance(columns, str) else tuple(columns)
-        check_distinct(self.columns, "MultivariateNormal")
+        check_distinct(self.columns, "MultivariateNormal", most=MAX_NORMAL_COLUMNS)
         self.t_factor, self.d_factor = factorise(covariance, len(self.columns), structure, bands)
         self.structure, self.bands = structure, None if bands is None else int(bands)
         name = self.label("loc")
