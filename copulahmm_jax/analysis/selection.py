@@ -28,6 +28,7 @@ class Selection:
 
     table: "pd.DataFrame"
     fits: dict[Hashable, Fit]
+    """By name, without the candidates that failed."""
     criterion: str
     n: str
     """What the table's BIC and ICL count. Those of the fits themselves always count visits."""
@@ -35,6 +36,7 @@ class Selection:
 
     @property
     def best(self) -> Fit:
+        """The fit with the smallest `criterion`."""
         return self.fits[self.best_name]
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":

@@ -35,11 +35,15 @@ class Fit:
     n: float
     """The number of living visits, by weight."""
     n_subjects: float
+    """By weight."""
     converged: bool
+    """Whether the chosen start met `tol`. If not, `warnings` says why."""
     passes: int
     """Over the data, all starts together."""
     warnings: list[str]
+    """States that are empty or collapsed, and other reasons to distrust the fit."""
     solver: str
+    """The name of its class."""
     visits: list[float]
     """The expected number of rows in each state."""
     trace_columns: dict[str, list[Any]]
@@ -57,14 +61,17 @@ class Fit:
 
     @property
     def n_parameters(self) -> int:
+        """The free ones: zeros, ties and fixed values are not counted."""
         return self.model.n_parameters
 
     @property
     def aic(self) -> float:
+        """2 `n_parameters` - 2 `log_likelihood`."""
         return 2 * self.n_parameters - 2 * self.log_likelihood
 
     @property
     def bic(self) -> float:
+        """log(`n`) `n_parameters` - 2 `log_likelihood`."""
         return math.log(self.n) * self.n_parameters - 2 * self.log_likelihood
 
     @functools.cached_property

@@ -11,6 +11,8 @@ from copulahmm_jax.numerics.compiling import compiled
 
 
 class Posterior(NamedTuple):
+    """What `forward_backward` gives. `pairwise[t, i, j]` is for state i at t and j at t + 1."""
+
     log_likelihood: Scalar
     filtered: Float[Array, "steps states"]
     smoothed: Float[Array, "steps states"]

@@ -84,6 +84,8 @@ class Constraint(abc.ABC):
 
 
 class Real(Constraint):
+    """Any number."""
+
     dimensionless = False
 
     def value(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -94,6 +96,8 @@ class Real(Constraint):
 
 
 class Positive(Constraint):
+    """A positive number, on the log scale."""
+
     def value(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         return jnp.exp(coordinates)
 
@@ -107,10 +111,14 @@ class Positive(Constraint):
 
 
 class RealVector(Real):
+    """A vector of any numbers in each state."""
+
     event_ndim = 1
 
 
 class PositiveVector(Positive):
+    """A vector of positive numbers in each state."""
+
     event_ndim = 1
 
 

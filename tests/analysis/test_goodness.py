@@ -40,6 +40,7 @@ def counts():
 
 def test_it_keeps_the_true_model_and_says_what_is_wrong_with_others(counts):
     test = ch.goodness_of_fit(fitted(counts), 19)
+    assert isinstance(test, ch.GoodnessOfFit)
     assert test.pvalue == (1 + (test.replicates >= test.statistic).sum()) / 20 > 0.05
     assert list(test.table.part) == ["y", "y, previous y"] and not test.failures
     # A seed's first replicates do not depend on how many follow.

@@ -167,7 +167,7 @@ def test_a_resample_is_the_data_with_subjects_repeated(hidden):
 def test_the_bootstrap_agrees_with_the_information(hidden, kind):
     fit, _ = hidden
     refits = ch.bootstrap(fit, 40, kind=kind)
-    assert len(refits.models) == 40 and refits.n_failed == 0
+    assert isinstance(refits, ch.Bootstrap) and len(refits.models) == 40 and refits.n_failed == 0
     table, expected = refits.parameters(), fit.parameters()
     assert_allclose(table.std_error, expected.std_error, rtol=0.4)
     assert ((table.lower < expected.estimate) & (expected.estimate < table.upper)).all()

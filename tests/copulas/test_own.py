@@ -90,4 +90,5 @@ def test_every_family_is_saved_and_loaded(tmp_path):
     ch.save(saved, tmp_path / "model.json")
     loaded = ch.load(tmp_path / "model.json")
     assert jax.tree.structure(loaded) == jax.tree.structure(saved)
+    assert isinstance(loaded.emission.branches[1].copula, ch.PositiveFrankCopula)
     assert_allclose(*(np.concatenate(jax.tree.leaves(each)) for each in (loaded, saved)))

@@ -75,7 +75,8 @@ def test_all_reach_one_maximum_from_the_same_starts(comparison):
 
 
 def test_the_plot_has_each_solvers_gap_by_pass(comparison):
-    lines = comparison.plot(start=1).axes[0].lines
+    lines = ch.plot.convergence(comparison, start=1).axes[0].lines
+    assert isinstance(comparison, ch.Comparison)
     assert [line.get_label() for line in lines] == list(comparison.table.index)
     fit = comparison.fits["EM()"][1]
     assert lines[1].get_xdata()[-1] == fit.passes
@@ -116,6 +117,7 @@ def follow_by_hand(solver, model, table, weigh, steps):
     for _ in range(steps):
         values, objective = by_hand.step(values, icu, x.reshape(250, 20, 2), weigh)
         model, _, info = solver.step(model, None, data)
+        assert isinstance(info, ch.StepInfo)
         assert info.objective == pytest.approx(objective, rel=1e-10)
         assert_allclose(*(ravel_pytree(v)[0] for v in (by_hand.read(model), values)), 1e-7, 1e-10)
 

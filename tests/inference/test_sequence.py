@@ -37,6 +37,7 @@ def test_one_sequence_equals_path_enumeration(steps, varying):
         got = jax.device_get(ch.inference.forward_backward(*arrays))
         assert_allclose(got.log_likelihood, special.logsumexp(log_joint), atol=1e-10, rtol=0)
         assert_array_equal(ch.inference.viterbi(*arrays), paths[log_joint.argmax()])
+        assert isinstance(got, ch.inference.Posterior)
         assert got.pairwise.shape == (steps - 1, 3, 3)
         for t in range(steps):
             short, log_short = enumerate_paths(initial, transitions, emissions[: t + 1])
