@@ -7,6 +7,7 @@ from jaxtyping import Bool, Int
 
 from copulahmm_jax.chains.base import Steps
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.errors import DataError
 from copulahmm_jax.model.hmm import HMM
 
 Mask = Bool[np.ndarray, " rows"]
@@ -29,7 +30,16 @@ class Fates(NamedTuple):
     steps: Steps
 
 
+def check_times(model: HMM, panel: Panel) -> None:
+    if model.transitions.is_timed and panel.time_column is None and panel.n_rows > panel.n_subjects:
+        raise DataError(
+            f"{type(model.transitions).__name__} needs the time of each row, and this panel has "
+            "none. Name their column, as in Panel.from_frame(table, id=..., time=...)."
+        )
+
+
 def read_fates(model: HMM, panel: Panel) -> Fates:
+    check_times(model, panel)
     goes_on = np.diff(panel.subject, append=-1) == 0
     gap = np.diff(panel.time, append=0) * goes_on
     steps = Steps(goes_on, gap, np.zeros_like(goes_on), model.n_states)
@@ -104,7 +114,10 @@ def _check_entry(panel: Panel, column: str, is_flagged: Mask, unscored: dict[str
             )
             raise panel.error(rows, name, problem)
     if (rows := panel.starts[is_flagged[panel.starts]]).size:
-        problem = f"a subject cannot begin in an endpoint. {way_out}; otherwise remove the subject."
+        problem = (
+            f"a subject cannot begin in an endpoint. {way_out}; otherwise give every subject a "
+            "first row for the start of follow-up, with a flag of 0 and blank measurements."
+        )
         raise panel.error(rows, column, problem)
 
 

@@ -8,6 +8,7 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import AbstractEmission, Blank, Visits
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.covariates import learn_designs, terms_on
+from copulahmm_jax.model.fates import check_times
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.model.laws import padded_emission_by_row
 from copulahmm_jax.model.paths import draw_paths, rows_left
@@ -78,6 +79,7 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
 
 def _read_design(design: Any, model: HMM) -> Panel:
     if isinstance(design, Panel):
+        check_times(model, design)
         return design
     lengths = np.asarray(design)
     is_valid = lengths.ndim == 1 and lengths.size and lengths.dtype.kind in "iuf"
