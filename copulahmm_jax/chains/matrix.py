@@ -37,6 +37,19 @@ class AbstractMatrixLaw(AbstractTransitions):
         held = self.stored(self.field).layout.held
         return held != 0 if held.ndim else None
 
+    def __repr__(self) -> str:
+        return self.among(None)
+
+    def among(self, n_hidden: int | None) -> str:
+        """The constructor call, with `allowed` only if nothing else shows what it rules out."""
+        hidden = {"formula": None}  # The parameter shows it.
+        allowed = self.allowed
+        if allowed is not None and self.is_timed:
+            allowed = allowed | np.eye(*allowed.shape, dtype=bool)
+        if allowed is None or allowed[:n_hidden].all() or self.stored(self.field).free is not None:
+            hidden["allowed"] = None
+        return self.as_call(**hidden)
+
     def log_matrix(self) -> Float[Array, "states states"]:
         return self.coordinates(self.field)
 

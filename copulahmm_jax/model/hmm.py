@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from copulahmm_jax.chains.base import AbstractInitial, AbstractTransitions
 from copulahmm_jax.chains.discrete import Initial, Transitions
+from copulahmm_jax.chains.matrix import AbstractMatrixLaw
 from copulahmm_jax.chains.stationary import Stationary
 from copulahmm_jax.emissions.base import AbstractEmission, check_distinct, check_emission
 from copulahmm_jax.emissions.factor import AbstractFactor
@@ -125,6 +126,11 @@ class HMM(Part):
             if name == "initial" and type(found) is Stationary and self.is_complete:
                 return found.replace(probs=_stationary_law(self.transitions))
             return found
+
+    def __repr__(self) -> str:
+        if isinstance(self.transitions, AbstractMatrixLaw):
+            return self.as_call(transitions=self.transitions.among(self.n_states))
+        return self.as_call()
 
     @property
     def initial_law(self) -> AbstractInitial:

@@ -75,7 +75,7 @@ class Parameter(eqx.Module):
 
     @property
     def value(self) -> Float[Array, "*shape"] | None:
-        """Every entry in natural units. Held entries are exactly as given."""
+        """Every entry in natural units, after any axes of a stack. Held ones are as given."""
         return None if self.free is None else _value(self)
 
     def expand(self) -> Expanded:
@@ -167,6 +167,11 @@ class Parameter(eqx.Module):
         """The free coordinates in their places, and zeros elsewhere."""
         if free is None:
             raise ModelError("A parameter has no value yet. Call fit() or initialize() first.")
+        if free.ndim > 1:
+            raise ModelError(
+                f"This is a stack of {len(free)} models. Map over it with jax.vmap, or take one "
+                "out with jax.tree.map(lambda leaf: leaf[0], stack)."
+            )
         xp, slots = namespace(free), self.layout.slots
         if slots.size == free.size:
             return free.reshape(slots.shape)
@@ -175,7 +180,8 @@ class Parameter(eqx.Module):
 
 @compiled
 def _value(parameter: Parameter) -> Float[Array, "*shape"]:
-    return parameter.expand().value
+    is_stack = np.ndim(parameter.free) > 1  # pyright: ignore[reportArgumentType]
+    return jax.vmap(_value)(parameter) if is_stack else parameter.expand().value
 
 
 def as_array(value: Any, name: str) -> AnyArray:

@@ -90,11 +90,19 @@ class Part(eqx.Module):
         return hash(type(self))
 
     def __repr__(self) -> str:
-        """The constructor call, with the arguments that have a value."""
+        return self.as_call()
+
+    def as_call(self, **texts: str | None) -> str:
+        """The constructor call, with the arguments that have a value, or else these `texts`."""
+        leaves = jax.tree.leaves([p for p in parameters_of(self) if isinstance(p, Parameter)])
+        if stacked := next((np.shape(leaf)[:-1] for leaf in leaves), ()):
+            return f"<{type(self).__name__}, in a stack of shape {stacked}>"
         shown = []
         for name, argument in inspect.signature(type(self)).parameters.items():
             value = getattr(self, name, None)
-            if argument.kind is argument.VAR_POSITIONAL:
+            if name in texts:
+                shown += [] if texts[name] is None else [f"{name}={texts[name]}"]
+            elif argument.kind is argument.VAR_POSITIONAL:
                 shown += map(repr, value or ())
             elif value is not None and not (isinstance(value, tuple) and not value):
                 shown.append(f"{name}={_show(value, len(name) + 1)}")
