@@ -49,7 +49,8 @@ class _Passed(Column):
 
     def error(self, rows: np.ndarray, problem: str) -> DataError:
         value = show(self.values[np.min(rows)])
-        return DataError(f"The value given for the covariate {self.name!r} ({value}): {problem}")
+        fault = problem.rsplit(". ", 1)[0].rstrip(".")  # The way out is about a table's cell.
+        return DataError(f"The value given for the covariate {self.name!r} ({value}): {fault}.")
 
 
 class Landmark:

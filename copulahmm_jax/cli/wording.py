@@ -21,6 +21,7 @@ _PHRASES = {
     r"Go on with fit\(fit\.model, data\)": "Raise --max-iter or --restarts",
     r"Refit with the default solver, as .*": "Lower --tol, or try another --seed.",
     r"\. Instead, use method=\"bootstrap\"": "",
+    r"^The value given for the covariate '(.+?)' \('(.*?)'\)": r"--at \1=\2",
     r"^folds (must be .*?), or a label .* ones": r"--folds \1",
     r"`(penalty|time|end|tolerance)`": r"--\1",
     r" \(decimal=',' for 1,5\)": "",

@@ -179,6 +179,11 @@ FIT = "fit visits.csv --id id --time day --margin stay=gamma"
         ("predict blank.json visits.csv --at age=1", 2, "needs --forecast"),
         ("predict model.json visits.csv", 1, "no column 'time'"),
         ("predict model.json visits.csv --forecast-times 30", 1, "--clock"),
+        (
+            "predict aged.json visits.csv --time day --forecast-steps 1 --at age=old",
+            1,
+            "--at age=old: this is not a number.\n",
+        ),
         ("episodes visits.csv --id id", 2, "--start"),
         ("episodes visits.csv --id id --start day --stop age --out b.csv", 1, "would clash"),
     ],
@@ -190,6 +195,8 @@ def test_a_fault_gets_one_line_and_leaves_nothing(command, code, message, visits
     if command.startswith("predict"):
         ch.save(ch.HMM(ch.Joint({"stay": ch.Gamma()}), 2), "blank.json")
         ch.save(ch.HMM(ch.Joint({"stay": ch.Exponential([1.0])}), 1, [1], [[1]]), "model.json")
+        aged = ch.Exponential(ch.linear("age", [1.0], {"age": [0.01]}))
+        ch.save(ch.HMM(ch.Joint({"stay": aged}), 1, [1], [[1]]), "aged.json")
     before = sorted(Path().rglob("*"))
     outcome = run(command)
     assert outcome.code == code and message in outcome.error
