@@ -7,8 +7,8 @@ python benchmarks/structures.py 5000x10x4x20 --missing 0.3
 import cyclopts
 import jax
 import numpy as np
-from suite import ours
 from peers import dynamax
+from suite import ours
 from timing import side_by_side
 from workloads import gaussian, parse_shape
 
@@ -43,7 +43,10 @@ def main(
     for structure in structures:
         blank = ch.HMM(ch.MultivariateNormal(truth.emission.columns, structure), truth.n_states)
         model = ch.initialize(blank, complete, jax.random.key(0))
-        calls = [peer, *(ours("iteration", model, ch.prepare(model, p)) for p in (complete, incomplete))]
+        calls = [
+            peer,
+            *(ours("iteration", model, ch.prepare(model, p)) for p in (complete, incomplete)),
+        ]
         timings = side_by_side(dict(zip("abc", calls, strict=True)), seconds)
         theirs, full, gappy = (timing.warm for timing in timings.values())
         print(
