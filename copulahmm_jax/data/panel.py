@@ -171,6 +171,15 @@ class Panel:
     def starts(self) -> Int[np.ndarray, " subjects"]:
         return _read_only(np.cumsum(self.lengths) - self.lengths)
 
+    @cached_property
+    def lasts(self) -> Int[np.ndarray, " subjects"]:
+        return _read_only(self.starts + self.lengths - 1)
+
+    @cached_property
+    def goes_on(self) -> Bool[np.ndarray, " rows"]:
+        """Whether the subject has another row after this one."""
+        return _read_only(np.diff(self.subject, append=-1) == 0)
+
     def numbers(self, column: str) -> Float[np.ndarray, " rows"]:
         """The column as finite floats, NaN where blank. Durations count in days."""
         return self._sorted(("numbers", column), self._table[column].numbers)
