@@ -1,0 +1,144 @@
+"""How a panel was observed, for simulated data to copy: its follow-up, censoring and blanks."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.emissions import Gated, Joint, Missingness
+from copulahmm_jax.margins.censored import Censored
+from copulahmm_jax.model.fates import read_fates
+from copulahmm_jax.model.hmm import HMM
+
+Rows = Int[np.ndarray, " rows"]
+Mask = Bool[np.ndarray, " rows"]
+
+
+class _Limits:
+    """Where each observation would have been cut off, which only the censored ones show.
+
+    The others draw a limit, at or past their value, from the reverse Kaplan-Meier estimate.
+    """
+
+    def __init__(self, values: Float[np.ndarray, " items"], is_cut: Bool[np.ndarray, " items"]):
+        self.values, self.is_cut = values, is_cut
+        limits, counts = np.unique(values[is_cut], return_counts=True)
+        seen = np.sort(values[~np.isnan(values)])
+        beyond = len(seen) - seen.searchsorted(limits, "right")
+        self.limits = np.append(limits, np.inf)
+        self.survival = np.cumprod(np.append(1, beyond / (beyond + counts)))
+
+    def draw(self, items: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        values = self.values[items]
+        first = self.limits[:-1].searchsorted(values)
+        chance = self.survival[first] * (1 - rng.random(len(values)))
+        drawn = self.limits[np.maximum((-self.survival[1:]).searchsorted(-chance, "right"), first)]
+        return np.where(self.is_cut[items], values, drawn)
+
+
+class _Plan(NamedTuple):
+    subject: Rows
+    time: Float[np.ndarray, " rows"]
+    source: Rows
+    """The row of the data whose covariates it has."""
+    pattern: Rows
+    """The row of the data whose blanks and censoring it has."""
+
+
+class FollowUp:
+    """A subject who reached an endpoint would otherwise have been followed for longer.
+
+    Ending the plan there would leave a replicate fewer rows than the data, and errors too wide.
+    """
+
+    def __init__(self, model: HMM, panel: Panel):
+        has_ended, is_entry = np.zeros((2, panel.n_rows), bool)
+        for endpoint in model.endpoints:
+            has_ended |= (is_flagged := panel.flags(endpoint.column) == 1)
+            is_entry |= is_flagged & (not endpoint.after_visit)
+        lasts = panel.lasts
+        self.panel, self.n_living = panel, panel.lengths - is_entry[lasts]
+        self.lengths = _Limits(panel.lengths.astype(float), ~has_ended[lasts])
+        self.gaps = np.diff(panel.time, prepend=np.nan)
+        self.gaps[panel.starts] = np.nan
+        # Added rows borrow from ordinary ones, in the middle of a history if there are any.
+        is_later = ~np.isnan(self.gaps)
+        is_middle = is_later & panel.goes_on
+        choices = is_middle, is_later & ~is_entry, ~is_entry
+        self.donors = np.flatnonzero(next(each for each in choices if each.any()))
+
+    def plan(self, subjects: np.ndarray, rng: np.random.Generator) -> _Plan:
+        panel = self.panel
+        lengths = np.minimum(self.lengths.draw(subjects, rng), panel.lengths.max()).astype(int)
+        subject, starts = np.repeat(np.arange(len(subjects)), lengths), lengths.cumsum() - lengths
+        visit, own = np.arange(len(subject)) - starts[subject], subjects[subject]
+        source = panel.starts[own] + np.minimum(visit, self.n_living[own] - 1)
+        is_added = visit >= self.n_living[own]
+        pattern = np.where(is_added, rng.choice(self.donors, len(subject)), source)
+        gaps = np.nan_to_num(self.gaps[pattern]) * is_added
+        # The visit that an entry forestalled was due no earlier than the entry.
+        is_entry = is_added & (visit < panel.lengths[own])
+        gaps[is_entry] = np.maximum(gaps[is_entry], self.gaps[source[is_entry] + 1])
+        elapsed = np.where(is_added & (gaps == 0), 1, gaps).cumsum()
+        time = panel.time[source] + (elapsed - elapsed[starts][subject])
+        return _Plan(subject, time, source, pattern)
+
+
+class _Censoring(NamedTuple):
+    column: str
+    flag: str
+    side: int
+    limits: _Limits
+
+    def apply(self, columns: dict[Any, Any], pattern: Rows, rng: np.random.Generator) -> None:
+        values, limits = self.side * columns[self.column], self.limits.draw(pattern, rng)
+        # Above a bound excludes it, and at most a bound includes it.
+        is_cut = values > limits if self.side > 0 else values >= limits
+        is_cut &= ~np.isnan(columns[self.flag].astype(float))
+        columns[self.column] = self.side * np.where(is_cut, limits, values)
+        columns[self.flag] = np.where(is_cut, 1, columns[self.flag])
+
+
+def censorings_of(model: HMM, panel: Panel) -> list[_Censoring]:
+    found = {
+        (column, flag, side): None
+        for joint in _parts(model, Joint)
+        for column, margin in joint.margins.items()
+        for censored in _parts(margin, Censored)
+        for flag, side in ((censored.right_flag, 1), (censored.left_flag, -1))
+        if flag is not None
+    }
+    return [
+        _Censoring(
+            column, flag, side, _Limits(values, (panel.flags(flag) == 1) & (values < np.inf))
+        )
+        for column, flag, side in found
+        for values in [side * panel.numbers(column)]
+    ]
+
+
+def blanks_of(model: HMM, panel: Panel) -> dict[str, Mask]:
+    """The cells that are blank for a reason outside the model."""
+    modelled = {column for part in _parts(model, Missingness) for column in part.columns}
+    blanks = {name: panel.is_blank(name) for name in model.measured_columns if name not in modelled}
+    for gated in _parts(model, Gated):
+        codes = panel.codes(gated.column, list(gated.branches))
+        for code, branch in enumerate(gated.branches.values()):
+            for name in blanks.keys() & {*gated.columns} - {gated.column, *branch.columns}:
+                blanks[name] = blanks[name] & (codes != code)
+    # A blank flag that later rows or the row's own values contradict stands for a no.
+    allowed, is_last = read_fates(model, panel).allowed, ~panel.goes_on
+    for state, endpoint in enumerate(model.endpoints, model.n_states):
+        assert allowed is not None
+        is_open = allowed[:, state] | endpoint.after_visit
+        blanks[endpoint.column] = panel.is_blank(endpoint.column) & is_last & is_open
+    return {name: is_blank for name, is_blank in blanks.items() if is_blank.any()}
+
+
+def _parts(tree: Any, kind: type) -> list[Any]:
+    """Every part of this kind, those inside one another too."""
+    found = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    found = [node for node in found if isinstance(node, kind)]
+    return found + [inner for node in found for inner in _parts([*vars(node).values()], kind)]
