@@ -14,12 +14,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from copulahmm_jax.numerics.elementary import log
+from copulahmm_jax.numerics.elementary import log, log1p
 from copulahmm_jax.numerics.hazards import (
     Tails,
     complement_hazard,
     hazard_tails,
-    log1p,
     log1p_over,
     log_add,
     log_exprel,

@@ -18,7 +18,7 @@ from copulahmm_jax.copulas.elliptical import AbstractElliptical, Sides, Tables, 
 from copulahmm_jax.copulas.ranks import OnRows, Ranks
 from copulahmm_jax.margins.base import Flags, PerState
 from copulahmm_jax.numerics.box import Vectors, log_gamma_mixed_box
-from copulahmm_jax.numerics.hazards import log1p
+from copulahmm_jax.numerics.elementary import log1p
 from copulahmm_jax.numerics.logspace import Values
 from copulahmm_jax.numerics.stirling import stirling_remainder
 from copulahmm_jax.numerics.student import angle_log_tails, log_cosh, student_angle

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from copulahmm_jax.numerics._tfp import tfp
-from copulahmm_jax.numerics.elementary import polynomial
 from copulahmm_jax.numerics.logspace import (
     Mask,
     Values,
@@ -24,11 +23,9 @@ from copulahmm_jax.numerics.logspace import (
     log1mexp,
     safe_log,
 )
+from copulahmm_jax.numerics.stirling import SERIES, SERIES_FROM, stirling_series
 
-# Stirling's series for log Gamma(z + 1), in 1/z^2. It is exact to rounding from z = 10.
-_STIRLING = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
-_STIRLING_FROM = 10
-_REMAINDER_AT_10 = sum(c / 10 ** (2 * k + 1) for k, c in enumerate(reversed(_STIRLING)))
+_REMAINDER_AT_10 = sum(c / 10 ** (2 * k + 1) for k, c in enumerate(reversed(SERIES)))
 # Enough for a concentration of 1e9; an optimiser's wild step must not stall the loop.
 _MOST_TERMS = 16_000
 
@@ -59,21 +56,16 @@ def _is_lower(a: Values, x: Values) -> Mask:
     return x < a + 1
 
 
-def _stirling_remainder(z: Values) -> Values:
-    reciprocal = 1 / z
-    return reciprocal * polynomial(_STIRLING, reciprocal * reciprocal)
-
-
 def _log_poisson_term(a: Values, x: Values, log_x: Values, log_a: Values) -> Values:
     r"""$\log(x^a e^{-x} / \Gamma(a + 1))$, free of cancellation at large and at tiny $a$."""
-    large = a >= _STIRLING_FROM
+    large = a >= SERIES_FROM
     gap = jnp.where(large, (x - a) / a, 0.0)
     close = jnp.abs(gap) < 0.4
     log_ratio = jnp.where(close, jnp.log1p(jnp.where(close, gap, 0.0)), log_x - log_a)
     for_large = a * log_ratio - (x - a) - 0.5 * (log_a + math.log(2 * math.pi))
 
     # Gamma(a + 1) = [Gamma(a + n + 1) / n!] / prod(1 + a/k), and both factors tend to 1 with a.
-    n = _STIRLING_FROM
+    n = SERIES_FROM
     small = jnp.where(large, 0.0, a)
     product_less_one = small
     for k in range(2, n + 1):
@@ -84,7 +76,7 @@ def _log_poisson_term(a: Values, x: Values, log_x: Values, log_a: Values) -> Val
         - (small + n + 0.5) * jnp.log1p(small / n)
         + jnp.log1p(product_less_one)
     )
-    remainder = _stirling_remainder(jnp.where(large, a, a + n))
+    remainder = stirling_series(jnp.where(large, a, a + n))
     return jnp.where(large, for_large - remainder, for_small + (_REMAINDER_AT_10 - remainder))
 
 

@@ -8,7 +8,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from copulahmm_jax.numerics.elementary import log, log_or_log1p, polynomial
+from copulahmm_jax.numerics.elementary import log, log1p, polynomial
 from copulahmm_jax.numerics.logspace import Mask, Values, log1mexp
 
 # The logarithms of a probability and of its complement.
@@ -18,14 +18,6 @@ Tails = tuple[Values, Values]
 SMALL = 0.02
 _LOG1P_SERIES = [(-1) ** k / (k + 1) for k in range(8, -1, -1)]
 _EXPREL_SERIES = (1 / 181440, -1 / 2880, 1 / 24)
-
-
-@jax.custom_jvp
-def log1p(x: Values) -> Values:
-    return log_or_log1p(jnp.array(True), x, x)
-
-
-log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
 
 
 def larger_and_gap(a: Values, b: Values) -> tuple[Values, Values]:
