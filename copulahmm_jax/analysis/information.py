@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from copulahmm_jax.analysis.surface import Surface, Vector
+from copulahmm_jax.model.em import rounding_noise
 
 Directions = Float[np.ndarray, "directions free"]
 Square = Float[np.ndarray, "axes axes"]
@@ -67,7 +68,7 @@ def observe(surface: Surface) -> Information:
     sizes, mixes = _spectrum(hessian[np.ix_(is_curved, is_curved)])
 
     firm = (mixes @ curved)[sizes > SUSPECT] / np.sqrt(sizes[sizes > SUSPECT, None])
-    if not (gain := ((firm @ slope) ** 2).sum() / 2) < AT_MAXIMUM + _noise(surface, peak):
+    if not (gain := ((firm @ slope) ** 2).sum() / 2) < AT_MAXIMUM + rounding_noise(peak):
         raise NoMaximum(f"about {gain:.2g} nats are still to be gained")
     if (sizes <= SUSPECT).any():
         # Beside a curved ridge the Hessian is not singular. One Newton step lands on the ridge.
@@ -87,10 +88,6 @@ def observe(surface: Surface) -> Information:
     candidates, sides = np.concatenate([directions, joint]), np.concatenate([sides, joint_sides])
     inward = (candidates * sides[:, None])[np.abs(sides) == 1]
     return Information(surface, peak, regular, inward, candidates[sides == 0])
-
-
-def _noise(surface: Surface, peak: float) -> float:
-    return 8 * float(np.finfo(surface.dtype).eps) * abs(peak)
 
 
 def _differences(
@@ -155,7 +152,7 @@ def _sides(
 ) -> Float[np.ndarray, " directions"]:
     """The one side, 1 or -1, on which the objective falls; 0 for neither and NaN for both."""
     weak = np.flatnonzero(np.abs(curvatures) < WEAK)
-    noise = _noise(surface, peak)
+    noise = rounding_noise(peak)
 
     def side(number: int) -> float:
         def fall(distance: float) -> float:

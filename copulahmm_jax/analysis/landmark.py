@@ -59,7 +59,7 @@ class Landmark:
     def __init__(self, model: HMM, data: Prepared, covariates: Any):
         self.model, self.data, self.panel = model, data, data.source.panel
         panel = self.panel
-        self.last = panel.starts + panel.lengths - 1
+        self.last = panel.lasts
         self._values = _by_subject(model, data, covariates)
         # On a last row, smoothing adds nothing to filtering but the row's own flags.
         self.now: Probabilities = np.asarray(smoothed(model, data), float)[panel.order[self.last]]

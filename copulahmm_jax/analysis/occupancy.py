@@ -95,13 +95,13 @@ class Cohort:
         if panel.given is not None:
             self.n_given = np.bincount(panel.subject[panel.given], minlength=panel.n_subjects)
         self.origins = panel.starts + np.maximum(self.n_given - 1, 0)
-        self.ends = panel.starts + panel.lengths - 1
+        self.ends = panel.lasts
         clock = panel.time if model.transitions.is_timed else visit_numbers(panel.subject)
         self.elapsed = clock - clock[self.origins][panel.subject]
         self.shares = panel.weight / panel.weight.sum()
 
         # The rows from which the chain moves on, and the place of each one's law.
-        is_left = (np.diff(panel.subject, append=-1) == 0) & (self.elapsed >= 0)
+        is_left = panel.goes_on & (self.elapsed >= 0)
         is_left[self.origins] = True
         self.left = np.flatnonzero(is_left)
         self.first_terms = terms_on(model.initial_law, panel, panel.starts)

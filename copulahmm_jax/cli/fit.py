@@ -15,9 +15,10 @@ from copulahmm_jax.analysis.uncertainty import point_estimates
 from copulahmm_jax.cli.candidates import candidates, columns_of
 from copulahmm_jax.cli.output import check_outputs, drafts
 from copulahmm_jax.cli.tables import Visits, read_visits, side_by_side, state_table, write_csv
-from copulahmm_jax.cli.terminal import counted, progress, say, show, warn, write
+from copulahmm_jax.cli.terminal import progress, say, show, warn, write
 from copulahmm_jax.cli.unfinished import Unfinished
 from copulahmm_jax.cli.wording import in_options
+from copulahmm_jax.data.places import counted
 
 if TYPE_CHECKING:
     import pandas as pd

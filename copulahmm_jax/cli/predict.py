@@ -11,7 +11,8 @@ from copulahmm_cli.options import Forecasts, Keys, Reading
 from copulahmm_cli.plan import assigned, horizons
 from copulahmm_jax.cli.output import check_outputs, drafts
 from copulahmm_jax.cli.tables import read_visits, state_table, write_csv
-from copulahmm_jax.cli.terminal import counted, say, warn
+from copulahmm_jax.cli.terminal import say, warn
+from copulahmm_jax.data.places import counted
 from copulahmm_jax.margins import Censored
 
 

@@ -37,10 +37,6 @@ def warn(message: str) -> None:
     print("copulahmm: warning:", *message.split(), file=sys.stderr, flush=True)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def progress() -> bool | Callable[[float, str], None]:
     """A bar on a terminal, and in a log a line now and then."""
     if is_quiet or sys.stderr.isatty():

@@ -1,4 +1,4 @@
-"""Whole sequences laid end to end in the lanes of equal blocks, for a scan over steps."""
+"""Sequences, or pieces of long ones, laid in the lanes of equal blocks, for a scan over steps."""
 
 import bisect
 import math

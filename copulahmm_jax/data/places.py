@@ -32,6 +32,10 @@ def show_some(values: Iterable[Any], limit: int = 20) -> str:
     return ", ".join(shown[:limit]) + (", ..." if len(shown) > limit else "")
 
 
+def counted(number: float, noun: str) -> str:
+    return f"{number:,.10g} {noun}{'s' * (number != 1)}"
+
+
 class Places(NamedTuple):
     """Each held row's position in the user's table (ascending), and its id if there is one."""
 
@@ -56,6 +60,6 @@ class Places(NamedTuple):
         message = f"{place} {self.number(first)}{cell}: {problem}"
         if others:
             noun = "cell" if cell else "row"
-            counted = f"{noun} has" if others == 1 else f"{noun}s have"
-            message += f" {others} other {counted} the same fault."
+            have = f"{noun} has" if others == 1 else f"{noun}s have"
+            message += f" {others} other {have} the same fault."
         return DataError(message)

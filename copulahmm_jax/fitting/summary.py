@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from copulahmm_jax.data.places import counted
 from copulahmm_jax.emissions.base import AbstractEmission
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.regression import at_baseline
@@ -73,17 +74,18 @@ def _heading(fit: Any) -> Iterator[str]:
     model: HMM = fit.model
     ends = "".join(f" and {endpoint.column!r}" for endpoint in model.endpoints)
     yield (
-        f"HMM with {_count(model.n_states, 'hidden state')}{ends}: "
-        f"{_count(fit.n_subjects, 'subject')}, {_count(fit.n, 'visit')}"
+        f"HMM with {counted(model.n_states, 'hidden state')}{ends}: "
+        f"{counted(fit.n_subjects, 'subject')}, {counted(fit.n, 'visit')}"
     )
     yield (
-        f"Log-likelihood {fit.log_likelihood:,.3f} with {_count(fit.n_parameters, 'parameter')}; "
+        f"Log-likelihood {fit.log_likelihood:,.3f} with {counted(fit.n_parameters, 'parameter')}; "
         f"AIC {fit.aic:,.1f}, BIC {fit.bic:,.1f}"
     )
     starts = len(fit.restart_columns["status"])
     yield (
         f"{_printable(fit.solver)} {'converged' if fit.converged else 'NOT CONVERGED'}; "
-        f"{'best of ' * (starts > 1)}{_count(starts, 'start')}, {fit.passes:,} passes over the data"
+        f"{'best of ' * (starts > 1)}{counted(starts, 'start')}, "
+        f"{fit.passes:,} passes over the data"
     )
     if model.covariates:
         yield "Estimates are at covariates of 0; coefficients are on the unconstrained scale"
@@ -133,10 +135,6 @@ def _estimates(emission: AbstractEmission) -> Iterator[Row]:
 
 def _without_noise(row: Any) -> np.ndarray:
     return np.where(np.asarray(row) < _NEGLIGIBLE, 0, row)
-
-
-def _count(number: float, noun: str) -> str:
-    return f"{number:,.10g} {noun}{'s' * (number != 1)}"
 
 
 def _cell(value: Any) -> str:

@@ -26,7 +26,7 @@ class Paths(NamedTuple):
 def rows_left(model: HMM, plan: Panel) -> Bool[np.ndarray, " rows"]:
     """The rows out of which a step is drawn. A last visit has one only to say how it ends."""
     ends_visits = any(e.after_visit for e in model.endpoints) and not model.transitions.is_timed
-    return (np.diff(plan.subject, append=-1) == 0) | ends_visits
+    return plan.goes_on | ends_visits
 
 
 def draw_paths(model: HMM, plan: Panel, rng: np.random.Generator) -> Paths:

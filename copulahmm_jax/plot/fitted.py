@@ -95,7 +95,7 @@ class Fitted:
         panel, model = self.panel, self.model
         endings = np.full(panel.n_subjects, -1)
         for state, endpoint in enumerate(model.endpoints, model.n_states):
-            endings[panel.flags(endpoint.column)[panel.starts + panel.lengths - 1] == 1] = state
+            endings[panel.flags(endpoint.column)[panel.lasts] == 1] = state
         return endings
 
     @cached_property

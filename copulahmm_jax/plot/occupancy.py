@@ -102,7 +102,7 @@ def _curves(fitted: Fitted, until: float | None, level: float | None) -> Curves:
     panel, model, fit = fitted.panel, fitted.model, fitted.fit
     is_timed, end = model.transitions.is_timed, until
     if end is None:
-        lasts = panel.starts + panel.lengths - 1
+        lasts = panel.lasts
         firsts = panel.starts
         if panel.given is not None:
             firsts = firsts + np.maximum(np.add.reduceat(panel.given, firsts, dtype=int) - 1, 0)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from copulahmm_jax.data.places import counted
 from copulahmm_jax.model.prepared import Data
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.fitted import Fitted, Source
@@ -30,7 +31,7 @@ def paths(
     """
     fitted = Fitted.of(source, data)
     panel, (time, time_label), endings = fitted.panel, fitted.times, fitted.endings
-    lasts, path = panel.starts + panel.lengths - 1, fitted.path
+    lasts, path = panel.lasts, fitted.path
     # Like paths lie together: by their first state, and then by how soon they leave it.
     has_left = path != path[panel.starts][panel.subject]
     departures = np.minimum.reduceat(np.where(has_left, time, np.inf), panel.starts)
@@ -60,7 +61,7 @@ def paths(
     ax.imshow(pixels, aspect="auto", extent=extent, origin="upper", interpolation="nearest")
     ax.set_yticks([])
     style.whole_ticks(ax, time)
-    count = f"{len(shown):,} of " * (len(shown) < len(order)) + f"{len(order):,}"
-    style.dress(ax, time_label, f"{count} subject{'s' * (len(order) > 1)}", grid=False)
+    count = f"{len(shown):,} of " * (len(shown) < len(order)) + counted(len(order), "subject")
+    style.dress(ax, time_label, count, grid=False)
     style.legend([ax], style.state_patches(fitted.model, labels), is_own)
     return style.figure_of(ax)

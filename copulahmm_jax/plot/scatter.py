@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.data.places import counted
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.model.prepared import Prepared, panel_of
@@ -80,7 +81,7 @@ def scatter(
         top = main.inset_axes((0, 1.02, 1, 0.2), sharex=main)
         side = main.inset_axes((1.02, 0, 0.2, 1), sharey=main)
         dots = np.flatnonzero(rows)
-        title = f"{level}{len(dots):,} row{'s' * (len(dots) > 1)}"
+        title = f"{level}{counted(len(dots), 'row')}"
         if len(dots) > MAX_POINTS:
             dots, title = rng.choice(dots, MAX_POINTS, False), f"{title}, {MAX_POINTS:,} as dots"
         opacity = float(np.clip(20 / np.sqrt(len(dots)), 0.1, 0.8))

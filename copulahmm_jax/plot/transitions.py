@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Float
 
+from copulahmm_jax.data.places import counted
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.regression import at_centre, regressions_of
 from copulahmm_jax.plot import style
@@ -59,7 +60,7 @@ def transitions(
     is_drawn = _largest(moves) if threshold is None else (moves >= threshold) & (moves > 0)
     if (left_out := moves[~is_drawn & (moves > _NEGLIGIBLE * moves.max())]).size:
         count, largest = len(left_out), left_out.max()
-        notes.append(f"not drawn: {count} move{'s' * (count > 1)} of {largest:.2g} or less")
+        notes.append(f"not drawn: {counted(count, 'move')} of {largest:.2g} or less")
 
     count = len(moves)
     places, radius = _places(count), min(0.25, 1.5 / count)

@@ -48,7 +48,7 @@ def _facts(fitted: Fitted, labels: Mapping[str, str]) -> Iterator[list[str]]:
     yield ["Rows", exact(panel.n_rows)]
     yield ["Rows per subject, median (range)", _middle(panel.lengths)]
     if panel.time_column is not None or model.clock:
-        spans = fitted.times[0][panel.starts + panel.lengths - 1]
+        spans = fitted.times[0][panel.lasts]
         yield ["Time from first to last row, median (range)", _middle(spans)]
     for state, endpoint in enumerate(model.endpoints, model.n_states):
         name = labels.get(endpoint.column, endpoint.column)

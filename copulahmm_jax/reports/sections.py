@@ -11,6 +11,7 @@ import numpy as np
 from copulahmm_jax import plot
 from copulahmm_jax.analysis.selection import Selection
 from copulahmm_jax.chains.stationary import Stationary
+from copulahmm_jax.data.places import counted
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.parameters.part import map_parameters
 from copulahmm_jax.plot import style
@@ -27,7 +28,7 @@ def model(fit: Fit) -> Iterator[Block]:
     ends = [endpoint.column for endpoint in hmm.endpoints]
     moves = "at any time" if hmm.transitions.is_timed else "once from one visit to the next"
     yield Text(
-        f"A hidden Markov model with {states} hidden state{'s' * (states > 1)}"
+        f"A hidden Markov model with {counted(states, 'hidden state')}"
         + f" and the endpoint{'s' * (len(ends) > 1)} {', '.join(ends)}" * bool(ends)
         + f". The chain can move {moves}."
         + " It starts in its stationary law." * isinstance(hmm.initial_law, Stationary)
@@ -62,7 +63,7 @@ def selection(choice: Selection, fit: Fit) -> Iterator[Block]:
     yield image(f"The candidates by {criterion}", "", lambda: plot.selection(choice))
     for name, row in zip(choice.table.index, choice.table.to_dict("records"), strict=True):
         status = "failed" if row["error"] else "converged" if row["converged"] else "NOT CONVERGED"
-        warned = f"{row['warnings']} warning{'s' * (row['warnings'] > 1)}" * bool(row["warnings"])
+        warned = counted(row["warnings"], "warning") * bool(row["warnings"])
         figures = [decimals(row[key]) for key in titles]
         sizes = [exact(row["n_states"]), exact(row["n_parameters"])]
         label = Cell(_name(name), "chosen" * (name == choice.best_name))
