@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from copulahmm_jax.numerics.sums import UNROLL_LIMIT
 
@@ -56,22 +56,24 @@ def exponential_and_adjoint(
 
     short, pull_back = jax.vjp(series, rates - exits * identity)
 
-    def square(number: Array, matrices: Matrices) -> Matrices:
-        squared = product(matrices, matrices)
-        # A row's rounding error would otherwise double each time.
-        return jnp.where(number < halvings, squared / squared.sum(1, keepdims=True), matrices)
-
     def adjoint(weights: Matrices) -> Rates:
-        # The squarings' adjoints commute, so they can run forwards, with nothing stored.
-        def double(number: Array, pair: tuple[Matrices, Matrices]) -> tuple[Matrices, Matrices]:
-            matrices, weights = pair
-            turned = matrices.swapaxes(0, 1)
-            doubled = product(turned, weights) + product(weights, turned)
-            return square(number, matrices), jnp.where(number < halvings, doubled, weights)
+        return pull_back(_repeat(_double, halvings, (short, weights))[1])[0]
 
-        return pull_back(_repeat(double, halvings.max(), (short, weights))[1])[0]
+    return _repeat(_square, halvings, short), adjoint
 
-    return _repeat(square, halvings.max(), short), adjoint
+
+def _square(is_due: Bool[Array, " rows"], matrices: Matrices) -> Matrices:
+    squared = product(matrices, matrices)
+    # A row's rounding error would otherwise double each time.
+    return jnp.where(is_due, squared / squared.sum(1, keepdims=True), matrices)
+
+
+def _double(is_due: Bool[Array, " rows"], pair: tuple[Matrices, ...]) -> tuple[Matrices, ...]:
+    """The squarings' adjoints commute, so they can run forwards, with nothing stored."""
+    matrices, weights = pair
+    turned = matrices.swapaxes(0, 1)
+    doubled = product(turned, weights) + product(weights, turned)
+    return _square(is_due, matrices), jnp.where(is_due, doubled, weights)
 
 
 def _shared_series(jumps: Float[Array, "states states"], span: Array, n_terms: int) -> Matrices:
@@ -96,23 +98,19 @@ def _own_series(jumps: Matrices, span: Array, n_terms: int) -> Matrices:
     return lax.scan(horner, identity + jnp.zeros_like(jumps), counts)[0] * jnp.exp(-span)
 
 
-def _repeat(body: Callable[[Array, Any], Any], count: Int[Array, ""], state: Any) -> Any:
-    """`lax.fori_loop` up to a traced `count`, which also differentiates in reverse."""
-    converted, constants = jax.closure_convert(body, count, state)
-    return _repeat_closed(converted, count, state, constants)
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _repeat_closed(body: Callable, count: Array, state: Any, constants: Any) -> Any:
-    return lax.fori_loop(0 * count, count, lambda i, state: body(i, state, *constants), state)
+def _repeat(body: Callable[[Array, Any], Any], counts: Int[Array, " rows"], state: Any) -> Any:
+    """`body` so many times for each row, in a loop that also differentiates in reverse."""
+    most = counts.max()
+    return lax.fori_loop(0 * most, most, lambda i, state: body(i < counts, state), state)
 
 
-@_repeat_closed.defjvp
+@_repeat.defjvp
 def _(body: Callable, primals: tuple, tangents: tuple) -> tuple[Any, Any]:
-    count, state, constants = primals
+    counts, state = primals
 
     def step(state: Any, i: Array) -> tuple[Any, None]:
-        return lax.cond(i < count, lambda: body(i, state, *constants), lambda: state), None
+        return lax.cond(i < counts.max(), lambda: body(i < counts, state), lambda: state), None
 
-    numbers = jnp.arange(MAX_SQUARINGS, dtype=count.dtype)
+    numbers = jnp.arange(MAX_SQUARINGS, dtype=counts.dtype)
     return jax.jvp(lambda state: lax.scan(step, state, numbers)[0], (state,), (tangents[1],))

@@ -49,3 +49,12 @@ def test_the_adjoint_equals_scipys_frechet_derivative(is_shared):
     )
     got = adjoint(by_row(rates, is_shared))
     assert_allclose(got, expected.sum(-1) if is_shared else expected, rtol=1e-10)
+
+
+def test_the_squarings_differentiate_twice_through_a_compiled_scan():
+    def staying(rate, times):
+        return exponential(rate * np.eye(2, k=1), times)[0, 0].sum()
+
+    total = jax.jit(lambda rate: jax.lax.map(lambda t: staying(rate, t), TIMES[None, :6]).sum())
+    bend = jax.jvp(jax.grad(total), (0.2,), (1.0,))[1]
+    assert_allclose(bend, (TIMES[:6] ** 2 * np.exp(-0.2 * TIMES[:6])).sum(), rtol=1e-9)
