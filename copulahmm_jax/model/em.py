@@ -110,10 +110,14 @@ def rounding_noise(objective: Any) -> Any:
 @compiled
 def _shortened(model: HMM, proposal: HMM | Point, shortenings: Int[Array, ""]) -> HMM:
     length = jnp.where(shortenings < MAX_SHORTENINGS, 0.4**shortenings, 0)
+
+    def cut(move: Array) -> Array:
+        return jnp.where(length > 0, length * move, 0)  # A move that failed may not be finite.
+
     if not isinstance(proposal, HMM):
-        return search_space.moved(model, length * proposal)
+        return search_space.moved(model, cut(proposal))
     terms = [
-        new if new.is_exact else jax.tree.map(lambda a, b: a + length * (b - a), old, new)
+        new if new.is_exact else jax.tree.map(lambda a, b: a + cut(b - a), old, new)
         for old, new in zip(model.terms(), proposal.terms(), strict=True)
     ]
     return model.with_terms(terms)

@@ -1,10 +1,12 @@
 """A penalty stays only where there is no interior maximum."""
 
+import jax
 import numpy as np
 import pytest
 
 import copulahmm_jax as ch
 from copulahmm_jax.fitting.degeneracy import rewound
+from copulahmm_jax.model import em
 
 OUTLIERS = np.array([999.0, 1000, 1001])
 BULK = np.random.default_rng(0).normal(size=200)
@@ -53,3 +55,17 @@ def test_a_collapsed_correlation_starts_again_and_nothing_else_does():
     emission = rewound(spiked, start, [np.array([True, False])]).emission
     np.testing.assert_allclose(emission.copula.correlation[:, 0, 1], [0.1, 0.4])
     np.testing.assert_allclose(emission.margins["a"].loc, [5, 6])
+
+
+def test_a_step_that_is_not_finite_is_not_taken():
+    model = ch.HMM(ch.Joint({"y": ch.Weibull(2, 3)}), 1, [1], [[1]])
+    proposal = jax.tree.map(lambda leaf: leaf * np.nan, model)
+    assert em.shorten(model, proposal, 0.0, lambda trial: np.nan)[0] == model
+
+
+def test_an_unfinished_fit_names_the_coefficient_that_runs_away():
+    x = np.linspace(-1, 1, 20)
+    model = ch.HMM(ch.Joint({"y": ch.Bernoulli(ch.linear("x", 0.5, {"x": 30}))}), 1, [1], [[1]])
+    fit = ch.fit(model, ch.Panel.from_frame({"x": x, "y": x > 0}), max_iter=2)
+    assert not fit.converged
+    assert "margins['y'].probs.slopes['x'] is running to infinity" in fit.warnings[1]
