@@ -134,8 +134,12 @@ def normal(**arguments):
     return ch.Joint({"y": ch.Normal(**arguments)})
 
 
-def three(copula, margin=ch.Normal):
-    return ch.Joint({name: margin() for name in "abc"}, copula)
+def three(copula):
+    return ch.Joint({name: ch.Normal() for name in "abc"}, copula)
+
+
+def wide(n_columns, copula=None, margin=ch.Normal):
+    return ch.Joint(dict.fromkeys(map(str, range(n_columns)), margin()), copula)
 
 
 NOT_DEFINITE = [[1, 0.9, -0.9], [0.9, 1, 0.9], [-0.9, 0.9, 1]]
@@ -152,7 +156,7 @@ NOT_DEFINITE = [[1, 0.9, -0.9], [0.9, 1, 0.9], [-0.9, 0.9, 1]]
         (lambda: ch.GaussianCopula([1.0]), "correlation"),
         (lambda: three(ch.GaussianCopula([NOT_DEFINITE])), "definite"),
         (lambda: three(ch.GaussianCopula([0.5, 0.5])), "correlation"),
-        (lambda: three(ch.GaussianCopula(), ch.Bernoulli), "Product"),
+        (lambda: wide(9, ch.GaussianCopula(), ch.Bernoulli), "at most 8.*Product"),
         (lambda: ch.Joint({"y": ch.Normal()}, ch.GaussianCopula()), "two or more"),
         (lambda: ch.Joint({"y": ch.Normal}), "'y'.*margin"),
         (lambda: ch.Joint({}), "column"),
@@ -166,6 +170,11 @@ NOT_DEFINITE = [[1, 0.9, -0.9], [0.9, 1, 0.9], [-0.9, 0.9, 1]]
         (lambda: ch.HMM(normal()), "n_states"),
         (lambda: ch.HMM(normal(), 0), "n_states"),
         (lambda: ch.HMM(normal(), 2.5), "n_states"),
+        (lambda: ch.HMM(normal(), 1001), "n_states.*1000"),
+        (lambda: wide(10**5), "at most 200 columns, but has 100,000"),
+        (lambda: ch.Product(wide(200), normal()), "at most 200 columns"),
+        (lambda: wide(31, ch.ClaytonCopula()), "at most 30 columns.*Product"),
+        (lambda: ch.MultivariateNormal([*map(str, range(101))]), "at most 100 columns.*Product"),
         (lambda: ch.HMM(normal(loc=[0, 1, 2]), 2), "loc.*shape"),
         (lambda: ch.HMM(normal(), 2, [0.5, 0.6]), "sum to 1"),
         (lambda: ch.HMM(normal(), 2, [1.5, -0.5]), "probs"),
