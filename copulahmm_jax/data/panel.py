@@ -290,7 +290,12 @@ class Panel:
         return read_times(self._table[self.time_column])
 
     def _sorted(self, key: Hashable, read: Callable[[], np.ndarray]) -> np.ndarray:
-        return self.cached(key, lambda: read()[self.order])
+        # A table that is already in order needs no second copy.
+        return self.cached(key, lambda: read()[slice(None) if self._is_in_order else self.order])
+
+    @cached_property
+    def _is_in_order(self) -> bool:
+        return bool((self.order[1:] > self.order[:-1]).all())
 
     def keeping(self, kept: Bool[np.ndarray, " rows"]) -> "Panel":
         kept_in_table = np.empty_like(kept)

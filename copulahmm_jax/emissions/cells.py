@@ -73,6 +73,13 @@ def encode_margin(
     return cells._replace(kinds=kinds), levels
 
 
+def aligned(*shape: int) -> np.ndarray:
+    """Empty floats on a 64-byte boundary, which JAX on a CPU takes over without a copy."""
+    size = int(np.prod(shape))
+    room = np.empty(size + 8)
+    return room[-room.ctypes.data % 64 // 8 :][:size].reshape(shape)
+
+
 def encode_column(
     values: np.ndarray, index: Index, tabulate: bool, filler: float = 1, step: float | None = None
 ) -> tuple[Cells, Any]:
@@ -221,15 +228,20 @@ def check_sizes(
             )
 
 
-def check_independent(columns: dict[str, Float[np.ndarray, " rows"]]) -> None:
-    """Raise if, on the rows that have them all, some column is linear in the others."""
-    table = np.stack(list(columns.values()), 1)
-    table = table[~np.isnan(table).any(1)]
-    if len(table) <= 2 * len(columns) or len(columns) < 2 or not np.ptp(table, axis=0).all():
-        return
-    sizes, axes = np.linalg.eigh(np.corrcoef((table / abs(table).max(0)).T))
-    if sizes[0] < 1e-12:
+def check_independent(columns: dict[str, np.ndarray], rows: np.ndarray) -> None:
+    """Raise if, on those `rows` that have them all, some column is linear in the others."""
+    names = []
+    # Columns that are independent on a sample are so on all rows.
+    for own in (rows[:: len(rows) // 50_000 + 1], rows):
+        table = np.stack([column[own] for column in columns.values()], 1)
+        table = table[~np.isnan(table).any(1)]
+        if len(table) <= 2 * len(columns) or len(columns) < 2 or not np.ptp(table, axis=0).all():
+            continue
+        sizes, axes = np.linalg.eigh(np.corrcoef((table / abs(table).max(0)).T))
+        if sizes[0] >= 1e-12:
+            return
         names = [name for name, part in zip(columns, axes[:, 0], strict=True) if abs(part) > 1e-4]
+    if names:
         raise DataError(
             f"Columns {names} are linear functions of each other, so their correlation matrix is "
             "singular. Take one of them out of the model."

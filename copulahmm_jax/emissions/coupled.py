@@ -110,9 +110,8 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
             member.check_estimable(panel, rows)
         if any(p.layout.n_free for p in parameters_of(self.copula)):
             values = self.features(panel)
-            columns.check_independent(
-                {m.column: m.margin.working_scale(values[m.column][rows]) for m in self.members}
-            )
+            own = {m.column: m.margin.working_scale(values[m.column][rows]) for m in self.members}
+            columns.check_independent(own, np.arange(len(rows)))
 
     def encode(self, panel: Panel, index: Index) -> tuple[Rows | Cells, Shared]:
         tabulate = not self.varies_by_row

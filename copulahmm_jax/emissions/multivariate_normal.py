@@ -129,14 +129,18 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
             encoding.check_varies(values[column], column, needs_spread)
             encoding.check_sizes(panel, column, values[column], values[column])
         if needs_spread and self.bands is None:
-            encoding.check_independent({name: column[rows] for name, column in values.items()})
+            encoding.check_independent(values, rows)
 
     def encode(self, panel: Panel, index: Index) -> tuple[Rows, Patterns]:
-        cells = [encoding.encode_column(v, index, False)[0] for v in self.features(panel).values()]
-        values: Any = np.stack([column.values for column in cells], 1)
-        if all(column.seen is None for column in cells):
+        values: Any = encoding.aligned(len(index), len(self.columns), index.shape[1])
+        masks = []
+        for j, column in enumerate(self.features(panel).values()):
+            cells = encoding.encode_column(column, index, False)[0]
+            values[:, j] = cells.values
+            masks.append(cells.seen)
+        if all(mask is None for mask in masks):
             return Rows(values, None), None
-        seen = [np.broadcast_to(True if c.seen is None else c.seen, index.shape) for c in cells]
+        seen = [np.broadcast_to(True if mask is None else mask, index.shape) for mask in masks]
         gaps, patterns = encoding.encode_gaps(seen, not self.varies_by_row)
         return Rows(values, gaps), patterns
 

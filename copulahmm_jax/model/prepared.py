@@ -217,6 +217,7 @@ def _prepare(model: HMM, panel: Panel, placement: Placement, memory: float | Non
         groups += _groups(model, given, read_fates(model, given), placement, is_given=True)[0]
         is_counted, is_given = is_counted & ~panel.given, np.empty_like(panel.given)
         is_given[panel.order] = panel.given
+    del fates, indices, placed  # Placing the blocks copies them, which is the peak of memory.
     size = sum(leaf.nbytes for group in groups for leaf in jax.tree.leaves(group.blocks))
     groups = [group.placed(placement.within(memory, group.blocks, size)) for group in groups]
 
