@@ -21,4 +21,10 @@ def run_episodes(file: Path, admissions: Admissions, reading: Reading, out: Path
         write_csv(visits, draft)
     counts = visits.attrs["counts"].items()
     show("\n".join(f"{name.replace('_', ' '):20}{count:>12,}" for name, count in counts))
+    if visits.attrs["counts"]["deaths"] and admissions.end is None:
+        say(
+            "Without --end, nothing says that the survivors outlived their last stay, so a fit "
+            "will overstate the risk of death. Give --end or, if only deaths in hospital are "
+            "known, leave out --death and fit with --after-visit on their yes/no column."
+        )
     say(f"Wrote {out}, with the columns {', '.join(visits.columns)}.")

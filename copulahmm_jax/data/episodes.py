@@ -42,7 +42,8 @@ def episodes(
         death: A column of times of death (blank for survivors), or a yes/no column (died at
             that discharge). Each death adds a row with `died` = 1.
         end: The end of the study, as one time or a column. Each survivor gets a last row with
-            the open `gap` and `censored` = 1, and death rows get their `gap` too.
+            the open `gap` and `censored` = 1, and death rows get their `gap` too. Without it,
+            nothing says that survivors outlived their last stay, so a fit overstates deaths.
         tolerance: An admission up to this many days after a discharge is a transfer.
 
     Returns:

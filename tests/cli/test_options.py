@@ -276,3 +276,9 @@ def test_a_cache_that_others_could_write_is_not_used(fault, settings, monkeypatc
     with pytest.warns(UserWarning, match="Compiled code is not kept"):
         cache.keep_compiled_code()
     assert not settings
+
+
+@pytest.mark.parametrize("end", ["", " --end 2040-01-01"])
+def test_deaths_without_an_end_of_follow_up_get_a_caution(end, export, commands, run):
+    code, printed, _ = run(commands["episodes"].replace("export.csv", str(export)) + end)
+    assert code == 0 and ("overstate" in printed) == (not end)
