@@ -67,7 +67,7 @@ def forecast(
     if levels.dtype.kind != "f" or not ((levels > 0) & (levels < 1)).all():
         raise ModelError(f"quantiles must lie between 0 and 1, as (0.05, 0.95): {quantiles!r}.")
     data = prepare(model, data)
-    model, ids = with_designs(model, data.groups[0].designs), data.ids
+    model, ids = with_designs(model, data.designs), data.ids
     if len(ids) * len(horizons) > MAX_ROWS:
         raise ModelError(f"A forecast has at most {MAX_ROWS:,} rows. Split the subjects.")
     landmark = Landmark(model, data, covariates)

@@ -53,7 +53,7 @@ def prevalence(
         raise DataError("prevalence() needs data. Pass a Panel, or a Fit in place of the model.")
     data = prepare(model, source.own_data() if data is None else data)  # pyright: ignore[reportAttributeAccessIssue]
     check_one_host(data, "prevalence()")
-    model = with_designs(model, data.groups[0].designs)
+    model = with_designs(model, data.designs)
     cohort, is_timed = Cohort(model, data), model.transitions.is_timed
     if times is None:
         longest = cohort.elapsed.max()

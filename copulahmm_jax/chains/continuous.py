@@ -86,7 +86,12 @@ class ContinuousTime(AbstractMatrixLaw):
 
     def read(self, cells: Gaps) -> Reading:
         matrices, follow = _steps(jnp.exp(self.log_matrix()), cells)
-        return matrices, lambda slope: Jumps(*follow(slope), (slope * matrices).sum((1, 2)))
+
+        def summarise(slope: Matrices) -> Jumps:
+            jumps, exposure = follow(slope)
+            return Jumps(jumps, exposure, (slope * matrices).sum((1, 2)))
+
+        return matrices, summarise
 
     def objective(self, statistics: Jumps, prior: Prior) -> Scalar:
         at_risk = (jnp.exp(self.log_matrix()) * statistics.exposure).sum()

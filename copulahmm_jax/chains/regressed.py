@@ -6,7 +6,7 @@ on those that the law expects. So one scoring step serves all.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -74,7 +74,7 @@ class RegressedLaw(AbstractScoredTerm):
 
         return table, summarise
 
-    def is_sure(self, following: Self, statistics: Counted) -> Bool[Array, ""] | bool:
+    def is_sure(self, following: Any, statistics: Counted) -> Bool[Array, ""] | bool:
         # A predictor's move x gains (O - E)x - E x² φ(x), where φ(x) = (eˣ - 1 - x) / x² rises.
         if statistics.expected is None or statistics.powers is None:
             return False

@@ -127,7 +127,7 @@ class Covariates:
             if name is None:
                 raise ModelError(f"The term {text} holds a number that is not finite.")
             self.cells(name).refuse(
-                ~np.isfinite(values).reshape(self.n_rows, -1).all(axis=1),
+                ~np.asarray(np.isfinite(values).reshape(self.n_rows, -1).all(axis=1)),
                 f"{text} is infinite or undefined here. Correct the cell, or change the term.",
             )
         return values
@@ -187,7 +187,7 @@ def _combine(formula: Formula, factors: dict[str, Any], n_rows: int) -> dict[str
         return dict(enumerate(values.T, first))
 
     terms = [Term(Lookup(text, eval_method="lookup") for text in term) for term in formula.terms]
-    matrix = formulaic.model_matrix(
+    matrix: Any = formulaic.model_matrix(
         formulaic.SimpleFormula([Term([Lookup("1", eval_method="literal")]), *terms]),
         pd.DataFrame(index=pd.RangeIndex(n_rows)),
         context={text: labelled(text, values) for text, values in factors.items()},

@@ -12,7 +12,7 @@ from copulahmm_jax.fitting.run import Run
 from copulahmm_jax.fitting.solvers.plain import EM
 from copulahmm_jax.model.em import rounding_noise
 from copulahmm_jax.parameters.parameter import Parameter
-from copulahmm_jax.parameters.part import parameters_of, with_parameters
+from copulahmm_jax.parameters.part import layouts_of, parameters_of, with_parameters
 
 _FIELDS = ("status", "steps", "passes", "seconds")
 
@@ -73,7 +73,7 @@ def _describe(contest: Contest) -> dict[str, Any]:
 
 def _restore(contest: Contest, kept: dict[str, Any]) -> bool:
     """Whether it could: the kept model must suit the contest, and score what it did."""
-    layouts = [p.layout for p in parameters_of(contest.stand_in)]
+    layouts = layouts_of(contest.stand_in)
     if [layout.n_free for layout in layouts] != [len(free) for free in kept["free"]]:
         return False
     leaves = jax.device_put([np.array(free, float) for free in kept["free"]])

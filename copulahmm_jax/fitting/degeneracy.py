@@ -17,7 +17,12 @@ from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.linear import Slope
 from copulahmm_jax.parameters.parameter import Parameter
-from copulahmm_jax.parameters.part import is_parameter, named_parameters, parameters_of, stored_in
+from copulahmm_jax.parameters.part import (
+    is_parameter,
+    layouts_of,
+    named_parameters,
+    stored_in,
+)
 from copulahmm_jax.parameters.term import Prior
 
 # A pseudo-row costs this many nats in a unit some thirty times narrower than the data.
@@ -48,7 +53,7 @@ def examine(model: HMM, statistics: Statistics | None, priors: list[Prior]) -> H
 
 
 def _examine(factor: AbstractFactor, statistics: Any, prior: Prior) -> Health:
-    layouts = [p.layout for p in parameters_of(factor)]
+    layouts = layouts_of(factor)
     size = sum(len(layout.active) for layout in layouts)
     cost = jnp.zeros(factor.n_states) - factor.penalty(prior.spread)
     own = jnp.full_like(cost, jnp.inf) if statistics is None else factor.occupancy(statistics)
@@ -187,6 +192,6 @@ def describe_runaways(model: HMM) -> list[str]:
 
 def _has_free(factor: object) -> np.ndarray:
     """By state: whether the factor has a parameter of that state's own."""
-    layouts = [p.layout for p in parameters_of(factor)]
+    layouts = layouts_of(factor)
     own = [(each.slots >= 0) & (0 not in each.ties) for each in layouts]
     return np.any([entries.reshape(len(entries), -1).any(1) for entries in own], 0)

@@ -51,4 +51,5 @@ def advance(runs: Sequence[Run], until: int, near: float) -> None:
         results = jax.device_get(_steps(stacked, together[0].data.groups))
         seconds = (time.perf_counter() - began) / len(together)
         for number, run in enumerate(together):
-            run.record(*jax.tree.map(itemgetter(number), results), seconds)
+            model, state, info, health = jax.tree.map(itemgetter(number), results)
+            run.record(model, state, info, health, seconds)

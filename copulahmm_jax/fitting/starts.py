@@ -52,7 +52,7 @@ def sized_for(model: HMM, data: Prepared) -> HMM:
     """`model` with the sizes that only the data can tell, such as the number of visits."""
     model = with_levels(model, data.source.panel)
     data.groups[0].check_suits(model)
-    model = with_designs(model, data.groups[0].designs)
+    model = with_designs(model, data.designs)
     each = zip(model.factors(), data.priors[2:], strict=True)
     return model.with_terms([*model.terms()[:2], *(f.sized_for(p.spread) for f, p in each)])
 

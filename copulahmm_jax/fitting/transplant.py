@@ -10,9 +10,8 @@ from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.reorder import can_reorder, state_moves, take_states
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.constraints import Simplex, smallest_probability
-from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Parameter
-from copulahmm_jax.parameters.part import parameters_of, with_parameters
+from copulahmm_jax.parameters.part import layouts_of, parameters_of, with_parameters
 from copulahmm_jax.parameters.regression import regressions_of
 
 # How far the two halves of a split state are pushed apart.
@@ -39,7 +38,7 @@ def is_cut_from(smaller: HMM, larger: HMM) -> bool:
     if kind(smaller) != kind(larger) or not can_reorder(larger):
         return False
     cut = take_states(larger, np.arange(smaller.n_states))
-    return _layouts(cut) == _layouts(smaller)
+    return layouts_of(cut) == layouts_of(smaller)
 
 
 def is_nested(simpler: HMM, richer: HMM) -> bool:
@@ -47,12 +46,8 @@ def is_nested(simpler: HMM, richer: HMM) -> bool:
     return simpler.n_states == richer.n_states and all(
         np.array_equal(tight.held[~np.isnan(loose.held)], loose.held[~np.isnan(loose.held)])
         and (set(loose.ties) <= set(tight.ties) or not tight.n_free)
-        for tight, loose in zip(_layouts(simpler), _layouts(richer), strict=True)
+        for tight, loose in zip(layouts_of(simpler), layouts_of(richer), strict=True)
     )
-
-
-def _layouts(model: HMM) -> list[Layout]:
-    return [p.layout for p in parameters_of(model)]
 
 
 @compiled
@@ -77,14 +72,14 @@ def transplant(
     shares[: target.n_states] = np.pad(1 / copies, (0, target.n_states - len(states)))
     least = smallest_probability()
     n_chain = len(parameters_of(target.terms()[:2]))
-    for chain, layout in enumerate(_layouts(target)[:n_chain]):
+    for chain, layout in enumerate(layouts_of(target)[:n_chain]):
         if not isinstance(layout.constraint, Simplex):
             continue
         probs = np.maximum(np.exp(arrays[chain]), least if rng is None else 1e-3)
         arrays[chain] = np.log(np.maximum(probs * shares[: probs.shape[-1]], least))
     if rng is not None and (halves := np.flatnonzero(copies > 1)).size:
         for place in range(n_chain - 1, n_chain + len(parameters_of(target.emission))):
-            array, layout = arrays[place], _layouts(target)[place]
+            array, layout = arrays[place], layouts_of(target)[place]
             finite = np.nan_to_num(array[: len(states)], posinf=0, neginf=0)
             scale = 1 if layout.constraint.dimensionless else finite.std(0)
             push = SPLIT_NOISE * scale * rng.standard_normal(array.shape[1:])

@@ -33,7 +33,7 @@ def batches(model: HMM, data: Data, size: int, key: PRNGKeyArray) -> list[Prepar
     subjects = rng.permutation(np.arange(panel.n_subjects)[data.source.subjects])
     members = [np.sort(each) for each in np.array_split(subjects, -(-len(subjects) // size))]
 
-    model = with_designs(with_levels(model, panel), data.groups[0].designs)
+    model = with_designs(with_levels(model, panel), data.designs)
     parts = [_split(model, panel, members, is_given=False)]
     if (given := given_rows(panel)) is not None:
         has_given = np.isin(panel.ids, given.ids)

@@ -40,7 +40,7 @@ def check_times(model: HMM, panel: Panel) -> None:
 
 def read_fates(model: HMM, panel: Panel) -> Fates:
     check_times(model, panel)
-    goes_on = np.diff(panel.subject, append=-1) == 0
+    goes_on = panel.goes_on
     gap = np.diff(panel.time, append=0) * goes_on
     steps = Steps(goes_on, gap, np.zeros_like(goes_on), model.n_states)
     if not model.endpoints and panel.state is None:
@@ -52,7 +52,7 @@ def read_fates(model: HMM, panel: Panel) -> Fates:
     is_after = np.array([endpoint.after_visit for endpoint in model.endpoints], bool)
     is_flagged = (flags == 1).any(1)
     is_entry = (flags[:, ~is_after] == 1).any(1)
-    last_row = (panel.starts + panel.lengths - 1)[panel.subject]
+    last_row = panel.lasts[panel.subject]
 
     measured = {column: ~panel.is_blank(column) for column in model.measured_columns}
     is_recorded = np.logical_or.reduce([is_flagged, *measured.values()])

@@ -14,7 +14,7 @@ from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.search_space import Point
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.network import weight_penalty
-from copulahmm_jax.parameters.part import parameters_of
+from copulahmm_jax.parameters.part import layouts_of, parameters_of
 from copulahmm_jax.parameters.term import Prior
 
 # The largest unit of a log, an angle or a Fisher z, however little the data say about it.
@@ -115,7 +115,7 @@ def _probes(model: HMM) -> Int[np.ndarray, " entries"]:
     probes = []
     for term in model.terms():
         count = 0
-        for layout in (p.layout for p in parameters_of(term)):
+        for layout in layouts_of(term):
             groups, width = layout.groups.ravel(), int(np.prod(layout.shape[1:]))
             is_first = np.isin(np.arange(groups.size), np.unique(groups, return_index=True)[1])
             probes.append(

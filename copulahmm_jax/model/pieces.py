@@ -37,10 +37,11 @@ def _join(shares: list, key: PRNGKeyArray | None, number: int, best: bool) -> Ar
             [jnp.moveaxis(r, -1, 1).reshape(-1, *r.shape[1:-1]) for r in results]
         )
 
-    pieces = jax.tree.map(by_piece, *shares)
+    pieces, starts = jax.tree.map(by_piece, *shares)
     # The blocks' own streams count up from 0, so the groups' count down.
     key = None if key is None else jax.random.fold_in(key, ~jnp.uint32(number))
-    ends = in_time.pinned(*pieces, key) if best or key is not None else in_time.informed(*pieces)
+    is_path = best or key is not None
+    ends = in_time.pinned(pieces, starts, key) if is_path else in_time.informed(pieces, starts)
     return jnp.moveaxis(ends.reshape(-1, shares[0][1].shape[-1], *ends.shape[1:]), 1, -1)
 
 

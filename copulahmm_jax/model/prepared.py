@@ -78,6 +78,11 @@ class Prepared(eqx.Module):
         return self.groups[0].placement
 
     @property
+    def designs(self) -> tuple[Design, ...]:
+        """The levels, knots and scales under which the covariates were encoded."""
+        return self.groups[0].designs
+
+    @property
     def suits_one_call(self) -> bool:
         """Whether to compile a whole iteration. A CPU would rather share it among threads."""
         is_threaded = self.n_cells > SMALL and jax.default_backend() == "cpu"
@@ -175,7 +180,7 @@ def prepare(
     # Process 0 learns the formulas' knots and scales, and the columns' spreads, for all.
     with hosts.together():
         own = _prepare(model, panel, placement, memory) if jax.process_index() == 0 else None
-    designs = hosts.exchange(own and [design.to_json() for design in own.groups[0].designs])[0]
+    designs = hosts.exchange(own and [design.to_json() for design in own.designs])[0]
     model = with_designs(model, [Design.from_json(design) for design in designs])
     with hosts.together():
         own = own or _prepare(model, panel, placement, memory)

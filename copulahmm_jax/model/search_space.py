@@ -14,14 +14,10 @@ from jaxtyping import Array, Bool, Float, Int, Scalar
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Expanded, against_references
-from copulahmm_jax.parameters.part import parameters_of, with_parameters
+from copulahmm_jax.parameters.part import layouts_of, parameters_of, with_parameters
 from copulahmm_jax.parameters.scoring import LONGEST_STEP
 
 Point = Float[Array, " entries"]
-
-
-def _layouts(model: HMM) -> list[Layout]:
-    return [p.layout for p in parameters_of(model)]
 
 
 def join(arrays: Sequence[Array]) -> Point:
@@ -29,14 +25,14 @@ def join(arrays: Sequence[Array]) -> Point:
 
 
 def split(model: HMM, point: Point) -> list[Array]:
-    shapes = [layout.shape for layout in _layouts(model)]
+    shapes = [layout.shape for layout in layouts_of(model)]
     pieces = jnp.split(point, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
     return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
 def mask(model: HMM, test: Callable[[Layout], bool]) -> Bool[np.ndarray, " entries"]:
     """The live entries of the parameters that pass `test`."""
-    return np.concatenate([(layout.live & test(layout)).ravel() for layout in _layouts(model)])
+    return np.concatenate([(layout.live & test(layout)).ravel() for layout in layouts_of(model)])
 
 
 def owners(model: HMM) -> Int[np.ndarray, " entries"]:
@@ -70,7 +66,7 @@ def to_point(model: HMM) -> Point:
 
 
 def _raw(model: HMM, point: Point) -> list[Array]:
-    each = zip(_layouts(model), split(model, point), strict=True)
+    each = zip(layouts_of(model), split(model, point), strict=True)
     return [layout.constraint.from_search(own) for layout, own in each]
 
 
@@ -82,7 +78,7 @@ def at_point(model: HMM, point: Point) -> HMM:
 def expanded_at_point(model: HMM, point: Point) -> HMM:
     """Like `at_point`, but tied entries stay apart, so that each has its own derivative."""
     parameters = []
-    for layout, raw in zip(_layouts(model), _raw(model, point), strict=True):
+    for layout, raw in zip(layouts_of(model), _raw(model, point), strict=True):
         parameters.append(
             Expanded.of(
                 layout.constraint.complete(against_references(raw, layout), layout.held), layout

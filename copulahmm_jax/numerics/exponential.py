@@ -42,7 +42,7 @@ def exponential_and_adjoint(
     rates: Rates, times: Float[Array, " rows"]
 ) -> tuple[Matrices, Callable[[Matrices], Rates]]:
     """exp(Q t), and the map from weights W to the gradient of Σ W exp(Q t) in Q's entries."""
-    identity = np.eye(len(rates)).reshape(rates.shape[:2] + (1,) * (rates.ndim - 2))
+    identity: Any = np.eye(len(rates)).reshape(rates.shape[:2] + (1,) * (rates.ndim - 2))
     exits = rates.sum(1, keepdims=True)
     reach, n_terms = _SHARED_SERIES if rates.ndim == 2 else _OWN_SERIES
     # The identity holds for any r, so r is a constant. The margin keeps the diagonal positive.
@@ -89,7 +89,8 @@ def _shared_series(jumps: Float[Array, "states states"], span: Array, n_terms: i
 
 
 def _own_series(jumps: Matrices, span: Array, n_terms: int) -> Matrices:
-    identity, scaled = np.eye(len(jumps))[..., None], jumps * span
+    identity: Any = np.eye(len(jumps))[..., None]
+    scaled = jumps * span
 
     def horner(total: Matrices, count: Array) -> tuple[Matrices, None]:
         return identity + product(scaled, total) * count, None

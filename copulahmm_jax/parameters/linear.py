@@ -71,7 +71,7 @@ class Linear(AbstractRegression):
     slopes: OrderedDict[str, Parameter]
 
     @property
-    def formula(self) -> str:
+    def formula(self) -> str | None:
         return self.design.formula
 
     @property

@@ -12,6 +12,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.parameters.constraints import Constraint
+from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Expanded, Parameter
 from copulahmm_jax.parameters.regression import is_regression
 
@@ -128,6 +129,10 @@ def _bracket(opening: str, items: list[str], closing: str) -> str:
 def parameters_of(tree: Any) -> list[Any]:
     """The parameters in `tree`, in the order of its leaves."""
     return [node for node in jax.tree.leaves(tree, is_leaf=is_parameter) if is_parameter(node)]
+
+
+def layouts_of(tree: Any) -> list[Layout]:
+    return [parameter.layout for parameter in parameters_of(tree)]
 
 
 def stored_in(tree: Any) -> list[Any]:

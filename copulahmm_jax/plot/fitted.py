@@ -68,7 +68,7 @@ class Fitted:
             return source
         model, fit = model_of(source), source if isinstance(source, Fit) else None
         data = prepare(model, data_of(source, data))
-        return Fitted(with_designs(model, data.groups[0].designs), data, fit)
+        return Fitted(with_designs(model, data.designs), data, fit)
 
     @property
     def panel(self) -> Panel:

@@ -9,7 +9,7 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.parameters.constraints import Constraint
 from copulahmm_jax.parameters.linear import EVERY_TERM, Linear, Slope
 from copulahmm_jax.parameters.network import Network, Outputs, Weights, checked_decay
-from copulahmm_jax.parameters.part import parameters_of
+from copulahmm_jax.parameters.part import layouts_of
 from copulahmm_jax.parameters.regression import AbstractRegression
 from copulahmm_jax.storage.parameters import ParameterReader, write_parameter
 from copulahmm_jax.storage.strict_json import check_fields, is_list_of
@@ -52,7 +52,7 @@ def read_regression(
         found = Linear(intercept, design, _slopes(node["slopes"], constraint, where, reader))
         terms = tuple(found.slopes)
         agrees = terms == design.names if design.is_learned else EVERY_TERM not in terms[1:]
-        agrees = agrees and _layouts(found) == _layouts(found.around(intercept))
+        agrees = agrees and layouts_of(found) == layouts_of(found.around(intercept))
     else:
         if (like := next(networks, None)) is None:
             raise ModelError(f"{where} is a network. Pass a model with the same modules as `like`.")
@@ -84,7 +84,3 @@ def _slopes(nodes: Any, base: Constraint, where: str, reader: ParameterReader) -
             )
         slopes[node["term"]] = reader.read(node["slope"], Slope(base, node["pinned"]), where)
     return slopes
-
-
-def _layouts(regression: AbstractRegression) -> list[Any]:
-    return [parameter.layout for parameter in parameters_of(regression)]
