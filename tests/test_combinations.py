@@ -16,7 +16,7 @@ def test_a_random_model_passes_every_check(case, check, draw):
     check(case, draw)
 
 
-@pytest.mark.parametrize("structure", [0, 24])
+@pytest.mark.parametrize("structure", [0, 69])
 def test_a_random_model_equals_enumeration(structure):
     checks.enumeration(checks.Case(structure), 1)
 
