@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import copulahmm_jax as ch
-from tests.unoptimised import unoptimised  # noqa: F401
 
 ROWS = np.arange(48)
 TABLE = pd.DataFrame(

@@ -5,7 +5,6 @@ from numpy.testing import assert_allclose
 
 import copulahmm_jax as ch
 from copulahmm_jax.numerics import triangular
-from tests.unoptimised import unoptimised  # noqa: F401
 
 
 @pytest.mark.parametrize("size", [2, 6])
