@@ -79,15 +79,37 @@ def observe(surface: Surface) -> Information:
     joint = mixes @ curved / lengths[:, None]
     curvatures = np.where(sizes <= SUSPECT, sizes / lengths**2, np.inf)
     joint_sides = _sides(surface, peak, slope, joint, curvatures, np.zeros(len(joint), bool))
+    for number in np.flatnonzero((np.abs(sizes) <= SUSPECT) & (joint_sides != 0)):
+        if _is_ridge(surface, point, joint[number], firm):
+            joint_sides[number] = 0
     if (np.isnan(joint_sides) & (sizes < SADDLE)).any():
         raise NoMaximum("it is a saddle point, as when two states are alike")
     joint_sides[np.isnan(joint_sides) & (sizes < Precision.of(surface.dtype).null)] = 0
 
     is_regular = np.isnan(joint_sides)
-    regular = (mixes @ curved)[is_regular] / np.sqrt(sizes[is_regular, None])
+    scaled = mixes[is_regular] / np.sqrt(sizes[is_regular, None])
+    regular = scaled @ curved
+    # Along a flat axis, the regular directions follow so as to stay at the maximum.
+    following = (scaled @ hessian[is_curved]).T @ regular
+    directions = directions - (sides == 0)[:, None] * following
     candidates, sides = np.concatenate([directions, joint]), np.concatenate([sides, joint_sides])
     inward = (candidates * sides[:, None])[np.abs(sides) == 1]
     return Information(surface, peak, regular, inward, candidates[sides == 0])
+
+
+def _is_ridge(surface: Surface, point: Vector, direction: Vector, firm: Directions) -> bool:
+    """A straight line falls off a curved ridge, but steps in the `firm` directions regain it."""
+    peak = surface(point)[0]
+    noticeable = max(1e-3, 100 * rounding_noise(peak))
+    for distance in np.outer(2.0 ** np.arange(-6, 3), [1, -1]).ravel():
+        trial = point + distance * direction
+        value, slope = surface(trial)
+        if (fall := peak - value) > noticeable:
+            for _ in range(4):
+                trial = trial + (firm @ slope) @ firm
+                value, slope = surface(trial)
+            return bool(abs(peak - value) < fall / 100)
+    return False
 
 
 def _differences(

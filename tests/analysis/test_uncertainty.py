@@ -93,10 +93,11 @@ def test_a_state_without_data_is_named_and_spoils_nothing():
     assert_allclose(table.std_error["transitions.matrix[0, 1]"], np.sqrt(0.16 / 75), rtol=1e-5)
 
 
-def test_a_ridge_is_named_and_what_is_constant_along_it_is_estimated():
+@pytest.mark.parametrize("start", [[0.1, 0.7], [0.09, 0.06], [0.65, 0.63], [0.17, 0.7]])
+def test_a_ridge_is_named_and_what_is_constant_along_it_is_estimated(start):
     """One yes/no row a subject shows only the overall share."""
     model = ch.HMM(
-        ch.Joint({"x0": ch.Bernoulli([0.1, 0.7])}), 2, [0.5, 0.5], ch.fixed(np.full((2, 2), 0.5))
+        ch.Joint({"x0": ch.Bernoulli(start)}), 2, [0.5, 0.5], ch.fixed(np.full((2, 2), 0.5))
     )
     fit = ch.fit(model, ch.Panel.from_arrays(np.arange(100) < 30, [1] * 100))
     with pytest.warns(UserWarning, match="do not identify"):
