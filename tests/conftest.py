@@ -3,6 +3,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from jax.extend.backend import get_backend
 
 from copulahmm_jax.numerics.compiling import compiler_options
 
@@ -26,6 +27,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="module", autouse=True)
 def optimisation(request):
     jax.config.update("jax_disable_most_optimizations", request.path.stem not in OPTIMISED)
+    # Linux limits a process's memory maps, and each compiled kernel takes a few.
+    if len(get_backend().live_executables()) > 600:
+        jax.clear_caches()
 
 
 @pytest.fixture(scope="session")

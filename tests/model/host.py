@@ -17,7 +17,7 @@ def problem(subjects=range(60), last_value=None):
     table["y"] = rng.normal(4 * (rng.random(480) < 0.4) + table.x * (table.id % 2))
     table.loc[table.id == 3, "y"] = np.nan
     table.loc[479, "y"] = last_value or table.y[479]
-    model = ch.HMM(ch.Joint({"y": ch.Normal()}), 2, transitions=ch.Transitions(formula="x"))
+    model = ch.HMM(ch.Joint({"y": ch.Normal([0, 4])}), 2, transitions=ch.Transitions(formula="x"))
     return model, ch.Panel.from_frame(table[table.id.isin(subjects)], id="id")
 
 
