@@ -1,5 +1,6 @@
 """Continuous time never guesses the gaps."""
 
+import numpy as np
 import pytest
 
 import copulahmm_jax as ch
@@ -22,3 +23,25 @@ def test_first_visits_alone_need_no_times():
 
 def test_lengths_plan_visits_one_unit_apart():
     assert list(ch.simulate(MODEL, [3]).time) == [0, 1, 2]
+
+
+def test_a_refit_in_days_divides_the_rates_and_keeps_the_ratios_of_raw_age():
+    rng, ids = np.random.default_rng(0), np.arange(300).repeat(6)
+    rates = np.array([[0, 0.2, 0.1], [0, 0, 0.4], [0, 0, 0]])
+
+    def model(law):
+        return ch.HMM(ch.Joint({"y": ch.Normal([0, 3], 1)}), 2, [1, 0], law, ["died"])
+
+    truth = ch.ContinuousTime(ch.linear("age", rates / 6, {"age": 0.03 * (rates > 0)}))
+    plan = {"id": ids, "t": rng.uniform(0, 6, len(ids)), "age": rng.normal(60, 10, 300)[ids]}
+    table = ch.simulate(model(truth), ch.Panel.from_frame(plan, id="id", time="t"))
+    years, days = (
+        ch.fit(
+            model(ch.ContinuousTime(allowed=rates > 0, formula="age")),
+            ch.Panel.from_frame(table.assign(time=table.time * unit), id="id", time="time"),
+        ).model
+        for unit in (1, 365.25)
+    )
+    for age in (40, 80):
+        in_years, in_days = (each.at(age=age).transitions.rates for each in (years, days))
+        np.testing.assert_allclose(in_years, 365.25 * in_days, rtol=1e-4)
