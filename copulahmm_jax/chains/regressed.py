@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.chains.base import Reading
 from copulahmm_jax.errors import ModelError
+from copulahmm_jax.numerics.sums import distinct_pairs
 from copulahmm_jax.parameters.linear import Linear, linear
 from copulahmm_jax.parameters.part import expand
 from copulahmm_jax.parameters.regression import AbstractRegression, regressions_of, structure
@@ -114,9 +115,7 @@ def _sums(regression: AbstractRegression, terms: Terms, observed: ByRow, expecte
 def _linear_sums(regression: Linear, terms: Terms, observed: ByRow, expected: ByRow) -> tuple:
     """The same, where each coefficient moves one outcome by its own term."""
     features = jnp.concatenate([jnp.ones((1, terms.shape[1])), regression.standardised(terms.T).T])
-    first, second = np.tril_indices(len(features))
-    place = np.zeros((len(features),) * 2, int)
-    place[first, second] = place[second, first] = np.arange(len(first))
+    first, second, place = distinct_pairs(len(features))
     products = features[first] * features[second]
     observed, expected = (_against(n, products)[..., place] for n in (observed, expected))
     (feature, outcome), (residual, curvature) = _places(regression), _contrast(observed, expected)

@@ -54,11 +54,11 @@ def read_emissions(model: HMM, readers: list[Reader], encoded: Encoded) -> Readi
 
 
 class Share(NamedTuple):
-    """`count` blocks from `offset`, for one call. The group's blocks are numbered from `number`."""
+    """`size` blocks from `offset`, for one call. The group's blocks are numbered from `number`."""
 
     group: Group
     offset: int
-    count: int  # pyright: ignore[reportIncompatibleMethodOverride]
+    size: int
     number: int
 
 

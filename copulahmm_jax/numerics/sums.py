@@ -36,6 +36,14 @@ def weighted_sums(
     return _row_sums([weights * term for term in terms])
 
 
+def distinct_pairs(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows and columns of a symmetric matrix's lower triangle, and each entry's place in it."""
+    first, second = np.tril_indices(size)
+    place = np.zeros((size, size), int)
+    place[first, second] = place[second, first] = np.arange(len(first))
+    return first, second, place
+
+
 def weighted_moments(
     weights: Float[Array, "states rows"], vectors: Sequence[Float[Array, "states rows"]]
 ) -> tuple[Float[Array, " states"], Float[Array, "states d"], Float[Array, "states d d"]]:
@@ -46,10 +54,8 @@ def weighted_moments(
         stacked = jnp.stack(vectors, 1)
         sums = (weights[:, None] * stacked) @ stacked.mT
     else:
-        first, second = np.tril_indices(size)
+        first, second, place = distinct_pairs(size)
         weighted = [weights * vector for vector in vectors]
-        place = np.zeros((size, size), int)
-        place[first, second] = place[second, first] = np.arange(len(first))
         products = [weighted[i] * vectors[j] for i, j in zip(first, second, strict=True)]
         sums = _row_sums(products)[:, place]
     return sums[:, 0, 0], sums[:, 0, 1:], sums[:, 1:, 1:]
