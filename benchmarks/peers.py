@@ -22,9 +22,11 @@ def by_length(problem: Problem) -> list[jax.Array]:
     return [jnp.asarray(x[starts[lengths == n, None] + np.arange(n)]) for n in np.unique(lengths)]
 
 
-def checked(function: Callable, summary: Callable, *arguments) -> Callable[[], float]:
-    compiled = jax.jit(function)
-    return lambda: summary(jax.block_until_ready(compiled(*arguments)))
+def checked(function: Callable, summary: Callable, params, batches) -> Callable[[], float]:
+    # In one call, the LAPACK solves of several large batches wait on each other for ever.
+    takes_turns = len(batches) > 1 and sum(batch.size for batch in batches) > 200_000
+    compiled = function if takes_turns else jax.jit(function)
+    return lambda: summary(jax.block_until_ready(compiled(params, batches)))
 
 
 def dynamax(problem: Problem) -> Jobs:
@@ -41,16 +43,25 @@ def dynamax(problem: Problem) -> Jobs:
     )
 
     def each(method):
-        return lambda params, batches: [jax.vmap(lambda y: method(params, y))(b) for b in batches]
+        on_batch = jax.jit(jax.vmap(method, (None, 0)))
+        return lambda params, batches: [on_batch(params, batch) for batch in batches]
 
-    def iteration(params, batches):
-        parts = each(lambda params, y: hmm.e_step(params, y, None))(params, batches)
+    e_step, marginal = (
+        each(lambda params, y: hmm.e_step(params, y, None)),
+        each(hmm.marginal_log_prob),
+    )
+
+    @jax.jit
+    def m_step(params, parts):
         statistics, terms = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
         state = hmm.initialize_m_step_state(params, properties)
         return terms.sum(), hmm.m_step(params, properties, statistics, state)
 
+    def iteration(params, batches):
+        return m_step(params, e_step(params, batches))
+
     def log_likelihood(params, batches):
-        return sum(terms.sum() for terms in each(hmm.marginal_log_prob)(params, batches))
+        return sum(terms.sum() for terms in marginal(params, batches))
 
     smoother = each(lambda params, y: hmm.smoother(params, y).smoothed_probs)
     jobs = {

@@ -115,7 +115,7 @@ def _task(steps: tuple[Step, ...]) -> Task:
             log_weights = _log_weights(model, group, block, predicted)
             terms = jnp.where(log_weights > -jnp.inf, by_state + log_weights, -jnp.inf)
             mixed = jax.nn.logsumexp(terms, 2)
-            by_step = (mixed[:, :3] - mixed[:, 3:]).reshape(len(mixed), 3, *block.first.shape)
+            by_step = (mixed[:, :3] - mixed[:, 3:]).reshape(len(mixed), 3, *block.weight.shape)
             return jnp.moveaxis(by_step, 2, 0), log_terms
 
         return one

@@ -14,7 +14,7 @@ from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.emissions.base import OnRows, Reading
 from copulahmm_jax.emissions.cells import ROWS_PER_LEVEL, Cells
 from copulahmm_jax.emissions.factor import AbstractScoredFactor, Reader, Scorer
-from copulahmm_jax.numerics.sums import weighted_sums
+from copulahmm_jax.numerics.sums import stored, weighted_sums
 
 # The most values and slopes in the table of distinct rows.
 MAX_NUMBERS = 1 << 24
@@ -57,7 +57,7 @@ def score_distinct(function: Callable[[Any], Array], distinct: Any) -> Float[Arr
     """Rows move to the first axis, so that looking one up touches few lines of the cache."""
 
     def of_chunk(rows: Any) -> Array:
-        return jnp.moveaxis(lax.optimization_barrier(function(rows)), -1, 0)
+        return jnp.moveaxis(stored(lambda: function(rows), jax.tree.leaves(rows)[0]), -1, 0)
 
     if len(jax.tree.leaves(distinct)[0]) == 1:
         return of_chunk(jax.tree.map(lambda array: array[0], distinct))

@@ -15,12 +15,13 @@ from copulahmm_jax.model import hosts
 from copulahmm_jax.model.decoding import decode
 from copulahmm_jax.model.em import expect
 from copulahmm_jax.model.hmm import HMM, check_model
-from copulahmm_jax.model.prepared import SMALL, Prepared, prepare
+from copulahmm_jax.model.prepared import Prepared, prepare
 from copulahmm_jax.model.reorder import in_standard_order, interchangeable, take_states
 from copulahmm_jax.model.rows import viterbi_task
 from copulahmm_jax.parameters.part import named_parameters, parameters_of
 
 # The steps after which starts are dropped. On small data steps are cheap, so they all go further.
+SMALL = 8192
 HEATS = (12, 30, 60, 120)
 HEATS_ON_SMALL_DATA = (30, 60, 120)
 # A start that is behind stays in the race only for a lead of at least this many nats.

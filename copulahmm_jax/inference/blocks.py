@@ -13,23 +13,13 @@ from copulahmm_jax.numerics.sums import outer_sum
 def smooth(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:
     """The weighted log-likelihood of a block, its posteriors, and its gradient in the moves."""
     finish, doubt = scaled.smooth(block, weights, matrices)
-    steps, states, lanes = block.log_emissions.shape
 
-    # Flat arrays cross the branches, so that the slow one's layouts do not bind the fast one.
-    def flat(result: Smoothing) -> Smoothing:
-        return result._replace(smoothed=result.smoothed.swapaxes(0, 1).ravel())
-
-    def unflat(by_state: Array) -> Array:
-        return by_state.reshape(states, steps, lanes).swapaxes(0, 1)
-
-    def redo(emissions: Array) -> Smoothing:
-        same = block._replace(log_emissions=unflat(emissions))
-        return flat(smooth_in_log_space(same, weights, matrices))
+    def redo(by_state: Array) -> Smoothing:
+        same = block._replace(log_emissions=by_state.swapaxes(0, 1))
+        return smooth_in_log_space(same, weights, matrices)
 
     is_certified = doubt < 32 * jnp.finfo(doubt.dtype).eps
-    emissions = block.log_emissions.swapaxes(0, 1).ravel()
-    result = lax.cond(is_certified, lambda _: flat(finish()), redo, emissions)
-    return result._replace(smoothed=unflat(result.smoothed))
+    return lax.cond(is_certified, lambda _: finish(), redo, block.log_emissions.swapaxes(0, 1))
 
 
 def likelihood(block: Lane, weights: Weights, matrices: Matrices = None) -> Scalar:
@@ -52,9 +42,10 @@ def smooth_in_log_space(block: Lane, weights: Weights, matrices: Matrices = None
     block = block if matrices is None else block.with_matrices(matrices)
     log_likelihood, smoothed, pairs = log_space.over_lanes(one, block, weights)
     if matrices is None:
-        return Smoothing(log_likelihood.sum(), smoothed, pairs.sum(-1))
-    slope = _over(jnp.moveaxis(pairs, 0, 2) * weights, matrices)
-    return Smoothing(log_likelihood.sum(), smoothed, slope)
+        slope = pairs.sum(-1)
+    else:
+        slope = _over(jnp.moveaxis(pairs, 0, 2) * weights, matrices)
+    return Smoothing(log_likelihood.sum(), smoothed, _weighted(smoothed, weights), slope)
 
 
 def best_path(block: Lane) -> tuple[Int[Array, "steps lanes"], Float[Array, "steps lanes"]]:
@@ -68,8 +59,16 @@ def follow_best_path(block: Lane, weights: Weights, matrices: Matrices = None) -
     is_in = (path[:, None] == jnp.arange(len(block.log_initial))[:, None]).astype(terms.dtype)
     leaving = is_in * jnp.where(block.last, 0, weights)[:, None]
     if matrices is None:
-        return Smoothing((terms * weights).sum(), is_in, outer_sum(leaving[:-1], is_in[1:]))
-    return Smoothing((terms * weights).sum(), is_in, _over(outer_pairs(leaving, is_in), matrices))
+        slope = outer_sum(leaving[:-1], is_in[1:])
+    else:
+        slope = _over(outer_pairs(leaving, is_in), matrices)
+    return Smoothing((terms * weights).sum(), is_in, _weighted(is_in, weights), slope)
+
+
+def _weighted(
+    smoothed: Float[Array, "steps states lanes"], weights: Weights
+) -> Float[Array, "states rows"]:
+    return (smoothed.swapaxes(0, 1) * weights).reshape(-1, weights.size)
 
 
 def _over(counts: Array, matrices: Array) -> Array:

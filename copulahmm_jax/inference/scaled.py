@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Scalar
+from jaxtyping import Array, Bool, Float, Scalar
 
 from copulahmm_jax.inference.log_space import Lane
 from copulahmm_jax.numerics.elementary import log
-from copulahmm_jax.numerics.sums import outer_sum, weighted_sums
+from copulahmm_jax.numerics.sums import fold, outer_sum, totals
 
 # Each row's probabilities for the step out of it, in place of a block's `log_transitions`.
 Matrices = Float[Array, "states states steps lanes"] | None
@@ -24,109 +24,170 @@ _MOST_UNROLLED = 8
 
 
 class Smoothing(NamedTuple):
-    """`slope` is the gradient in `Matrices`, or in the one log matrix: the moves' counts."""
+    """`weighted` is `smoothed` times the rows' weights, laid out as the densities are.
+
+    `slope` is the gradient in `Matrices`, or in the one log matrix: the moves' counts.
+    """
 
     log_likelihood: Scalar
     smoothed: Float[Array, "steps states lanes"]
+    weighted: Float[Array, "states rows"]
     slope: Float[Array, "states states *cells"]
 
 
-def _floor(block: Lane) -> float:
-    """A raised move from a raised cell, floor³, must not underflow."""
-    return float(jnp.finfo(block.log_emissions.dtype).tiny) ** (1 / 3.05)
+class _Seen(NamedTuple):
+    """The filtered probabilities are `joint` times `scale`."""
+
+    joint: Float[Array, "*steps states lanes"]
+    predicted: Float[Array, "*steps states lanes"]
+    scale: Float[Array, "*steps lanes"]
+    log_evidence: Float[Array, "*steps lanes"]
 
 
 def _at(array: Array, step: Array | int, axis: int) -> Array:
     return lax.dynamic_index_in_dim(array, step, axis, False, allow_negative_indices=False)
 
 
-class _Recursion:
-    def __init__(self, block: Lane, matrices: Matrices):
-        self.block, self.matrices, self.floor = block, matrices, _floor(block)
-        self.initial = self._raised(block.log_initial[:, None])
-        self.matrix: Any = self._raised(block.log_transitions) if matrices is None else None
-        # States come first where the densities are made; slicing there saves a transposition.
-        self.by_state = block.log_emissions.swapaxes(0, 1)
+def _over_steps(advance: Callable, start: Any, steps: int, backwards: bool = False) -> Any:
+    """`lax.scan` over the steps' numbers. Read from an array, they would make slices gathers."""
 
-    def _raised(self, log_value: Array) -> Array:
-        return jnp.where(log_value > -jnp.inf, jnp.maximum(jnp.exp(log_value), self.floor**2), 0)
+    def counted(carry: tuple[Any, Array], _: None) -> tuple[Any, Any]:
+        state, result = advance(*carry)
+        return (state, carry[1] + (-1 if backwards else 1)), result
+
+    first = jnp.array(steps - 1 if backwards else 0)
+    (state, _), results = lax.scan(counted, (start, first), length=steps, reverse=backwards)
+    return state, results
+
+
+class _Recursion(NamedTuple):
+    initial: Float[Array, "states 1"]
+    moves: Float[Array, "states states *cells"]
+    # States come first where the densities are made; slicing there saves a transposition.
+    log_emissions: Float[Array, "states steps lanes"]
+    first: Bool[Array, "steps lanes"]
+
+    @staticmethod
+    def of(block: Lane, matrices: Matrices) -> "_Recursion":
+        def raised(log_value: Array) -> Array:
+            least = _floor(block.log_emissions) ** 2
+            return jnp.where(log_value > -jnp.inf, jnp.maximum(jnp.exp(log_value), least), 0)
+
+        moves = raised(block.log_transitions) if matrices is None else matrices
+        by_state = block.log_emissions.swapaxes(0, 1)
+        return _Recursion(raised(block.log_initial[:, None]), moves, by_state, block.first)
+
+    @property
+    def floor(self) -> float:
+        return _floor(self.log_emissions)
+
+    @property
+    def is_unrolled(self) -> bool:
+        return len(self.initial) <= _MOST_UNROLLED
+
+    def total(self, by_state: Array, axis: int = 0) -> Array:
+        return fold(jnp.add, by_state, axis) if self.is_unrolled else by_state.sum(axis)
 
     def _matrices_at(self, step: Array | int) -> Float[Array, "states states #lanes"]:
-        if self.matrices is None:
-            return self.matrix[..., None]
-        own = _at(self.matrices, step, 2)
+        if self.moves.ndim == 2:
+            return self.moves[..., None]
+        own = _at(self.moves, step, 2)
         return jnp.where(own > 0, jnp.maximum(own, self.floor**2), 0)
 
     def move(self, vectors: Array, step: Array | int, axis: int) -> Array:
         """Sum over the states left (axis 0) or entered (axis 1), in the step out of `step`."""
-        if self.matrices is None and vectors.ndim == 2 and len(vectors) > _MOST_UNROLLED:
-            return (self.matrix if axis else self.matrix.T) @ vectors
+        if self.moves.ndim == vectors.ndim == 2 and not self.is_unrolled:
+            return (self.moves if axis else self.moves.T) @ vectors
         parts = enumerate(jnp.unstack(self._matrices_at(step), axis=axis))
         return jnp.asarray(sum(part * vectors[..., k, None, :] for k, part in parts))
 
     def weigh(self, predicted: Array, step: Array | int) -> tuple[Array, Array]:
         """The joint probabilities, and the log of the factor taken out of them."""
-        log_emission = _at(self.by_state, step, 1)
-        shift = lax.stop_gradient(log_emission).max(0)
+        log_emission = _at(self.log_emissions, step, 1)
+        held = lax.stop_gradient(log_emission)
+        shift = fold(jnp.maximum, held, 0) if self.is_unrolled else held.max(0)
         joint = jnp.maximum(predicted * jnp.exp(log_emission - shift), self.floor)
         return jnp.where((predicted > 0) & (log_emission > -jnp.inf), joint, 0), shift
 
-    def forward(self, filtered: Array, step: Array) -> tuple[Array, tuple[Array, ...]]:
-        first = _at(self.block.first, step, 0)
-        predicted = jnp.where(first, self.initial, self.move(filtered, step - 1, 0))
-        joint, shift = self.weigh(predicted, step)
-        evidence = joint.sum(0)
-        filtered = joint * (1 / jnp.maximum(evidence, self.floor / 2))
-        # Reading `joint` keeps XLA from writing it over `predicted`, which it does not vectorise.
-        divisor = jnp.where(joint > 0, jnp.maximum(predicted, self.floor), 1)
-        return filtered, (joint, divisor, evidence, shift)
+    def forward(self, keep: Callable[[_Seen], Any]) -> Any:
+        """What `keep` takes from each step."""
 
-    def backward(self, ratio: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
-        joint, predicted, evidence, last, step = row
-        smoothed = joint * (1 / evidence) * jnp.where(last, 1, self.move(ratio, step, 1))
-        return smoothed / predicted, smoothed
+        def advance(filtered: Array, step: Array) -> tuple[Array, Any]:
+            first = _at(self.first, step, 0)
+            predicted = jnp.where(first, self.initial, self.move(filtered, step - 1, 0))
+            joint, shift = self.weigh(predicted, step)
+            evidence = self.total(joint)
+            scale = 1 / jnp.maximum(evidence, self.floor / 2)
+            # Reading `joint` stops XLA writing it over `predicted`, which it does not vectorise.
+            predicted = jnp.where(joint > 0, jnp.maximum(predicted, self.floor), 1)
+            return joint * scale, keep(_Seen(joint, predicted, scale, log(evidence) + shift))
+
+        zeros = jnp.zeros_like(self.log_emissions[:, 0])
+        return _over_steps(advance, zeros, len(self.first))[1]
 
 
-def _total(weights: Weights, evidence: Array, shift: Array) -> Scalar:
-    return weighted_sums(weights, [log(evidence), shift]).sum()
+def _floor(like: Array) -> float:
+    """A raised move from a raised cell, floor³, must not underflow."""
+    return float(jnp.finfo(like.dtype).tiny) ** (1 / 3.05)
+
+
+def _both_ways(
+    recursion: _Recursion, last: Bool[Array, "steps lanes"], weights: Weights
+) -> tuple[_Seen, Array, Array, Weights]:
+    """Also the smoothed over the predicted, the weighted smoothed, and the mass on raised cells."""
+    states, steps, lanes = recursion.log_emissions.shape
+    seen = recursion.forward(lambda seen: seen)
+
+    def retreat(after: tuple[Array, Array], step: Array) -> tuple[Any, Array]:
+        ratio, weighted = after
+        joint, predicted, scale, ends, weight = (
+            _at(each, step, 0) for each in (seen.joint, seen.predicted, seen.scale, last, weights)
+        )
+        ratio = joint * scale * jnp.where(ends, 1, recursion.move(ratio, step, 1)) / predicted
+        # Merging the steps with the lanes afterwards would cost a division for each index.
+        weighted = lax.dynamic_update_slice_in_dim(
+            weighted, ratio * predicted * weight, step * lanes, 1, allow_negative_indices=False
+        )
+        return (ratio, weighted), ratio
+
+    start = jnp.zeros_like(seen.joint[0]), jnp.zeros_like(seen.joint, shape=(states, steps * lanes))
+    (_, weighted), ratio = _over_steps(retreat, start, steps, backwards=True)
+    doubts = jnp.where(seen.joint <= recursion.floor, ratio * seen.predicted, 0)
+    return seen, ratio, weighted, recursion.total(doubts, 1)
 
 
 def smooth(
     block: Lane, weights: Weights, matrices: Matrices = None
 ) -> tuple[Callable[[], Smoothing], Scalar]:
     """What finishes the scaled recursion, and the posterior mass that rests on raised cells."""
-    recursion, zeros = _Recursion(block, matrices), jnp.zeros_like(block.log_emissions[0])
-    _, (joint, predicted, evidence, shift) = lax.scan(recursion.forward, zeros, block.rows)
-    rows = (joint, predicted, evidence, block.last, block.rows)
-    _, smoothed = lax.scan(recursion.backward, zeros, rows, reverse=True)
-
-    log_likelihood = _total(weights, evidence, shift)
-    doubt = jnp.where(joint <= recursion.floor, smoothed, 0).sum()
-    doubt = jnp.where(jnp.isfinite(log_likelihood), doubt, jnp.inf)
+    recursion = _Recursion.of(block, matrices)
+    seen, ratio, weighted, doubts = _both_ways(recursion, block.last, weights)
+    log_likelihood, doubt = totals([weights * seen.log_evidence, doubts])
 
     def finish() -> Smoothing:
-        leaving = joint * (jnp.where(block.last, 0, weights) / evidence)[:, None]
+        leaving = seen.joint * (jnp.where(block.last, 0, weights) * seen.scale)[:, None]
         if matrices is None:
-            slope = outer_sum(leaving[:-1], (smoothed / predicted)[1:]) * recursion.matrix
+            slope = outer_sum(leaving[:-1], ratio[1:]) * recursion.moves
         else:
-            slope = outer_pairs(leaving, smoothed / predicted)
-        return Smoothing(log_likelihood, smoothed, slope)
+            slope = outer_pairs(leaving, ratio)
+        return Smoothing(log_likelihood, ratio * seen.predicted, weighted, slope)
 
-    return finish, lax.stop_gradient(doubt)
+    return finish, lax.stop_gradient(jnp.where(jnp.isfinite(log_likelihood), doubt, jnp.inf))
+
+
+def _forward_alone(recursion: _Recursion) -> tuple[Weights, Weights]:
+    def keep(seen: _Seen) -> tuple[Array, Array]:
+        raised = jnp.where(seen.joint == recursion.floor, seen.predicted, 0)
+        return seen.log_evidence, recursion.total(raised)
+
+    return recursion.forward(keep)
 
 
 def likelihood(block: Lane, weights: Weights, matrices: Matrices) -> tuple[Scalar, Scalar]:
     """The forward recursion alone, and whether it raised no cell, and so needs no certificate."""
-    recursion = _Recursion(block, matrices)
-
-    def step(filtered: Array, row: Array) -> tuple[Array, tuple[Array, ...]]:
-        filtered, (joint, divisor, evidence, shift) = recursion.forward(filtered, row)
-        return filtered, (jnp.where(joint == recursion.floor, divisor, 0), evidence, shift)
-
-    zeros = jnp.zeros_like(block.log_emissions[0])
-    _, (raised, evidence, shift) = lax.scan(step, zeros, block.rows)
-    total = _total(weights, evidence, shift)
-    return total, jnp.isfinite(total) & (raised.sum() == 0)
+    log_evidence, raised = _forward_alone(_Recursion.of(block, matrices))
+    total, raised = totals([weights * log_evidence, raised])
+    return total, jnp.isfinite(total) & (raised == 0)
 
 
 def outer_pairs(leaving: Array, entering: Array) -> Float[Array, "states states steps lanes"]:
@@ -134,26 +195,34 @@ def outer_pairs(leaving: Array, entering: Array) -> Float[Array, "states states 
     return leaving.swapaxes(0, 1)[:, None] * following.swapaxes(0, 1)
 
 
-def transfers(pieces: Lane, matrices: Matrices) -> tuple[Array, Array, Array]:
-    """The probabilities of `in_time.Transfers`, and whether no cell had to be raised for them."""
-    recursion, (steps, states, lanes) = _Recursion(pieces, matrices), pieces.log_emissions.shape
+def _across(recursion: _Recursion) -> tuple[Array, Array, Array]:
+    """For each state of the first row: the joint before the ghost, its scale, the raised mass."""
+    states, steps, lanes = recursion.log_emissions.shape
 
     def weigh(predicted: Array, step: Array | int) -> tuple[Array, Array, Array]:
         joint = recursion.weigh(predicted, step)[0]
-        cells = joint.reshape(-1, lanes)
-        n_raised = (cells == recursion.floor).sum(0, cells.dtype)
-        return joint, 1 / jnp.maximum(cells.sum(0), recursion.floor / 2), n_raised
+        total, raised = (
+            recursion.total(recursion.total(cells))
+            for cells in (joint, jnp.where(joint == recursion.floor, joint, 0))
+        )
+        return joint, 1 / jnp.maximum(total, recursion.floor / 2), raised
 
     def advance(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        filtered, is_padding = state[0] * state[1], _at(pieces.first, step, 0)
+        filtered, is_padding = state[0] * state[1], _at(recursion.first, step, 0)
         predicted = jnp.where(is_padding, filtered, recursion.move(filtered, step - 1, 0))
-        joint, scale, n_raised = weigh(predicted, step)
-        return joint, scale, n_raised + state[2]
+        joint, scale, raised = weigh(predicted, step)
+        return joint, scale, raised + state[2]
 
     identity = jnp.broadcast_to(jnp.eye(states)[..., None], (states, states, lanes))
-    joint, scale, n_raised = lax.fori_loop(1, steps - 1, advance, weigh(identity, 0))
+    return lax.fori_loop(1, steps - 1, advance, weigh(identity, 0))
+
+
+def transfers(pieces: Lane, matrices: Matrices) -> tuple[Array, Array, Array]:
+    """The probabilities of `in_time.Transfers`, and whether no cell had to be raised for them."""
+    recursion = _Recursion.of(pieces, matrices)
+    joint, scale, raised = _across(recursion)
     filtered = joint * scale
-    total = filtered.sum(1)
-    passed = jnp.where(pieces.first[-1], total[:, None], recursion.move(filtered, steps - 2, 0))
+    total, onward = filtered.sum(1), recursion.move(filtered, len(pieces.first) - 2, 0)
+    passed = jnp.where(pieces.first[-1], total[:, None], onward)
     is_raised = (passed > 0) & (passed < recursion.floor)
-    return passed, total, ~n_raised.any() & ~is_raised.any()
+    return passed, total, ~raised.any() & ~is_raised.any()

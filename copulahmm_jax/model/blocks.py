@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from copulahmm_jax.emissions.base import OnRows, Reading
 from copulahmm_jax.emissions.factor import AbstractFactor, Reader
-from copulahmm_jax.model.cores import in_parallel, n_workers
+from copulahmm_jax.model.cores import in_parallel
 from copulahmm_jax.model.encoding import Encoded
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.model.layout import Block, Group
@@ -117,11 +117,11 @@ def _run(
 
 def _streamed(group: Group, number: int) -> Iterator[Share]:
     chunk = group.placement.chunk or 1
-    for start in range(0, len(group.blocks.first), chunk):
+    for start in range(0, len(group.blocks.weight), chunk):
         blocks = group.placement.put(
             jax.tree.map(itemgetter(slice(start, start + chunk)), group.blocks)
         )
-        yield Share(replace(group, blocks=blocks), 0, len(blocks.first), number + start)
+        yield Share(replace(group, blocks=blocks), 0, len(blocks.weight), number + start)
 
 
 def _shares(task: Task, model: HMM, groups: list[Group], arguments: tuple, adds: bool) -> list[Any]:
@@ -130,7 +130,7 @@ def _shares(task: Task, model: HMM, groups: list[Group], arguments: tuple, adds:
         return _run(model, group, arguments, np.array([offset, number]), task, count, adds)
 
     traced = is_traced(model, groups, arguments)
-    numbers = itertools.accumulate((len(group.blocks.first) for group in groups), initial=0)
+    numbers = itertools.accumulate((len(group.blocks.weight) for group in groups), initial=0)
     numbered = zip(groups, numbers, strict=False)
     if groups[0].placement.chunk is not None and not traced:
         results = []
@@ -139,10 +139,10 @@ def _shares(task: Task, model: HMM, groups: list[Group], arguments: tuple, adds:
             jax.block_until_ready(results[-1:])
             results.append(run(share))
         return results
-    workers = 1 if traced or groups[0].placement.mesh is not None else n_workers()
+    workers = 1 if traced else groups[0].placement.threads
     shares = []
     for group, number in numbered:
-        n_blocks = len(group.blocks.first)
+        n_blocks = len(group.blocks.weight)
         count = n_blocks if n_blocks % workers else n_blocks // workers
         shares += [Share(group, offset, count, number) for offset in range(0, n_blocks, count)]
     return [*map(run, shares)] if workers == 1 else in_parallel(run, shares)

@@ -40,7 +40,7 @@ class Chain(NamedTuple):
         shape, size = moves.shape, len(moves)
 
         def summarise(weights: OnRows, slope: Array) -> list[Any]:
-            first = summarise_first(weights[:hidden] * block.first.ravel())
+            first = summarise_first(weights[:hidden] * block.starts)
             return [first, initial.chain_statistics(first, summarise_moves(slope.reshape(shape)))]
 
         log_initial, log_first = (
@@ -48,7 +48,7 @@ class Chain(NamedTuple):
             None,
         )
         if moves.ndim > 2:
-            moves = moves.reshape(size, size, *block.first.shape)
+            moves = moves.reshape(size, size, *block.weight.shape)
         elif group.is_open is not None:
             log_initial, moves = (
                 jnp.where(group.is_open, a, -jnp.inf) for a in (log_initial, moves)
@@ -69,7 +69,7 @@ class Chain(NamedTuple):
         if block.allowed is not None:
             log_density = jnp.where(block.allowed, log_density, -jnp.inf)
         # Padding borrows its values, which must not make it impossible.
-        by_state = jnp.where(block.weight > 0, log_density.reshape(-1, *block.first.shape), 0)
+        by_state = jnp.where(block.weight > 0, log_density.reshape(-1, *block.weight.shape), 0)
         log_emissions, first = by_state.swapaxes(0, 1), block.first
         if self.log_first is not None:
             log_emissions, first = log_emissions + self.initial_terms(), first.at[0].set(True)
@@ -111,10 +111,11 @@ class Chain(NamedTuple):
         total = safe_log((self.moves * leaving.T[:, exits]).sum(1))
         return jnp.where(leaving.all(1)[exits], 0, total).swapaxes(0, 1)
 
-    def exit_slope(self, weights: OnCells) -> Array:
+    def exit_slope(self, weights: OnRows) -> Array:
         """The gradient in `moves` of the last rows' weighted exit terms."""
         _, pull_back = jax.vjp(lambda moves: self._replace(moves=moves).exit_terms(), self.moves)
-        return pull_back(weights * jnp.roll(self.block.first, -1, 0)[:, None])[0]
+        last = jnp.roll(self.block.first, -1, 0)
+        return pull_back(_by_step(weights, self.block) * last[:, None])[0]
 
 
 def lane_reader(
@@ -135,4 +136,4 @@ def _padding(log_law: Array, size: int) -> list[tuple[int, int]]:
 
 
 def _by_step(by_row: OnRows, block: Block) -> OnCells:
-    return by_row.reshape(-1, *block.first.shape).swapaxes(0, 1)
+    return by_row.reshape(-1, *block.weight.shape).swapaxes(0, 1)

@@ -1,5 +1,6 @@
 """One iteration of EM, as pure functions."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxtyping import Array, Int, Scalar
 
 from copulahmm_jax.emissions.factor import AbstractFactor, Reader
 from copulahmm_jax.model import metric, search_space
-from copulahmm_jax.model.cores import while_loop
+from copulahmm_jax.model.cores import Result, while_loop
 from copulahmm_jax.model.expectation import Statistics, collect
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.layout import Group
@@ -55,16 +56,15 @@ def m_step(model: HMM, statistics: Statistics, data: Data) -> HMM:
 
 def em_step(model: HMM, data: Data) -> tuple[HMM, Scalar]:
     """One iteration of `EM()`: the next model, and the log-likelihood of the one passed in."""
-    following, statistics, _ = iterate(model, prepare(model, data))
-    return following, statistics.log_likelihood
+    data = prepare(model, data)
+    following, log_likelihood = _in_fewest_calls(_em_step, model, data)
+    check_possible(model, data, log_likelihood)
+    return following, log_likelihood
 
 
 def iterate(model: HMM, data: Prepared) -> tuple[HMM, Statistics, Any]:
     """The next model, the statistics of this one, and the number of passes taken."""
-    if data.suits_one_call:
-        result = _iterate_in_one_call(model, data.groups, data.priors)
-    else:
-        result = _iterate(model, data)
+    result = _in_fewest_calls(_iterate, model, data)
     check_possible(model, data, result[1].log_likelihood)
     return result
 
@@ -75,11 +75,24 @@ def _iterate(model: HMM, data: Prepared) -> tuple[HMM, Statistics, Any]:
     return following, statistics, 1 + passes
 
 
-@compiled
-def _iterate_in_one_call(
-    model: HMM, groups: list[Group], priors: list[Prior]
-) -> tuple[HMM, Statistics, Any]:
-    return _iterate(model, Prepared.of_blocks(groups, priors))
+def _em_step(model: HMM, data: Prepared) -> tuple[HMM, Scalar]:
+    """On small data, handing back the statistics too would add a tenth to the time."""
+    following, statistics, _ = _iterate(model, data)
+    return following, statistics.log_likelihood
+
+
+def _in_fewest_calls(step: Callable[[HMM, Prepared], Result], model: HMM, data: Prepared) -> Result:
+    if data.placement.suits_one_call:
+        return _as_one_call(step)(model, data.groups, data.priors)
+    return step(model, data)
+
+
+@functools.cache
+def _as_one_call(step: Callable[[HMM, Prepared], Result]) -> Callable[..., Result]:
+    def on_blocks(model: HMM, groups: list[Group], priors: list[Prior]) -> Result:
+        return step(model, Prepared.of_blocks(groups, priors))
+
+    return compiled(on_blocks, is_brief=True)
 
 
 @compiled
@@ -153,13 +166,17 @@ def shorten(
     Of a model only the inexact terms are cut back, and of a move all entries.
     """
     # The step's length is piecewise constant in the model, so it has no derivative.
-    old, new, level = lax.stop_gradient((model, proposal, level))
+    old, new, least = _held(model, proposal, level)
 
     def try_next(state: tuple[Any, Any]) -> tuple[Any, Any]:
-        objective = score(_shortened(old, new, state[0] + 1))
-        return state[0] + 1, objective >= level - rounding_noise(level)
+        shortenings = state[0] + 1
+        has_lost = ~(score(_shortened(old, new, shortenings)) >= least)
+        return shortenings, has_lost & (shortenings < MAX_SHORTENINGS)
 
-    shortenings, _ = while_loop(
-        lambda state: ~state[1] & (state[0] < MAX_SHORTENINGS), try_next, (-1, ~may_lose)
-    )
+    shortenings, _ = while_loop(lambda state: state[1], try_next, (-1, may_lose))
     return _shortened(model, proposal, shortenings + (shortenings < 0)), shortenings + 1
+
+
+@compiled
+def _held(model: HMM, proposal: HMM | Point, level: Scalar) -> tuple[HMM, HMM | Point, Scalar]:
+    return lax.stop_gradient((model, proposal, level - rounding_noise(level)))

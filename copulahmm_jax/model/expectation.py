@@ -43,12 +43,10 @@ def _task(make_reader: Callable[..., Reader], hard: bool) -> Task:
             chain = Chain.of(model, group, block)
             lanes = chain.in_hindsight(chain.lanes(log_density))
             recursion = follow_best_path if hard else smooth
-            log_likelihood, smoothed, slope = recursion(lanes, block.weight, chain.matrices)
-            by_state = smoothed.swapaxes(0, 1) * block.weight
+            log_likelihood, _, weights, slope = recursion(lanes, block.weight, chain.matrices)
             if group.leaving is not None:
                 # The expected moves behind the flags are the gradient of their log probability.
-                slope += chain.exit_slope(by_state.swapaxes(0, 1))
-            weights = by_state.reshape(log_density.shape)
+                slope += chain.exit_slope(weights)
             terms = [*chain.summarise(weights, slope), *summarise(weights)]
             return Statistics(log_likelihood, row_totals(weights), terms)
 

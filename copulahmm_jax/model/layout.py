@@ -29,7 +29,7 @@ WIDEST_ARRAY = 16
 class Block(NamedTuple):
     """Sequences end to end in lanes. `rows` is steps times lanes; padding has weight 0."""
 
-    first: Bool[Array, "*blocks steps lanes"]
+    starts: Bool[Array, "*blocks rows"]
     weight: Float[Array, "*blocks steps lanes"]
     allowed: Bool[Array, "*blocks states rows"] | None
     exits: Int[Array, "*blocks steps lanes"] | None
@@ -39,6 +39,11 @@ class Block(NamedTuple):
     encoded: Encoded
     # For pieces of long sequences, what `pieces.with_ends` found.
     ends: Float[Array, "*blocks 2 states lanes"] | None = None
+
+    @property
+    def first(self) -> Bool[Array, "*blocks steps lanes"]:
+        """Kept flat, since a loop over rows that reads steps and lanes divides for each index."""
+        return self.starts.reshape(self.weight.shape)
 
 
 class Group(eqx.Module):
@@ -94,7 +99,7 @@ def cutting(model: HMM, fates: Fates) -> Cutting | None:
 
 
 def lay_out(model: HMM, panel: Panel, fates: Fates, packing: Packing, is_given: bool) -> Group:
-    index, first = packing.index, packing.first
+    index, starts = packing.index, packing.first.reshape(len(packing.first), -1)
     flat, is_row = index.reshape(len(index), -1), index >= 0
     encoded, shared = encode(model, panel, fates, flat)
     allowed = exits = records = None
@@ -113,11 +118,11 @@ def lay_out(model: HMM, panel: Panel, fates: Fates, packing: Packing, is_given: 
 
     steps = fates.steps
     chain = (
-        with_terms(model.initial_law, None, first.reshape(flat.shape)),
+        with_terms(model.initial_law, None, starts),
         with_terms(model.transitions, model.transitions.encode(steps, flat), steps.is_taken[flat]),
     )
     weight = panel.weight[panel.subject[index]] * is_row
-    fields: Any = first, weight, allowed, exits, records, chain, encoded
+    fields: Any = starts, weight, allowed, exits, records, chain, encoded
     designs = tuple(regression.design for regression in regressions_of(model))
     leaving: Any = fates.leaving
     return Group(

@@ -12,7 +12,7 @@ from copulahmm_jax.model.decoding import decode
 from copulahmm_jax.model.expectation import Statistics, collect, score
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
-from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.numerics.compiling import compiled, is_tracing
 
 
 def log_likelihood(
@@ -39,13 +39,18 @@ def log_likelihood(
     return jax.ops.segment_sum(terms, data.row_subjects, len(data.subject_weights))
 
 
-@jax.custom_jvp
 def total_log_likelihood(model: HMM, data: Prepared) -> Scalar:
     """Unchecked: -inf for impossible data."""
+    # Calling a function with a custom derivative takes a millisecond, even if none is asked for.
+    return (_differentiable_score if is_tracing() else score)(model, data)
+
+
+@jax.custom_jvp
+def _differentiable_score(model: HMM, data: Prepared) -> Scalar:
     return score(model, data)
 
 
-@total_log_likelihood.defjvp
+@_differentiable_score.defjvp
 def _(primals: tuple[HMM, Prepared], tangents: tuple[HMM, Any]) -> tuple[Scalar, Scalar]:
     # Fisher's identity: the gradient is that of the complete-data objective under the posterior.
     model, data = primals

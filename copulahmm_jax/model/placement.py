@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.model.cores import Item, Result, in_parallel
+from copulahmm_jax.model.cores import Item, Result, in_parallel, n_workers
 from copulahmm_jax.parameters.part import Tree
 
 Devices = int | Sequence[Any] | None
@@ -19,6 +19,8 @@ AXIS = "subjects"
 BY_BLOCK = PartitionSpec(AXIS)
 # The rest of a device's memory is for the work on a block, and for results.
 DATA_SHARE = 0.5
+# In rows times states. On less, handing work to a thread costs more than it saves.
+WORK_FOR_A_THREAD = 60_000
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Placement:
     spans_hosts: bool = False
     # If set, the blocks stay on the host and go to the devices so many at a time.
     chunk: int | None = None
+    # How many threads share one pass over the blocks.
+    threads: int = 1
 
     @staticmethod
     def of(devices: Devices) -> "Placement":
@@ -62,12 +66,21 @@ class Placement:
 
     @property
     def can_trace(self) -> bool:
-        """Whether a whole pass suits one compiled call."""
+        """Whether a whole pass can be one compiled call."""
         return not self.spans_hosts and self.chunk is None
+
+    @property
+    def suits_one_call(self) -> bool:
+        return self.can_trace and self.threads == 1
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Jobs that pass over the data: side by side, unless each takes all devices or hosts."""
         return [*map(function, items)] if self.is_spread else in_parallel(function, items)
+
+    def for_work(self, work: int) -> "Placement":
+        """With as many threads as a pass over so many rows times states can keep busy."""
+        threads = min(max(work // WORK_FOR_A_THREAD, 1), n_workers())
+        return replace(self, threads=threads if self.mesh is None else 1)
 
     def within(self, memory: float | None, blocks: Any, total_bytes: int) -> "Placement":
         """The placement of `blocks`, if all data take `total_bytes` and a device has `memory`."""

@@ -14,7 +14,7 @@ from copulahmm_jax.data.packing import pack
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model import hosts
-from copulahmm_jax.model.cores import Item, Result, n_workers
+from copulahmm_jax.model.cores import Item, Result
 from copulahmm_jax.model.covariates import learn_designs, with_designs, with_levels
 from copulahmm_jax.model.encoding import Sample, route, take_sample
 from copulahmm_jax.model.fates import Fates, read_fates
@@ -22,9 +22,6 @@ from copulahmm_jax.model.hmm import HMM, check_model
 from copulahmm_jax.model.layout import Group, block_cells, cutting, lay_out
 from copulahmm_jax.model.placement import Devices, Placement
 from copulahmm_jax.parameters.term import Prior
-
-# On fewer rows than this, handing work to threads costs more than it saves.
-SMALL = 8192
 
 
 class Totals(NamedTuple):
@@ -71,7 +68,7 @@ class Prepared(eqx.Module):
 
     @property
     def n_cells(self) -> int:
-        return sum(group.blocks.first.size for group in self.groups)
+        return sum(group.blocks.weight.size for group in self.groups)
 
     @property
     def placement(self) -> Placement:
@@ -81,12 +78,6 @@ class Prepared(eqx.Module):
     def designs(self) -> tuple[Design, ...]:
         """The levels, knots and scales under which the covariates were encoded."""
         return self.groups[0].designs
-
-    @property
-    def suits_one_call(self) -> bool:
-        """Whether to compile a whole iteration. A CPU would rather share it among threads."""
-        is_threaded = self.n_cells > SMALL and jax.default_backend() == "cpu"
-        return self.placement.can_trace and not is_threaded
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         return self.placement.map(function, items)
@@ -200,6 +191,7 @@ def _levels(model: HMM) -> list[Any]:
 
 def _prepare(model: HMM, panel: Panel, placement: Placement, memory: float | None) -> Prepared:
     model = with_levels(model, panel)
+    placement = placement.for_work(panel.n_rows * len(model.state_names))
     fates = read_fates(model, panel)
     _, indices = route(model, panel, fates, np.arange(panel.n_rows, dtype=np.int32)[None])
     factor_rows = [index[index >= 0] for index in indices]
@@ -242,8 +234,7 @@ def _groups(
     model: HMM, panel: Panel, fates: Fates, placement: Placement, is_given: bool
 ) -> tuple[list[Group], Any]:
     """The groups, on the host, and the row in each of their cells."""
-    threads = 1 if panel.n_rows < SMALL else n_workers()
-    workers = threads if placement.mesh is None else placement.n_devices
+    workers = placement.threads * placement.n_devices
     cells, cut = block_cells(model, panel), cutting(model, fates)
     packings = pack(panel.lengths, cells=cells, workers=workers, cut=cut)
     packings = [packing.padded(placement.n_devices) for packing in packings]

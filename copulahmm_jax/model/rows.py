@@ -60,8 +60,8 @@ def smooth_task(model: HMM, group: Group):
 
     def one(block: Block, _: Array) -> tuple[Array, Array]:
         chain, lanes = read(block)
-        log_likelihood, smoothed, _ = smooth(lanes, block.weight, chain.matrices)
-        return smoothed, jnp.full(block.first.shape, log_likelihood)
+        log_likelihood, smoothed, *_ = smooth(lanes, block.weight, chain.matrices)
+        return smoothed, jnp.full(block.weight.shape, log_likelihood)
 
     return one
 

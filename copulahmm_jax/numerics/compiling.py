@@ -27,20 +27,24 @@ def is_traced(*trees: Any) -> bool:
     return is_tracing() and any(isinstance(x, Tracer) for x in (_probe(), *jax.tree.leaves(trees)))
 
 
-def compiler_options(backend: str) -> dict[str, Any]:
+def compiler_options(backend: str, is_brief: bool = False) -> dict[str, Any]:
     if backend != "cpu":
         return {}
     # jax 0.10 still has XLA's older CPU emitters. On these graphs they compile in half the time.
     emitters = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    return {"xla_cpu_prefer_vector_width": 512, **emitters}
+    order = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if is_brief else {}
+    return {"xla_cpu_prefer_vector_width": 512, **emitters, **order}
 
 
-def compiled(function: Function, **options: Any) -> Function:
-    """JAX takes compiler options on the outermost `jit` only."""
+def compiled(function: Function, is_brief: bool = False, **options: Any) -> Function:
+    """JAX takes compiler options on the outermost `jit` only.
+
+    The kernels of a brief call run one after another, since waking threads would cost it more.
+    """
     nested = jax.jit(function, **options)
     outermost = functools.cache(
         lambda: jax.jit(
-            function, compiler_options=compiler_options(jax.default_backend()), **options
+            function, compiler_options=compiler_options(jax.default_backend(), is_brief), **options
         )
     )
 

@@ -36,6 +36,11 @@ def weighted_sums(
     return _row_sums([weights * term for term in terms])
 
 
+def totals(arrays: Sequence[Float[Array, "*shape"]]) -> Float[Array, " arrays"]:
+    """The sum of each array."""
+    return _row_sums([array.ravel() for array in arrays])
+
+
 def distinct_pairs(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows and columns of a symmetric matrix's lower triangle, and each entry's place in it."""
     first, second = np.tril_indices(size)
@@ -70,9 +75,14 @@ def outer_sum(
     return _row_sums([left * right[:, j, None] for j in range(right.shape[1])]).sum(0)
 
 
+def fold(combine: Callable[[Array, Array], Array], x: Array, axis: int) -> Array:
+    """A reduction over a short axis, written out so that it fuses."""
+    return functools.reduce(combine, jnp.unstack(x, axis=axis))
+
+
 def over_middle(combine: Callable, x: Float[Array, "a b rows"]) -> Float[Array, "a 1 rows"]:
     """A reduction over a short middle axis, on which XLA's own is slow."""
-    return stored(lambda: functools.reduce(combine, jnp.split(x, x.shape[1], 1)), x)
+    return stored(lambda: fold(combine, x, 1)[:, None], x)
 
 
 def stored(compute: Callable[[], Array], source: Array) -> Array:
@@ -81,7 +91,8 @@ def stored(compute: Callable[[], Array], source: Array) -> Array:
     A branch is the one boundary across which XLA's CPU back end does not recompute a result.
     """
     shape = jax.eval_shape(compute)
-    return lax.cond(jnp.isnan(source.ravel()[0]), lambda: jnp.full_like(shape, jnp.nan), compute)
+    is_lost = jnp.isnan(source.ravel()[0].astype(float))
+    return lax.cond(is_lost, lambda: jnp.full_like(shape, jnp.nan), compute)
 
 
 def row_totals(x: Float[Array, "states rows"]) -> Float[Array, " states"]:

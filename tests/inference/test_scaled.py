@@ -66,3 +66,27 @@ def test_a_move_so_rare_that_the_prediction_underflows(tiny, evidence):
     emissions[2, 0] = emissions[5, :2] = evidence * tiny
     matrix = np.array([[0, tiny, -np.inf], [-np.inf, 0, tiny], [-np.inf, -np.inf, 0]])
     check(np.array([0, tiny, -np.inf]), matrix, emissions)
+
+
+def test_weighted_posteriors_lie_as_the_densities_do():
+    for spread in (1, 2000):  # The second is redone in log space.
+        block = Lane(*random_block(np.random.default_rng(0), spread, spread), FIRST)
+        got = smooth(block, WEIGHTS)
+        expected = np.einsum("tkl,tl->ktl", got.smoothed, WEIGHTS).reshape(STATES, -1)
+        assert_allclose(got.weighted, expected, atol=1e-15)
+
+
+@pytest.mark.parametrize("states", [1, 8])
+def test_wide_blocks_under_vmap_and_two_derivatives(states):
+    rng, first = np.random.default_rng(0), np.eye(3, 1, dtype=bool).repeat(5000, 1)
+    logs = np.log(rng.dirichlet(np.ones(states), states + 1))
+    emissions = rng.normal(size=(3, states, 5000))
+
+    def total(power, recursion=blocks.smooth):
+        block = Lane(logs[0], logs[1:], power * emissions, first)
+        return recursion(block, np.ones(first.shape)).log_likelihood
+
+    curvature = jax.jit(jax.vmap(jax.hessian(total)))(np.array([0.5, 1.0]))
+    exact = jax.jit(lambda power: total(power, blocks.smooth_in_log_space))
+    expected = [(exact(p + 1e-3) - 2 * exact(p) + exact(p - 1e-3)) / 1e-6 for p in (0.5, 1.0)]
+    assert_allclose(curvature, expected, rtol=1e-5, atol=1e-4)

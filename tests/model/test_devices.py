@@ -32,7 +32,7 @@ def assert_trees_close(got, expected, **tolerances):
 def test_a_fit_on_two_devices(one_device):
     model, panel, single = one_device
     fit = ch.fit(model, panel, restarts=2, devices=jax.local_devices()[:2])
-    assert len(fit.data.groups[0].blocks.first.devices()) == 2
+    assert len(fit.data.groups[0].blocks.weight.devices()) == 2
     assert_allclose(fit.log_likelihood, single.log_likelihood, rtol=1e-9)
     assert_trees_close(fit.model, single.model, atol=1e-6)
     assert_allclose(ch.log_likelihood(fit.model, single.data), single.log_likelihood, rtol=1e-9)
@@ -46,8 +46,8 @@ def test_data_beyond_the_memory_stream_through(devices):
     panel = ch.Panel.from_arrays(np.random.default_rng(0).normal(size=(6000, 6, 1)), None, ["y"])
     data = ch.prepare(model, panel, devices=devices, memory=1e5)
     (group,) = data.groups
-    assert isinstance(group.blocks.first, np.ndarray)
-    assert len(group.blocks.first) > 2 * group.placement.chunk
+    assert isinstance(group.blocks.weight, np.ndarray)
+    assert len(group.blocks.weight) > 2 * group.placement.chunk
     assert_trees_close(ch.e_step(model, data), ch.e_step(model, panel), rtol=1e-10)
     assert_array_equal(ch.viterbi(model, data), ch.viterbi(model, panel))
 

@@ -25,7 +25,7 @@ def large():
     table.loc[rng.random(len(table)) < 0.001, "icu"] = np.nan
     table = table.assign(w=1 + table.id % 3).sample(frac=1, random_state=0).reset_index(drop=True)
     data = ch.prepare(model, oracle.panel(table))
-    assert sum(len(group.blocks.first) for group in data.groups) > 2
+    assert sum(len(group.blocks.weight) for group in data.groups) > 2
     return model, table, data
 
 
