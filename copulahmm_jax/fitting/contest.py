@@ -1,5 +1,6 @@
 """All the starts of one model, and the choice among their maxima."""
 
+import copy
 import functools
 from collections.abc import Sequence
 
@@ -72,6 +73,13 @@ class Contest:
     @property
     def leader(self) -> Run:
         return self.runs[self.winner]
+
+    def from_leader(self) -> "Contest":
+        """Another contest, in which this one's leader is the only run so far."""
+        other = copy.copy(self)
+        other.runs, other.templates = [self.leader], [self.templates[self.winner]]
+        other.finished, other.winner = [0], 0
+        return other
 
     def open_with(self, restarts: int | Sequence[HMM], report: Report) -> None:
         """Run the starts that `fit`'s `restarts` stands for."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from copulahmm_jax.fitting.contest import Contest, check_restarts, default_restarts
 from copulahmm_jax.fitting.progress import Report, reporting
+from copulahmm_jax.fitting.relocation import relocate
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.fitting.solvers.base import AbstractSolver
@@ -34,6 +35,7 @@ def fit(
         restarts: A number of starts, of which the most promising are run to the end, or a list of
             models, which all are. By default a complete model is one start; an incomplete one gets
             10, and up to 40 on small data. With a count, a complete model is the first start.
+            Where starts disagree, the best goes on by dropping a state and splitting another.
         seed: The same seed gives the same fit.
         penalty: Pseudo-rows for every state, 0 for none. By default the result is the best interior
             maximum, and only a state or branch without one keeps a single pseudo-row.
@@ -51,4 +53,6 @@ def fit(
     contest = Contest(model, model, data, settings)
     with reporting(progress, "Fitting") as report:
         contest.open_with(restarts or default_restarts(model, data), report)
+        if not isinstance(restarts, Sequence):
+            relocate(contest, report)
     return contest.result()

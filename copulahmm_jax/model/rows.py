@@ -60,8 +60,8 @@ def smooth_task(model: HMM, group: Group):
 
     def one(block: Block, _: Array) -> tuple[Array, Array]:
         chain, lanes = read(block)
-        log_likelihood, smoothed, *_ = smooth(lanes, block.weight, chain.matrices)
-        return smoothed, jnp.full(block.weight.shape, log_likelihood)
+        result = smooth(lanes, block.weight, chain.matrices)
+        return result.smoothed, jnp.full(block.weight.shape, result.log_likelihood)
 
     return one
 

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import copulahmm_jax as ch
+from copulahmm_jax.model import placement
 from tests import oracle
 
 
@@ -24,8 +25,11 @@ def large():
     table.loc[rng.random(len(table)) < 0.1, "y"] = np.nan
     table.loc[rng.random(len(table)) < 0.001, "icu"] = np.nan
     table = table.assign(w=1 + table.id % 3).sample(frac=1, random_state=0).reset_index(drop=True)
-    data = ch.prepare(model, oracle.panel(table))
-    assert sum(len(group.blocks.weight) for group in data.groups) > 2
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(placement, "WORK_FOR_A_THREAD", 40_000)
+        patch.setattr(placement, "n_workers", lambda: 2)
+        data = ch.prepare(model, oracle.panel(table))
+    assert sum(len(group.blocks.weight) for group in data.groups) > 2 == data.placement.threads
     return model, table, data
 
 

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import copulahmm_jax as ch
+from copulahmm_jax.fitting.contest import Contest
+from copulahmm_jax.fitting.progress import silent
+from copulahmm_jax.fitting.relocation import relocate
+from copulahmm_jax.fitting.run import Settings
+from copulahmm_jax.model import em
+
+CENTRES = [0, 10, 20, 24]
+CHAIN = {"initial": [0.25] * 4, "transitions": 0.6 * np.eye(4) + 0.1}
+# Two states share one group of rows, and one state covers two groups.
+TRAPS = [[-1, 1, 10, 22], [0, 9, 11, 22]] * 2
+
+
+def normal(loc):
+    return ch.HMM(ch.Joint({"x": ch.Normal(loc, np.ones(4))}), **CHAIN)
+
+
+BLANK = ch.HMM(ch.Joint({"x": ch.Normal()}), 4)
+
+
+@pytest.fixture(scope="module")
+def data():
+    return ch.prepare(BLANK, ch.Panel.from_frame(ch.simulate(normal(CENTRES), [10] * 80), id="id"))
+
+
+def raced(model, starts, data):
+    contest = Contest(model, model, data, Settings())
+    contest.race(contest.add(starts), silent, len(starts))
+    return contest
+
+
+def test_a_state_moves_to_where_two_groups_share_one(data, monkeypatch):
+    contest, best = raced(BLANK, [*map(normal, TRAPS)], data), ch.fit(normal(CENTRES), data)
+    before = contest.result()
+    assert before.converged and before.log_likelihood < best.log_likelihood - 50
+
+    expect, calls = em.expect, []
+    monkeypatch.setattr(em, "expect", lambda *a: calls.append(0) or expect(*a))
+    relocate(contest, silent)
+    fit = contest.result()
+    assert fit.converged and fit.log_likelihood == pytest.approx(best.log_likelihood, abs=1e-5)
+    assert_allclose(fit.model.emission.margins["x"].loc, CENTRES, atol=0.3)
+    assert fit.passes == fit.restarts.passes.sum() == before.passes + len(calls)
+    assert len(fit.restarts) == 4 and np.diff(fit.history).min() > -1e-9
+
+
+def test_few_starts_reach_the_maximum_whatever_the_seed(data):
+    best = ch.fit(normal(CENTRES), data).log_likelihood
+    reached = [ch.fit(BLANK, data, restarts=4, seed=seed).log_likelihood for seed in range(12)]
+    assert_allclose(reached, best, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("model", "starts"),
+    [(BLANK, [CENTRES] * 3 + TRAPS[:1]), (normal(TRAPS[0]), TRAPS)],
+    ids=["the starts agree", "the user told the states apart"],
+)
+def test_nothing_moves_if(model, starts, data):
+    contest = raced(model, [*map(normal, starts)], data)
+    leader, passes = contest.leader, contest.leader.passes
+    relocate(contest, silent)
+    assert contest.leader is leader and leader.passes == passes
