@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -28,7 +28,7 @@ from copulahmm_jax.numerics.sweep import sweep
 from copulahmm_jax.parameters.constraints import positive_vector, real_vector, unit_lower
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
-from copulahmm_jax.parameters.term import Prior, no_data
+from copulahmm_jax.parameters.term import Preconditioner, Prior, no_data
 from copulahmm_jax.parameters.vectors import newton_solver, stack, unstack
 
 Vector = Float[Array, "states p"]
@@ -67,6 +67,11 @@ class Moments(NamedTuple):
         total = self.total + self.weight[:, None] * shift
         cross = shift[..., None] * (self.total + total)[:, None] / 2
         return total, self.scatter + cross + cross.mT
+
+    def with_prior(self, loc: Vector, prior: Prior) -> tuple[PerState, Matrix]:
+        """The rows and their scatter about `loc`, pseudo-rows included."""
+        imitated = prior.rows[:, None, None] * jnp.diag(prior.spread.variance)
+        return self.weight + prior.rows, self.about(loc)[1] + imitated
 
 
 class MultivariateNormal(AbstractLeaf, AbstractFactor):
@@ -190,9 +195,7 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
 
     def maximise(self, statistics: Moments, prior: Prior) -> Self:
         fitted = self._with_best_loc(statistics)
-        rows = statistics.weight + prior.rows
-        scatter = statistics.about(fitted.loc)[1]
-        scatter += prior.rows[:, None, None] * jnp.diag(prior.spread.variance)
+        rows, scatter = statistics.with_prior(fitted.loc, prior)
 
         def cycle(part: Self) -> tuple[Self, Array]:
             cycled = part._with_best_t(rows, scatter)._with_best_d(rows, scatter, prior.spread)
@@ -209,6 +212,30 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
 
         return jax.lax.fori_loop(0, MAX_CYCLES, unless_still, (fitted, jnp.array(True)))[0]
 
+    def preconditioner(self, statistics: Moments, prior: Prior) -> Preconditioner:
+        """The information's blocks: `loc`, each row of T, and each entry of D.
+
+        At a free maximum there is nothing between them. Inverting the whole would cost p⁶.
+        """
+        t_factor, d_factor = self.stored("t_factor"), self.stored("d_factor")
+        rows, scatter = statistics.with_prior(self.loc, prior)
+        for_loc, live = self._loc_solver(statistics.weight), t_factor.layout.live
+        swept, variance = self._regressions(scatter)
+        inverses = jnp.where(live[..., None] & live[:, :, None], -swept, 0)
+        for_d = d_factor.pool(rows[:, None]) / 2 + self.ridge
+        return lambda slopes: [
+            for_loc(slopes[0]),
+            (inverses * t_factor.pool(slopes[1])[:, :, None]).sum(-1) * variance[..., None],
+            d_factor.pool(slopes[2]) / for_d,
+        ]
+
+    def _loc_solver(self, weight: PerState) -> Callable[[Vector], Vector]:
+        """From a gradient in `loc` to its Newton step."""
+        loc, whitener = self.stored("loc"), self._whitener()
+        active = whitener[..., loc.layout.active]
+        solve = newton_solver(loc, weight[:, None, None] * (active.mT @ active))
+        return lambda slope: unstack(loc, solve(stack(loc, [slope])), [jnp.zeros_like(slope)])[0]
+
     def _with_best_loc(self, statistics: Moments) -> Self:
         loc, (total, _) = self.stored("loc"), statistics.about(self.loc)
         weight, live = statistics.weight[:, None], loc.layout.live
@@ -216,21 +243,22 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
             shift = ratio(total, weight)
         else:  # Held or tied entries pull on the others through the precision.
             precision = self._whitener().mT @ self._whitener()
-            active = loc.layout.active
-            solve = newton_solver(loc, weight[..., None] * precision[:, active][..., active])
-            gradient = (precision * total[:, None]).sum(-1)
-            (shift,) = unstack(loc, solve(stack(loc, [gradient])), [jnp.zeros_like(total)])
+            shift = self._loc_solver(statistics.weight)((precision * total[:, None]).sum(-1))
         return self.replace(loc=loc.with_value(self.loc + shift, loc.pool(weight) > no_data()))
+
+    def _regressions(self, scatter: Matrix) -> tuple[Float[Array, "states p p p"], Vector]:
+        """For each column, the scatter swept on its live predecessors, and its unit of variance."""
+        layout, scatter, variance = self.stored("t_factor").layout, scatter[:, None], self.d_factor
+        if layout.ties:
+            variance = jnp.broadcast_to(variance.min(0), variance.shape)
+            precision = layout.live.any(2) * variance / self.d_factor
+            scatter = (scatter * precision[..., None, None]).sum(0, keepdims=True)
+        return sweep(scatter, layout.live)[0], variance
 
     def _with_best_t(self, rows: PerState, scatter: Matrix) -> Self:
         """Row r of T regresses column r on its live predecessors."""
         t_factor = self.stored("t_factor")
-        live, scatter = t_factor.layout.live, scatter[:, None]
-        if t_factor.layout.ties:
-            precision = live.any(2) * self.d_factor.min(0) / self.d_factor
-            scatter = (scatter * precision[..., None, None]).sum(0, keepdims=True)
-        swept, _ = sweep(scatter, live)
-        slopes = jnp.diagonal(swept, axis1=1, axis2=2).mT
+        slopes = jnp.diagonal(self._regressions(scatter)[0], axis1=1, axis2=2).mT
         has_data = t_factor.pool(rows[:, None, None]) > no_data()
         return self.replace(t_factor=t_factor.with_value(-slopes, has_data))
 

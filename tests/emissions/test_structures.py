@@ -6,6 +6,8 @@ import pytest
 from scipy import optimize, stats
 
 import copulahmm_jax as ch
+from copulahmm_jax.parameters.part import parameters_of
+from copulahmm_jax.parameters.term import AbstractTerm
 
 COUNTS = {"EEI": 27, "EVI": 29, "EEA": 30, "EVA": 38, "VEI": 39, "VVI": 41, "VEA": 42, "VVA": 50}
 COLUMNS = ["x0", "x1", "x2", "x3"]
@@ -181,3 +183,24 @@ def test_held_and_tied_means_move_the_others_as_they_must():
 def test_a_start_must_have_its_structure(options, message):
     with pytest.raises(ch.ModelError, match=message):
         ch.MultivariateNormal(["a", "b"], **options)
+
+
+@pytest.mark.parametrize("structure", ["VVA", "EEI"])
+def test_the_blocks_of_the_information_are_the_whole_of_it_at_a_maximum(structure):
+    model = ch.HMM(ch.MultivariateNormal(COLUMNS, structure, bands=2), K)
+    data = ch.prepare(model, ch.Panel.from_arrays(draw(0.1), [6] * 40))
+    model = ch.initialize(model, data, jax.random.key(0))
+    moments, prior = ch.e_step(model, data)[0].terms[2], data.priors[2]
+
+    @jax.jit
+    def both(emission, slopes):
+        best = emission.maximise(moments, prior)
+        by_hessian = AbstractTerm.preconditioner(best, moments, prior)
+        return best.preconditioner(moments, prior)(slopes), by_hessian(slopes)
+
+    rng = np.random.default_rng(0)
+    slopes = [
+        rng.normal(size=p.layout.shape) * p.layout.live for p in parameters_of(model.emission)
+    ]
+    for got, expected in zip(*both(model.emission, slopes), strict=True):
+        assert_allclose(got, expected, rtol=1e-7, atol=1e-11)
