@@ -15,6 +15,9 @@ from copulahmm_jax.numerics.box import Box, Matrices, Vectors, far_end
 from copulahmm_jax.parameters import constraints
 from copulahmm_jax.parameters.part import Learned, parameter
 
+# Up to this many columns, fused derivatives beat matrix products.
+MOST_DIFFERENTIATED_PLAINLY = 2
+
 
 class Tables(NamedTuple):
     whitener: Float[Array, "states d d"]
@@ -69,8 +72,7 @@ class AbstractElliptical(AbstractBlockCopula):
         self, tables: Tables, ranks: Ranks
     ) -> tuple[gaussian.Vectors, gaussian.Conditionals | None]:
         """Every column's score, with conditional means for those that are not seen as points."""
-        unseen = jnp.zeros((len(tables.log_det), 1))
-        scores = [ranks.points.get(j, unseen) for j in range(tables.whitener.shape[-1])]
+        scores = _scores(tables, ranks)
         if ranks.gaps is None:
             return scores, None
         given = ranks.gaps.conditionals(self.correlation, tables.given)
@@ -85,7 +87,10 @@ class AbstractElliptical(AbstractBlockCopula):
             correlation = jnp.moveaxis(self.correlation[:, columns[:, None], columns], 0, 2)
             return Regression(zero, zero, Sides(zero, zero + 1, correlation[..., None]))
         scores, given = self.completed(tables, ranks)
-        distance = gaussian.squared_distance(scores, tables.whitener)
+        if len(scores) <= MOST_DIFFERENTIATED_PLAINLY:
+            distance = gaussian.squared_distance(scores, tables.whitener)
+        else:
+            distance = gaussian.least_distance(_scores(tables, ranks), scores, tables.whitener)
         if given is None or gaps is None:
             return Regression(distance, tables.log_det[:, None], None)
         if not ranks.intervals:
@@ -121,6 +126,11 @@ class AbstractElliptical(AbstractBlockCopula):
         _, squares = constraints.correlation.unscaled(self.coordinates("correlation"))
         is_determined = 1 / squares.max(1) < gaussian.singular_share()
         return self.is_live("correlation").any((1, 2)) & is_determined
+
+
+def _scores(tables: Tables, ranks: Ranks) -> gaussian.Vectors:
+    unseen = jnp.zeros((len(tables.log_det), 1))
+    return [ranks.points.get(j, unseen) for j in range(tables.whitener.shape[-1])]
 
 
 def interval_ends(ranks: Ranks) -> tuple[Vectors, Vectors]:

@@ -191,7 +191,7 @@ class AbstractScoredFactor(AbstractScoredTerm, AbstractFactor):
 
             def summarise(weights: OnRows) -> Scores:
                 weights = weights * self.seen(cells)
-                sums = weighted_moments(weights, list(jnp.where(weights > 0, scores, 0)))
+                sums = weighted_moments(weights, jnp.where(weights > 0, scores, 0))
                 return Scores(sums[0], sums[0][:, None] * position, sums[1], sums[2])
 
             return log_density, summarise

@@ -222,11 +222,11 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
         for_loc, live = self._loc_solver(statistics.weight), t_factor.layout.live
         swept, variance = self._regressions(scatter)
         inverses = jnp.where(live[..., None] & live[:, :, None], -swept, 0)
-        for_d = d_factor.pool(rows[:, None]) / 2 + self.ridge
+        for_d = d_factor.pool(rows[:, None] / 2 + self.ridge)
         return lambda slopes: [
             for_loc(slopes[0]),
             (inverses * t_factor.pool(slopes[1])[:, :, None]).sum(-1) * variance[..., None],
-            d_factor.pool(slopes[2]) / for_d,
+            ratio(d_factor.pool(slopes[2]), for_d),
         ]
 
     def _loc_solver(self, weight: PerState) -> Callable[[Vector], Vector]:

@@ -1,14 +1,20 @@
 """Multivariate normal densities with missing cells. Vectors are lists of [states, rows] arrays."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from copulahmm_jax.numerics.sums import UNROLL_LIMIT, gather, stored, weighted_moments
+from copulahmm_jax.numerics.sums import (
+    UNROLL_LIMIT,
+    distinct_pairs,
+    gather,
+    stored,
+    weighted_moments,
+)
 from copulahmm_jax.numerics.sweep import sweep
 
 Vectors = Sequence[Float[Array, "states rows"]]
@@ -30,9 +36,21 @@ def condition(
     swept, seen = jnp.moveaxis(swept, 1, -1), seen.T
     identity = jnp.eye(len(seen))[..., None]
     fill = jnp.where(seen[None], jnp.where(seen[:, None], identity, swept), 0)
+    log_det = _log_det(log_det, covariance, jnp.where(seen[None] & seen[:, None], -swept, 0))
     return Conditionals(
         fill, jnp.where(seen[None] | seen[:, None], 0, swept), log_det, seen.sum(0, float)
     )
+
+
+@jax.custom_jvp
+def _log_det(known: Array, covariance: Array, inverses: Array) -> Float[Array, "states patterns"]:
+    """`known`, with a derivative that need not follow the sweep for every direction."""
+    return known
+
+
+@_log_det.defjvp
+def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    return _log_det(*primals), jnp.einsum("kij,kijp->kp", tangents[1], primals[2])
 
 
 class Gaps(NamedTuple):
@@ -87,6 +105,28 @@ def squared_distance(
         for i in range(len(residuals))
     )
     return jnp.asarray(sum(z * z for z in whitened))
+
+
+@jax.custom_jvp
+def least_distance(
+    seen: Vectors, completed: Vectors, whitener: Float[Array, "states d d"]
+) -> Float[Array, "states rows"]:
+    """`squared_distance(completed, whitener)`, with cheap derivatives in many directions.
+
+    The conditional means minimise the distance, so only the `seen` cells' moves change it.
+    """
+    return squared_distance(completed, whitener)
+
+
+@least_distance.defjvp
+def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    (_, completed, whitener), (moves, _, turn) = primals, tangents
+    vectors = jnp.stack(jnp.broadcast_arrays(*completed), 1)
+    twice = 2 * whitener @ vectors
+    slopes, (first, second, _) = whitener.mT @ twice, distinct_pairs(len(completed))
+    by_turn = jnp.einsum("kq,kqr->kr", turn[:, first, second], twice[:, first] * vectors[:, second])
+    by_moves = sum(slopes[:, j] * move for j, move in enumerate(moves))
+    return least_distance(*primals), by_turn + by_moves
 
 
 def expected_moments(

@@ -50,15 +50,18 @@ def distinct_pairs(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def weighted_moments(
-    weights: Float[Array, "states rows"], vectors: Sequence[Float[Array, "states rows"]]
+    weights: Float[Array, "states rows"],
+    vectors: Sequence[Float[Array, "states rows"]] | Float[Array, "d states rows"],
 ) -> tuple[Float[Array, " states"], Float[Array, "states d"], Float[Array, "states d d"]]:
     """Σ w, Σ w v and Σ w v v', for v given entry by entry."""
-    vectors = [jnp.ones_like(weights), *vectors]
-    size = len(vectors)
+    size = 1 + len(vectors)
     if size > UNROLL_LIMIT:
-        stacked = jnp.stack(vectors, 1)
+        stacked = jnp.concatenate([jnp.ones_like(weights)[None], jnp.asarray(vectors)]).swapaxes(
+            0, 1
+        )
         sums = (weights[:, None] * stacked) @ stacked.mT
     else:
+        vectors = [jnp.ones_like(weights), *vectors]
         first, second, place = distinct_pairs(size)
         weighted = [weights * vector for vector in vectors]
         products = [weighted[i] * vectors[j] for i, j in zip(first, second, strict=True)]

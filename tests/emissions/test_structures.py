@@ -203,4 +203,4 @@ def test_the_blocks_of_the_information_are_the_whole_of_it_at_a_maximum(structur
         rng.normal(size=p.layout.shape) * p.layout.live for p in parameters_of(model.emission)
     ]
     for got, expected in zip(*both(model.emission, slopes), strict=True):
-        assert_allclose(got, expected, rtol=1e-7, atol=1e-11)
+        np.testing.assert_allclose(got, expected, rtol=1e-7, atol=1e-11)
