@@ -13,7 +13,7 @@ from copulahmm_jax.errors import DataError
 from copulahmm_jax.model.covariates import with_designs, with_levels
 from copulahmm_jax.model.fates import read_fates
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.layout import Group, block_cells, lay_out
+from copulahmm_jax.model.layout import Group, block_cells, lay_out, row_work
 from copulahmm_jax.model.placement import Placement
 from copulahmm_jax.model.prepared import Data, Prepared, given_rows, prepare
 
@@ -63,7 +63,7 @@ def _split(model: HMM, panel: Panel, members: list[np.ndarray], is_given: bool) 
     packing = pack_batches(panel.lengths, members, cells=block_cells(model, panel))
     group = lay_out(model, panel, read_fates(model, panel), packing, is_given)
     by_batch = jax.tree.map(lambda a: a.reshape(len(members), -1, *a.shape[1:]), group.blocks)
-    placement = Placement().for_work(panel.n_rows // len(members) * len(model.state_names))
+    placement = Placement().for_work(panel.n_rows // len(members) * row_work(model))
     common = jax.device_put(replace(group, blocks=None, placement=placement))
     return [
         replace(common, blocks=jax.device_put(jax.tree.map(lambda a, n=number: a[n], by_batch)))

@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from copulahmm_jax.emissions.base import OnRows, Reading
 from copulahmm_jax.emissions.factor import AbstractFactor, Reader
-from copulahmm_jax.model.cores import in_parallel
+from copulahmm_jax.model.cores import in_parallel, stop_if_cancelled
 from copulahmm_jax.model.encoding import Encoded
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.model.layout import Block, Group
@@ -129,6 +129,7 @@ def _shares(task: Task, model: HMM, groups: list[Group], arguments: tuple, adds:
         group, offset, count, number = share
         return _run(model, group, arguments, np.array([offset, number]), task, count, adds)
 
+    stop_if_cancelled()
     traced = is_traced(model, groups, arguments)
     numbers = itertools.accumulate((len(group.blocks.weight) for group in groups), initial=0)
     numbered = zip(groups, numbers, strict=False)

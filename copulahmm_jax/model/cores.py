@@ -34,11 +34,16 @@ def is_in_parallel() -> bool:
     return getattr(_thread, "failed", None) is not None
 
 
+def stop_if_cancelled() -> None:
+    """End a job of `in_parallel` once another has failed, or the user has interrupted."""
+    if is_in_parallel() and _thread.failed.is_set():
+        raise CancelledError
+
+
 def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`map` on all cores. A call from inside another stays on its thread."""
-    if (failed := getattr(_thread, "failed", None)) is not None and failed.is_set():
-        raise CancelledError
-    if failed is not None or len(items) <= 1 or n_workers() == 1:
+    stop_if_cancelled()
+    if is_in_parallel() or len(items) <= 1 or n_workers() == 1:
         return [function(item) for item in items]
     results: list[Any] = [None] * len(items)
     numbers, failed, errors = itertools.count(), threading.Event(), []

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, Scalar
 
 from copulahmm_jax.emissions.factor import AbstractFactor, Reader
 from copulahmm_jax.model import metric, search_space
-from copulahmm_jax.model.cores import Result, while_loop
+from copulahmm_jax.model.cores import Result, stop_if_cancelled, while_loop
 from copulahmm_jax.model.expectation import Statistics, collect
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.layout import Group
@@ -83,6 +83,7 @@ def _em_step(model: HMM, data: Prepared) -> tuple[HMM, Scalar]:
 
 def _in_fewest_calls(step: Callable[[HMM, Prepared], Result], model: HMM, data: Prepared) -> Result:
     if data.placement.suits_one_call:
+        stop_if_cancelled()
         return _as_one_call(step)(model, data.groups, data.priors)
     return step(model, data)
 

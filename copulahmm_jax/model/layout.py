@@ -17,6 +17,7 @@ from copulahmm_jax.model.encoding import Encoded, encode
 from copulahmm_jax.model.fates import Fates
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.placement import Placement
+from copulahmm_jax.parameters.part import layouts_of
 from copulahmm_jax.parameters.regression import encode_terms, regressions_of
 
 # Rows times states in a block: on a CPU, so that its arrays stay in the cache.
@@ -88,6 +89,13 @@ def block_cells(model: HMM, panel: Panel) -> int:
     if model.transitions.is_timed or regressions_of(model.transitions):
         widest = max(widest, 10 * states**2)
     return min(cells, max(WIDEST_ARRAY * size // widest, 256))
+
+
+def row_work(model: HMM) -> int:
+    """About what a row costs: a unit for each state, and for each parameter scored row by row."""
+    by_row = [term for term in model.terms() if not term.is_exact]
+    by_row += [model.transitions] if model.transitions.is_timed else []
+    return len(model.state_names) + sum(layout.n_free for layout in layouts_of(by_row))
 
 
 def cutting(model: HMM, fates: Fates) -> Cutting | None:

@@ -19,7 +19,7 @@ AXIS = "subjects"
 BY_BLOCK = PartitionSpec(AXIS)
 # The rest of a device's memory is for the work on a block, and for results.
 DATA_SHARE = 0.5
-# In rows times states. On less, handing work to a thread costs more than it saves.
+# In the units of `layout.row_work`. On less, handing work to a thread costs more than it saves.
 WORK_FOR_A_THREAD = 60_000
 
 
@@ -78,7 +78,7 @@ class Placement:
         return [*map(function, items)] if self.is_spread else in_parallel(function, items)
 
     def for_work(self, work: int) -> "Placement":
-        """With as many threads as a pass over so many rows times states can keep busy."""
+        """With as many threads as a pass of this much `work` can keep busy."""
         threads = min(max(work // WORK_FOR_A_THREAD, 1), n_workers())
         return replace(self, threads=threads if self.mesh is None else 1)
 

@@ -19,7 +19,7 @@ from copulahmm_jax.model.covariates import learn_designs, with_designs, with_lev
 from copulahmm_jax.model.encoding import Sample, route, take_sample
 from copulahmm_jax.model.fates import Fates, read_fates
 from copulahmm_jax.model.hmm import HMM, check_model
-from copulahmm_jax.model.layout import Group, block_cells, cutting, lay_out
+from copulahmm_jax.model.layout import Group, block_cells, cutting, lay_out, row_work
 from copulahmm_jax.model.placement import Devices, Placement
 from copulahmm_jax.parameters.term import Prior
 
@@ -191,13 +191,13 @@ def _levels(model: HMM) -> list[Any]:
 
 def _prepare(model: HMM, panel: Panel, placement: Placement, memory: float | None) -> Prepared:
     model = with_levels(model, panel)
-    placement = placement.for_work(panel.n_rows * len(model.state_names))
     fates = read_fates(model, panel)
     _, indices = route(model, panel, fates, np.arange(panel.n_rows, dtype=np.int32)[None])
     factor_rows = [index[index >= 0] for index in indices]
     model = learn_designs(
         model, panel, [panel.starts, np.flatnonzero(fates.steps.is_taken), *factor_rows]
     )
+    placement = placement.for_work(panel.n_rows * row_work(model))
     no_rows: Any = np.zeros(0)
     priors = [Prior(no_rows, None), Prior(no_rows, model.transitions.survey(fates.steps))]
     for factor, rows in zip(model.factors(), factor_rows, strict=True):

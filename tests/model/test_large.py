@@ -1,5 +1,9 @@
 """Data that need several blocks and threads."""
 
+import queue
+import threading
+from concurrent.futures import CancelledError
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import copulahmm_jax as ch
-from copulahmm_jax.model import placement
+from copulahmm_jax.model import cores, placement
 from tests import oracle
 
 
@@ -69,3 +73,26 @@ def test_paths_come_back_to_their_own_rows(large):
     path = np.asarray(ch.viterbi(model, data))
     assert_array_equal(path[few.index], ch.viterbi(model, oracle.panel(few)))
     assert_array_equal(path == 2, table.died == 1)
+
+
+@pytest.mark.parametrize("call", [ch.log_likelihood, ch.em_step])
+def test_an_error_on_one_thread_stops_the_small_jobs_of_the_others(call, monkeypatch):
+    monkeypatch.setattr(cores, "n_workers", lambda: 2)
+    model, outcomes = oracle.model_m(), queue.Queue()
+    data, has_begun = ch.prepare(model, oracle.sequences([0, 1, 3])), threading.Event()
+
+    def job(_):
+        if threading.current_thread() is threading.main_thread():
+            has_begun.wait(60)
+            raise KeyboardInterrupt
+        has_begun.set()
+        try:
+            for _ in range(100_000):
+                call(model, data)
+            outcomes.put("ran to the end")
+        except CancelledError:
+            outcomes.put("stopped")
+
+    with pytest.raises(KeyboardInterrupt):
+        cores.in_parallel(job, [0, 1])
+    assert outcomes.get(timeout=120) == "stopped"
