@@ -104,6 +104,15 @@ class ContinuousTime(AbstractMatrixLaw):
         best = ratio(counts, rates.pool(statistics.exposure))
         return self.replace(rates=rates.with_value(best, has_data & (best > 0)))
 
+    def revived(self, statistics: Jumps, slopes: list[Array]) -> tuple[Self, Array]:
+        # Raised from 0 to n expected jumps, a rate gains at least n (excess - n / 2).
+        rates = self.stored("rates")
+        counts = rates.pool(statistics.counts)
+        excess = jnp.minimum(ratio(rates.pool(slopes[0]), counts), 1)
+        growth = ratio(excess / 100, counts)
+        is_stuck = (excess > 0.05) & (growth > 2)
+        return self.replace(rates=rates.with_value(self.rates * growth, is_stuck)), is_stuck.any()
+
     def preconditioner(self, statistics: Jumps, prior: Prior) -> Preconditioner:
         rates = self.stored("rates")
         information = rates.pool(statistics.counts) + self.ridge

@@ -107,6 +107,10 @@ class StationaryChain(AbstractTerm):
     def preconditioner(self, statistics: Counts, prior: Prior) -> Preconditioner:
         return self.transitions.preconditioner(statistics.moves, prior)
 
+    def revived(self, statistics: Counts, slopes: list[Array]) -> tuple[Self, Any]:
+        transitions, was_stuck = self.transitions.revived(statistics.moves, slopes)
+        return self.replace(transitions=transitions), was_stuck
+
     def departures(self, statistics: Counts) -> Float[Array, " states"]:
         return self.transitions.departures(statistics.moves)
 

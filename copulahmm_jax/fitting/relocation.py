@@ -5,6 +5,7 @@ mends that.
 """
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,6 +23,8 @@ MAX_MOVES = 4
 MIN_SPLITS = 8
 # In so many steps the other states take over the rows of one that was dropped.
 SETTLING_STEPS = 5
+# A challenger has this many steps to converge in, or three times as many as the leader took.
+MIN_STEPS = 300
 # Objectives that differ by less than this many nats belong to one maximum.
 SAME = 50 * NEAR
 
@@ -71,6 +74,9 @@ def _move(contest: Contest, rng: np.random.Generator) -> bool:
     splits = np.resize(kept, max(len(kept), MIN_SPLITS))
 
     challenge = contest.from_leader()
+    # A challenger with a runaway coefficient would otherwise use up all of `max_iter`.
+    budget = min(contest.settings.max_iter, max(MIN_STEPS, 3 * leader.steps))
+    challenge.settings = replace(contest.settings, max_iter=budget)
     starts = [taking(best, np.append(kept, split)) for split in splits]
     challenge.race(challenge.add(starts), silent, n_finalists=2)
     *flaws, loss = challenge.leader.rank()

@@ -21,7 +21,7 @@ from copulahmm_jax.fitting.solvers.base import (
 )
 from copulahmm_jax.fitting.solvers.plain import EM
 from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
-from copulahmm_jax.model import em, search_space
+from copulahmm_jax.model import em, metric, search_space
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Prepared
@@ -59,7 +59,7 @@ class Run:
     """`status` is "running", "converged", "max_iter", "stalled", "collapsed" or "failed".
 
     Under the default penalty a unit that collapses gets one pseudo-row, and the run goes on.
-    `history` then starts again, since the objective has changed.
+    `history` then starts again, since the objective has changed. So it does when a rate is revived.
     """
 
     model: HMM
@@ -202,13 +202,26 @@ class Run:
         elif spiked.any() and not self.settings.penalty and not is_stalled:
             self.status = "collapsed"
         elif self.quiet_steps >= QUIET_STEPS:
-            self.status = "converged"
+            self._converge()
         elif is_stalled and self.settings.solver is None and not isinstance(self.solver, EM):
             # A line search can fail at a kink on the boundary. EM needs none, so it has the say.
             self.solver, self.state, self.remaining = EM(), None, np.inf
             self.stall_from = len(self.history)
         elif is_stalled:
             self.status = "stalled"
+
+    def _converge(self) -> None:
+        """Unless a rate is stuck near 0, and the solver is one that climbs the likelihood."""
+        self.status = "converged"
+        if not (self.model.transitions.is_timed and is_monotone(self.solver)):
+            return
+        statistics = em.expect(self.model, self.data)
+        self.passes += 1
+        revived, was_stuck = metric.revived(self.model, statistics, self.data.priors)
+        offset = float(penalised(self.model, statistics, self.data)) - self.objective
+        if was_stuck and abs(offset) < CLEAR_GAIN:
+            self.model = revived
+            self._begin()
 
     def _is_stalled(self) -> bool:
         is_due = len(self.history) > self.stall_from + STALLED_STEPS

@@ -9,13 +9,15 @@ from jaxtyping import Int
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.reorder import can_reorder, state_moves, take_states
 from copulahmm_jax.numerics.compiling import compiled
-from copulahmm_jax.parameters.constraints import Simplex, smallest_probability
+from copulahmm_jax.parameters.constraints import Rates, Simplex, smallest_probability
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import layouts_of, parameters_of, with_parameters
 from copulahmm_jax.parameters.regression import regressions_of
 
 # How far the two halves of a split state are pushed apart.
 SPLIT_NOISE = 0.4
+# The least share of a row with which a move starts.
+LIFT = 1e-3
 
 
 def kind(model: HMM) -> Any:
@@ -61,7 +63,7 @@ def transplant(
     """`target` with the values that `source` has in `states`, averaged where `target` ties them.
 
     A state listed twice is split. Further states of `target` cannot be entered. With `rng`, the
-    halves of a split are pushed apart and probabilities are lifted off 0.
+    halves of a split are pushed apart and probabilities and rates are lifted off 0.
     """
     order = np.pad(states, (0, target.n_states - len(states)))
     each = zip(jax.device_get(_coordinates(source)), state_moves(source, order), strict=True)
@@ -73,10 +75,13 @@ def transplant(
     least = smallest_probability()
     n_chain = len(parameters_of(target.terms()[:2]))
     for chain, layout in enumerate(layouts_of(target)[:n_chain]):
-        if not isinstance(layout.constraint, Simplex):
+        if not isinstance(layout.constraint, Simplex | Rates):
             continue
-        probs = np.maximum(np.exp(arrays[chain]), least if rng is None else 1e-3)
-        arrays[chain] = np.log(np.maximum(probs * shares[: probs.shape[-1]], least))
+        values = np.exp(arrays[chain])
+        # A sum is 1 for probabilities, and for rates it gives their unit.
+        lowest = least if rng is None else LIFT * values.sum(-1, keepdims=True)
+        values = np.maximum(values, lowest) * shares[: values.shape[-1]]
+        arrays[chain] = np.log(np.maximum(values, least))
     if rng is not None and (halves := np.flatnonzero(copies > 1)).size:
         for place in range(n_chain - 1, n_chain + len(parameters_of(target.emission))):
             array, layout = arrays[place], layouts_of(target)[place]

@@ -69,6 +69,16 @@ def scoring_move(model: HMM, statistics: Statistics, priors: list[Prior]) -> Poi
     return jnp.where((is_uphill & (closed > stepped + CLEARLY_MORE))[owners], jump, move)
 
 
+@compiled
+def revived(model: HMM, statistics: Statistics, priors: list[Prior]) -> tuple[HMM, Any]:
+    """A better model if some rate is stuck so near 0 that its log has no slope, and whether so."""
+    slopes = gradient(model, search_space.to_point(model), statistics, priors)
+    initial, moves, *factors = model.terms()
+    own = search_space.split(model, slopes)[len(parameters_of(initial)) :]
+    moves, was_stuck = moves.revived(statistics.terms[1], own[: len(parameters_of(moves))])
+    return model.with_terms([initial, moves, *factors]), was_stuck
+
+
 def at_maximum(
     model: HMM, statistics: Statistics, priors: list[Prior]
 ) -> tuple[list[Any], Callable[[Point], Point]]:

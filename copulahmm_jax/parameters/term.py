@@ -59,6 +59,13 @@ class AbstractTerm(Part):
     @abc.abstractmethod
     def maximise(self, statistics: Any, prior: Prior) -> Self: ...
 
+    def revived(self, statistics: Any, slopes: list[Array]) -> tuple[Self, Any]:
+        """With any entry lifted that should grow but is too near 0 to move, and whether any was.
+
+        `slopes` are the likelihood's, in each parameter's search coordinates.
+        """
+        return self, False
+
     def gradient(self, statistics: Any, prior: Prior) -> Float[Array, "states p"]:
         """Of `objective`, in each state's stacked coordinates."""
         expanded = expand(self)

@@ -7,6 +7,7 @@ from copulahmm_jax.fitting.contest import Contest
 from copulahmm_jax.fitting.progress import silent
 from copulahmm_jax.fitting.relocation import relocate
 from copulahmm_jax.fitting.run import Settings
+from copulahmm_jax.fitting.transplant import transplant
 from copulahmm_jax.model import em
 
 CENTRES = [0, 10, 20, 24]
@@ -64,3 +65,35 @@ def test_nothing_moves_if(model, starts, data):
     leader, passes = contest.leader, contest.leader.passes
     relocate(contest, silent)
     assert contest.leader is leader and leader.passes == passes
+
+
+def in_continuous_time(loc, rates, initial=(0.25,) * 4):
+    return ch.HMM(ch.Joint({"x": ch.Normal(loc, np.ones(4))}), 4, initial, ch.ContinuousTime(rates))
+
+
+RATES = 0.1 * (1 - np.eye(4))
+
+
+@pytest.fixture(scope="module")
+def timed():
+    table = ch.simulate(in_continuous_time(CENTRES, RATES), [10] * 80)
+    return ch.Panel.from_frame(table, id="id", time="time")
+
+
+def test_the_halves_of_a_split_state_share_its_rates_and_exchange():
+    model = in_continuous_time(CENTRES, RATES)
+    rates = transplant(model, model, np.array([0, 1, 2, 2]), None).transitions.rates
+    assert_allclose(rates[:2], [[0, 0.1, 0.05, 0.05], [0.1, 0, 0.05, 0.05]])
+    split = transplant(model, model, np.array([0, 1, 2, 2]), np.random.default_rng(0))
+    assert min(split.transitions.rates[2, 3], split.transitions.rates[3, 2]) > 1e-5
+
+
+@pytest.mark.parametrize(
+    ("solver", "initial"), [(None, (0.25,) * 4), (ch.EM(), (0.25,) * 4), (None, "stationary")]
+)
+def test_a_rate_that_is_all_but_zero_grows_again(solver, initial, timed):
+    best = ch.fit(in_continuous_time(CENTRES, RATES, initial), timed)
+    stuck = RATES.copy()
+    stuck[2, 3] = stuck[3, 2] = 1e-30
+    fit = ch.fit(in_continuous_time(CENTRES, stuck, initial), timed, solver=solver)
+    assert fit.converged and fit.log_likelihood == pytest.approx(best.log_likelihood, abs=1e-4)

@@ -145,8 +145,9 @@ def _aim(
 
     maximised, precondition = metric.at_maximum(model, here.statistics, priors)
     is_warm_up = here.steps < em_steps
-    direction = _two_loop(gradient, moves * ~is_warm_up, falls, precondition)
-    promise = abs(gradient @ direction)
+    direction, plain = _two_loop(gradient, moves * ~is_warm_up, falls, precondition)
+    # A stale history may hide a gain that EM alone would make.
+    promise = jnp.maximum(abs(gradient @ direction), gradient @ plain / 2)
     revival, revived_gain = _revival(model, point, gradient, here.statistics.visits.sum())
     is_near = ~is_warm_up & (promise < NEAR_THE_END)
     direction += is_near * revival
@@ -184,8 +185,8 @@ def _revival(model: HMM, point: Point, gradient: Point, n_rows: Scalar) -> tuple
 
 def _two_loop(
     gradient: Point, moves: Array, falls: Array, precondition: Callable[[Point], Point]
-) -> Point:
-    """The L-BFGS direction. optax's takes no initial matrix, and that is the whole gain here."""
+) -> tuple[Point, Point]:
+    """The L-BFGS direction, and EM's. optax's takes no initial matrix, which is the gain here."""
     products = (moves * falls).sum(1)
     inverses = jnp.where(products > 0, 1 / jnp.where(products > 0, products, 1), 0)
 
@@ -199,7 +200,7 @@ def _two_loop(
         return vector + (share - inverse * (fall @ vector)) * move, None
 
     stripped, shares = lax.scan(strip, gradient, (moves, falls, inverses), reverse=True)
-    divided, fall = jax.vmap(precondition)(jnp.stack([stripped, falls[-1]]))
+    divided, fall, plain = jax.vmap(precondition)(jnp.stack([stripped, falls[-1], gradient]))
     # EM's steps are too short by about the same factor as along the latest move.
     stretch = jnp.clip(jnp.nan_to_num(products[-1] / (falls[-1] @ fall)), 1, 30)
-    return lax.scan(restore, stretch * divided, (moves, falls, inverses, shares))[0]
+    return lax.scan(restore, stretch * divided, (moves, falls, inverses, shares))[0], plain
