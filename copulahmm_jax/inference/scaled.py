@@ -48,6 +48,11 @@ def _at(array: Array, step: Array | int, axis: int) -> Array:
     return lax.dynamic_index_in_dim(array, step, axis, False, allow_negative_indices=False)
 
 
+def _at_least(x: Array, floor: float) -> Array:
+    """One instruction on a CPU, where `jnp.maximum` takes three to pass on either side's NaN."""
+    return jnp.where(x < floor, floor, x)
+
+
 def _over_steps(advance: Callable, start: Any, steps: int, backwards: bool = False) -> Any:
     """`lax.scan` over the steps' numbers. Read from an array, they would make slices gathers."""
 
@@ -92,7 +97,7 @@ class _Recursion(NamedTuple):
         if self.moves.ndim == 2:
             return self.moves[..., None]
         own = _at(self.moves, step, 2)
-        return jnp.where(own > 0, jnp.maximum(own, self.floor**2), 0)
+        return jnp.where(own > 0, _at_least(own, self.floor**2), 0)
 
     def move(self, vectors: Array, step: Array | int, axis: int) -> Array:
         """Sum over the states left (axis 0) or entered (axis 1), in the step out of `step`."""
@@ -106,7 +111,7 @@ class _Recursion(NamedTuple):
         log_emission = _at(self.log_emissions, step, 1)
         held = lax.stop_gradient(log_emission)
         shift = fold(jnp.maximum, held, 0) if self.is_unrolled else held.max(0)
-        joint = jnp.maximum(predicted * jnp.exp(log_emission - shift), self.floor)
+        joint = _at_least(predicted * jnp.exp(log_emission - shift), self.floor)
         return jnp.where((predicted > 0) & (log_emission > -jnp.inf), joint, 0), shift
 
     def forward(self, keep: Callable[[_Seen], Any]) -> Any:
@@ -117,9 +122,9 @@ class _Recursion(NamedTuple):
             predicted = jnp.where(first, self.initial, self.move(filtered, step - 1, 0))
             joint, shift = self.weigh(predicted, step)
             evidence = self.total(joint)
-            scale = 1 / jnp.maximum(evidence, self.floor / 2)
+            scale = 1 / _at_least(evidence, self.floor / 2)
             # Reading `joint` stops XLA writing it over `predicted`, which it does not vectorise.
-            predicted = jnp.where(joint > 0, jnp.maximum(predicted, self.floor), 1)
+            predicted = jnp.where(joint > 0, _at_least(predicted, self.floor), 1)
             return joint * scale, keep(_Seen(joint, predicted, scale, log(evidence) + shift))
 
         zeros = jnp.zeros_like(self.log_emissions[:, 0])

@@ -1,6 +1,7 @@
 """Results by row, from the log-space recursions, and the error for a row that cannot happen."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -107,10 +108,15 @@ def map_rows(task: Task, model: HMM, data: Prepared, *key: PRNGKeyArray) -> Any:
 
 def check_possible(model: HMM, data: Prepared, log_terms: Any) -> None:
     """Outside a trace, raise if some of `log_terms` is not finite, naming the row to blame."""
-    if not isinstance(log_terms, Tracer) and not np.isfinite(np.asarray(log_terms)).all():
+    if not isinstance(log_terms, Tracer) and not _is_finite(log_terms):
         if data.row_cells is None:
             data = prepare(model, data.source.panel)
         raise _impossible(model, data, np.asarray(map_rows(filter_task, model, data)[1]))
+
+
+def _is_finite(values: Array) -> bool:
+    # Waiting for a result as a NumPy array would be a tenth of a small iteration.
+    return bool(np.isfinite(np.asarray(values)).all()) if values.ndim else math.isfinite(values)
 
 
 def _impossible(model: HMM, data: Prepared, terms: Float[np.ndarray, " rows"]) -> ValueError:

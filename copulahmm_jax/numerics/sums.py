@@ -36,9 +36,9 @@ def weighted_sums(
     return _row_sums([weights * term for term in terms])
 
 
-def totals(arrays: Sequence[Float[Array, "*shape"]]) -> Float[Array, " arrays"]:
+def totals(arrays: Sequence[Float[Array, "steps lanes"]]) -> Float[Array, " arrays"]:
     """The sum of each array."""
-    return _row_sums([array.ravel() for array in arrays])
+    return _row_sums(arrays).sum(0)
 
 
 def distinct_pairs(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
