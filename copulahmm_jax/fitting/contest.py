@@ -22,9 +22,9 @@ from copulahmm_jax.model.rows import viterbi_task
 from copulahmm_jax.parameters.part import named_parameters, parameters_of
 
 # The steps after which starts are dropped. On small data steps are cheap, so they all go further.
-SMALL = 8192
 HEATS = (12, 30, 60, 120)
 HEATS_ON_SMALL_DATA = (30, 60, 120)
+FEW_ROWS = 8192
 # A start that is behind stays in the race only for a lead of at least this many nats.
 WORTHWHILE = 1.0
 # Only the leader goes nearer to its maximum than this many nats.
@@ -118,7 +118,7 @@ class Contest:
 
     def race(self, alive: list[int], report: Report, n_finalists: int) -> None:
         """Take the most promising of these runs to their maxima, and update the winner."""
-        heats = HEATS_ON_SMALL_DATA if self.data.source.totals.rows <= SMALL else HEATS
+        heats = HEATS_ON_SMALL_DATA if self.data.source.totals.rows <= FEW_ROWS else HEATS
         heats = heats if len(alive) > n_finalists else ()
         half = max(len(alive) // 2, n_finalists)
         sizes = [len(alive), half, *[n_finalists] * len(heats)]

@@ -30,6 +30,7 @@ WIDEST_ARRAY = 16
 class Block(NamedTuple):
     """Sequences end to end in lanes. `rows` is steps times lanes; padding has weight 0."""
 
+    # Kept flat, since a loop over rows that reads steps and lanes divides for each index.
     starts: Bool[Array, "*blocks rows"]
     weight: Float[Array, "*blocks steps lanes"]
     allowed: Bool[Array, "*blocks states rows"] | None
@@ -43,7 +44,6 @@ class Block(NamedTuple):
 
     @property
     def first(self) -> Bool[Array, "*blocks steps lanes"]:
-        """Kept flat, since a loop over rows that reads steps and lanes divides for each index."""
         return self.starts.reshape(self.weight.shape)
 
 
