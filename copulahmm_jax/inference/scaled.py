@@ -180,17 +180,15 @@ def smooth(
     return finish, lax.stop_gradient(jnp.where(jnp.isfinite(log_likelihood), doubt, jnp.inf))
 
 
-def _forward_alone(recursion: _Recursion) -> tuple[Weights, Weights]:
+def likelihood(block: Lane, weights: Weights, matrices: Matrices) -> tuple[Scalar, Scalar]:
+    """The forward recursion alone, and whether it raised no cell, and so needs no certificate."""
+    recursion = _Recursion.of(block, matrices)
+
     def keep(seen: _Seen) -> tuple[Array, Array]:
         raised = jnp.where(seen.joint == recursion.floor, seen.predicted, 0)
         return seen.log_evidence, recursion.total(raised)
 
-    return recursion.forward(keep)
-
-
-def likelihood(block: Lane, weights: Weights, matrices: Matrices) -> tuple[Scalar, Scalar]:
-    """The forward recursion alone, and whether it raised no cell, and so needs no certificate."""
-    log_evidence, raised = _forward_alone(_Recursion.of(block, matrices))
+    log_evidence, raised = recursion.forward(keep)
     total, raised = totals([weights * log_evidence, raised])
     return total, jnp.isfinite(total) & (raised == 0)
 
@@ -200,8 +198,9 @@ def outer_pairs(leaving: Array, entering: Array) -> Float[Array, "states states 
     return leaving.swapaxes(0, 1)[:, None] * following.swapaxes(0, 1)
 
 
-def _across(recursion: _Recursion) -> tuple[Array, Array, Array]:
-    """For each state of the first row: the joint before the ghost, its scale, the raised mass."""
+def transfers(pieces: Lane, matrices: Matrices) -> tuple[Array, Array, Array]:
+    """The probabilities of `in_time.Transfers`, and whether no cell had to be raised for them."""
+    recursion = _Recursion.of(pieces, matrices)
     states, steps, lanes = recursion.log_emissions.shape
 
     def weigh(predicted: Array, step: Array | int) -> tuple[Array, Array, Array]:
@@ -210,7 +209,7 @@ def _across(recursion: _Recursion) -> tuple[Array, Array, Array]:
             recursion.total(recursion.total(cells))
             for cells in (joint, jnp.where(joint == recursion.floor, joint, 0))
         )
-        return joint, 1 / jnp.maximum(total, recursion.floor / 2), raised
+        return joint, 1 / _at_least(total, recursion.floor / 2), raised
 
     def advance(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         filtered, is_padding = state[0] * state[1], _at(recursion.first, step, 0)
@@ -219,15 +218,9 @@ def _across(recursion: _Recursion) -> tuple[Array, Array, Array]:
         return joint, scale, raised + state[2]
 
     identity = jnp.broadcast_to(jnp.eye(states)[..., None], (states, states, lanes))
-    return lax.fori_loop(1, steps - 1, advance, weigh(identity, 0))
-
-
-def transfers(pieces: Lane, matrices: Matrices) -> tuple[Array, Array, Array]:
-    """The probabilities of `in_time.Transfers`, and whether no cell had to be raised for them."""
-    recursion = _Recursion.of(pieces, matrices)
-    joint, scale, raised = _across(recursion)
+    joint, scale, raised = lax.fori_loop(1, steps - 1, advance, weigh(identity, 0))
     filtered = joint * scale
-    total, onward = filtered.sum(1), recursion.move(filtered, len(pieces.first) - 2, 0)
+    total, onward = filtered.sum(1), recursion.move(filtered, steps - 2, 0)
     passed = jnp.where(pieces.first[-1], total[:, None], onward)
     is_raised = (passed > 0) & (passed < recursion.floor)
     return passed, total, ~raised.any() & ~is_raised.any()
