@@ -19,6 +19,9 @@ def _row_sums(terms: Sequence[Float[Array, "*batch rows"]]) -> Float[Array, "*ba
     def add(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         return [a + b for a, b in zip(left, right, strict=True)]
 
+    if jax.default_backend() != "cpu":
+        # A GPU's variadic reduction takes shared memory for each term, and soon has none left.
+        return jnp.stack([term.sum(-1) for term in terms], -1)
     zeros = [np.zeros((), term.dtype) for term in terms]
     return jnp.stack(lax.reduce(list(terms), zeros, add, (terms[0].ndim - 1,)), -1)
 
