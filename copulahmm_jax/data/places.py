@@ -2,15 +2,40 @@
 
 from collections.abc import Iterable
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Int, Shaped
 
 from copulahmm_jax.errors import DataError
 
-FILE_ROW = "file row"
-"""The name of a pandas index that holds the numbers of the rows in the file that they came from."""
+if TYPE_CHECKING:
+    import pandas as pd
+
+_INDEX_NAME = "data row"
+_SKIPPED = "skipped file rows"
+
+
+class _Skipped(tuple[int, ...]):
+    """The numbers of a file's rows that hold no data: titles, the header and empty rows."""
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # pandas copies a frame's attrs at every operation.
+
+
+def record_file_rows(frame: "pd.DataFrame", numbers: Int[np.ndarray, " rows"]) -> None:
+    """Note on a frame indexed from 0 the ascending numbers that its rows have in their file."""
+    frame.index.name = _INDEX_NAME
+    frame.attrs[_SKIPPED] = _Skipped(np.flatnonzero(np.bincount(numbers) == 0)[1:].tolist())
+
+
+def file_rows(frame: "pd.DataFrame") -> Int[np.ndarray, " rows"] | None:
+    """Return the numbers that `record_file_rows` noted, or None once the index is replaced."""
+    index, skipped = frame.index, frame.attrs.get(_SKIPPED)
+    if skipped is None or index.name != _INDEX_NAME or index.dtype.kind != "i":
+        return None
+    rows_above = np.array(skipped, int) - np.arange(1, len(skipped) + 1)
+    return np.asarray(index) + 1 + np.searchsorted(rows_above, index, "right")
 
 
 def show(value: Any) -> str:

@@ -4,26 +4,37 @@ import difflib
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import narwhals as nw
 import numpy as np
 from jaxtyping import Int, Shaped
+from narwhals.dependencies import is_pandas_dataframe
 from narwhals.exceptions import DuplicateError
 
 from copulahmm_jax.data.column import Column
-from copulahmm_jax.data.places import FILE_ROW, Places, show_some
+from copulahmm_jax.data.places import Places, file_rows, show_some
 from copulahmm_jax.errors import DataError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Source = nw.Series[Any] | np.ndarray
 
 
 class Table:
-    """Named columns in the user's row order. `places` says which of their rows are held."""
+    """Named columns in the user's row order.
 
-    def __init__(self, sources: Mapping[str, Source], places: Places):
+    `places` says which of their rows are held. `index` holds those rows' labels in the user's
+    pandas frame, and is None for any other kind of table.
+    """
+
+    def __init__(
+        self, sources: Mapping[str, Source], places: Places, index: "pd.Index | None" = None
+    ):
         self.sources = sources
         self.places = places
+        self.index = index
         self._columns: dict[str, Column] = {}
 
     @classmethod
@@ -33,7 +44,10 @@ class Table:
         n_rows = len(next(iter(sources.values()), ()))
         if not n_rows:
             raise DataError("The table is empty. It needs at least one row and one column.")
-        table = cls(sources, Places(np.arange(n_rows), None, _file_rows(frame)))
+        index = in_file = None
+        if is_pandas_dataframe(frame):
+            index, in_file = frame.index.copy(), file_rows(frame)
+        table = cls(sources, Places(np.arange(n_rows), None, in_file), index)
         if id is not None:
             table.places = table.places._replace(ids=table[id].values)
         table._refuse_blank_rows([key for key in (id, *keys) if key is not None])
@@ -55,7 +69,8 @@ class Table:
 
     def take(self, rows: Int[np.ndarray, " kept"]) -> "Table":
         """The table of these ascending rows. Errors still give the user's row numbers."""
-        return Table(self.sources, self.places.take(rows))
+        index = None if self.index is None else self.index.take(rows)
+        return Table(self.sources, self.places.take(rows), index)
 
     def _refuse_blank_rows(self, keys: list[str]) -> None:
         if not keys:
@@ -109,11 +124,6 @@ def unique_names(names: Iterable[Any]) -> list[str]:
             "Rename or remove the extra columns."
         )
     return texts
-
-
-def _file_rows(frame: Any) -> Int[np.ndarray, " rows"] | None:
-    index: Any = getattr(frame, "index", None)
-    return np.array(index) if getattr(index, "name", None) == FILE_ROW else None
 
 
 def _from_dataframe(frame: Any) -> dict[str, Source]:

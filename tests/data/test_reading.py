@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import copulahmm_jax as ch
+from copulahmm_jax.data.table import Table
 
 ROWS = [
     ["patient", "date", "cost", "icu"],
@@ -171,9 +172,40 @@ def test_a_table_keeps_the_file_s_rows_through_episodes(tmp_path):
         ch.read_table(path)
     path.write_text("Stays\nid\tin\tout\n10\t01/02/2021\t13/02/2021\n9\t05/02/2021\t04/02/2021\n")
     table = ch.read_table(path)
-    assert table["id"].tolist() == [10, 9] and table["in"][3] == "2021-02-01"
+    assert table["id"].tolist() == [10, 9] and table["in"][0] == "2021-02-01"
     with pytest.raises(ch.DataError, match="Subject 9, row 4 of the file"):
         ch.episodes(table, id="id", start="in", stop="out")
+
+
+def test_a_table_is_indexed_from_0_and_still_knows_the_file_s_rows(tmp_path):
+    (path := tmp_path / "visits.csv").write_text("Title\n\nid,x\n1,1\n\n\n1,2\n2,bad\n\n2,4\n")
+    table = ch.read_table(path, id="id")
+    assert table.index.tolist() == [0, 1, 2, 3]
+    with pytest.raises(ch.DataError, match="row 8 of the file"):
+        ch.Panel.from_frame(table[:0:-1], id="id").numbers("x")
+    with pytest.raises(ch.DataError, match="row 1, column"):
+        ch.Panel.from_frame(table[:0:-1].reset_index(drop=True), id="id").numbers("x")
+
+
+def test_a_frame_s_index_follows_its_rows():
+    frame = pd.DataFrame({"x": [1, 2, 3, 4]}, index=list("dbca"))
+    table = Table.from_frame(frame, id=None)
+    assert table.take(np.array([1, 2, 3])).take(np.array([0, 2])).index.tolist() == ["b", "a"]
+    assert Table.from_frame({"x": [1, 2]}, id=None).take(np.array([1])).index is None
+
+
+def test_the_columns_of_follow_up_are_read_unasked(read):
+    panel = read(text(died=0, censored=0), columns=["cost"])
+    assert panel.columns == ("patient", "date", "cost", "died", "censored")
+
+
+def test_columns_can_be_carried_as_written(read):
+    written = {"dose": "10-10-20", "birth": "15/03/45", "code": "250.10", "price": "1,234"}
+    content = text(**written)
+    for options in ({"text": True, "columns": ["cost"]}, {"text": list(written)}):
+        panel = read(content, date_order="dmy", **options)
+        assert_is_the_sample(panel)
+        assert dict(panel.to_frame(written).iloc[0]) == written
 
 
 def test_real_visits_are_read_as_pandas_reads_them(reference):

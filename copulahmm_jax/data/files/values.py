@@ -1,7 +1,7 @@
 """From a grid of text to named columns of numbers, ISO dates and text."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,6 +82,7 @@ def read_values(
     places: Places,
     id: str | None,
     time: str | None,
+    carried: Collection[str],
     spelling: Spelling,
     separator: str | None,
 ) -> dict[str, np.ndarray]:
@@ -92,6 +93,7 @@ def read_values(
         places = places._replace(ids=values[id])
     others = {name: cell for name, cell in cells.items() if name != id}
     _blank_out(database, others.values(), spelling.missing)
+    values |= {name: fetch(database, others.pop(name)) for name in carried if name in others}
     censuses = {name: Census.of(database, cell) for name, cell in others.items()}
     in_file = {mark for census in censuses.values() for mark in census.marks}
     for name, census in censuses.items():
