@@ -1,6 +1,8 @@
 """Files that a released version wrote open whole, and mean what they meant then."""
 
+import dataclasses
 import json
+import re
 from pathlib import Path
 
 import equinox as eqx
@@ -10,7 +12,10 @@ import pandas as pd
 import pytest
 
 import copulahmm_jax as ch
-from copulahmm_jax.storage.parts import public_parts
+from copulahmm_jax import chains, copulas, emissions, margins
+from copulahmm_jax.data.design import Design
+from copulahmm_jax.parameters.part import Part
+from copulahmm_jax.storage import names
 from tests.fixtures.format_1 import write
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -69,4 +74,48 @@ def test_an_incomplete_model_is_the_one_that_its_constructors_build():
 
 def test_every_part_that_can_be_saved_has_a_fixture():
     texts = "".join(path.read_text("utf-8") for path in FIXTURES.rglob("*.json"))
-    assert [name for name in public_parts() if f'"part": "{name}"' not in texts] == []
+    assert [name for name in names.PARTS if f'"part": "{name}"' not in texts] == []
+
+
+def test_every_public_part_and_field_has_a_name_in_files():
+    packages = (ch, chains, copulas, emissions, margins)
+    exported = {getattr(package, name) for package in packages for name in package.__all__}
+    parts = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, Part)}
+    named = dict(names.PARTS.values())
+    assert {kind for kind in parts if not kind.__name__.startswith("Abstract")} == set(named)
+    for kind, attributes in (named | {Design: names.DESIGN}).items():
+        fields = [field.name for field in dataclasses.fields(kind)]
+        assert sorted(attributes.values()) == sorted(fields), kind
+
+
+def without_values(path):
+    """The model's text, less the natural values, whose last digits depend on the machine."""
+    model = path.read_text("utf-8").partition('\n "fit":')[0]
+    return re.sub(r'"value": [^"]*', "", model)
+
+
+@pytest.mark.parametrize("name", sorted({*NAMES, "incomplete"} - {"float32"}))
+def test_saving_again_writes_what_the_release_wrote(name, tmp_path):
+    ch.save(load(name), tmp_path / "again.json")
+    assert without_values(tmp_path / "again.json") == without_values(FOLDER / f"{name}.json")
+
+
+class Gaussian(ch.AbstractMargin):
+    """`Normal`, with another name, other attributes in another order, and a later field."""
+
+    deviation: jax.Array = ch.parameter(ch.positive)
+    centre: jax.Array = ch.parameter(ch.real)
+    unit: str = eqx.field(static=True, default="mmHg", metadata={"optional": True})
+
+    log_prob = log_tails = None
+
+
+def test_a_renamed_class_reads_and_writes_the_same_file(tmp_path, monkeypatch):
+    attributes = {"loc": "centre", "scale": "deviation", "unit": "unit"}
+    monkeypatch.setitem(names.PARTS, "Normal", names.Entry(Gaussian, attributes))
+    model = load("margins")
+    margin = model.emission.margins["normal"]
+    assert (type(margin), margin.unit) == (Gaussian, "mmHg")
+    np.testing.assert_allclose([margin.centre, margin.deviation], [[0, 1 / 3], [2, 2]])
+    ch.save(model, tmp_path / "again.json")
+    assert without_values(tmp_path / "again.json") == without_values(FOLDER / "margins.json")

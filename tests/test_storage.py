@@ -17,7 +17,7 @@ import copulahmm_jax as ch
 from copulahmm_jax.parameters.constraints import positive
 from copulahmm_jax.parameters.part import parameter
 from copulahmm_jax.storage import files
-from copulahmm_jax.storage.parts import public_parts
+from copulahmm_jax.storage.names import PARTS
 
 FIXTURE = Path(__file__).parent / "fixtures" / "fit_format_1.json"
 
@@ -123,7 +123,7 @@ def test_the_round_trips_cover_every_public_part(path):
     for build in MODELS.values():
         ch.save(build(), path)
         texts += path.read_text("utf-8")
-    assert [name for name in public_parts() if f'"part": "{name}"' not in texts] == []
+    assert [name for name in PARTS if f'"part": "{name}"' not in texts] == []
 
 
 def test_gate_levels_keep_their_order_and_type(path):

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import math
-import re
 import types
 from collections.abc import Collection
 from dataclasses import dataclass, fields
@@ -55,6 +54,11 @@ class AbstractFromTFP(AbstractMargin):
     is_discrete: ClassVar[bool]
     # Whether the parameters move an end of the support, as a Pareto's scale does.
     has_moving_end: ClassVar[bool]
+
+    @classmethod
+    def has_tfp_family(cls) -> bool:
+        """Whether the family is one of TFP's own, which its name alone can find again."""
+        return vars(tfp().distributions).get(cls.family.__name__) is cls.family
 
     def _values(self) -> list[Array]:
         return [getattr(self, name) for name in self._names()]
@@ -189,11 +193,10 @@ def FromTFP(family: Any, **parameters: Any) -> AbstractMargin:
 
 
 def stored_class(name: str, written: Collection[str]) -> type[AbstractMargin] | None:
-    """The class that `FromTFP` makes under this name for one of TFP's own families, if any."""
-    match = re.fullmatch(r"FromTFP\((\w+)\)", name)
-    if match is None or match[1] not in vars(tfp().distributions):
+    """Return the margin class for TFP's family `name` with the `written` parameters, if any."""
+    if name not in vars(tfp().distributions):
         return None
-    family = _family(match[1])
+    family = _family(name)
     return margin_class(family, tuple(each for each in _ranges(family) if each in written))
 
 

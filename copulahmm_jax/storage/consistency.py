@@ -13,6 +13,7 @@ from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Part, named_parameters
 from copulahmm_jax.parameters.regression import at_centre
+from copulahmm_jax.storage.names import field_names
 
 
 def check_consistent(part: Part, where: str) -> None:
@@ -20,9 +21,12 @@ def check_consistent(part: Part, where: str) -> None:
     part = at_centre(part)
     if isinstance(part, HMM):
         _check_state_axes(part, where)
+    names = field_names(type(part))
     try:
         own = part.own_parameters()
-        rebuilt = _construct(part, {name: v for name, v in vars(part).items() if name not in own})
+        settings = {name: value for name, value in vars(part).items() if name not in own}
+        # An argument may have its attribute's name, or have kept the one that files use.
+        rebuilt = _construct(part, settings | {names[each]: settings[each] for each in settings})
         sized = rebuilt
         if not all(_is_sized_like(own[name], rebuilt.stored(name)) for name in own):
             # Some lengths, such as a number of visits, come only from the values.
@@ -39,8 +43,8 @@ def check_consistent(part: Part, where: str) -> None:
             agrees = agrees and jax.tree.structure(found) == jax.tree.structure(wanted)
         if not agrees:
             raise ModelError(
-                f"{where}.{name} has a type, shape, ties or held values that do not suit this "
-                f"{type(part).__name__}."
+                f"{where}.{names[name]} has a type, shape, ties or held values that do not suit "
+                f"this {type(part).__name__}."
             )
 
 

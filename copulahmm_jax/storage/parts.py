@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
@@ -9,41 +10,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from copulahmm_jax import chains, copulas, emissions, margins
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.from_tfp import stored_class
-from copulahmm_jax.model.hmm import HMM, Endpoint
 from copulahmm_jax.parameters.constraints import Constraint
 from copulahmm_jax.parameters.network import Network
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Part
 from copulahmm_jax.parameters.regression import is_regression, regressions_of
 from copulahmm_jax.storage.consistency import check_consistent
+from copulahmm_jax.storage.names import PARTS, USER, field_names, part_name
 from copulahmm_jax.storage.parameters import ParameterReader, write_parameter
 from copulahmm_jax.storage.regressions import read_regression, write_regression
 from copulahmm_jax.storage.strict_json import check_fields, is_list_of
 
 # Of columns, branches or endpoints; a constructor may allocate the square of this.
 MAX_ITEMS = 2000
-
-
-def public_parts() -> dict[str, type[Part]]:
-    packages = (margins, copulas, emissions, chains)
-    exported = [getattr(package, name) for package in packages for name in package.__all__]
-    return {
-        kind.__name__: kind
-        for kind in (HMM, Endpoint, *exported)
-        if isinstance(kind, type)
-        and issubclass(kind, Part)
-        and not kind.__name__.startswith("Abstract")
-    }
-
-
-def _name(kind: type[Part]) -> str:
-    """A user's class is marked, so that it never passes for one of ours, now or later."""
-    fields = [field.name for field in dataclasses.fields(kind)]
-    is_ours = kind in public_parts().values() or kind is stored_class(kind.__name__, fields)
-    return kind.__name__ if is_ours else f"user:{kind.__name__}"
 
 
 def _parts_in(node: Any) -> Iterator[Part]:
@@ -53,15 +34,28 @@ def _parts_in(node: Any) -> Iterator[Part]:
             yield from _parts_in([vars(leaf)[field.name] for field in dataclasses.fields(leaf)])
 
 
+def _optional(kind: type[Part]) -> dict[str, Any]:
+    """Return the default of each attribute that an older file may lack."""
+    return {f.name: f.default for f in dataclasses.fields(kind) if "optional" in f.metadata}
+
+
+def _write_part(part: Part, where: str) -> dict[str, Any]:
+    optional, fields = _optional(type(part)), {}
+    for attribute, name in field_names(type(part)).items():
+        value = vars(part)[attribute]
+        # Older versions can then read a model that uses nothing new. All of them wrote `clock`.
+        if attribute not in optional or value != optional[attribute] or name == "clock":
+            fields[name] = write(value, f"{where}.{name}")
+    return {"part": part_name(type(part)), "fields": fields}
+
+
 def write(node: Any, where: str) -> Any:
     if isinstance(node, Parameter):
         return write_parameter(node, where)
     if is_regression(node):
         return write_regression(node, where)
     if isinstance(node, Part):
-        names = [field.name for field in dataclasses.fields(node)]
-        fields = {name: write(vars(node)[name], f"{where}.{name}") for name in names}
-        return {"part": _name(type(node)), "fields": fields}
+        return _write_part(node, where)
     if type(node) is tuple:
         return [write(item, f"{where}[{place}]") for place, item in enumerate(node)]
     if isinstance(node, OrderedDict):
@@ -82,11 +76,12 @@ class PartReader:
     """Builds only the package's public parts, and the classes that occur in `like`."""
 
     def __init__(self, like: Any, parameters: ParameterReader):
-        self.parameters, self.kinds = parameters, public_parts()
+        self.parameters = parameters
+        self.kinds = {name: entry.kind for name, entry in PARTS.items()}
         self.networks = (each for each in regressions_of(like) if isinstance(each, Network))
         for kind in {type(part) for part in _parts_in(like)}:
-            name = _name(kind)
-            if name.startswith("user:") and self.kinds.setdefault(name, kind) is not kind:
+            name = part_name(kind)
+            if name.startswith(USER) and self.kinds.setdefault(name, kind) is not kind:
                 raise ModelError(f"Two different parts are called {kind.__name__}. Rename one.")
 
     def read(self, node: Any, where: str) -> Any:
@@ -112,33 +107,37 @@ class PartReader:
 
     def _part(self, node: dict[str, Any], where: str) -> Part:
         check_fields(node, ("part", "fields"), where)
-        name, kind = node["part"], None
-        if isinstance(name, str) and isinstance(node["fields"], dict):
-            kind = stored_class(name, node["fields"])
-        if isinstance(name, str):
-            kind = self.kinds.get(name, kind)
-        if kind is None:
-            raise ModelError(
-                f"{where} is the unknown part {name!r:.60}. If it is your own, pass a model that "
-                "uses it as `like`; otherwise upgrade copulahmm_jax."
-            )
-        fields = dataclasses.fields(kind)
-        # A field that was added after the format came out may be absent.
-        defaults = {field.name: field.default for field in fields if "optional" in field.metadata}
-        written = defaults | node["fields"] if isinstance(node["fields"], dict) else node["fields"]
-        check_fields(written, [field.name for field in fields], where)
+        if not isinstance(node["fields"], dict):
+            raise ModelError(f"{where}.fields must be an object.")
+        kind = self._kind(node["part"], node["fields"], where)
+        names = field_names(kind)
+        written = {names[each]: value for each, value in _optional(kind).items()} | node["fields"]
+        check_fields(written, names.values(), where)
         part = object.__new__(kind)
-        for field in fields:
-            stored, place = written[field.name], f"{where}.{field.name}"
+        # In the order of the class's fields, which is that of the networks in `like`.
+        for field in dataclasses.fields(kind):
+            stored, place = written[names[field.name]], f"{where}.{names[field.name]}"
             constraint = field.metadata.get("constraint")
             vars(part)[field.name] = (
                 self.read(stored, place)
                 if constraint is None
                 else self._parameter(stored, constraint, place)
             )
-        if not name.startswith("user:"):
+        if not node["part"].startswith(USER):
             check_consistent(part, where)
         return part
+
+    def _kind(self, name: Any, fields: dict[str, Any], where: str) -> type[Part]:
+        kind = None
+        if isinstance(name, str):
+            family = re.fullmatch(r"FromTFP\((\w+)\)", name)
+            kind = stored_class(family[1], fields) if family else self.kinds.get(name)
+        if kind is None:
+            raise ModelError(
+                f"{where} is the unknown part {name!r:.60}. If it is your own, pass a model that "
+                "uses it as `like`; otherwise upgrade copulahmm_jax."
+            )
+        return kind
 
     def _parameter(self, node: Any, constraint: Constraint, where: str) -> Any:
         if isinstance(node, dict) and "design" in node:

@@ -11,19 +11,22 @@ from copulahmm_jax.parameters.linear import EVERY_TERM, Linear, Slope
 from copulahmm_jax.parameters.network import Network, Outputs, Weights, checked_decay
 from copulahmm_jax.parameters.part import layouts_of
 from copulahmm_jax.parameters.regression import AbstractRegression
+from copulahmm_jax.storage.names import DESIGN
 from copulahmm_jax.storage.parameters import ParameterReader, write_parameter
 from copulahmm_jax.storage.strict_json import check_fields, is_list_of
 
 
 def write_regression(regression: Any, where: str) -> dict[str, Any]:
+    design = regression.design.to_json()
     node = {
-        "design": regression.design.to_json(),
+        "design": {name: design[attribute] for name, attribute in DESIGN.items()},
         "intercept": write_parameter(regression.intercept, where),
     }
     if isinstance(regression, Network):
-        node["decay"] = regression.decay
         return node | {
-            n: write_parameter(getattr(regression, n), where) for n in ("weights", "outputs")
+            "decay": regression.decay,
+            "weights": write_parameter(regression.weights, where),
+            "outputs": write_parameter(regression.outputs, where),
         }
     slopes = [
         {
@@ -47,7 +50,8 @@ def read_regression(
     own = ("slopes",) if "slopes" in node else ("weights", "outputs", "decay")
     check_fields(node, ("design", "intercept", *own), where)
     intercept = reader.read(node["intercept"], constraint, f"{where}.intercept")
-    design = Design.from_json(node["design"])
+    check_fields(node["design"], DESIGN, f"{where}.design")
+    design = Design.from_json({DESIGN[name]: value for name, value in node["design"].items()})
     if "slopes" in node:
         found = Linear(intercept, design, _slopes(node["slopes"], constraint, where, reader))
         terms = tuple(found.slopes)
