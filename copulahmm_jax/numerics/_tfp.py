@@ -1,4 +1,4 @@
-"""The one import of TensorFlow Probability, which takes a second and is often not needed."""
+"""The one import of TensorFlow Probability, which only `FromTFP` needs."""
 
 import functools
 from typing import Any
@@ -15,9 +15,9 @@ def tfp() -> Any:
             from tensorflow_probability.substrates import jax as substrate
 
             _ = substrate.math  # The substrate loads lazily, so this is where a clash shows.
-    except (ImportError, AttributeError) as error:
+    except Exception as error:  # A clash with jax can raise any kind of error.
         raise ImportError(
-            f"TensorFlow Probability could not be imported ({error}). This package needs "
+            f"TensorFlow Probability could not be imported ({error}). FromTFP needs "
             "`tfp-nightly`. The `tensorflow-probability` release does not work with current jax, "
             "and the two overwrite each other's files. Run `pip uninstall -y "
             "tensorflow-probability`, then `pip install --force-reinstall --no-deps tfp-nightly`."

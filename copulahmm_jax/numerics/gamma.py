@@ -11,8 +11,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.scipy.special import ndtri
 
-from copulahmm_jax.numerics._tfp import tfp
 from copulahmm_jax.numerics.logspace import (
     Mask,
     Values,
@@ -28,6 +28,7 @@ from copulahmm_jax.numerics.stirling import SERIES, SERIES_FROM, stirling_series
 _REMAINDER_AT_10 = sum(c / 10 ** (2 * k + 1) for k, c in enumerate(reversed(SERIES)))
 # Enough for a concentration of 1e9; an optimiser's wild step must not stall the loop.
 _MOST_TERMS = 16_000
+_MOST_STEPS = 30
 
 
 @jax.jit
@@ -173,14 +174,44 @@ def _log_direct_tail_jvp(primals, tangents):
     return chain_rule(value, slopes, [a_tangent, log_x_tangent])
 
 
+def _log_quantile_guess(a: Values, u: Values) -> Values:
+    r"""The larger of Wilson and Hilferty's approximation and the root of $x^a / a! = u$."""
+    cube_root = 1 - 1 / (9 * a) + ndtri(u) / (3 * jnp.sqrt(a))
+    near_zero = (jnp.log(u) + jax.lax.lgamma(a + 1)) / a
+    return jnp.maximum(jnp.log(a) + 3 * jnp.log(jnp.maximum(cube_root, 0)), near_zero)
+
+
 @jax.custom_jvp
 def _quantile(a: Values, u: Values) -> Values:
-    return tfp().math.igammainv(a, u)
+    r"""Halley's method on the log of the smaller tail, which is concave in $\log x$."""
+    at_end = (u == 0) | (u == 1)
+    inside = jnp.where(at_end, 0.5, u)
+    wants_lower = inside < 0.5
+    target = jnp.log(jnp.minimum(inside, 1 - inside))
+    eps = jnp.finfo(u.dtype).eps
+
+    def improve(state: tuple[Values, Values, int]) -> tuple[Values, Values, int]:
+        log_x, _, count = state
+        x = jnp.exp(log_x)
+        direct, direct_slope = _tail_and_slope(a, x, log_x)
+        is_direct = _is_lower(a, x) == wants_lower
+        tail = jnp.where(is_direct, direct, log1mexp(direct))
+        slope = jnp.where(is_direct, direct_slope, -direct_slope * jnp.exp(direct - tail))
+        newton, bend = (target - tail) / slope, a - x - slope
+        # The upper tail falls as exp(-x), so a long step up in log x would overshoot by far.
+        step = jnp.minimum(newton / jnp.clip(1 + newton * bend / 2, 0.5, 2), 1)
+        # The error after a step is about the cube of the step, in units of the law's width.
+        close = eps ** (1 / 3) / (2 + 2 * jnp.sqrt(a)) + 4 * eps * jnp.abs(log_x)
+        return log_x + step, jnp.any(jnp.abs(step) > close), count + 1
+
+    start = _log_quantile_guess(a, inside), jnp.array(True), 0
+    log_x = jax.lax.while_loop(lambda s: s[1] & (s[2] < _MOST_STEPS), improve, start)[0]
+    return jnp.where(at_end, jnp.where(u == 0, 0, jnp.inf), jnp.exp(log_x))
 
 
 @_quantile.defjvp
 def _quantile_jvp(primals, tangents):
-    # By the implicit function theorem, because TFP's own second derivative is wrong.
+    # By the implicit function theorem.
     a, u = primals
     quantile = _quantile(a, u)
     inside = (quantile > 0) & (quantile < jnp.inf)

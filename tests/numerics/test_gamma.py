@@ -1,5 +1,3 @@
-import sys
-
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -8,7 +6,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
-from copulahmm_jax.numerics._tfp import tfp
 from copulahmm_jax.numerics.gamma import gamma_log_tails, gamma_quantile
 
 
@@ -87,7 +84,15 @@ def test_quantile_and_its_derivatives():
     assert_allclose(hessian, 0, atol=1e-9)
 
 
-def test_failed_import_gives_the_remedy(monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorflow_probability.substrates", None)
-    with pytest.raises(ImportError, match="--force-reinstall --no-deps tfp-nightly"):
-        tfp.__wrapped__()
+@pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 2e-13), (np.float32, 1e-5)])
+def test_quantiles_match_scipy_in_both_tails(dtype, rtol):
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    a = dtype(10 ** rng.uniform(-3, 4, 3000))
+    tails = [info.tiny ** rng.random(1000), rng.random(1000), 1 - info.eps ** rng.random(1000)]
+    u = dtype(np.concatenate(tails))
+    exact = special.gammaincinv(np.float64(a), np.float64(u))
+    # Below a concentration of 1, the quantile magnifies an error in u by 1 / a.
+    allowed = rtol * exact / np.minimum(a, 1) + info.tiny
+    found = gamma_quantile(a, u)
+    assert found.dtype == dtype
+    assert (abs(np.float64(found) - exact) <= allowed).all()
