@@ -5,6 +5,7 @@ import jax
 import pytest
 from jax.extend.backend import get_backend
 
+from copulahmm_jax.numerics import hardware
 from copulahmm_jax.numerics.compiling import compiler_options
 
 # Nearly all the suite's time is compiling, so only these run the optimised code that users get.
@@ -13,7 +14,15 @@ OPTIMISED = {"test_large", "test_long", "test_scaled", "test_reference", "test_d
 SLOWEST = {"test_docs", "test_notebooks", "test_variants", "test_families", "test_combinations"}
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption(
+        "--as-accelerator", action="store_true", help="use an accelerator's sizes and forms"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--as-accelerator"):
+        hardware.CPU = hardware.ACCELERATOR
     # The tests' own uses of jit then compile as quickly as the package's.
     flags = [f"--{name}={str(value).lower()}" for name, value in compiler_options("cpu").items()]
     flags.append("--xla_force_host_platform_device_count=2")

@@ -1,39 +1,22 @@
 """A solver for replicates, which starts out knowing the curvature of the fit's likelihood."""
 
 import math
+from dataclasses import replace
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from copulahmm_jax.analysis.information import Information, Precision
-from copulahmm_jax.fitting.solvers.base import AbstractSolver
-from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton, Search
-from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Data
+from copulahmm_jax.fitting.solvers.lbfgs import History
+from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
+from copulahmm_jax.numerics.compiling import compiled
 
 # With more regular directions than this, the memory would cost more than the passes it saves.
 MAX_DIRECTIONS = 256
 
 
-class Primed(AbstractSolver):
-    """`QuasiNewton` with these moves, and the falls in the gradient along them, in its memory."""
-
-    is_monotone = True
-
-    solver: QuasiNewton
-    moves: Float[Array, "memory entries"]
-    falls: Float[Array, "memory entries"]
-
-    def init(self, model: HMM, data: Data, key: PRNGKeyArray) -> Search:
-        search = self.solver.init(model, data, key)
-        return search._replace(best=search.best._replace(moves=self.moves, falls=self.falls))
-
-    def step(self, model: HMM, state: Search, data: Data) -> tuple:
-        return self.solver.step(model, state, data)
-
-
-def primed(information: Information) -> Primed | None:
+def primed(information: Information) -> QuasiNewton | None:
     """The regular directions are conjugate, so L-BFGS makes the whole Hessian of them."""
     surface, size, usual = information.surface, len(information.regular), QuasiNewton().memory
     if not 0 < size <= MAX_DIRECTIONS:
@@ -50,4 +33,12 @@ def primed(information: Information) -> Primed | None:
     # The firmest directions come first, and so are the first to be forgotten.
     centre, *others = surface.data.map(look, [0 * surface.centre, *information.regular[::-1]])
     pairs = np.pad((np.array(others) - centre) / step, ((solver.memory - size, 0), (0, 0), (0, 0)))
-    return Primed(solver, *jax.device_put([*pairs.swapaxes(0, 1)]))
+    return replace(solver, history=_history_of(jax.device_put(pairs)))
+
+
+@compiled
+def _history_of(pairs: Float[Array, "memory 2 entries"]) -> History:
+    def add(history: History, pair: Array) -> tuple[History, None]:
+        return history.with_pair(pair[0], pair[1], True), None
+
+    return jax.lax.scan(add, History.empty(len(pairs), pairs.shape[2]), pairs)[0]

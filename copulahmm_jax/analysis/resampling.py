@@ -20,7 +20,7 @@ from copulahmm_jax.analysis.uncertainty import check_level, quantities_of, tabul
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.progress import Report, reporting
 from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.fitting.run import Run, Settings
+from copulahmm_jax.fitting.run import Run, Settings, advance_together
 from copulahmm_jax.model.decoding import smoothed
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Prepared, check_one_host
@@ -148,19 +148,25 @@ def refit_replicates(
     settings, done = replace(_settings(fit), seed=seed), itertools.count(1)
     draw = (resampler if kind == "subject" else simulator)(fit.model, fit.own_data())
 
-    climb = _climber(fit, settings)
+    warm = _warm_settings(fit, settings)
+    # Resamples differ only in their weights, so an accelerator takes many in one call.
+    width = Run(fit.model, fit.own_data(), warm or settings).width if kind == "subject" else 0
 
-    def refit(rng: np.random.Generator) -> tuple[str, Any]:
-        run = climb(replicate := draw(rng))
-        result = measure(run.model, replicate, rng) if run.status == "converged" else None
-        report(next(done) / replicates, "refitting")
-        return run.status, result
+    def refit(rngs: list[np.random.Generator]) -> list[tuple[str, Measure | None]]:
+        outcomes = []
+        runs = _refits(fit.model, [draw(rng) for rng in rngs], settings, warm)
+        for run, rng in zip(runs, rngs, strict=True):
+            result = measure(run.model, run.plain_data, rng) if run.status == "converged" else None
+            outcomes.append((run.status, result))
+            report(next(done) / replicates, "refitting")
+        return outcomes
 
     with reporting(progress, "Bootstrap") as report:
-        first, *others = np.random.default_rng(seed).spawn(replicates)
+        rngs, size = np.random.default_rng(seed).spawn(replicates), max(width, 1)
+        first, *others = (rngs[start : start + size] for start in range(0, replicates, size))
         # The first goes alone, so that what it compiles is not compiled on every core.
-        outcomes = [refit(first), *fit.own_data().map(refit, others)]
-    results = [result for status, result in outcomes if status == "converged"]
+        outcomes = [*refit(first), *itertools.chain(*fit.own_data().map(refit, others))]
+    results = [result for status, result in outcomes if result is not None]
     failures = dict(Counter(status for status, _ in outcomes if status != "converged"))
     problem = (
         f"{replicates - len(results)} of {replicates} bootstrap replicates failed: {failures}."
@@ -172,23 +178,26 @@ def refit_replicates(
     return results, failures
 
 
-def _climber(fit: Fit, settings: Settings) -> Callable[[Prepared], Run]:
-    """Refits with the primed solver where the likelihood is smooth, and otherwise as `fit` does."""
+def _warm_settings(fit: Fit, settings: Settings) -> Settings | None:
+    """Return settings whose solver knows the fit's curvature, if the likelihood is smooth there."""
     has_spike = fit.pseudo_rows is not None and settings.penalty is None
-    solver = None
-    if settings.solver is None and not has_spike and not isinstance(delta := fit.information, str):
-        solver = primed(delta.information)
+    if settings.solver is not None or has_spike or isinstance(delta := fit.information, str):
+        return None
+    solver = primed(delta.information)
+    # With no penalty a collapse ends the run, which is then made again in the usual way.
+    return solver and replace(settings, solver=solver, penalty=settings.penalty or 0)
 
-    def climb(replicate: Prepared) -> Run:
-        if solver is not None:
-            run = Run(fit.model, replicate, replace(settings, solver=solver))
-            while run.status == "running" and not run.penalised.any():
-                run.advance(run.steps + 1)
-            if run.status == "converged":
-                return run.finish()
-        return Run(fit.model, replicate, settings).finish()
 
-    return climb
+def _refits(
+    model: HMM, replicates: list[Prepared], settings: Settings, warm: Settings | None
+) -> list[Run]:
+    """Return a finished run on each replicate: a warm one or, where that fails, a usual one."""
+    runs = [Run(model, replicate, warm or settings) for replicate in replicates]
+    advance_together(runs, settings.max_iter)
+    if warm is not None:
+        runs = [r if r.status == "converged" else Run(model, r.plain_data, settings) for r in runs]
+        advance_together(runs, settings.max_iter)
+    return [run.finish() for run in runs]
 
 
 def _settings(fit: Fit) -> Settings:

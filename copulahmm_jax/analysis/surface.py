@@ -80,8 +80,7 @@ class Surface(Space):
 @compiled
 def _score(model: HMM, statistics: Statistics, priors: list[Prior]) -> tuple[Scalar, Array]:
     # Fisher's identity: the gradient is that of the complete-data objective under the posterior.
-    with jax.default_matmul_precision("highest"):
-        gradient = jnp.concatenate(
-            jax.tree.leaves(jax.grad(metric.expected)(model, statistics, priors))
-        )
+    gradient = jnp.concatenate(
+        jax.tree.leaves(jax.grad(metric.expected)(model, statistics, priors))
+    )
     return statistics.log_likelihood + em.penalty(model, priors), gradient

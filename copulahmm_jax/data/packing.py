@@ -60,6 +60,7 @@ class Cutting(NamedTuple):
 
     rows: int
     lanes: int
+    longest_piece: int
 
 
 def pack(
@@ -75,7 +76,7 @@ def pack(
 
     def one(lengths: np.ndarray, starts: np.ndarray) -> Packing:
         if cut and lengths[-1] >= cut.rows and lengths.sum() < cut.lanes * lengths[-1]:
-            return _cut(lengths, starts, cells, workers)
+            return _cut(lengths, starts, cells, workers, cut.longest_piece)
         return _place(lengths, starts, _plan(lengths, cells, workers))
 
     return [one(lengths[members], starts[members]) for members in _length_classes(lengths, cells)]
@@ -86,11 +87,12 @@ def _cut(
     starts: Int[np.ndarray, " members"],
     cells: int,
     workers: int,
+    longest: int,
 ) -> Packing:
     # The pieces are joined one after another, so they should be no more than their own steps,
     # unless the cache limits those.
     mean = int(lengths.mean())
-    rows = int(np.clip(min(round_up(math.isqrt(mean), 1), cells // (4 * _MIN_LANES)), 16, None))
+    rows = int(np.clip(min(round_up(math.isqrt(mean), 1), cells // (4 * _MIN_LANES)), 16, longest))
     counts = -(-lengths // rows)
     blocks, lanes = _share_lanes(
         round_up(counts.sum(), 32), max(_MIN_LANES, cells // rows), workers

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.fitting import degeneracy, lockstep
+from copulahmm_jax.fitting import degeneracy
 from copulahmm_jax.fitting.progress import Report
 from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.fitting.run import Run, Settings
+from copulahmm_jax.fitting.run import Run, Settings, advance_together, in_batches
 from copulahmm_jax.fitting.starts import check_estimable, forgotten, sized_for, start_from
 from copulahmm_jax.model import hosts
 from copulahmm_jax.model.decoding import decode
@@ -124,16 +124,16 @@ class Contest:
         sizes = [len(alive), half, *[n_finalists] * len(heats)]
         done = iter(np.linspace(0, 1, sum(sizes[: len(heats) + 1]) + 2)[1:-1])
 
-        def advance(number: int, steps: int) -> None:
-            self.runs[number].advance(steps, NEAR)
+        def advance(batch: Sequence[Run], steps: int) -> None:
+            advance_together(batch, steps, NEAR)
             best = max(run.objective for run in self.runs)
-            share = float(next(done, 0.99))
-            report(share, f"start {number + 1}, best so far {best:,.2f}")
+            for number, run in enumerate(self.runs):
+                if any(run is other for other in batch):
+                    report(float(next(done, 0.99)), f"start {number + 1}, best so far {best:,.2f}")
 
         def advance_all(numbers: list[int], steps: int) -> None:
-            if lockstep.is_worthwhile(runs := [self.runs[number] for number in numbers]):
-                lockstep.advance(runs, steps, NEAR)
-            self.data.map(functools.partial(advance, steps=steps), numbers)
+            batches = in_batches([self.runs[number] for number in numbers])
+            self.data.map(functools.partial(advance, steps=steps), batches)
 
         reserve = []
         for size, steps in zip(sizes[1:], heats, strict=False):

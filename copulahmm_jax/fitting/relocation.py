@@ -12,7 +12,7 @@ import numpy as np
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.fitting.contest import FINALISTS, NEAR, Contest
 from copulahmm_jax.fitting.progress import Report, silent
-from copulahmm_jax.fitting.run import Run
+from copulahmm_jax.fitting.run import Run, advance_together, in_batches
 from copulahmm_jax.fitting.solvers.base import is_monotone
 from copulahmm_jax.fitting.transplant import transplant
 from copulahmm_jax.model.hmm import HMM
@@ -69,7 +69,7 @@ def _move(contest: Contest, rng: np.random.Generator) -> bool:
         Run(taking(leader.model, np.delete(states, dropped)), contest.data, contest.settings)
         for dropped in states
     ]
-    contest.data.map(lambda run: run.advance(SETTLING_STEPS), smaller)
+    contest.data.map(lambda runs: advance_together(runs, SETTLING_STEPS), in_batches(smaller))
     best, kept = max(smaller, key=lambda run: run.objective).model, states[:-1]
     splits = np.resize(kept, max(len(kept), MIN_SPLITS))
 

@@ -1,6 +1,7 @@
 """One start, taken step by step to a maximum."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from jaxtyping import Scalar
 
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.fitting import degeneracy
+from copulahmm_jax.fitting import degeneracy, lockstep
 from copulahmm_jax.fitting.degeneracy import Health
 from copulahmm_jax.fitting.solvers.base import (
     AbstractSolver,
@@ -22,6 +23,7 @@ from copulahmm_jax.fitting.solvers.base import (
 from copulahmm_jax.fitting.solvers.plain import EM
 from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
 from copulahmm_jax.model import em, metric, search_space
+from copulahmm_jax.model.cores import stop_if_cancelled
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Prepared
@@ -125,8 +127,7 @@ class Run:
         return self.status == "running" and self.steps < until and not self.remaining < near
 
     def advance(self, until: int, near: float = 0) -> None:
-        while self.is_due(until, near):
-            self.step()
+        advance_together([self], until, near)
 
     def finish(self) -> "Run":
         """Run to the end. The result is this run, or one that has shed its penalty."""
@@ -137,7 +138,7 @@ class Run:
         freed = Run(self.model, self.plain_data, self.settings)
         freed.passes, freed.seconds = self.passes, self.seconds
         while freed.status == "running" and not (freed.penalised >= self.penalised).all():
-            freed.step()
+            freed.advance(freed.steps + 1)
         self.passes = freed.passes
         is_freer = freed.status == "converged" and freed.penalised.sum() < self.penalised.sum()
         freed.steps += self.steps
@@ -145,7 +146,8 @@ class Run:
 
     def _scored(self) -> "Run":
         """With the statistics and the objective of the very model that it ends on."""
-        if self.status != "failed":
+        is_scored = isinstance(self.solver, QuasiNewton) and self.history
+        if self.status != "failed" and not is_scored:
             self.statistics = em.expect(self.model, self.data)
             self.health = degeneracy.examine(self.model, self.statistics, self.data.priors)
             self.passes += 1
@@ -154,6 +156,36 @@ class Run:
             if not np.isfinite(self.objective):
                 self.status = "failed"
         return self
+
+    @property
+    def width(self) -> int:
+        """How many runs like this one share a call of the device; 0 if the host steps each."""
+        return lockstep.width(self.model, self.data, self.solver)
+
+    def request(self, until: int, near: float) -> lockstep.Request:
+        """Return the state to step from, and the events that `record` would act on."""
+        assert isinstance(self.solver, QuasiNewton)
+        if not self.history:
+            self.state = lockstep.blank_search(self.solver, self.model, self.data)
+        level_steps = sum(step[0] >= self.objective for step in self.history[-STALLED_STEPS:])
+        to_stall = STALLED_STEPS + 1 - level_steps if self.settings.tol else np.inf
+        steps = min(min(until, self.settings.max_iter) - self.steps, to_stall, lockstep.MOST_STEPS)
+        watched = self.open_units & ~self.penalised & (not self.settings.penalty)
+        least_gain = float(max(near, self.settings.tol))
+        return lockstep.Request(self.state, self.data.priors, int(steps), least_gain, watched)
+
+    def record_steps(self, outcome: lockstep.Outcome, seconds: float) -> None:
+        """Take in several steps, of which only the last can call for a decision."""
+        *routine, last = outcome.objectives[: outcome.steps].tolist()
+        seconds /= len(routine) + 1
+        self.passes += not self.history  # The pass that scored the start.
+        for objective in routine:
+            self.steps, self.passes, self.quiet_steps = self.steps + 1, self.passes + 1, 0
+            self.seconds += seconds
+            self.history.append((objective, self.passes, self.seconds))
+        self.model, best = outcome.before, outcome.search.best
+        info = StepInfo(last, 1, outcome.remaining, best.statistics)
+        self.record(best.model, outcome.search, info, outcome.health, seconds)
 
     def step(self) -> None:
         began = time.perf_counter()
@@ -247,6 +279,32 @@ class Run:
         return abs(latest) <= noise or (
             0 < latest < earlier and latest / (1 - latest / earlier) < tol
         )
+
+
+def advance_together(runs: Sequence[Run], until: int, near: float = 0) -> None:
+    """Step each run for as long as it is due; on an accelerator, many runs in each call.
+
+    The runs have one kind of model and solver, and their data differ at most in the weights.
+    """
+    while due := [run for run in runs if run.is_due(until, near)]:
+        stop_if_cancelled()
+        first, began = due[0], time.perf_counter()
+        if not (width := first.width):
+            first.step()
+            continue
+        assert isinstance(first.solver, QuasiNewton)
+        batch = [run for run in due if isinstance(run.solver, QuasiNewton)][:width]
+        requests = [run.request(until, near) for run in batch]
+        outcomes = lockstep.take_steps(first.solver, requests, [run.data for run in batch], width)
+        seconds = (time.perf_counter() - began) / len(batch)
+        for run, outcome in zip(batch, outcomes, strict=True):
+            run.record_steps(outcome, seconds)
+
+
+def in_batches(runs: Sequence[Run]) -> list[Sequence[Run]]:
+    """Split `runs` into the groups that share calls of the device. On a CPU each is alone."""
+    size = max(runs[0].width, 1)
+    return [runs[start : start + size] for start in range(0, len(runs), size)]
 
 
 @compiled

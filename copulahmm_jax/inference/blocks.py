@@ -18,7 +18,7 @@ def smooth(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothin
         same = block._replace(log_emissions=by_state.swapaxes(0, 1))
         return smooth_in_log_space(same, weights, matrices)
 
-    is_certified = doubt < 32 * jnp.finfo(doubt.dtype).eps
+    is_certified = scaled.for_whole_batch(doubt < 32 * jnp.finfo(doubt.dtype).eps)
     return lax.cond(is_certified, lambda _: finish(), redo, block.log_emissions.swapaxes(0, 1))
 
 
@@ -30,7 +30,7 @@ def likelihood(block: Lane, weights: Weights, matrices: Matrices = None) -> Scal
         return (log_space.over_lanes(log_space.forward, lanes).log_evidence * weights).sum()
 
     total, is_exact = scaled.likelihood(block, weights, matrices)
-    return lax.cond(is_exact, lambda: total, redo)
+    return lax.cond(scaled.for_whole_batch(is_exact), lambda: total, redo)
 
 
 def smooth_in_log_space(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:

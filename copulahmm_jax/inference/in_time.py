@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from copulahmm_jax.inference import scaled
 from copulahmm_jax.inference.log_space import Lane, finite
+from copulahmm_jax.numerics.hardware import tuning
 from copulahmm_jax.numerics.logspace import logsumexp, safe_log
 
 # The log probabilities with which a piece is entered, and those of all that follows its ghost.
@@ -35,7 +36,7 @@ class Transfers(NamedTuple):
 def transfers(pieces: Lane, matrices: scaled.Matrices) -> Transfers:
     passed, total, is_exact = scaled.transfers(pieces, matrices)
     return lax.cond(
-        is_exact,
+        scaled.for_whole_batch(is_exact),
         lambda: Transfers(safe_log(passed), safe_log(total)),
         lambda: _in_log_space(pieces, lambda terms: logsumexp(jnp.stack(terms), 0)),
     )
@@ -62,38 +63,73 @@ def _in_log_space(pieces: Lane, add: Callable[[list[Array]], Array]) -> Transfer
     return Transfers(move(seen, steps - 2), add(list(jnp.unstack(seen, axis=1))))
 
 
-def _entering(by_piece: Transfers, starts: Starts, add: Callable) -> Float[Array, "pieces states"]:
-    def step(before: Array, piece: tuple[Transfers, Array]) -> tuple[Array, Array]:
-        (passed, total), is_start = piece
-        before = jnp.where(is_start, 0, before)
-        return add(before[:, None] + passed, 0) - finite(add(before + total, 0)), before
+def _propagate(
+    matrices: Float[Array, "pieces states states"], restarts: Starts, add: Callable
+) -> Float[Array, "pieces states"]:
+    """Return the log vector that enters each piece, up to a constant.
 
-    return lax.scan(step, jnp.zeros_like(by_piece.total[0]), (by_piece, starts))[1]
+    It is flat at a restart, and otherwise the vector before it times that piece's matrix.
+    """
+
+    def rescaled(product: Array, axes: tuple[int, ...]) -> Array:
+        return product - finite(lax.stop_gradient(product).max(axes, keepdims=True))
+
+    if not tuning().joins_in_parallel:
+
+        def step(vector: Array, piece: tuple[Array, Array]) -> tuple[Array, Array]:
+            vector = jnp.where(piece[1], 0, vector)
+            return rescaled(add(vector[:, None] + piece[0], 0), (0,)), vector
+
+        return lax.scan(step, jnp.zeros_like(matrices[0, 0]), (matrices, restarts))[1]
+
+    # Each round doubles the run of matrices before a piece that its product covers.
+    pieces = jnp.arange(len(restarts))
+    depth = pieces - lax.cummax(jnp.where(restarts, pieces, 0))
+
+    def double(products: Array, reach: Array) -> tuple[Array, None]:
+        earlier = products[..., jnp.maximum(pieces - reach, 0)]
+        joined = rescaled(add(earlier[:, :, None] + products, 1), (0, 1))
+        return jnp.where(depth >= reach, joined, products), None
+
+    products = jnp.where(depth > 0, jnp.roll(jnp.moveaxis(matrices, 0, -1), 1, -1), 0)
+    reaches = 2 ** jnp.arange((len(pieces) - 1).bit_length())
+    return add(lax.scan(double, products, reaches)[0], 0).T
+
+
+def _entering(by_piece: Transfers, starts: Starts, add: Callable) -> Float[Array, "pieces states"]:
+    """Return the log probability of each piece's first state, given the rows before it."""
+    passed, total = by_piece
+    before = _propagate(passed, starts, add)
+    following = add(before[..., None] + passed, 1) - finite(add(before + total, 1))[:, None]
+    return jnp.where(starts[:, None], 0, jnp.roll(following, 1, 0))
+
+
+def _backwards(
+    matrices: Float[Array, "pieces states states"], ends: Starts, add: Callable
+) -> Float[Array, "pieces states"]:
+    """Return what `_propagate` does, from the last piece to the first."""
+    return _propagate(matrices[::-1].mT, ends[::-1], add)[::-1]
 
 
 def informed(by_piece: Transfers, starts: Starts) -> Ends:
     """Ends under which the posteriors and each row's likelihood are the whole sequence's."""
-
-    def step(after: Array, piece: tuple[Array, Array]) -> tuple[Array, Array]:
-        earlier = logsumexp(piece[0] + after, 1)
-        return jnp.where(piece[1], 0, earlier - finite(earlier.max())), after
-
-    flat = jnp.zeros_like(by_piece.total[0])
-    _, after = lax.scan(step, flat, (by_piece.passed, starts), reverse=True)
+    after = _backwards(by_piece.passed, jnp.roll(starts, -1), logsumexp)
     return jnp.stack([_entering(by_piece, starts, logsumexp), after], 1)
 
 
 def pinned(by_piece: Transfers, starts: Starts, key: PRNGKeyArray | None = None) -> Ends:
     """Ends that hold the pieces to one path: the best, or with a `key` a posterior draw."""
-    before = _entering(by_piece, starts, jnp.max if key is None else logsumexp)
+    passed, total = by_piece
+    before = _propagate(passed, starts, jnp.max if key is None else logsumexp)
     before += 0 if key is None else jax.random.gumbel(key, before.shape)
-
-    def trace_back(end: Array, piece: tuple[Array, Transfers]) -> tuple[Array, tuple[Array, ...]]:
-        before, (passed, total) = piece
-        start = lax.argmax(before + passed[:, end], 0, jnp.int32)
-        return start, (start, end, passed[start, end] - finite(total[start]))
-
-    _, (start, end, onward) = lax.scan(trace_back, jnp.int32(0), (before, by_piece), reverse=True)
+    # Tracing back is a product of matrices that each pick one first state for each last one.
+    pieces, states = jnp.arange(len(starts)), jnp.arange(before.shape[1])
+    choices = (before[..., None] + passed).argmax(1)
+    picks = jnp.where(choices[:, None] == states[:, None], 0.0, -jnp.inf)
+    picks = picks.at[-1].add(jnp.where(states == 0, 0, -jnp.inf))
+    end = _backwards(picks, pieces < 0, jnp.max).argmax(1)
+    start = choices[pieces, end]
+    onward = passed[pieces, start, end] - finite(total[pieces, start])
     # What the move into a ghost costs is counted on the row that the ghost stands for.
     entry = jnp.where(starts, 0, jnp.roll(onward, 1))
     is_chosen = jnp.stack([start, end], 1)[..., None] == jnp.arange(before.shape[1])

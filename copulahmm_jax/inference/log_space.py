@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from copulahmm_jax.numerics.hardware import unroll_for
 from copulahmm_jax.numerics.logspace import logsumexp, safe_log
 
 
@@ -113,7 +114,8 @@ def best_path(lane: Lane) -> tuple[Int[Array, " steps"], Float[Array, " steps"]]
         return score - finite(best), (score - finite(best), best)
 
     start = jnp.zeros_like(lane.log_emissions[0])
-    _, (scores, terms) = lax.scan(advance, start, (lane.rows, lane.log_emissions, lane.first))
+    rows = (lane.rows, lane.log_emissions, lane.first)
+    _, (scores, terms) = lax.scan(advance, start, rows, unroll=unroll_for(len(lane.first)))
     return _trace_back(lane, scores), terms
 
 
@@ -132,4 +134,5 @@ def _trace_back(lane: Lane, scores: Float[Array, "steps states"]) -> Int[Array, 
         state = lax.argmax(score + jnp.where(last, 0, onward), 0, jnp.int32)
         return state, state
 
-    return lax.scan(step, jnp.int32(0), (lane.rows, scores, lane.last), reverse=True)[1]
+    rows = (lane.rows, scores, lane.last)
+    return lax.scan(step, jnp.int32(0), rows, reverse=True, unroll=unroll_for(len(scores)))[1]

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Float, Scalar
 
 from copulahmm_jax.inference.log_space import Lane
 from copulahmm_jax.numerics.elementary import log
+from copulahmm_jax.numerics.hardware import unroll_for
 from copulahmm_jax.numerics.sums import fold, outer_sum, totals
 
 # Each row's probabilities for the step out of it, in place of a block's `log_transitions`.
@@ -61,7 +63,9 @@ def _over_steps(advance: Callable, start: Any, steps: int, backwards: bool = Fal
         return (state, carry[1] + (-1 if backwards else 1)), result
 
     first = jnp.array(steps - 1 if backwards else 0)
-    (state, _), results = lax.scan(counted, (start, first), length=steps, reverse=backwards)
+    (state, _), results = lax.scan(
+        counted, (start, first), length=steps, reverse=backwards, unroll=unroll_for(steps)
+    )
     return state, results
 
 
@@ -218,9 +222,25 @@ def transfers(pieces: Lane, matrices: Matrices) -> tuple[Array, Array, Array]:
         return joint, scale, raised + state[2]
 
     identity = jnp.broadcast_to(jnp.eye(states)[..., None], (states, states, lanes))
-    joint, scale, raised = lax.fori_loop(1, steps - 1, advance, weigh(identity, 0))
+    joint, scale, raised = lax.fori_loop(
+        1, steps - 1, advance, weigh(identity, 0), unroll=unroll_for(steps)
+    )
     filtered = joint * scale
     total, onward = filtered.sum(1), recursion.move(filtered, steps - 2, 0)
     passed = jnp.where(pieces.first[-1], total[:, None], onward)
     is_raised = (passed > 0) & (passed < recursion.floor)
     return passed, total, ~raised.any() & ~is_raised.any()
+
+
+@custom_vmap
+def for_whole_batch(is_certified: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Return the flag, or under `vmap` whether all of the batch have it.
+
+    A `lax.cond` on a flag that differs within a batch would always run both its branches.
+    """
+    return is_certified
+
+
+@for_whole_batch.def_vmap
+def _(size: int, is_batched: list[bool], is_certified: Array) -> tuple[Array, bool]:
+    return for_whole_batch(is_certified.all()), False

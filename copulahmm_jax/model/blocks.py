@@ -102,17 +102,16 @@ def _run(
         )
         return lax.psum(own, AXIS) if adds else own
 
-    with jax.default_matmul_precision("highest"):
-        if mesh is None:
-            return _over_blocks(model, group, arguments, jnp.asarray(places), task, count, adds)
-        whole = PartitionSpec()
-        return jax.shard_map(
-            on_device,
-            mesh=mesh,
-            in_specs=(BY_BLOCK, whole),
-            out_specs=whole if adds else BY_BLOCK,
-            check_vma=False,
-        )(group.blocks, (model, replace(group, blocks=None), arguments, jnp.asarray(places)))
+    if mesh is None:
+        return _over_blocks(model, group, arguments, jnp.asarray(places), task, count, adds)
+    whole = PartitionSpec()
+    return jax.shard_map(
+        on_device,
+        mesh=mesh,
+        in_specs=(BY_BLOCK, whole),
+        out_specs=whole if adds else BY_BLOCK,
+        check_vma=False,
+    )(group.blocks, (model, replace(group, blocks=None), arguments, jnp.asarray(places)))
 
 
 def _streamed(group: Group, number: int) -> Iterator[Share]:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
@@ -12,22 +11,29 @@ import jax
 from jax import lax
 
 from copulahmm_jax.numerics.compiling import is_tracing
+from copulahmm_jax.numerics.hardware import platform
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _thread = threading.local()
 
 
-@functools.cache
 def n_workers() -> int:
-    if jax.default_backend() != "cpu":
-        return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return how many threads share the work: one a core, or one that drives an accelerator."""
+    return _n_cores() if platform() == "cpu" else 1
+
+
+@functools.cache
+def _n_cores() -> int:
+    # Unlike the standard library's count, joblib's heeds a container's quota.
+    from joblib import cpu_count
+
+    return cpu_count()
 
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(n_workers(), "copulahmm")
+    return ThreadPoolExecutor(_n_cores(), "copulahmm")
 
 
 def is_in_parallel() -> bool:
@@ -47,12 +53,14 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
         return [function(item) for item in items]
     results: list[Any] = [None] * len(items)
     numbers, failed, errors = itertools.count(), threading.Event(), []
+    device = jax.default_device.value  # Other threads do not inherit JAX's contexts.
 
     def work() -> None:
         _thread.failed = failed
         try:
             while (number := next(numbers)) < len(items) and not failed.is_set():
-                results[number] = jax.block_until_ready(function(items[number]))
+                with jax.default_device(device):
+                    results[number] = jax.block_until_ready(function(items[number]))
         except BaseException as error:
             errors.append(error)
             failed.set()

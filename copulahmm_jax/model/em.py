@@ -108,11 +108,10 @@ def propose(model: HMM, statistics: Statistics, priors: list[Prior]) -> tuple[HM
     """Every term's own M-step, and whether it may lose; None if all are exact, so none can."""
     if statistics.given is not None:
         return search_space.moved(model, metric.scoring_move(model, statistics, priors)), True
-    with jax.default_matmul_precision("highest"):
-        each = zip(model.terms(), statistics.terms, priors, strict=True)
-        terms = [term.maximise(own, prior) for term, own, prior in each]
-        each = zip(model.terms(), terms, statistics.terms, strict=True)
-        is_sure = jnp.array([old.is_sure(new, own) for old, new, own in each]).all()
+    each = zip(model.terms(), statistics.terms, priors, strict=True)
+    terms = [term.maximise(own, prior) for term, own, prior in each]
+    each = zip(model.terms(), terms, statistics.terms, strict=True)
+    is_sure = jnp.array([old.is_sure(new, own) for old, new, own in each]).all()
     return model.with_terms(terms), None if all(term.is_exact for term in terms) else ~is_sure
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.data.places import show
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.cores import is_in_parallel
 from copulahmm_jax.numerics.compiling import is_traced
@@ -24,12 +26,15 @@ def _gather(vector: np.ndarray) -> np.ndarray:
         return np.asarray(process_allgather(vector))
 
 
+def _gather_bytes(own: bytes) -> list[bytes]:
+    sizes = _gather(np.array([len(own)], np.int32))[:, 0]
+    padded = _gather(np.pad(np.frombuffer(own, np.uint8), (0, sizes.max() - len(own))))
+    return [each[:size].tobytes() for each, size in zip(padded, sizes, strict=True)]
+
+
 def exchange(message: Any) -> list[Any]:
     """Every process's message, which travels as JSON."""
-    text = np.frombuffer(json.dumps(message, default=str).encode(), np.uint8)
-    sizes = _gather(np.array([len(text)], np.int32))[:, 0]
-    texts = _gather(np.pad(text, (0, sizes.max() - len(text))))
-    return [json.loads(text[:size].tobytes()) for text, size in zip(texts, sizes, strict=True)]
+    return [*map(json.loads, _gather_bytes(json.dumps(message, default=str).encode()))]
 
 
 @contextlib.contextmanager
@@ -85,3 +90,22 @@ def check_agreed(description: Any) -> None:
                 f"Processes 0 and {process} found different models in their data: {first} and "
                 f"{other}. Give each the same model, and declare the levels of each Categorical."
             )
+
+
+def check_subjects_apart(panel: Panel) -> None:
+    """Raise if an id is on two processes, which would count its history as two subjects'."""
+    import pandas as pd
+
+    # Subjects that were only numbered, as from arrays, have no ids to compare.
+    ids = panel.ids[: 0 if panel.id_column is None else None]
+    own = pd.util.hash_array(ids.astype(str).astype(object))  # pyright: ignore[reportCallIssue]
+    hashes = _gather_bytes(own.tobytes())
+    with together():
+        for process, other in enumerate(hashes[: jax.process_index()]):
+            if (common := ids[np.isin(own, np.frombuffer(other, own.dtype))]).size:
+                raise DataError(
+                    f"Subject {show(common[0])} is on processes {process} and "
+                    f"{jax.process_index()}, and so are {common.size - 1:,} more. Give each "
+                    "process all the rows of its subjects or, if these are different people, "
+                    "give them different ids."
+                )

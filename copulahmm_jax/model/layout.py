@@ -17,12 +17,12 @@ from copulahmm_jax.model.encoding import Encoded, encode
 from copulahmm_jax.model.fates import Fates
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.placement import Placement
+from copulahmm_jax.numerics.hardware import tuning
 from copulahmm_jax.parameters.part import layouts_of
 from copulahmm_jax.parameters.regression import encode_terms, regressions_of
 
-# Rows times states in a block: on a CPU, so that its arrays stay in the cache.
-BLOCK_SIZE = {"cpu": 24_000}
-ACCELERATOR_BLOCK_SIZE = 4_000_000
+# The work on a block takes up to about this many bytes for each row and state.
+BYTES_A_CELL = 2000
 # No array of a block is to be larger than this many times its log densities.
 WIDEST_ARRAY = 16
 
@@ -80,10 +80,8 @@ class Group(eqx.Module):
 
 
 def block_cells(model: HMM, panel: Panel) -> int:
-    size, states = (
-        BLOCK_SIZE.get(jax.default_backend(), ACCELERATOR_BLOCK_SIZE),
-        len(model.state_names),
-    )
+    size = int(min(tuning().block_size, Placement().memory / BYTES_A_CELL))
+    states = len(model.state_names)
     cells = max(size // max(states, 4), 2048)
     widest = max(factor.row_size(panel) * factor.n_states for factor in model.factors())
     if model.transitions.is_timed or regressions_of(model.transitions):
@@ -100,10 +98,10 @@ def row_work(model: HMM) -> int:
 
 def cutting(model: HMM, fates: Fates) -> Cutting | None:
     """When cutting in time pays. A row whose evidence reads the one before cannot be cut off."""
-    on_cpu = jax.default_backend() == "cpu"
-    most_states, rule = (10, Cutting(2048, 16)) if on_cpu else (32, Cutting(256, 1024))
+    tuned = tuning()
+    rule = Cutting(tuned.cut_from_rows, tuned.cut_below_lanes, tuned.longest_piece)
     looks_back = fates.exits is not None or fates.records is not None
-    return None if looks_back or len(model.state_names) > most_states else rule
+    return None if looks_back or len(model.state_names) > tuned.cut_up_to_states else rule
 
 
 def lay_out(model: HMM, panel: Panel, fates: Fates, packing: Packing, is_given: bool) -> Group:

@@ -55,14 +55,13 @@ def scoring_move(model: HMM, statistics: Statistics, priors: list[Prior]) -> Poi
     It moves to that closed form instead, if this is uphill and promises more.
     """
     point = search_space.to_point(model)
-    with jax.default_matmul_precision("highest"):
-        slope = gradient(model, point, statistics, priors)
-        maximised, precondition = at_maximum(model, statistics, priors)
-        move = search_space.bounded(model, precondition(slope))
-        closed, stepped = (
-            jnp.stack(_by_term(terms, statistics, priors))
-            for terms in (maximised, search_space.moved(model, move).terms())
-        )
+    slope = gradient(model, point, statistics, priors)
+    maximised, precondition = at_maximum(model, statistics, priors)
+    move = search_space.bounded(model, precondition(slope))
+    closed, stepped = (
+        jnp.stack(_by_term(terms, statistics, priors))
+        for terms in (maximised, search_space.moved(model, move).terms())
+    )
     owners = search_space.owners(model)
     jump = search_space.to_point(model.with_terms(maximised)) - point
     is_uphill = jax.ops.segment_sum(slope * jump, owners, len(maximised)) > 0
@@ -108,12 +107,11 @@ def units(model: HMM, statistics: Statistics, priors: list[Prior]) -> Point:
     In these units the mean log-likelihood has a curvature of about 1, whatever the data's scale.
     """
     probes = _probes(model)
-    with jax.default_matmul_precision("highest"):
-        precondition = at_maximum(model, statistics, priors)[1]
-        variances = jax.lax.map(
-            lambda probe: jnp.where(probes == probe, precondition(1.0 * (probes == probe)), 0),
-            jnp.arange(max(probes.max() + 1, 1)),
-        ).sum(0)
+    precondition = at_maximum(model, statistics, priors)[1]
+    variances = jax.lax.map(
+        lambda probe: jnp.where(probes == probe, precondition(1.0 * (probes == probe)), 0),
+        jnp.arange(max(probes.max() + 1, 1)),
+    ).sum(0)
     unit = jnp.sqrt(variances * statistics.visits.sum())
     is_bounded = search_space.mask(model, lambda layout: layout.constraint.dimensionless)
     unit = jnp.where(jnp.isfinite(unit) & (unit > 0), unit, 1)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.cores import Item, Result, in_parallel, n_workers
+from copulahmm_jax.numerics.hardware import platform
 from copulahmm_jax.parameters.part import Tree
 
 Devices = int | Sequence[Any] | None
@@ -37,12 +38,17 @@ class Placement:
     def of(devices: Devices) -> "Placement":
         if devices is None:
             return Placement()
-        known = jax.devices()
+        known = jax.devices(platform())
         if isinstance(devices, numbers.Integral) and 1 <= int(devices) <= len(known):
             devices = known[: int(devices)]
         chosen = list(devices) if isinstance(devices, Sequence) else [devices]
         processes = {getattr(device, "process_index", -1) for device in chosen}
-        own = tuple(device for device in chosen if device in jax.local_devices())
+        if other := {getattr(device, "platform", platform()) for device in chosen} - {platform()}:
+            raise ModelError(
+                f"These devices are not of JAX's default kind, {platform()}. Make the call, and "
+                f"later ones on its data, inside `with jax.default_device({other.pop()!r}):`."
+            )
+        own = tuple(device for device in chosen if device in jax.local_devices(backend=platform()))
         is_sound = own and -1 not in processes and len(set(chosen)) == len(chosen)
         if not is_sound or len(processes) not in (1, jax.process_count()):
             raise ModelError(
@@ -54,6 +60,12 @@ class Placement:
     @property
     def n_devices(self) -> int:
         return max(len(self.devices), 1)
+
+    @property
+    def memory(self) -> float:
+        """The bytes that JAX may use on one device; infinite on a CPU."""
+        device = (self.devices or jax.local_devices(backend=platform()))[0]
+        return (device.memory_stats() or {}).get("bytes_limit", math.inf)
 
     @property
     def mesh(self) -> Mesh | None:
@@ -85,9 +97,8 @@ class Placement:
     def within(self, memory: float | None, blocks: Any, total_bytes: int) -> "Placement":
         """The placement of `blocks`, if all data take `total_bytes` and a device has `memory`."""
         if memory is None:
-            statistics = (self.devices or jax.local_devices())[0].memory_stats() or {}
-            memory = DATA_SHARE * statistics.get("bytes_limit", math.inf)
-        if memory is None or total_bytes <= memory * self.n_devices:
+            memory = DATA_SHARE * self.memory
+        if total_bytes <= memory * self.n_devices:
             return self
         block_bytes = sum(leaf[0].nbytes for leaf in jax.tree.leaves(blocks))
         # One chunk is on its way while another is at work.

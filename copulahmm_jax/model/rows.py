@@ -115,8 +115,11 @@ def check_possible(model: HMM, data: Prepared, log_terms: Any) -> None:
 
 
 def _is_finite(values: Array) -> bool:
-    # Waiting for a result as a NumPy array would be a tenth of a small iteration.
-    return bool(np.isfinite(np.asarray(values)).all()) if values.ndim else math.isfinite(values)
+    # Results by row are reduced where they lie, so that they need not leave an accelerator.
+    return bool(_all_finite(values)) if values.ndim else math.isfinite(values)
+
+
+_all_finite = compiled(lambda values: jnp.isfinite(values).all())
 
 
 def _impossible(model: HMM, data: Prepared, terms: Float[np.ndarray, " rows"]) -> ValueError:

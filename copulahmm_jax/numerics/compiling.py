@@ -8,6 +8,8 @@ import jax
 from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 
+from copulahmm_jax.numerics.hardware import platform
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 with jax.ensure_compile_time_eval():
@@ -27,8 +29,11 @@ def is_traced(*trees: Any) -> bool:
     return is_tracing() and any(isinstance(x, Tracer) for x in (_probe(), *jax.tree.leaves(trees)))
 
 
-def compiler_options(backend: str, is_brief: bool = False) -> dict[str, Any]:
-    if backend != "cpu":
+def compiler_options(platform: str, is_brief: bool = False) -> dict[str, Any]:
+    if platform == "gpu":
+        # Atomic additions round differently from run to run.
+        return {"xla_gpu_exclude_nondeterministic_ops": True}
+    if platform != "cpu":
         return {}
     # jax 0.10 still has XLA's older CPU emitters. On these graphs they compile in half the time.
     emitters = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
@@ -37,19 +42,26 @@ def compiler_options(backend: str, is_brief: bool = False) -> dict[str, Any]:
 
 
 def compiled(function: Function, is_brief: bool = False, **options: Any) -> Function:
-    """JAX takes compiler options on the outermost `jit` only.
+    """Return `jax.jit(function)`, with matrix products at full precision, and never in TF32.
 
-    The kernels of a brief call run one after another, since waking threads would cost it more.
+    JAX takes compiler options on the outermost `jit` only. The kernels of a brief call run one
+    after another, since waking threads would cost it more.
     """
-    nested = jax.jit(function, **options)
-    outermost = functools.cache(
-        lambda: jax.jit(
-            function, compiler_options=compiler_options(jax.default_backend(), is_brief), **options
-        )
-    )
+
+    @functools.wraps(function)
+    def precise(*arguments: Any, **named: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*arguments, **named)
+
+    nested = jax.jit(precise, **options)
+
+    @functools.cache
+    def outermost(platform: str) -> Callable[..., Any]:
+        return jax.jit(precise, compiler_options=compiler_options(platform, is_brief), **options)
 
     @functools.wraps(function)
     def call(*arguments: Any, **named: Any) -> Any:
-        return (nested if is_traced(arguments, named) else outermost())(*arguments, **named)
+        jitted = nested if is_traced(arguments, named) else outermost(platform())
+        return jitted(*arguments, **named)
 
     return call  # pyright: ignore[reportReturnType]

@@ -12,6 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from copulahmm_jax.numerics.hardware import tuning
+
 Values = Float[Array, "*shape"]
 
 # log 2 in two pieces, the first short enough that its multiples are exact.
@@ -32,7 +34,7 @@ def polynomial(coefficients: Sequence[float], x: Values) -> Values:
 
 
 def _is_slow(x: Values) -> bool:
-    return x.dtype == jnp.float64 and jax.default_backend() == "cpu"
+    return x.dtype == jnp.float64 and tuning().has_cpu_forms
 
 
 def _power_of_two(n: Array) -> Values:

@@ -56,8 +56,10 @@ def _safe_log(x: Values) -> Values:
 
 @_safe_log.defjvp
 def _safe_log_jvp(primals, tangents):
+    # A CPU reads a subnormal number as 0. A GPU does not, and its reciprocal overflows.
     value = _safe_log(*primals)
-    return chain_rule(value, [exp_where(value > -jnp.inf, -value)], tangents)
+    is_normal = primals[0] >= jnp.finfo(value.dtype).tiny
+    return chain_rule(value, [exp_where(is_normal, -value)], tangents)
 
 
 def log1mexp(x: ValuesLike) -> Values:

@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from copulahmm_jax.numerics.hardware import tuning
+
 # Up to this size XLA's fused loops beat its matrix products on a CPU; past it they compile slowly.
 UNROLL_LIMIT = 12
 
@@ -19,7 +21,7 @@ def _row_sums(terms: Sequence[Float[Array, "*batch rows"]]) -> Float[Array, "*ba
     def add(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         return [a + b for a, b in zip(left, right, strict=True)]
 
-    if jax.default_backend() != "cpu":
+    if not tuning().has_cpu_forms:
         # A GPU's variadic reduction takes shared memory for each term, and soon has none left.
         return jnp.stack([term.sum(-1) for term in terms], -1)
     zeros = [np.zeros((), term.dtype) for term in terms]
@@ -96,6 +98,8 @@ def stored(compute: Callable[[], Array], source: Array) -> Array:
 
     A branch is the one boundary across which XLA's CPU back end does not recompute a result.
     """
+    if not tuning().has_cpu_forms:
+        return compute()
     shape = jax.eval_shape(compute)
     is_lost = jnp.isnan(source.ravel()[0].astype(float))
     return lax.cond(is_lost, lambda: jnp.full_like(shape, jnp.nan), compute)
@@ -103,7 +107,7 @@ def stored(compute: Callable[[], Array], source: Array) -> Array:
 
 def row_totals(x: Float[Array, "states rows"]) -> Float[Array, " states"]:
     """`x.sum(1)`, which a CPU finds faster as a product."""
-    return x @ jnp.ones(x.shape[1], x.dtype)
+    return x @ jnp.ones(x.shape[1], x.dtype) if tuning().has_cpu_forms else x.sum(1)
 
 
 def ratio(numerator: Float[Array, "*shape"], denominator: Float[Array, "*shape"]) -> Array:

@@ -5,6 +5,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from copulahmm_jax.numerics.hardware import unroll_for
+
 
 def sweep(
     matrix: Float[Array, "*batch d d"], pivots: Bool[Array | np.ndarray, "*batch d"]
@@ -41,6 +43,7 @@ def sweep(
 
     zeros = jnp.zeros_like(diagonal)
     start = (matrix, (zeros + 1, zeros, zeros), zeros[0])
-    (swept, update, log_det), _ = lax.scan(one, start, (jnp.arange(size), chosen, noise))
+    scanned = (jnp.arange(size), chosen, noise)
+    (swept, update, log_det), _ = lax.scan(one, start, scanned, unroll=unroll_for(size))
     swept = applied(swept, update)
     return jnp.moveaxis(swept, (0, 1), (-2, -1)), log_det

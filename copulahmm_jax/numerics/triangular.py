@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from copulahmm_jax.numerics.hardware import unroll_for
+
 Matrices = Float[Array, "*batch d d"]
 
 
@@ -21,7 +23,8 @@ def cholesky(matrix: Matrices) -> Matrices:
         column = jnp.where(entries >= j, rest[..., j], 0) * lax.rsqrt(rest[..., j, j, None])
         return rest - column[..., None] * column[..., None, :], column
 
-    return jnp.moveaxis(lax.scan(take_out, matrix, entries)[1], 0, -1)
+    columns = lax.scan(take_out, matrix, entries, unroll=unroll_for(len(entries)))[1]
+    return jnp.moveaxis(columns, 0, -1)
 
 
 def invert_unit_lower(matrix: Matrices) -> Matrices:
@@ -42,7 +45,8 @@ def _substitute(below: Matrices) -> Matrices:
         return inverse - below[..., j, None] * inverse[..., j, None, :], None
 
     identity = jnp.zeros_like(below) + jnp.eye(below.shape[-1], dtype=below.dtype)
-    return lax.scan(eliminate, identity, jnp.arange(below.shape[-1] - 1))[0]
+    columns = jnp.arange(below.shape[-1] - 1)
+    return lax.scan(eliminate, identity, columns, unroll=unroll_for(len(columns)))[0]
 
 
 @_substitute.defjvp

@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import copulahmm_jax as ch
+from copulahmm_jax.fitting import lockstep
 from copulahmm_jax.fitting.contest import Contest
 from copulahmm_jax.fitting.progress import silent
 from copulahmm_jax.fitting.relocation import relocate
@@ -40,6 +41,7 @@ def test_a_state_moves_to_where_two_groups_share_one(data, monkeypatch):
     assert before.converged and before.log_likelihood < best.log_likelihood - 50
 
     expect, calls = em.expect, []
+    monkeypatch.setattr(lockstep, "width", lambda *_: 0)  # So that each pass is a call.
     monkeypatch.setattr(em, "expect", lambda *a: calls.append(0) or expect(*a))
     relocate(contest, silent)
     fit = contest.result()

@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import copulahmm_jax as ch
 from copulahmm_jax.fitting import lockstep
 from copulahmm_jax.model.placement import Placement
+from copulahmm_jax.numerics import hardware
 from tests.model import host
 
 
@@ -74,7 +75,7 @@ def test_two_processes_agree_with_one_and_a_death_ends_the_other(one_device, pyt
         port = free.getsockname()[1]
     processes = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.model.host", f"127.0.0.1:{port}", str(number)],
+            [sys.executable, host.__file__, f"127.0.0.1:{port}", str(number)],
             cwd=pytestconfig.rootpath,
             env=os.environ | {"JAX_PLATFORMS": "cpu"},
             stdout=subprocess.PIPE,
@@ -129,9 +130,14 @@ def test_a_new_allowance_of_memory_keeps_the_devices(one_device):
 
 
 def test_starts_as_a_batch_axis_end_where_they_do_alone(one_device, monkeypatch):
-    model, panel, single = one_device
-    monkeypatch.setattr(lockstep, "is_worthwhile", lambda runs: True)
-    fit = ch.fit(model, panel, restarts=2)
-    assert_allclose(fit.restarts.objective, single.restarts.objective, rtol=1e-9)
-    assert_allclose(fit.history[:8], single.history[:8], rtol=1e-9)
-    assert fit.converged
+    model, panel, _ = one_device
+    fits = []
+    for batch_size in (0, 4000):
+        tuned = hardware.tuning()._replace(batch_size=batch_size)
+        monkeypatch.setattr(lockstep, "tuning", lambda tuned=tuned: tuned)
+        fits.append(ch.fit(model, panel, restarts=5))
+    alone, together = fits
+    assert 1 < lockstep.width(alone.model, alone.data, ch.QuasiNewton()) < 5
+    assert_allclose(together.restarts.objective, alone.restarts.objective, rtol=1e-9)
+    assert_array_equal(together.restarts.passes, alone.restarts.passes)
+    assert together.converged

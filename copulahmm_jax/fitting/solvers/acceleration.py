@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Scalar
 
@@ -210,8 +209,7 @@ def _mix(state: Mixing, outcome: Outcome, rises: bool) -> tuple[HMM, Mixing, Ste
     )
     state = select(is_taken, advanced, state._replace(trust=0 * state.trust))
 
-    with jax.default_matmul_precision("highest"):
-        move = -_shares(state.residual_changes, state.residual) @ state.end_changes
+    move = -_shares(state.residual_changes, state.residual) @ state.end_changes
     # Mixing seeks any fixed point. Where it would turn back to one, that is a saddle to leave.
     move *= jnp.where(rises & ((move * state.residual).sum() < 0), -1, 1)
     trial = _moved(state.end, state.trust * units * move)

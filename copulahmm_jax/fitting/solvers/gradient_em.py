@@ -154,8 +154,7 @@ def _lay_out(
         for place, term in enumerate(model.terms())
         for _ in parameters_of(term)
     ]
-    with jax.default_matmul_precision("highest"):
-        old, new = parameters_of(model), parameters_of(first_stage(model, staged, priors))
+    old, new = parameters_of(model), parameters_of(first_stage(model, staged, priors))
     each = zip(is_dependence, old, new, strict=True)
     closed = with_parameters(model, [before if flag else after for flag, before, after in each])
 

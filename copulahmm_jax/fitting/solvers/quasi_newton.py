@@ -1,16 +1,15 @@
 """The default solver: a few EM steps, then L-BFGS on top of EM's own metric."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, Scalar
+from jaxtyping import Array, Int, PRNGKeyArray, Scalar
 
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, check_count, select
+from copulahmm_jax.fitting.solvers.lbfgs import History
 from copulahmm_jax.model import em, metric, search_space
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
@@ -36,9 +35,7 @@ class Accepted(NamedTuple):
     direction: Point
     # The gain that the direction promises.
     promise: Scalar
-    # The latest moves, oldest first, and the falls in the gradient along them.
-    moves: Float[Array, "memory entries"]
-    falls: Float[Array, "memory entries"]
+    history: History
     steps: Int[Array, ""]
 
 
@@ -64,40 +61,42 @@ class QuasiNewton(AbstractSolver):
 
     em_steps: int = eqx.field(static=True, default=5)
     memory: int = eqx.field(static=True, default=48)
+    # What is known of the curvature before the first step, as from a fit to similar data.
+    history: History | None = eqx.field(default=None, kw_only=True)
 
     def __check_init__(self) -> None:
         check_count(self, "em_steps", 0)
         check_count(self, "memory")
 
+    def blank(self, model: HMM, statistics: Statistics) -> Search:
+        """Return a state whose trial is the start, which is always accepted."""
+
+        def full(value: float, *shape: int) -> Any:
+            return np.full(shape, value, jnp.result_type(type(value)))
+
+        size = sum(p.layout.live.size for p in parameters_of(model))
+        vector, history = full(0.0, size), self.history or History.empty(self.memory, size)
+        line = (vector, vector, vector, full(0.0))
+        best = Accepted(model, statistics, full(-np.inf), *line, history, full(0))
+        return Search(best, model, full(0.0), full(0), full(0))
+
     def init(self, model: HMM, data: Data, key: PRNGKeyArray) -> Search:
         data = prepare(model, data)
         statistics = em.expect(model, data)
-        # The start is a trial too, which is always taken.
-        blank = _blank(model, statistics, self.memory)
-        return _advance(blank, statistics, data.priors, self.em_steps)[0]
+        blank = jax.device_put(self.blank(model, statistics))
+        return advance(blank, statistics, data.priors, self.em_steps)[0]
 
     def step(self, model: HMM, state: Search, data: Data) -> tuple[HMM, Search, StepInfo]:
         data = prepare(model, data)
         statistics = em.expect(state.trial, data)
-        search, remaining = _advance(state, statistics, data.priors, self.em_steps)
+        search, remaining = advance(state, statistics, data.priors, self.em_steps)
         best = search.best
         info = StepInfo(best.objective, state.passes, remaining, best.statistics)
         return best.model, search, info
 
 
-def _blank(model: HMM, statistics: Statistics, memory: int) -> Search:
-    def full(value: float, *shape: int) -> Any:
-        return np.full(shape, value, jnp.result_type(type(value)))
-
-    size = sum(p.layout.live.size for p in parameters_of(model))
-    vector, history = full(0.0, size), full(0.0, memory, size)
-    line = (vector, vector, vector, full(0.0))
-    best = Accepted(model, statistics, full(-np.inf), *line, history, history, full(0))
-    return jax.device_put(Search(best, model, full(0.0), full(0), full(0)))
-
-
 @compiled
-def _advance(
+def advance(
     state: Search, statistics: Statistics, priors: list[Prior], em_steps: int
 ) -> tuple[Search, Scalar]:
     """Judge the trial by its statistics and choose the next; also estimate the remaining gain."""
@@ -111,10 +110,9 @@ def _advance(
     arrived = select(
         is_better,
         best._replace(model=trial, statistics=statistics, objective=objective, point=point),
-        best._replace(moves=0 * best.moves),
+        best._replace(history=best.history.kept_if(False)),
     )
-    with jax.default_matmul_precision("highest"):
-        arrived, longest = _aim(arrived, best, priors, em_steps)
+    arrived, longest = _aim(arrived, best, priors, em_steps)
 
     slope = best.gradient @ best.direction
     # A move that gained nearly all that its slope promised is on a ridge or near a saddle.
@@ -136,16 +134,14 @@ def _aim(
     """`here` with its gradient, history and direction, and the longest move to try along it."""
     model, point = here.model, here.point
     gradient = metric.gradient(model, point, here.statistics, priors)
-    move, fall = point - previous.point, previous.gradient - gradient
-    is_curved = (move @ fall > 0) & (previous.steps > 0) & (previous.steps >= em_steps - 2)
-    moves, falls = (
-        jnp.where(is_curved, jnp.concatenate([history[1:], latest[None]]), history)
-        for history, latest in ((here.moves, move), (here.falls, fall))
+    is_wanted = (previous.steps > 0) & (previous.steps >= em_steps - 2)
+    history = here.history.with_pair(
+        point - previous.point, previous.gradient - gradient, is_wanted
     )
 
     maximised, precondition = metric.at_maximum(model, here.statistics, priors)
     is_warm_up = here.steps < em_steps
-    direction, plain = _two_loop(gradient, moves * ~is_warm_up, falls, precondition)
+    direction, plain = history.kept_if(~is_warm_up).direction(gradient, precondition)
     # A stale history may hide a gain that EM alone would make.
     promise = jnp.maximum(abs(gradient @ direction), gradient @ plain / 2)
     revival, revived_gain = _revival(model, point, gradient, here.statistics.visits.sum())
@@ -162,8 +158,7 @@ def _aim(
         gradient=gradient,
         direction=jnp.where(is_warm_up, em_step, direction),
         promise=promise + revived_gain,
-        moves=moves,
-        falls=falls,
+        history=history,
         steps=jnp.maximum(here.steps + 1, em_steps * (promise < NEAR_THE_END)),
     )
     return aimed, jnp.where(is_warm_up, 1, 1 / search_space.extent(model, direction))
@@ -181,26 +176,3 @@ def _revival(model: HMM, point: Point, gradient: Point, n_rows: Scalar) -> tuple
     is_stuck = search_space.mask(model, lambda layout: layout.constraint.has_boundary)
     wanted = jnp.where(is_stuck & (offset**2 < wanted / 100), wanted, 0)
     return jnp.sign(offset) * jnp.sqrt(wanted), slope @ wanted
-
-
-def _two_loop(
-    gradient: Point, moves: Array, falls: Array, precondition: Callable[[Point], Point]
-) -> tuple[Point, Point]:
-    """The L-BFGS direction, and EM's. optax's takes no initial matrix, which is the gain here."""
-    products = (moves * falls).sum(1)
-    inverses = jnp.where(products > 0, 1 / jnp.where(products > 0, products, 1), 0)
-
-    def strip(vector: Point, pair: tuple[Array, ...]) -> tuple[Point, Scalar]:
-        move, fall, inverse = pair
-        share = inverse * (move @ vector)
-        return vector - share * fall, share
-
-    def restore(vector: Point, pair: tuple[Array, ...]) -> tuple[Point, None]:
-        move, fall, inverse, share = pair
-        return vector + (share - inverse * (fall @ vector)) * move, None
-
-    stripped, shares = lax.scan(strip, gradient, (moves, falls, inverses), reverse=True)
-    divided, fall, plain = jax.vmap(precondition)(jnp.stack([stripped, falls[-1], gradient]))
-    # EM's steps are too short by about the same factor as along the latest move.
-    stretch = jnp.clip(jnp.nan_to_num(products[-1] / (falls[-1] @ fall)), 1, 30)
-    return lax.scan(restore, stretch * divided, (moves, falls, inverses, shares))[0], plain

@@ -1,0 +1,44 @@
+"""A pytree as one vector, which crosses between host and device in one transfer."""
+
+import math
+from typing import Generic, Self, TypeAlias, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, Float
+
+Tree = TypeVar("Tree")
+Vector: TypeAlias = Float[Array, "*batch size"] | Float[np.ndarray, "*batch size"]
+
+
+class Packed(eqx.Module, Generic[Tree]):
+    """The leaves of a pytree, end to end as floats, and what is needed to take them apart."""
+
+    vector: Vector
+    structure: jax.tree_util.PyTreeDef = eqx.field(static=True)
+    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...] = eqx.field(static=True)
+
+    @staticmethod
+    def of(tree: Tree) -> "Packed[Tree]":
+        """Pack `tree`: with NumPy, or with JAX if it is being traced."""
+        leaves, structure = jax.tree.flatten(tree)
+        xp = jax.numpy if any(isinstance(leaf, Tracer) for leaf in leaves) else np
+        arrays = [xp.asarray(leaf) for leaf in leaves]
+        vector = xp.concatenate([a.ravel() for a in arrays], dtype=jax.numpy.result_type(float))
+        types = [jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays]
+        return Packed(vector, structure, tuple(zip(map(np.shape, arrays), types, strict=True)))
+
+    def holding(self, vector: Vector) -> Self:
+        """Return a tree of the same form with the values in `vector`."""
+        return type(self)(vector, self.structure, self.leaves)
+
+    def unpack(self) -> Tree:
+        """Return the tree. Any leading axes of the vector lead each of its leaves."""
+        batch, arrays, start = self.vector.shape[:-1], [], 0
+        for shape, dtype in self.leaves:
+            end = start + math.prod(shape)
+            arrays.append(self.vector[..., start:end].reshape(batch + shape).astype(dtype))
+            start = end
+        return jax.tree.unflatten(self.structure, arrays)
