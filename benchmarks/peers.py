@@ -73,6 +73,26 @@ def dynamax(problem: Problem) -> Jobs:
     return {name: checked(*job, params, batches) for name, job in jobs.items()}
 
 
+def dynamax_fit(problem: Problem, starts: int = 10, iterations: int = 300) -> Callable[[], float]:
+    """dynamax at its fastest: all starts and iterations in one call, after k-means on the host."""
+    from dynamax.hidden_markov_model import GaussianHMM
+
+    (batch,), hmm = by_length(problem), GaussianHMM(problem.model.n_states, problem.x.shape[1])
+    each = [hmm.initialize(jax.random.key(n), "kmeans", emissions=batch) for n in range(starts)]
+    stacked, properties = jax.tree.map(lambda *a: jnp.stack(a), *(p for p, _ in each)), each[0][1]
+
+    def iteration(params, batch):
+        statistics, terms = jax.vmap(hmm.e_step, (None, 0, None))(params, batch, None)
+        state = hmm.initialize_m_step_state(params, properties)
+        return hmm.m_step(params, properties, statistics, state)[0], terms.sum()
+
+    def climb(params, batch):
+        return jax.lax.scan(lambda p, _: iteration(p, batch), params, length=iterations)[1][-1]
+
+    climb_all = jax.jit(jax.vmap(climb, (0, None)))
+    return lambda: float(np.nanmax(climb_all(stacked, batch)))
+
+
 def hmmlearn(problem: Problem, implementation: str) -> Jobs:
     from hmmlearn.hmm import GaussianHMM
 

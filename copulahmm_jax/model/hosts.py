@@ -94,11 +94,11 @@ def check_agreed(description: Any) -> None:
 
 def check_subjects_apart(panel: Panel) -> None:
     """Raise if an id is on two processes, which would count its history as two subjects'."""
-    import pandas as pd
+    from pandas.util import hash_array
 
     # Subjects that were only numbered, as from arrays, have no ids to compare.
     ids = panel.ids[: 0 if panel.id_column is None else None]
-    own = pd.util.hash_array(ids.astype(str).astype(object))  # pyright: ignore[reportCallIssue]
+    own = hash_array(ids.astype(str).astype(object))  # pyright: ignore[reportCallIssue]
     hashes = _gather_bytes(own.tobytes())
     with together():
         for process, other in enumerate(hashes[: jax.process_index()]):

@@ -1,7 +1,8 @@
 """A pytree as one vector, which crosses between host and device in one transfer."""
 
 import math
-from typing import Generic, Self, TypeAlias, TypeVar
+from collections.abc import Hashable
+from typing import Generic, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,14 +11,13 @@ from jax.core import Tracer
 from jaxtyping import Array, Float
 
 Tree = TypeVar("Tree")
-Vector: TypeAlias = Float[Array, "*batch size"] | Float[np.ndarray, "*batch size"]
 
 
 class Packed(eqx.Module, Generic[Tree]):
     """The leaves of a pytree, end to end as floats, and what is needed to take them apart."""
 
-    vector: Vector
-    structure: jax.tree_util.PyTreeDef = eqx.field(static=True)
+    vector: Float[Array | np.ndarray, "*batch size"]
+    structure: Hashable = eqx.field(static=True)
     leaves: tuple[tuple[tuple[int, ...], np.dtype], ...] = eqx.field(static=True)
 
     @staticmethod
@@ -30,7 +30,7 @@ class Packed(eqx.Module, Generic[Tree]):
         types = [jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays]
         return Packed(vector, structure, tuple(zip(map(np.shape, arrays), types, strict=True)))
 
-    def holding(self, vector: Vector) -> Self:
+    def holding(self, vector: Float[Array | np.ndarray, "*batch size"]) -> Self:
         """Return a tree of the same form with the values in `vector`."""
         return type(self)(vector, self.structure, self.leaves)
 
