@@ -165,6 +165,10 @@ class Fit:
 
         return bootstrap(self)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the cached `information`, which a copy computes again when it is needed."""
+        return {name: value for name, value in vars(self).items() if name != "information"}
+
     def _repr_html_(self) -> str:
         return Summary.of(self).html()
 

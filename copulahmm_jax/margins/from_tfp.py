@@ -60,6 +60,10 @@ class AbstractFromTFP(AbstractMargin):
         """Whether the family is one of TFP's own, which its name alone can find again."""
         return vars(tfp().distributions).get(cls.family.__name__) is cls.family
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The class is made at run time, so pickle cannot import it.
+        return _empty_margin, (self.family, tuple(self._names())), vars(self)
+
     def _values(self) -> list[Array]:
         return [getattr(self, name) for name in self._names()]
 
@@ -198,6 +202,10 @@ def stored_class(name: str, written: Collection[str]) -> type[AbstractMargin] | 
         return None
     family = _family(name)
     return margin_class(family, tuple(each for each in _ranges(family) if each in written))
+
+
+def _empty_margin(family: Any, names: tuple[str, ...]) -> AbstractMargin:
+    return object.__new__(margin_class(family, names))
 
 
 def _family(given: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import cloudpickle
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import parameters_of
 from copulahmm_jax.parameters.regression import AbstractRegression, Terms, regressions_of, structure
 from copulahmm_jax.parameters.specs import AbstractDependence, Spec, as_spec
+from copulahmm_jax.parameters.treedef import TreeDef
 from copulahmm_jax.parameters.vectors import stack
 
 # A step of a fit solves a system in all the weights.
@@ -47,7 +49,7 @@ class Outputs(Constraint):
 class Skeleton:
     """A module without its weights: its leaves are their shapes, or whatever else it holds."""
 
-    tree: Any
+    tree: TreeDef
     shapes: tuple[tuple[int, ...] | None, ...]
     others: tuple[Any, ...]
     n_outputs: int
@@ -56,7 +58,17 @@ class Skeleton:
         sizes = [math.prod(shape) for shape in self.shapes if shape is not None]
         pieces, others = iter(jnp.split(weights, np.cumsum(sizes)[:-1])), iter(self.others)
         leaves = [next(others) if s is None else next(pieces).reshape(s) for s in self.shapes]
-        return jax.tree.unflatten(self.tree, leaves)
+        return self.tree.definition.unflatten(leaves)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # pickle cannot find a jitted activation, such as jax.nn.relu, by its name.
+        return vars(self) | {"others": cloudpickle.dumps(self.others)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, others=cloudpickle.loads(state["others"]))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # A copied activation would differ from its original, and compile again.
 
 
 class Network(AbstractRegression):
@@ -202,7 +214,7 @@ def network(module: Any, columns: Sequence[str], baseline: Any = None, decay: fl
     except (TypeError, ValueError) as error:
         raise ModelError(f"The module cannot take the {len(columns)} columns: {error}") from None
     skeleton = Skeleton(
-        tree,
+        TreeDef(tree),
         tuple(leaf.shape if eqx.is_array(leaf) else None for leaf in leaves),
         tuple(leaf for leaf in leaves if not eqx.is_array(leaf)),
         output.size,

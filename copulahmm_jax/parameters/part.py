@@ -11,6 +11,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
 
+from copulahmm_jax.errors import ModelError
 from copulahmm_jax.parameters.constraints import Constraint
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Expanded, Parameter
@@ -86,6 +87,17 @@ class Part(eqx.Module):
     def started(self, **values: Float[Array, "..."]) -> Self:
         """A copy in which the named parameters, if left out, take these values."""
         return self.replace(**{name: self.stored(name).started(v) for name, v in values.items()})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # cloudpickle sends a script's class before its fields, so equinox registers it with none.
+        children, tree = jax.tree.flatten(self, is_leaf=lambda node: node is not self)
+        lost = state.keys() - vars(tree.unflatten(children)).keys()
+        if any(field.name in lost for field in dataclasses.fields(self)):
+            raise ModelError(
+                f"The class {type(self).__name__} lost its fields on the way to this process. "
+                "Define it in a module that you import, and not in a script or notebook."
+            )
 
     def __hash__(self) -> int:
         return hash(type(self))
