@@ -12,7 +12,7 @@ class TreeDef(NamedTuple):
     nothing and cannot be unflattened. This one is pickled as a tree of placeholders.
     """
 
-    definition: jax.tree_util.PyTreeDef
+    definition: jax.tree_util.PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
 
     @classmethod
     def of(cls, tree: Any) -> Self:

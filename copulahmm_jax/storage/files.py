@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.storage import parts, strict_json
 from copulahmm_jax.storage.parameters import TOLERANCES, ParameterReader, precision
 from copulahmm_jax.storage.record import read_record, write_record
+from copulahmm_jax.storage.staging import move_into_place, stage_in
 
 FORMAT = 1
 MAX_BYTES = 128 * 2**20
@@ -97,7 +97,7 @@ def _check_header(document: Any) -> None:
 
 @contextlib.contextmanager
 def whole_file(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """The one of `drafts` for a single file. An error names that file, and not its draft."""
+    """Yield the draft of one file, as `drafts` does. An error names the file, not its draft."""
     try:
         with drafts([Path(path)]) as (draft,):
             yield draft
@@ -106,27 +106,27 @@ def whole_file(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def drafts(paths: Sequence[Path]) -> Iterator[list[Path]]:
-    """A path to write in place of each of these. If all goes well, all are moved there at the end.
+def drafts(paths: Sequence[Path], superseded: Sequence[Path] = ()) -> Iterator[list[Path]]:
+    """Yield a path to write in place of each of `paths`, and move them all there at the end.
 
-    A link is followed, and a file that is replaced keeps its permissions.
+    Either all files are replaced or none is. A link is followed, and a file that is replaced keeps
+    its permissions. `superseded` names older outputs to remove in the same step, if they exist.
+
+    Raises:
+        OSError: If a file cannot be replaced. The message names the folder that keeps the drafts.
     """
     targets = [Path(os.path.realpath(path)) for path in paths]
+    for path, target in zip(paths, targets, strict=True):
+        if target.exists() and not target.is_file():
+            raise ModelError(f"Cannot save {path}. It is a folder or a device; give a file's name.")
+    # A superseded link is removed, and not the file that it leads to.
+    stale = {
+        path.parent.resolve() / path.name
+        for path in superseded
+        if path.is_file() and path.resolve() not in targets
+    }
     with contextlib.ExitStack() as stack:
-        found = []
-        for path, target in zip(paths, targets, strict=True):
-            if target.exists() and not target.is_file():
-                raise ModelError(
-                    f"Cannot save {path}. It is a folder or a device; give a file's name."
-                )
-            # A file in a private folder gets the usual permissions, unlike a temporary file.
-            folder = tempfile.TemporaryDirectory(dir=target.parent, prefix=".draft-")
-            found.append(Path(stack.enter_context(folder), target.name))
-        yield found
-        for draft, target in zip(found, targets, strict=True):
-            with draft.open("r+b") as file:
-                os.fsync(file)
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
-        for draft, target in zip(found, targets, strict=True):
-            draft.replace(target)
+        folders = {path.parent for path in (*targets, *stale)}
+        stages = {folder: stack.enter_context(stage_in(folder)) for folder in folders}
+        yield [stages[target.parent].draft(target) for target in targets]
+        move_into_place(targets, sorted(stale), stages)
