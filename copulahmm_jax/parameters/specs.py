@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from copulahmm_jax.errors import ModelError
 
 
@@ -47,6 +49,12 @@ def fixed(value: Any, where: Any = None) -> Spec:
     inner = as_spec(value)
     if inner.value is None:
         raise ModelError("fixed() needs the value to hold.")
+    mask = np.asarray(True if where is None else where)
+    if mask.dtype != bool and (mask.size == 1 or not np.isin(mask, (0, 1)).all()):
+        raise ModelError(
+            f"fixed() takes a mask as `where`, and not positions: {where!r:.60}. Write True for "
+            "each entry to hold and False for the others, as in where=[False, True, False]."
+        )
     return Spec(inner.value, True if where is None else where, inner.ties)
 
 
