@@ -23,8 +23,8 @@ from copulahmm_jax.parameters.constraints import AnyArray, Constraint, positive,
 from copulahmm_jax.parameters.part import expand, parameter
 from copulahmm_jax.parameters.specs import fixed
 
-# TFP declares no support for a discrete family. All but these start at 0.
-_LEAST_COUNT = {"Skellam": -np.inf, "Zipf": 1}
+# TFP declares no support for a discrete family. All but these take any count.
+_DISCRETE_SUPPORT = {"Bernoulli": (0, 1), "Skellam": (-np.inf, np.inf), "Zipf": (1, np.inf)}
 _FAR = 1e4
 
 
@@ -271,7 +271,7 @@ def margin_class(family: Any, names: tuple[str, ...]) -> type[AbstractMargin]:
             first, second = support_at(0.2), support_at(0.3)
     except (TypeError, ValueError) as error:
         raise ModelError(f"{family.__name__} does not take {list(names)}: {error}") from None
-    support = (_LEAST_COUNT.get(family.__name__, 0), np.inf)
+    support = _DISCRETE_SUPPORT.get(family.__name__, (0, np.inf))
     if first and second:
         support = tuple(np.where(np.equal(first, second), first, [-np.inf, np.inf]).tolist())
     body = {
