@@ -89,9 +89,9 @@ def test_every_public_part_and_field_has_a_name_in_files():
 
 
 def without_values(path):
-    """The model's text, less the natural values, whose last digits depend on the machine."""
+    """The model's text, less the computed values, whose last digits depend on the machine."""
     model = path.read_text("utf-8").partition('\n "fit":')[0]
-    return re.sub(r'"value": [^"]*', "", model)
+    return re.sub(r'"value": [^"]*|,\s*"probe": \[.*\]', "", model)
 
 
 @pytest.mark.parametrize("name", sorted({*NAMES, "incomplete"} - {"float32"}))

@@ -178,6 +178,28 @@ def test_a_users_part_is_found_only_in_the_template(path):
     assert_identical(ch.load(path, like=ch.HMM(ch.Joint({"other": Scaled()}), 5)), model)
 
 
+def with_network(width=2, depth=1, activation=jax.nn.tanh, seed=0):
+    module = eqx.nn.MLP(2, "scalar", width, depth, activation, key=jax.random.key(seed))
+    return ch.HMM(stays(ch.network(module, ["age", "bmi"], 1.0)), 2)
+
+
+def test_a_network_loads_only_into_a_module_that_computes_the_same(path):
+    ch.save(with_network(), path)
+    assert_identical(ch.load(path, like=with_network(seed=1)), with_network())
+    # The second has as many weights as the saved one, in other layers.
+    for other in (with_network(activation=jax.nn.relu), with_network(width=1, depth=3)):
+        with pytest.raises(ch.ModelError, match="same layers and activation"):
+            ch.load(path, like=other)
+
+
+def test_a_float32_model_is_saved_as_one_under_float64(path):
+    with jax.enable_x64(False):
+        model = ch.HMM(stays([0.1, 0.7]), 2, [0.3, 0.7], [[0.8, 0.2], [0.3, 0.7]])
+    ch.save(model, path)
+    assert json.loads(path.read_text())["precision"] == "float32"
+    np.testing.assert_allclose(ch.load(path).emission.margins["stay"].rate, [0.1, 0.7], 1e-6)
+
+
 GATE = ("model", "fields", "emission", "fields")
 MARGIN = (*GATE, "branches", "items", 1, 1, "fields", "margins", "items", 0, 1)
 RATE = (*MARGIN, "fields", "rate")

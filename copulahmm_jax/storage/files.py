@@ -32,7 +32,7 @@ def save(fit_or_model: Fit | HMM, path: str | os.PathLike[str]) -> None:
         document = {
             "type": _SIGNATURE,
             "format": FORMAT,
-            "precision": precision(),
+            "precision": precision(model),
             "model": parts.write(model, "model"),
             "fit": write_record(fit_or_model) if is_fit else None,
         }

@@ -20,8 +20,10 @@ TOLERANCES = {"float64": 1e-10, "float32": 1e-4}
 _MAX_AXES = 8
 
 
-def precision() -> str:
-    return jnp.result_type(float).name
+def precision(tree: Any = None) -> str:
+    """Return JAX's float type, or "float32" if `tree` was built while that was the type."""
+    is_single = any(jnp.result_type(leaf) == jnp.float32 for leaf in jax.tree.leaves(tree))
+    return "float32" if is_single else jnp.result_type(float).name
 
 
 def write_parameter(parameter: Parameter, where: str) -> dict[str, Any]:

@@ -4,6 +4,11 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
 from copulahmm_jax.data.design import Design
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.parameters.constraints import Constraint
@@ -13,7 +18,7 @@ from copulahmm_jax.parameters.part import layouts_of
 from copulahmm_jax.parameters.regression import AbstractRegression
 from copulahmm_jax.storage.names import DESIGN
 from copulahmm_jax.storage.parameters import ParameterReader, write_parameter
-from copulahmm_jax.storage.strict_json import check_fields, is_list_of
+from copulahmm_jax.storage.strict_json import check_fields, is_list_of, numbers
 
 
 def write_regression(regression: Any, where: str) -> dict[str, Any]:
@@ -23,11 +28,13 @@ def write_regression(regression: Any, where: str) -> dict[str, Any]:
         "intercept": write_parameter(regression.intercept, where),
     }
     if isinstance(regression, Network):
-        return node | {
+        node |= {
             "decay": regression.decay,
             "weights": write_parameter(regression.weights, where),
             "outputs": write_parameter(regression.outputs, where),
         }
+        has_weights = regression.weights.free is not None
+        return node | ({"probe": _probe(regression).tolist()} if has_weights else {})
     slopes = [
         {
             "term": term,
@@ -47,7 +54,9 @@ def read_regression(
     networks: Iterator[Network],
 ) -> AbstractRegression:
     """`networks` are those of the user's template, which supply the modules' code."""
-    own = ("slopes",) if "slopes" in node else ("weights", "outputs", "decay")
+    # Version 0.2.0 wrote no probe.
+    of_network = ("weights", "outputs", "decay", *(["probe"] if "probe" in node else []))
+    own = ("slopes",) if "slopes" in node else of_network
     check_fields(node, ("design", "intercept", *own), where)
     intercept = reader.read(node["intercept"], constraint, f"{where}.intercept")
     check_fields(node["design"], DESIGN, f"{where}.design")
@@ -73,7 +82,27 @@ def read_regression(
         agrees = agrees and places.shape == intercept.layout.shape and bool((places >= -1).all())
     if not agrees:
         raise ModelError(f"{where} has terms, shapes or weights that do not suit each other.")
+    if isinstance(found, Network) and "probe" in node:
+        _check_probe(found, node["probe"], reader.tolerance, where)
     return found
+
+
+def _probe(network: Network) -> Float[np.ndarray, " values"]:
+    """Return the module's outputs on eight fixed inputs, which tell it from other modules."""
+    inputs = 2 * np.sin(np.arange(1, 8 * len(network.columns) + 1)).reshape(8, -1)
+    with jax.default_matmul_precision("highest"):
+        outputs = jax.jit(lambda each: jax.vmap(each.module)(jnp.asarray(inputs)))(network)
+    return np.nan_to_num(np.asarray(outputs, np.float64).ravel(), posinf=0, neginf=0)
+
+
+def _check_probe(network: Network, node: Any, tolerance: float, where: str) -> None:
+    found = _probe(network)
+    saved = numbers(node, np.shape(node), f"{where}.probe")
+    if saved.shape != found.shape or not np.allclose(found, saved, 10 * tolerance, 10 * tolerance):
+        raise ModelError(
+            f"{where} is a network, and with the saved weights the module in `like` gives other "
+            "outputs than it did. Pass one with the same layers and activation functions."
+        )
 
 
 def _slopes(nodes: Any, base: Constraint, where: str, reader: ParameterReader) -> OrderedDict:
