@@ -70,7 +70,11 @@ def _over_blocks(
 
     @jax.jit  # So that finding the result's shape does not trace the block twice.
     def one(position: Array) -> Any:
-        block = jax.tree.map(lambda array: array[position], group.blocks)
+        def own(array: Array) -> Array:
+            return lax.dynamic_index_in_dim(array, position, 0, False, allow_negative_indices=False)
+
+        # A loop that has the slicing fused into it is not vectorised.
+        block = lax.optimization_barrier(jax.tree.map(own, group.blocks))
         return compute(block, places[1] + position)
 
     positions = places[0] + jnp.arange(count)

@@ -8,7 +8,7 @@ import jax
 from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 
-from copulahmm_jax.numerics.hardware import platform
+from copulahmm_jax.numerics.hardware import HAS_OLD_EMITTERS, platform
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,8 +35,7 @@ def compiler_options(platform: str, is_brief: bool = False) -> dict[str, Any]:
         return {"xla_gpu_exclude_nondeterministic_ops": True}
     if platform != "cpu":
         return {}
-    # jax 0.10 still has XLA's older CPU emitters. On these graphs they compile in half the time.
-    emitters = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    emitters = {"xla_cpu_use_fusion_emitters": False} if HAS_OLD_EMITTERS else {}
     order = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if is_brief else {}
     return {"xla_cpu_prefer_vector_width": 512, **emitters, **order}
 

@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import jax
 
+# jax 0.10 still has XLA's older CPU emitters, which vectorise long sums and compile faster.
+HAS_OLD_EMITTERS = jax.__version_info__ < (0, 11)
+
 
 class Tuning(NamedTuple):
     # Rows times states in a block of data.

@@ -1,6 +1,7 @@
 """Weighted sums over the rows of a block, each in a single pass over memory."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,22 +11,39 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from copulahmm_jax.numerics.hardware import tuning
+from copulahmm_jax.numerics.hardware import HAS_OLD_EMITTERS, tuning
 
 # Up to this size XLA's fused loops beat its matrix products on a CPU; past it they compile slowly.
 UNROLL_LIMIT = 12
+# LLVM unrolls a loop of this many trips, and keeps this many sums in registers.
+_SLICES, _TERMS_A_LOOP = 8, 15
+# On fewer numbers, a second loop costs more than vectorising saves.
+_FEW_NUMBERS = 2048
+
+
+def _sums_along(terms: Sequence[Array], axis: int) -> list[Array]:
+    """Return the sum of each array along `axis`, all from one loop."""
+
+    def add(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        return [a + b for a, b in zip(left, right, strict=True)]
+
+    zeros = [np.zeros((), term.dtype) for term in terms]
+    return lax.reduce(list(terms), zeros, add, (axis % terms[0].ndim,))
 
 
 @jax.custom_jvp
 def _row_sums(terms: Sequence[Float[Array, "*batch rows"]]) -> Float[Array, "*batch terms"]:
-    def add(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-        return [a + b for a, b in zip(left, right, strict=True)]
-
     if not tuning().has_cpu_forms:
         # A GPU's variadic reduction takes shared memory for each term, and soon has none left.
         return jnp.stack([term.sum(-1) for term in terms], -1)
-    zeros = [np.zeros((), term.dtype) for term in terms]
-    return jnp.stack(lax.reduce(list(terms), zeros, add, (terms[0].ndim - 1,)), -1)
+    *batch, rows = terms[0].shape
+    if HAS_OLD_EMITTERS or rows % _SLICES or terms[0].size < _FEW_NUMBERS:
+        return jnp.stack(_sums_along(terms, -1), -1)
+    # A long sum is scalar code, since its order is kept. A sum of a few slices is vectorised.
+    sliced, sums = [term.reshape(*batch, _SLICES, -1) for term in terms], []
+    for group in np.array_split(np.arange(len(terms)), math.ceil(len(terms) / _TERMS_A_LOOP)):
+        sums += _sums_along(_sums_along([sliced[term] for term in group], -2), -1)
+    return jnp.stack(sums, -1)
 
 
 @_row_sums.defjvp
@@ -106,8 +124,8 @@ def stored(compute: Callable[[], Array], source: Array) -> Array:
 
 
 def row_totals(x: Float[Array, "states rows"]) -> Float[Array, " states"]:
-    """`x.sum(1)`, which a CPU finds faster as a product."""
-    return x @ jnp.ones(x.shape[1], x.dtype) if tuning().has_cpu_forms else x.sum(1)
+    """Return `x.sum(1)`, in a loop that also computes `x`."""
+    return _row_sums([x])[:, 0]
 
 
 def ratio(numerator: Float[Array, "*shape"], denominator: Float[Array, "*shape"]) -> Array:
