@@ -1,7 +1,7 @@
 """A long table of visits, checked and held in order of subject and time."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -59,6 +59,12 @@ class Panel:
         for array in (self.ids, self.weight, *per_row):
             if array is not None:
                 _read_only(array)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)} | {"_cache": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__init__(**state)  # Copied arrays are writeable until this runs.
 
     @classmethod
     def from_frame(

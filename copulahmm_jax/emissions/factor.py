@@ -24,6 +24,7 @@ from copulahmm_jax.parameters.part import (
 from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.parameters.scoring import AbstractScoredTerm, Scores
 from copulahmm_jax.parameters.term import AbstractTerm, Prior
+from copulahmm_jax.parameters.treedef import TreeDef
 from copulahmm_jax.parameters.vectors import (
     along_coordinates,
     dimensionless,
@@ -116,7 +117,7 @@ class AbstractFactor(AbstractOnColumns, AbstractTerm):
 
     def signature(self) -> Hashable:
         """Equal for factors that can use each other's encoded data."""
-        return jax.tree.structure(map_parameters(lambda _: None, self))
+        return TreeDef.of(map_parameters(lambda _: None, self))
 
     def occupancy(self, statistics: Any) -> PerState:
         """The expected number of rows behind each state's parameters."""

@@ -57,6 +57,17 @@ class Placement:
             )
         return Placement(own, len(processes) > 1)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave out the devices, since arrays are unpickled onto the default one."""
+        if self.spans_hosts:
+            raise ModelError(
+                "Data that span several processes cannot be pickled. Use save() for a fit."
+            )
+        return Placement, ((), False, self.chunk, self.threads)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Placement":
+        return self  # Copied arrays stay on their devices.
+
     @property
     def n_devices(self) -> int:
         return max(len(self.devices), 1)

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+import cloudpickle
 import equinox as eqx
 from jax import lax
 from jaxtyping import Array, PRNGKeyArray, Scalar
@@ -49,6 +50,15 @@ class AbstractSolver(eqx.Module):
     @abc.abstractmethod
     def step(self, model: HMM, state: Any, data: Data) -> tuple[HMM, Any, StepInfo]:
         """The next model and state. Pass the next call the model that this one returns."""
+
+    def __getstate__(self) -> tuple[dict[str, Any], bytes]:
+        # An optax optimizer is made of closures, which pickle refuses.
+        others = dict(vars(self))
+        optimizer = {"optimizer": others.pop("optimizer")} if "optimizer" in others else {}
+        return others, cloudpickle.dumps(optimizer)
+
+    def __setstate__(self, state: tuple[dict[str, Any], bytes]) -> None:
+        vars(self).update(state[0] | cloudpickle.loads(state[1]))
 
     def __repr__(self) -> str:
         """The constructor call, with the arguments that are not at their defaults."""
