@@ -33,6 +33,10 @@ def main(rows: int = 1_000_000) -> None:
         with duckdb.connect() as database:
             database.sql(VISITS.format(rows=rows)).write_csv(str(path))
         print(f"{rows:,} rows, {path.stat().st_size / 1e6:,.0f} MB")
+        with duckdb.connect() as database:
+            start = time.process_time()
+            database.read_csv(str(path)).fetchnumpy()
+            print(f"DuckDB alone takes {time.process_time() - start:.1f} s of CPU")
         marks = [(time.perf_counter(), time.process_time())]
         panel = ch.read_panel(path, id="patient", time="date")
         marks.append((time.perf_counter(), time.process_time()))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
+from copulahmm_jax.data.ids import read_subjects
 from copulahmm_jax.data.places import Places, show, show_some
 from copulahmm_jax.errors import DataError
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 ONE_DAY = np.timedelta64(1, "D")
-_FLAG_WORDS = {"no": 0.0, "false": 0.0, "yes": 1.0, "true": 1.0}
+FLAG_WORDS = {"no": 0.0, "false": 0.0, "yes": 1.0, "true": 1.0}
 
 
 class Distinct(NamedTuple):
@@ -24,6 +25,11 @@ class Distinct(NamedTuple):
     text: Shaped[np.ndarray, " distinct"]
     """Without surrounding spaces. Nulls share the last entry, which is empty."""
     of_row: Int[np.ndarray, " rows"]
+
+    @staticmethod
+    def of(values: Shaped[np.ndarray, " filled"], of_row: Int[np.ndarray, " rows"]) -> "Distinct":
+        values = np.append(np.asarray(values, object), np.array([""], object))
+        return Distinct(values, np.strings.strip(values.astype(np.dtypes.StringDType())), of_row)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,15 +42,36 @@ class Column:
     places: Places
     categories: tuple[Any, ...] | None = None
     """The levels in their declared order, if the user's table calls the column categorical."""
+    is_ordered: bool = False
+    """Whether the table also says that the `categories` run from low to high."""
+    taken_from: "Column | None" = None
+    """The whole column, if these are only some of its cells."""
+
+    @staticmethod
+    def of_texts(
+        name: str,
+        texts: Shaped[np.ndarray, " distinct"],
+        of_row: Int[np.ndarray, " rows"],
+        places: Places,
+    ) -> "Column":
+        """Return the column that has these distinct texts, and a blank where `of_row` is -1."""
+        column = Column(name, np.append(texts, np.array([None]))[of_row], None, places)
+        vars(column)["distinct"] = Distinct.of(texts, of_row)
+        return column
+
+    @property
+    def whole(self) -> "Column":
+        return self.taken_from or self
 
     def take(self, rows: Int[np.ndarray, " kept"]) -> "Column":
-        return replace(self, values=self.values[rows], places=self.places.take(rows))
+        places = self.places.take(rows)
+        return replace(self, values=self.values[rows], places=places, taken_from=self.whole)
 
     def to_pandas(self) -> "pd.Series":
         import pandas as pd
 
         if self.categories is not None:
-            return pd.Series(pd.Categorical(self.values, self.categories))
+            return pd.Series(pd.Categorical(self.values, self.categories, self.is_ordered))
         series = pd.Series(self.values, copy=True)
         if self.zone is None:
             return series
@@ -73,8 +100,7 @@ class Column:
         except TypeError:  # Lists and dicts do not hash; as text they get the usual errors.
             printed = pd.Series(self.values).map(str, na_action="ignore")
             of_row, values = pd.factorize(printed.to_numpy(object))
-        values = np.append(np.asarray(values, object), np.array([""], object))
-        return Distinct(values, np.strings.strip(values.astype(np.dtypes.StringDType())), of_row)
+        return Distinct.of(np.asarray(values), of_row)
 
     @cached_property
     def blank(self) -> Bool[np.ndarray, " rows"]:
@@ -87,7 +113,9 @@ class Column:
         """Each cell as a number, NaN where it is not one."""
         if self.holds_objects:
             values, text, of_row = self.distinct
-            return parse_numbers(np.where(text == "", np.nan, values))[of_row]
+            # Python would read 1_2 as 12.
+            is_no_number = (text == "") | (np.strings.find(text, "_") >= 0)
+            return parse_numbers(np.where(is_no_number, np.nan, values))[of_row]
         if self.values.dtype.kind == "m":
             return self.values / ONE_DAY
         if self.values.dtype.kind in "biuf":
@@ -100,9 +128,7 @@ class Column:
         if not self.holds_objects:
             return self.parsed
         lowered = np.strings.lower(self.distinct.text)
-        words = np.select(
-            [lowered == word for word in _FLAG_WORDS], [*_FLAG_WORDS.values()], np.nan
-        )
+        words = np.select([lowered == word for word in FLAG_WORDS], [*FLAG_WORDS.values()], np.nan)
         return np.where(np.isnan(self.parsed), words[self.distinct.of_row], self.parsed)
 
     @property
@@ -147,15 +173,27 @@ class Column:
     def match(self, levels: tuple[Any, ...]) -> Int[np.ndarray, " rows"]:
         """Each cell's position in `levels`, -1 where it is blank or not among them."""
         level_numbers = parse_numbers(np.array(levels, object))
+        words = [FLAG_WORDS.get(str(level).lower()) for level in levels]
+        if not self.holds_objects and None not in words:
+            level_numbers = np.array(words)
         yes_or_no = np.isin(level_numbers, (0, 1)).all()
         codes = np.full(len(self.values), -1)
         for code, (level, number) in enumerate(zip(levels, level_numbers, strict=True)):
-            # Text against text is compared as written: "007" is not "7".
-            if self.holds_objects and (isinstance(level, str) or np.isnan(number)):
+            # Text against text is compared as written: "007" is not "7". So are long codes.
+            if self.holds_objects and (isinstance(level, str) or not abs(number) < 2**53):
                 matches = (self.distinct.text == str(level).strip())[self.distinct.of_row]
+            elif self.values.dtype.kind in "iu" and isinstance(level, int):
+                matches = self.values == level  # As floats, long codes would merge.
             else:
                 matches = (self.parsed_with_words if yes_or_no else self.parsed) == number
-            codes[matches & ~self.blank] = code
+            matches &= ~self.blank
+            if (twice := matches & (codes >= 0)).any():
+                raise self.error(
+                    np.flatnonzero(twice),
+                    f"this may be the level {show(levels[codes[twice][0]])} or {show(level)}. "
+                    f"Keep the column as text, as with read_panel(..., text=[{self.name!r}]).",
+                )
+            codes[matches] = code
         return codes
 
     def codes(self, levels: tuple[Any, ...]) -> Int[np.ndarray, " rows"]:
@@ -169,15 +207,7 @@ class Column:
 
     def subjects(self) -> tuple[Shaped[np.ndarray, " subjects"], Int[np.ndarray, " rows"]]:
         """The sorted ids, and each row's position among them."""
-        self.refuse(self.blank, "the id is blank. Fill it in, or remove the row.")
-        if not self.holds_objects:
-            return np.unique(self.values, return_inverse=True)
-        ids = self.distinct.values[:-1]
-        try:
-            ascending = np.argsort(ids)
-        except TypeError:  # Ids of several types have no order of their own.
-            ascending = np.argsort(np.frompyfunc(repr, 1, 1)(ids))
-        return ids[ascending], np.argsort(ascending)[self.distinct.of_row]
+        return read_subjects(self)
 
     def one_per_subject(
         self, values: Float[np.ndarray, " rows"], subject: Int[np.ndarray, " rows"], problem: str

@@ -21,11 +21,13 @@ from copulahmm_jax.data.formula import (
     Transform,
     columns_of,
 )
+from copulahmm_jax.data.levels import Level, in_declared_order, levels_seen, plain
 from copulahmm_jax.data.places import show, show_some
 from copulahmm_jax.data.transforms import TRANSFORMS, State
 from copulahmm_jax.errors import DataError, ModelError
 
-Level = str | int | float | bool
+_MOST_NUMERALS = 20
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 UNKNOWN_REFERENCE = ""
 """Stands for a reference level that neither the data nor the coefficients name. No cell has it."""
 
@@ -86,12 +88,7 @@ class Covariates:
             return name in self.levels
         if name in self.named or _named_levels(name, self.named):
             return name not in self.named
-        column = self._column(name)
-        if not column.holds_objects or column.is_flag.all():
-            return column.categories is not None and not column.is_flag.all()
-        # A stray word among numbers is a fault, not a reason to make every number a level.
-        mostly_words = np.isnan(column.parsed).mean() > 0.5 and column.has_commas.mean() < 0.5
-        return column.categories is not None or bool(mostly_words)
+        return _is_factor(self._column(name))
 
     def _codes(self, text: str, factor: Factor) -> np.ndarray:
         column = self._column(factor.column)
@@ -172,6 +169,31 @@ class Covariates:
             )
 
 
+def _is_factor(column: Column) -> bool:
+    """Whether a column that a formula names bare holds levels, and not numbers or yes and no."""
+    if column.is_flag.all():
+        return False
+    if column.categories is not None or not column.holds_objects:
+        return column.categories is not None
+    whole = column.whole
+    values, text, _ = whole.distinct
+    if all(_ISO_DATE.match(cell) for cell in text[text != ""]):
+        return False
+    is_text = all(isinstance(value, str) for value in values)
+    if not (is_text and (whole.blank | np.isfinite(whole.parsed)).all()):
+        # A stray word among numbers is a fault, not a reason to make every number a level.
+        return bool(np.isnan(column.parsed).mean() > 0.5 and column.has_commas.mean() < 0.5)
+    numerals = np.unique(text[text != ""])
+    if len(numerals) > min(_MOST_NUMERALS, len(np.unique(numerals.astype(float)))):
+        name = column.name if column.name.isidentifier() else f"`{column.name}`"
+        raise DataError(
+            f"Column {column.name!r} holds numbers as text ({show_some(numerals, 5)}), which may "
+            f"be codes or amounts. In the formula write C({name}) for a level each, or I({name}) "
+            "for one slope."
+        )
+    return True
+
+
 def _combine(formula: Formula, factors: dict[str, Any], n_rows: int) -> dict[str, np.ndarray]:
     """Contrasts and interactions by formulaic, which only looks the finished factors up."""
     import formulaic
@@ -207,7 +229,7 @@ def _named_levels(text: str, names: Sequence[str]) -> dict[str, bool]:
 
 def _learn_levels(column: Column, factor: Factor, named: dict[str, bool]) -> tuple[Level, ...]:
     """The levels, with the reference first."""
-    levels = list(factor.levels or _levels_seen(column))
+    levels = list(factor.levels or in_declared_order(levels_seen(column, named), column))
     if not factor.levels:
         known = set(map(str, levels))
         as_text = any(isinstance(level, str) for level in levels)
@@ -225,30 +247,11 @@ def _learn_levels(column: Column, factor: Factor, named: dict[str, bool]) -> tup
     return tuple(levels)
 
 
-def _levels_seen(column: Column) -> list[Level]:
-    if column.holds_objects:
-        values, text, _ = column.distinct
-        is_number = [isinstance(value, int | float | np.number | np.bool_) for value in values[:-1]]
-        seen = values[:-1] if all(is_number) else text[:-1].tolist()
-    else:
-        column.numbers()
-        seen = np.unique(column.values if column.values.dtype == bool else column.parsed)
-    levels = sorted(set(map(_plain, seen)))
-    declared = {str(_plain(level)).strip(): i for i, level in enumerate(column.categories or ())}
-    return sorted(levels, key=lambda level: declared.get(str(level), 0))
-
-
-def _plain(value: Any) -> Any:
-    """A Python scalar. 2.0 becomes 2, so that a blank elsewhere in a column renames no level."""
-    value = value.item() if isinstance(value, np.generic) else value
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
 def _as_level(name: str) -> Level:
     if name in ("True", "False"):
         return name == "True"
     try:
-        level = _plain(float(name))
+        level = plain(float(name))
     except ValueError:
         return name
     return level if str(level) == name else name

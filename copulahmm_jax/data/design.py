@@ -11,8 +11,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from copulahmm_jax.data.column import Column
-from copulahmm_jax.data.covariates import Covariates, Level
+from copulahmm_jax.data.covariates import Covariates
 from copulahmm_jax.data.formula import MAX_TERMS, parse
+from copulahmm_jax.data.levels import Level
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import Places, show_some
 from copulahmm_jax.data.transforms import State

@@ -1,6 +1,6 @@
 """The standard message that points to a faulty cell of the user's table."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -61,6 +61,12 @@ def counted(number: float, noun: str) -> str:
     return f"{number:,.10g} {noun}{'s' * (number != 1)}"
 
 
+def and_others(count: int, noun: str) -> str:
+    """Return the sentence that ends a message about one of several faulty rows or cells."""
+    have = f"{noun} has" if count == 1 else f"{noun}s have"
+    return f" {count} other {have} the same fault." if count else ""
+
+
 class Places(NamedTuple):
     """Each held row's position in the user's table (ascending), and its id if there is one."""
 
@@ -68,6 +74,8 @@ class Places(NamedTuple):
     ids: Shaped[np.ndarray, " rows"] | None
     in_file: Int[np.ndarray, " table"] | None = None
     """For every row of the user's table, its number in the file that it was read from."""
+    other_faults: Callable[[str], str] | None = None
+    """For a file, gives the lines to add to a message so that it names all kinds of fault."""
 
     def take(self, rows: Int[np.ndarray, " kept"]) -> "Places":
         return self._replace(rows=self.rows[rows], ids=None if self.ids is None else self.ids[rows])
@@ -83,8 +91,5 @@ class Places(NamedTuple):
         subject = "blank" if self.ids is None else show(self.ids[first])
         place = "Row" if subject == "blank" else f"Subject {subject}, row"
         message = f"{place} {self.number(first)}{cell}: {problem}"
-        if others:
-            noun = "cell" if cell else "row"
-            have = f"{noun} has" if others == 1 else f"{noun}s have"
-            message += f" {others} other {have} the same fault."
-        return DataError(message)
+        message += and_others(others, "cell" if cell else "row")
+        return DataError(message + (self.other_faults(message) if self.other_faults else ""))

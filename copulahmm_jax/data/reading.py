@@ -1,29 +1,23 @@
-"""CSV, TSV, Parquet and Excel files, as people save them."""
+"""Tables and panels from files, as people and programs save them."""
 
 import os
-import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from copulahmm_jax.data.files.grid import load_text, load_workbook
-from copulahmm_jax.data.files.numbers import fetch
-from copulahmm_jax.data.files.values import Spelling, keep_filled_rows, read_values
+from copulahmm_jax.data.faults import table_faults
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import Places, record_file_rows
-from copulahmm_jax.data.table import find_column, folded, unique_names
+from copulahmm_jax.data.spelling import folded
+from copulahmm_jax.data.table import Table, find_column, unique_names
 from copulahmm_jax.errors import DataError
 
 if TYPE_CHECKING:
     import pandas as pd
 
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-PARQUET = (".parquet", ".pq")
-MISSING = ("NA", "N/A", "#N/A", "NaN", "NULL")
 _FOLLOW_UP = ("died", "censored")
 
 
@@ -39,7 +33,7 @@ def read_panel(
     columns: Iterable[str] | None = None,
     **options: Any,
 ) -> Panel:
-    """A panel from a CSV, TSV, Parquet or Excel file with one row a visit.
+    """A panel from a file with one row a visit, in any format that `read_table` takes.
 
     `id`, `time`, `state`, `weight`, `given` and `censored` are as in `Panel.from_frame`. `columns`
     and the other options are those of `read_table`. Errors give rows as a spreadsheet numbers them.
@@ -47,7 +41,7 @@ def read_panel(
     roles: dict[str, Any] = {"state": state, "weight": weight, "given": given, "censored": censored}
     roles = {role: name for role, name in roles.items() if name is not None}
     named = [name for name in roles.values() if isinstance(name, str)]
-    table = _read(path, id, time, [*named, *_names(columns)], columns is None, **options)
+    table = _read(path, id, time, named, columns, **options)
     return Panel.from_frame(table, id=id, time=time, **roles)
 
 
@@ -59,130 +53,155 @@ def read_table(
     columns: Iterable[str] | None = None,
     decimal: Literal[".", ","] | None = None,
     date_order: Literal["dmy", "mdy", "ymd"] | None = None,
-    missing: Iterable[str] = MISSING,
+    missing: Iterable[str] | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
+    value_labels: bool = True,
     text: Iterable[str] | bool = False,
     verbatim: Mapping[str, str] | None = None,
 ) -> "pd.DataFrame":
-    """The table in a CSV, TSV, Parquet or Excel file, with its numbers and dates read.
+    """The table in a text, Excel, Parquet, Feather, Stata, SPSS or SAS file.
 
     The header is the row that holds the columns named here, in any letter case; they take the
     spelling given here. The frame's index counts from 0. While it is kept, `Panel.from_frame` and
-    `episodes` give the file's row numbers in their errors.
+    `episodes` give the file's row numbers in their errors, and list its other faults too.
 
     Args:
-        path: A local file. Its extension tells Parquet and workbooks from delimited text.
+        path: A local file, which may be compressed, or a folder of Parquet files. Its extension
+            tells the other formats from delimited text.
         id: The column of subjects, which stay as written.
         time: The column of times. An ambiguous date in it is an error.
         columns: The other columns to read; by default, all. `died` and `censored`, which say how
             follow-up ended, are read whenever the file has them.
         decimal: The decimal mark, where the file's numbers do not settle it.
         date_order: The order of day, month and year, where the file's dates do not settle it.
-        missing: The words that stand for a blank, in any letter case, outside the `id` column.
+        missing: The words and numbers that stand for a blank, in any spelling. By default, in
+            text files and workbooks, NA, N/A, #N/A, NaN and NULL.
         sheet: The workbook's sheet, where several hold the columns.
         encoding: The text's encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        value_labels: Whether a Stata or SPSS column with a label for every value gives the
+            labels, as an ordered categorical, or the numbers.
         text: Columns to carry as written, with no number or date read in them. True carries every
-            column that `id`, `time` and `columns` do not name. Only spaces around a cell are
-            removed, and the words of `missing` are still blank.
+            column that `id`, `time` and `columns` do not name. Spaces around a cell are removed.
+            A word such as NA stays, unless you list it in `missing` or the column is yes/no.
+            Parquet and the other formats that record types keep those.
         verbatim: Maps a new name to a column that is read. The new column holds its cells as the
             text in the file, for results that are to be joined back to it.
     """
-    options = decimal, date_order, missing, sheet, encoding, text, verbatim
-    return _read(path, id, time, _names(columns), columns is None, *options)
+    options = decimal, date_order, missing, sheet, encoding, value_labels, text, verbatim
+    return _read(path, id, time, [], columns, *options)
 
 
 def _read(
     path: str | os.PathLike[str],
     id: str | None,
     time: str | None,
-    columns: list[str],
-    keep_all: bool,
+    roles: list[str],
+    columns: Iterable[str] | None,
     decimal: str | None = None,
     date_order: str | None = None,
-    missing: Iterable[str] = MISSING,
+    missing: Iterable[str] | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
+    value_labels: bool = True,
     text: Iterable[str] | bool = False,
     verbatim: Mapping[str, str] | None = None,
 ) -> "pd.DataFrame":
-    import duckdb
+    # These load pandas and the readers' libraries, which importing the package must not.
     import pandas as pd
 
+    from copulahmm_jax.data.files import archives, delimited, grid, typed, values, workbooks
+    from copulahmm_jax.data.files.missing import Missing
+
     path = Path(path).expanduser()
-    columns = columns if isinstance(text, bool) else [*columns, *(text := _names(text))]
-    keep_all = keep_all or text is True
-    wanted = list(dict.fromkeys(name for name in (id, time, *columns) if name is not None))
-    spelling = Spelling(decimal, date_order, tuple(_names(missing)))
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        duckdb.connect(
-            config={"temp_directory": scratch, "autoinstall_known_extensions": False}
-        ) as database,
-    ):
-        database.execute("SET enable_progress_bar = false")
-        try:
-            if path.suffix.lower() in PARQUET:
-                frame = _read_parquet(database, path, Path(scratch))
-                chosen = _choose(list(frame.columns), wanted, keep_all)
-                chosen |= _copies(chosen, verbatim)
-                frame = frame.iloc[:, list(chosen.values())].set_axis(list(chosen), axis=1)
-                record_file_rows(frame, np.arange(1, len(frame) + 1))
-                return frame
-            if path.suffix.lower() in WORKBOOKS:
-                grid = load_workbook(database, path, wanted, sheet, decimal)
-                spelling = replace(spelling, decimal=grid.decimal)
+    texts = [] if isinstance(text, bool) else _names(text)
+    named = [name for name in (id, time, *roles, *_names(columns), *texts) if name is not None]
+    named, keep_all = list(dict.fromkeys(named)), columns is None or text is True
+    blanks = Missing(None if missing is None else _names(missing))
+    request = values.Request(id, time, named, decimal, date_order, blanks)
+    faults: list[str] = []
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            file = archives.unpacked(path, Path(scratch))
+            if file.is_dir() or file.suffix.lower() in typed.TYPED:
+                source = typed.load_typed(file, encoding, value_labels)
+            elif file.suffix.lower() in workbooks.WORKBOOKS:
+                source = workbooks.load_workbook(file, named, sheet, decimal, faults)
             else:
-                grid = load_text(database, path, Path(scratch), wanted, encoding)
-            rows = keep_filled_rows(database, grid)
-            header = [
-                name or f"column {i + 1}" * bool(fetch(database, f"c{i} NOT NULL").any())
-                for i, name in enumerate(grid.header)
-            ]
-            cells = {name: f"c{i}" for name, i in _choose(header, wanted, keep_all).items()}
-            texts = {name: fetch(database, cell) for name, cell in _copies(cells, verbatim).items()}
-        except OSError as error:
-            raise DataError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
-        except DataError as error:
-            problem = str(error)[0].lower() + str(error)[1:]
-            raise DataError(f"Cannot read {str(path)!r}: {problem}") from error
-        places = Places(np.arange(len(rows)), None, rows)
-        carried = cells.keys() - wanted if text is True else set(text or ())
-        values = read_values(database, cells, places, id, time, carried, spelling, grid.separator)
-    # With its dtype named, pandas keeps text as it is and does not convert it there and back.
-    series = {name: pd.Series(v, None, v.dtype, copy=False) for name, v in (values | texts).items()}
+                source = delimited.load_text(file, Path(scratch), named, encoding, faults)
+        if isinstance(source, grid.Grid):
+            source = grid.data_rows(source, faults)
+            chosen = _choose(source.names, named, keep_all, faults)
+            faults += [fault for i, fault in source.column_faults.items() if i in chosen.values()]
+            carried = chosen.keys() - named if text is True else texts
+            read = values.read_values(source, chosen, carried, request, faults)
+            for name, i in _copies(chosen, verbatim, faults).items():
+                read[name] = values.Cells(source.columns[i]).text()
+            # With its dtype named, pandas keeps text as it is, and does not convert it and back.
+            series = {name: pd.Series(v, dtype=v.dtype, copy=False) for name, v in read.items()}
+            rows = source.rows
+        else:
+            chosen = _choose(source.column_names, named, keep_all, faults)
+            chosen |= _copies(chosen, verbatim, faults)
+            series = {n: typed.typed_values(source, i, n == id, blanks) for n, i in chosen.items()}
+            rows = np.arange(1, len(source) + 1)
+    except OSError as error:
+        raise _unreadable(path, [f"{error.strerror}."]) from error
+    except DataError as error:
+        raise _unreadable(path, faults or [_continuing(error)]) from error
+
+    if id in series and not blanks.words and series[id].dtype.kind == "O":
+        series[id] = series[id].astype("category")  # Declares that even NA is a subject.
     frame = pd.DataFrame(series, copy=False)
     record_file_rows(frame, rows)
+    if faults:
+        own = {name: cells.to_numpy() for name, cells in series.items()}
+        table = Table(own, Places(np.arange(len(rows)), None, rows))
+        raise _unreadable(path, [*faults, *table_faults(table, id, [time] if time else [])])
     return frame
 
 
-def _read_parquet(database: Any, path: Path, scratch: Path) -> "pd.DataFrame":
-    import duckdb
-
-    # DuckDB would take brackets or a star in the user's path for a pattern.
-    copy = shutil.copyfile(path, scratch / "cells.parquet")
-    try:
-        return database.execute("SET TimeZone = 'UTC'; FROM read_parquet(?)", [str(copy)]).df()
-    except duckdb.Error as error:
-        raise DataError("it is not a whole Parquet file. Export it again.") from error
+def _unreadable(path: Path, faults: Sequence[str]) -> DataError:
+    return DataError(
+        (" " if len(faults) == 1 else "\n- ").join([f"Cannot read {str(path)!r}:", *faults])
+    )
 
 
-def _choose(header: Sequence[str], wanted: Sequence[str], keep_all: bool) -> dict[str, int]:
-    """The position of each column to read, under the user's spelling if it was named."""
-    spelled = {find_column(name, [*filter(None, header)], any_case=True): name for name in wanted}
+def _continuing(error: DataError) -> str:
+    """Return an error's message, to be put after a colon."""
+    return str(error)[0].lower() + str(error)[1:]
+
+
+def _choose(
+    header: Sequence[str], named: Collection[str], keep_all: bool, faults: list[str]
+) -> dict[str, int]:
+    """Return the position of each column to read, under the user's spelling if it was named."""
+    spelled = {}
+    for name in named:
+        try:
+            spelled[find_column(name, [*filter(None, header)], any_case=True)] = name
+        except DataError as error:
+            faults.append(_continuing(error))
     kept = [
-        i
+        (spelled.get(name, name), i)
         for i, name in enumerate(header)
         if name in spelled or folded(name) in _FOLLOW_UP or (keep_all and name)
     ]
-    names = unique_names(spelled.get(header[i], header[i]) for i in kept)
-    return dict(zip(names, kept, strict=True))
+    try:
+        unique_names(name for name, _ in kept)
+    except DataError as error:
+        faults.append(_continuing(error))
+    return dict(kept)
 
 
-def _copies(places: dict[str, Any], verbatim: Mapping[str, str] | None) -> dict[str, Any]:
-    verbatim = verbatim or {}
-    unique_names([*places, *verbatim])
-    return {new: places[find_column(old, places, any_case=True)] for new, old in verbatim.items()}
+def _copies(
+    chosen: Mapping[str, int], verbatim: Mapping[str, str] | None, faults: list[str]
+) -> dict[str, int]:
+    """Return the position of each `verbatim` column, unless the file is refused anyway."""
+    if faults or not verbatim:
+        return {}
+    unique_names([*chosen, *verbatim])
+    return {new: chosen[find_column(old, chosen, any_case=True)] for new, old in verbatim.items()}
 
 
 def _names(names: Iterable[str] | None) -> list[str]:

@@ -1,19 +1,23 @@
 """A private copy of the user's table, whose columns become NumPy arrays when first used."""
 
 import difflib
-import unicodedata
+import functools
+import itertools
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import narwhals as nw
 import numpy as np
 from jaxtyping import Int, Shaped
-from narwhals.dependencies import is_pandas_dataframe
+from narwhals.dependencies import is_pandas_dataframe, is_pandas_series
 from narwhals.exceptions import DuplicateError
 
 from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.places import Places, file_rows, show_some
+from copulahmm_jax.data.spelling import folded
 from copulahmm_jax.errors import DataError
 
 if TYPE_CHECKING:
@@ -48,9 +52,15 @@ class Table:
         if is_pandas_dataframe(frame):
             index, in_file = frame.index.copy(), file_rows(frame)
         table = cls(sources, Places(np.arange(n_rows), None, in_file), index)
+        times = [key for key in keys if key is not None]
+        if in_file is not None:
+            from copulahmm_jax.data.faults import other_faults  # It imports this module.
+
+            listing = functools.partial(other_faults, cls(sources, table.places), id, times)
+            table.places = table.places._replace(other_faults=listing)
         if id is not None:
             table.places = table.places._replace(ids=table[id].values)
-        table._refuse_blank_rows([key for key in (id, *keys) if key is not None])
+        table._refuse_blank_rows(times if id is None else [id, *times])
         return table
 
     def __len__(self) -> int:
@@ -59,12 +69,11 @@ class Table:
     def __getitem__(self, name: str) -> Column:
         name = find_column(str(name), self.sources, any_case=self.places.in_file is not None)
         if name not in self._columns:
-            values, zone = _to_numpy(self.sources[name])
-            if len(values) != len(self):
-                values = values[self.places.rows]
-            self._columns[name] = Column(
-                name, values, zone, self.places, _categories(self.sources[name])
-            )
+            column = _to_column(name, self.sources[name], self.places)
+            if (n_rows := len(column.values)) != len(self):
+                whole = replace(column, places=Places(np.arange(n_rows), None))
+                column = replace(whole.take(self.places.rows), places=self.places)
+            self._columns[name] = column
         return self._columns[name]
 
     def take(self, rows: Int[np.ndarray, " kept"]) -> "Table":
@@ -87,11 +96,6 @@ class Table:
         )
 
 
-def folded(name: str) -> str:
-    """A column's name without its letter case and spacing."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-
-
 def find_column(name: str, known: Collection[str], any_case: bool) -> str:
     """The known name that `name` stands for."""
     if name in known:
@@ -102,7 +106,24 @@ def find_column(name: str, known: Collection[str], any_case: bool) -> str:
     by_folded = {folded(other): other for other in known}
     near = difflib.get_close_matches(folded(name), by_folded, n=1)
     hint = f" Did you mean {by_folded[near[0]]!r}?" if near else ""
-    raise DataError(f"The table has no column {name!r}.{hint} Its columns are {show_some(known)}.")
+    raise DataError(
+        f"The table has no column {name!r}.{_wide_hint(name, known, bool(near)) or hint} Its "
+        f"columns are {show_some(known)}."
+    )
+
+
+def _wide_hint(name: str, known: Collection[str], has_near_match: bool) -> str:
+    """Say how to reshape a table that has `name`, or anything, in numbered columns."""
+    numbered = [found for other in known if (found := re.fullmatch(r"(\D+?)([ _.-]?)\d+", other))]
+    stems = [stem for stem, count in Counter(found[1] for found in numbered).items() if count > 1]
+    if not stems or (has_near_match and folded(name) not in map(folded, stems)):
+        return ""
+    separator = next(found[2] for found in numbered if found[1] in stems)
+    return (
+        " If the table is wide, with a column for each visit, reshape it to one row a visit: "
+        f"pandas.wide_to_long(table, {stems}, i=<the id column>, j='visit', sep={separator!r})"
+        ".reset_index()."
+    )
 
 
 def copy_to_array(values: Any) -> Shaped[np.ndarray, "..."]:
@@ -128,7 +149,7 @@ def unique_names(names: Iterable[Any]) -> list[str]:
 
 def _from_dataframe(frame: Any) -> dict[str, Source]:
     try:
-        copy = nw.from_native(frame, eager_only=True).clone()
+        table = nw.from_native(frame, eager_only=True)
     except DuplicateError:
         unique_names(getattr(frame, "column_names", frame.columns))
         raise
@@ -138,15 +159,22 @@ def _from_dataframe(frame: Any) -> dict[str, Source]:
             f"{type(frame).__name__}. Read a file or collect a lazy frame first; for arrays, "
             "use Panel.from_arrays."
         ) from error
-    return dict(zip(unique_names(copy.columns), copy.iter_columns(), strict=True))
+    names = unique_names(table.columns)
+    return dict(zip(names, map(_copy, table.iter_columns()), strict=True))
+
+
+def _copy(series: nw.Series[Any]) -> nw.Series[Any]:
+    """Copy one column. Copying a whole pandas frame would also merge its blocks, slowly."""
+    return series.alias("cells").to_frame().clone().get_column("cells")
 
 
 def _from_mapping(columns: Mapping[Any, Any]) -> dict[str, Source]:
+    _refuse_misaligned(columns)
     sources: dict[str, Source] = {}
     for name, values in zip(unique_names(columns), columns.values(), strict=True):
         series = nw.from_native(values, series_only=True, pass_through=True)
         if isinstance(series, nw.Series):
-            sources[name] = series.alias(name).to_frame().clone().get_column(name)
+            sources[name] = _copy(series)
         else:
             sources[name] = copy_to_array(values)
         shape, first = sources[name].shape, next(iter(sources))
@@ -158,15 +186,39 @@ def _from_mapping(columns: Mapping[Any, Any]) -> dict[str, Source]:
     return sources
 
 
-def _categories(source: Source) -> tuple[Any, ...] | None:
-    """Levels in an order that the user chose: a pandas categorical or a polars enum."""
+def _refuse_misaligned(columns: Mapping[Any, Any]) -> None:
+    """Refuse pandas series that hold the same rows in different orders."""
+    indexes = {name: v.index for name, v in columns.items() if is_pandas_series(v)}
+    for (first, index), (name, other) in itertools.pairwise(indexes.items()):
+        if not index.equals(other) and index.isin(other).all():
+            raise DataError(
+                f"The series {first!r} and {name!r} have their rows in different orders. Align "
+                "them with pandas.DataFrame(columns)."
+            )
+
+
+def _to_column(name: str, source: Source, places: Places) -> Column:
+    if isinstance(source, nw.Series) and source.implementation.is_pandas():
+        native = source.to_native()
+        if native.dtype != object and source.dtype == nw.String:
+            # pandas finds the distinct texts without making a Python object of every cell.
+            of_row, texts = native.factorize()
+            return Column.of_texts(name, np.asarray(texts, object), of_row, places)
+    return Column(name, *_to_numpy(source), places, *_categories(source))
+
+
+def _categories(source: Source) -> tuple[tuple[Any, ...] | None, bool]:
+    """Return the levels that the table declares for a column, and whether they are ordered."""
     if isinstance(source, np.ndarray):
-        return None
-    if source.implementation.is_pandas_like():
-        declared = getattr(source.to_native().dtype, "categories", None)
-    else:
-        declared = source.dtype.categories if isinstance(source.dtype, nw.Enum) else None
-    return None if declared is None else tuple(declared)
+        return None, False
+    native = source.to_native()
+    if source.implementation.is_pandas_like() and hasattr(native.dtype, "categories"):
+        return tuple(native.dtype.categories), bool(native.dtype.ordered)
+    if source.implementation.is_pyarrow() and getattr(native.type, "ordered", False):
+        return tuple(native.combine_chunks().dictionary.to_pylist()), True
+    if isinstance(source.dtype, nw.Enum):
+        return tuple(source.dtype.categories), True
+    return None, False
 
 
 def _to_numpy(source: Source) -> tuple[Shaped[np.ndarray, " rows"], Any]:
@@ -178,11 +230,13 @@ def _to_numpy(source: Source) -> tuple[Shaped[np.ndarray, " rows"], Any]:
         # Converted directly, the nulls of an Arrow dictionary turn into one of its values.
         encoded = source.to_native()
         return _to_numpy(nw.from_native(encoded.cast(encoded.type.value_type), series_only=True))
-    elif source.dtype.is_nested():
+    elif source.dtype.is_nested() or source.dtype in (nw.Int128, nw.UInt128):
         values = np.fromiter(source.to_list(), object)
     else:
         zone = getattr(source.dtype, "time_zone", None)
         values = source.to_numpy()
+        if source.dtype.is_integer() and values.dtype.kind == "f" and (abs(values) >= 2**53).any():
+            values = np.fromiter(source.to_list(), object)  # Its blanks had made it floats.
     if values.dtype.kind in "SUT":
         values = values.astype(object)
     if values.dtype.kind == "O":

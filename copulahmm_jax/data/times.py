@@ -13,6 +13,8 @@ from copulahmm_jax.errors import DataError
 _EPOCH = np.datetime64(0, "us")
 _YEAR_FIRST = r"\d{4}[-/]\d"
 _YEAR_LAST = r"\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}"
+# By their number of digits: 20210331, 202103311430 and 20210331143059.
+_COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _UTC_OFFSET = r"[T ]\d.*(?:Z|[+-]\d\d(?::?\d\d)?)$"
 
 
@@ -66,7 +68,8 @@ def read_times(column: Column) -> Times:
         return Times(column.values.astype(_EPOCH.dtype), column.zone)
     if column.holds_objects and _mostly_dates(column):
         return _parse_dates(column)
-    return Times(column.numbers())
+    numbers = column.numbers()
+    return _compact_dates(column, numbers) or Times(numbers)
 
 
 def read_time(value: Any, argument: str) -> Times:
@@ -85,6 +88,31 @@ def read_time(value: Any, argument: str) -> Times:
     if np.isnan(time.values[0]):
         raise DataError(problem)
     return time
+
+
+def _compact_dates(column: Column, numbers: Float[np.ndarray, " rows"]) -> Times | None:
+    """Return the dates if most of the numbers are written like 20210331, and otherwise None."""
+    if not (numbers > 1900_00_00).any() or column.values.dtype.kind == "m":
+        return None
+    import pandas as pd
+
+    n_filled = np.sum(~np.isnan(numbers))
+    for n_digits, layout in _COMPACT.items():
+        year = numbers / 10 ** (n_digits - 4)
+        may_be_date = (year >= 1900) & (year < 2260) & (numbers == np.floor(numbers))
+        if 2 * may_be_date.sum() < n_filled:
+            continue
+        of_row, distinct = pd.factorize(np.where(may_be_date, numbers, 0).astype(np.int64))
+        parsed = pd.to_datetime(distinct.astype(str), format=layout, errors="coerce")
+        dates = parsed.to_numpy(_EPOCH.dtype)[of_row]
+        if 2 * np.sum(~np.isnat(dates)) >= n_filled:
+            column.refuse(
+                np.isnat(dates) & ~column.blank,
+                "this is not a valid date, while the other times are dates written like "
+                "20210331. Correct it, or, if they are not dates, count them from a nearer origin.",
+            )
+            return Times(dates)
+    return None
 
 
 def _mostly_dates(column: Column) -> bool:

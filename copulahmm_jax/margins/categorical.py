@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Scalar
 
+from copulahmm_jax.data.levels import have_own_order, in_declared_order, levels_seen
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show_some
 from copulahmm_jax.errors import DataError, ModelError
@@ -30,7 +31,8 @@ class Categorical(AbstractExponentialFamily):
 
     Levels are text or numbers; a copula and `Censored` take them in the order given. Without
     `levels`, given `probs` are those of 0, 1, 2, ..., and otherwise fitting finds the levels in the
-    data, sorts them and stores them. Methods on a value take its position among the levels.
+    data and stores them: in the order of an ordered categorical column, or else sorted. Methods on
+    a value take its position among the levels.
     """
 
     probs: Learned[ByLevel] = parameter(simplex)
@@ -80,10 +82,10 @@ class Categorical(AbstractExponentialFamily):
         labels = (f"P({column} = {level!r})" for level in self.levels or ())
         return zip(labels, np.asarray(self.probs).T, strict=True)
 
-    def with_levels(self, panel: Panel, column: str) -> Self:
+    def with_levels(self, panel: Panel, column: str, needs_order: bool = False) -> Self:
         if self.levels is not None:
             return self
-        levels, stored = _levels_in(panel, column), self.stored("probs")
+        levels, stored = _levels_in(panel, column, needs_order), self.stored("probs")
         held = np.full((*stored.layout.shape[:-1], len(levels)), np.nan)
         probs = stored.restructured(held, stored.layout.ties, self.label("probs"))
         return self.replace(probs=probs, levels=levels)
@@ -145,21 +147,22 @@ def _checked(given: Iterable[Hashable]) -> tuple[Hashable, ...]:
     return levels
 
 
-def _levels_in(panel: Panel, column: str) -> tuple[Hashable, ...]:
-    """In order of value if they all are numbers, and otherwise as text."""
+def _levels_in(panel: Panel, column: str, needs_order: bool = False) -> tuple[Hashable, ...]:
+    """Return the column's levels in their declared order, by value, or else sorted as text."""
     cells = panel.cells(column, np.flatnonzero(~panel.is_blank(column)))
-    if cells.holds_objects:
-        text = np.unique(cells.distinct.text[cells.distinct.of_row], return_index=True)
-        is_numeric = np.isfinite(cells.parsed).all()
-        found = text[0][np.argsort(cells.parsed[text[1]], stable=True)] if is_numeric else text[0]
-        if is_numeric and not any(isinstance(v, str) for v in cells.distinct.values[:-1]):
-            found = np.unique(cells.parsed)
-    else:
-        found = np.unique(cells.numbers())
-    levels = [int(v) if isinstance(v, float) and v.is_integer() else v for v in found.tolist()]
+    levels = [int(level) if isinstance(level, bool) else level for level in levels_seen(cells)]
     if not 1 <= len(levels) <= MAX_LEVELS:
         raise DataError(
             f"Column {column!r} has {len(levels):,} different values, but Categorical takes 1 to "
             f"{MAX_LEVELS} levels. Group the values, choose another margin, or give `levels`."
+        )
+    if cells.is_ordered:
+        return tuple(in_declared_order(levels, cells))
+    if needs_order and len(levels) > 1 and not have_own_order(levels):
+        raise DataError(
+            f"The levels of column {column!r} ({show_some(levels)}) have no declared order, and "
+            "under a copula, Censored, Rounded or ZeroInflated the fit depends on it. List them "
+            "from low to high in Categorical(levels=[...]), or make the column an ordered "
+            "categorical."
         )
     return tuple(levels)

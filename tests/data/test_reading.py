@@ -1,6 +1,8 @@
 """Files as people save them give the same panel, or an error that names the cause."""
 
 import datetime
+import pickle
+import re
 import unicodedata
 
 import numpy as np
@@ -206,6 +208,145 @@ def test_columns_can_be_carried_as_written(read):
         panel = read(content, date_order="dmy", **options)
         assert_is_the_sample(panel)
         assert dict(panel.to_frame(written).iloc[0]) == written
+
+
+def test_text_keeps_the_words_for_a_blank_unless_they_are_listed(read):
+    content = text(country=["NA", "DE", "", "-9"], icu=["yes", "NA", "no", "no"])
+    table = read(content, text=True).to_frame().fillna("")
+    assert table.country.tolist() == ["NA", "DE", "", "-9"] and table.icu[1] == ""
+    assert read(content, text=True, missing=[-9]).is_blank("country").sum() == 2
+
+
+def test_a_dose_or_a_birth_is_not_rewritten_as_a_date(read):
+    written = {"dose": "10-10-20", "birth": "15/03/65"}
+    for dates in (text(**written), text(date=["31/1/21", "3/2/21", "4/3/21", "5/1/21"], **written)):
+        assert dict(read(dates, date_order="dmy").to_frame(written).iloc[0]) == written
+
+
+def test_only_dates_settle_the_order_of_other_dates(read):
+    days = ["02/01/2021", "03/02/2021", "04/03/2021", "01/01/2021"]
+    with pytest.raises(ch.DataError, match="date_order="):
+        read(text(date=days, dose="10-20-10"))
+    for columns in (None, ["cost"]):
+        assert np.diff(read(text(date=days, left="31.12.2021"), columns=columns).time)[0] == 1
+    short = text(date=["1/31/21", "2/3/21", "3/4/21", "1/5/21"], left="2/1/22")
+    assert read(short).to_frame().left[0] == "2022-02-01"
+
+
+def test_a_time_in_an_unknown_century_is_refused(read):
+    with pytest.raises(ch.DataError, match=r"'1/31/68'.*century"):
+        read(text(date=["1/31/68", "2/3/69", "3/4/70", "1/5/71"]))
+
+
+def test_codes_that_differ_in_a_trailing_zero_stay_apart(read):
+    def levels(cells, **options):
+        return ch.Categorical().with_levels(read(text(code=cells), **options), "code").levels
+
+    assert levels(["250.1", "250.10", "250.0", "250.00"]) == ("250.0", "250.00", "250.1", "250.10")
+    assert levels(["1", "1.0", "2.00", "2.0"]) == (1, 2)
+    assert levels("250.10", text=["code"]) == ("250.10",)
+    assert read(text(cost=["1.5", "1.50", "2", ""])).numbers("cost")[1:].tolist() == [1.5, 2, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("cells", "separator"),
+    [
+        (["-999.0", "-999.00", "1.5", "-999"], ","),
+        (["-999,0", "-9,99e2", "1,5", "−999"], ";"),
+        (["-999.0", "-999,00", "1,5", " -999 "], ";"),
+    ],
+)
+def test_a_missing_number_is_blank_however_it_is_spelled(read, cells, separator):
+    for word in ("-999", -999.0, "-999,0"):
+        costs = read(text(separator=separator, cost=cells), missing=[word]).numbers("cost")
+        assert_array_equal(costs, [np.nan, np.nan, 1.5, np.nan])
+
+
+@pytest.mark.parametrize("columns", [None, ["cost"]])
+def test_the_chosen_columns_do_not_change_how_one_is_read(read, columns):
+    def costs(cells, **others):
+        return read(text(separator="\t", cost=cells, **others), columns=columns).numbers("cost")
+
+    grouped = ["950", "1.250", "12.400", ""]
+    for cells, others in [(grouped, {"x": "1,2"}), (grouped, {}), (["1.234"] * 4, {"x": "1,2"})]:
+        with pytest.raises(ch.DataError, match=r"column 'cost'.*ambiguous.*decimal="):
+            costs(cells, **others)
+    assert costs(grouped, x="0.5")[3] == 1.25
+    assert costs(["1,250"] * 4, x="1,2")[0] == 1.25
+    assert costs(["1,250"] * 4, x="1.2")[0] == 1250
+
+
+def test_an_id_that_stands_for_a_blank_is_refused(read):
+    for word, options in [("NA", {}), ("null", {"missing": [-9]}), ("-9", {"missing": [-9]})]:
+        with pytest.raises(ch.DataError, match=r"Row 3 of the file, column 'patient'.*blank"):
+            read(text().replace("José", word), **options)
+    assert "NA" in read(text().replace("José", "NA"), missing=[]).ids
+
+
+@pytest.mark.parametrize("header", ["patient,date,cost,icu", "\ufeffPATIENT,DATE,ICU,COST"])
+def test_a_repeated_header_is_refused(read, header):
+    with pytest.raises(ch.DataError, match="row 4 repeats the header"):
+        read(text().replace("\n7", f"\n{header}\n7"), id=None, time=None)
+
+
+@pytest.mark.parametrize("name", ["José".encode("cp1252"), b"Jos\x81"])
+def test_a_row_in_another_encoding_is_named(read, name):
+    with pytest.raises(ch.DataError, match="row 6 is not in UTF-8"):
+        read(text().encode() + name + b",2021-05-01,1,no\n")
+
+
+@pytest.mark.parametrize("rows_above", [0, 300])
+def test_a_very_long_cell_is_read(read, rows_above):
+    content = "x,note\n" + "1,a\n" * rows_above + '2,"' + "word, " * 500_000 + '"\n3,b\n'
+    assert read(content, id=None, time=None).numbers("x")[-2:].tolist() == [2, 3]
+
+
+def test_a_late_cell_changes_how_a_long_column_is_read(read):
+    def last(top, cell):
+        return read("x;y\n" + f"{top};a\n" * 1500 + f"{cell};a", id=None, time=None).to_frame().x
+
+    assert last("1", "2,5").iloc[-1] == 2.5
+    assert last("1", "007").iloc[-1] == "007"
+    assert last("250.1", "250.10").nunique() == 2
+
+
+FAULTY = {
+    "a,2021-01-01,1.5,yes": None,
+    "a,2021-01-01,2.5,no": "row 2 of the file, column 'date'.*tied",
+    ",2021-01-02,2.5,no": "Row 4 of the file, column 'patient'.*blank",
+    "b,2021-02-30,2.5,no": "row 5 of the file, column 'date'.*valid ISO date",
+    "b,,2.5,no": "row 6 of the file, column 'date'.*blank",
+    "c,2021-01-01,<0.5,no": "row 7 of the file, column 'cost'.*not a number",
+    "c,2021-01-02,inf,no": "row 8 of the file, column 'cost'.*infinite",
+    "c,2021-01-03,2.5,maybe": "row 9 of the file, column 'icu'.*not a yes/no",
+}
+MISSHAPEN = {
+    "d,2021-01-01,1,2,3,4,5": "row 10 has more fields",
+    "d,2021-01-02": "row 11 has 2 fields",
+    "patient,date,cost,icu": "row 12 repeats the header",
+    "Total,,9,": r"row 13 \('Total'\) is a summary",
+}
+
+
+@pytest.mark.parametrize("rows", [FAULTY, FAULTY | MISSHAPEN])
+def test_one_error_names_every_kind_of_fault(read, rows):
+    with pytest.raises(ch.DataError) as caught:
+        read("\n".join(["patient,date,cost,icu", *rows]))
+    for fault in filter(None, rows.values()):
+        assert len(re.findall(fault, str(caught.value))) == 1, fault
+
+
+def test_a_fault_that_a_model_finds_brings_the_others(read):
+    panel = read(text(cost=["1", "2", "x", "3"], age=["61", "?", "70", "71"]))
+    with pytest.raises(ch.DataError, match=r"(?s)^[^\n]*'cost'.*other faults[^\n]*\n[^\n]*'age'"):
+        pickle.loads(pickle.dumps(panel)).numbers("cost")
+
+
+def test_results_by_row_line_up_with_the_table(tmp_path):
+    (path := tmp_path / "visits.csv").write_text("Title\n\n" + text())
+    table = ch.read_table(path)
+    table["again"] = ch.read_panel(path, id="patient", time="date").to_frame().cost
+    assert_array_equal(table.again, table.cost)
 
 
 def test_real_visits_are_read_as_pandas_reads_them(reference):

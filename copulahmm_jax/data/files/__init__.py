@@ -1,1 +1,1 @@
-"""Tables from files as people save them: bytes to a grid of text, and then text to values."""
+"""Tables from files: a grid of text that is then read as values, or columns that have types."""

@@ -2,15 +2,16 @@
 
 import datetime
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Shaped
+from jaxtyping import Bool, Shaped
 
-from copulahmm_jax.data.column import Column
+from copulahmm_jax.data.files.texts import Texts, matches
 
-ORDERS = ("dmy", "mdy", "ymd")
+ORDERS: tuple[str, ...] = ("dmy", "mdy", "ymd")
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
 )
@@ -24,31 +25,36 @@ _GAP = r"(?:[-/., ]+|(?<=\d)(?=[a-z])|(?<=[a-z])(?=\d))"
 _DATE = re.compile(rf"{_PART}{_GAP}{_PART}{_GAP}(\d{{1,4}})\.?")
 _CLOCK = re.compile(r"(\d\d?):(\d\d)(:\d\d(?:\.\d+)?)? ?([ap]m)? ?(z|utc|[-+]\d\d(?::?\d\d)?)?")
 _DAY_AND_CLOCK = re.compile(r"(.*?)(?:(?:[, ]+|(?<=\d)[t:])(\d\d?:\d\d.*))?", re.DOTALL)
-_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[-+:.\dZ]*)?")
+_ISO = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[-+:.\dZ]*)?"
 
 
 class Spelled(NamedTuple):
-    """A column of dates: each distinct cell's day and clock, and each day in every order."""
+    """The distinct texts of a column of dates: their days and clocks, and each day in any order."""
 
-    column: Column
+    texts: list[str]
     cells: list[tuple[str, str]]
     days: dict[str, dict[str, str | None]]
     """By order, the ISO form of each day as written, or None."""
+    form: str
+    """How most days are written, such as "n/n/year" or "n-month-n"."""
 
     @staticmethod
-    def of(column: Column) -> "Spelled | None":
-        """None unless the column holds dates, of which some are not yet ISO."""
-        if not column.holds_objects:
+    def of(distinct: Texts) -> "Spelled | None":
+        """Return None unless the texts are dates, of which some are not yet ISO."""
+        sample = distinct.take(np.arange(0, len(distinct), len(distinct) // 200 + 1)).to_pylist()
+        days = [_split(text)[0] for text in sample]
+        days = [day for day in days if any(_iso_day(day, order) for order in ORDERS)]
+        if 2 * len(days) < len(sample) or matches(distinct, _ISO).all():
             return None
-        sample = column.values[:: max(len(column.values) // 200, 1)]
-        sample = [text for text in sample if text] or column.distinct.text[:-1][:200].tolist()
-        dated = sum(any(_iso_day(_split(text)[0], order) for order in ORDERS) for text in sample)
-        texts = column.distinct.text[:-1].tolist() if 2 * dated > len(sample) else []
-        if all(map(_ISO.fullmatch, texts)):
-            return None
+        texts = distinct.to_pylist()
         cells = list(map(_split, texts))
         written = {day for day, _ in cells}
-        return Spelled(column, cells, {o: {d: _iso_day(d, o) for d in written} for o in ORDERS})
+        readings = {order: {day: _iso_day(day, order) for day in written} for order in ORDERS}
+        return Spelled(texts, cells, readings, Counter(map(_form, days)).most_common(1)[0][0])
+
+    def is_dated_like(self, time: "Spelled | None") -> bool:
+        """Whether these are surely dates. 10-10-20 may be a dose, unless times look the same."""
+        return "year" in self.form or "month" in self.form or bool(time and time.form == self.form)
 
     @property
     def orders(self) -> set[str]:
@@ -56,35 +62,44 @@ class Spelled(NamedTuple):
         read = {order: sum(map(bool, days.values())) for order, days in self.days.items()}
         return {order for order in ORDERS if read[order] == max(read.values())}
 
-    def in_doubt(self, orders: Iterable[str]) -> np.ndarray:
-        """The rows whose day differs between these orders."""
+    def in_doubt(self, orders: Iterable[str]) -> Bool[np.ndarray, " texts"]:
+        """Return where the day differs between these orders."""
         readings = [self.days[order] for order in orders]
-        doubtful = {day for day in readings[0] if len({days[day] for days in readings}) > 1}
-        flags = np.array([day in doubtful for day, _ in self.cells] + [False])
-        return flags[self.column.distinct.of_row]
+        return self._where({day for day in readings[0] if len({r[day] for r in readings}) > 1})
 
-    def iso(self, order: str) -> Shaped[np.ndarray, " rows"]:
-        """What is no date in this order stays as it was written."""
-        days, distinct = self.days[order], self.column.distinct
+    def doubts(self, orders: list[str]) -> Iterator[tuple[Bool[np.ndarray, " texts"], str]]:
+        """Yield the texts that these orders leave open, each time with the message for them."""
+        choices = " or ".join(f"date_order={order!r}" for order in orders)
+        yield (
+            self.in_doubt(orders),
+            "this date is ambiguous, as no row settles the order of day, month and year. "
+            f"Set {choices}.",
+        )
+        far_ahead = str(datetime.date.today().year + 2)
+        days = self.days[orders[0]].items()
+        yield (
+            self._where(
+                {d for d, iso in days if (iso or "") > far_ahead and "year" not in _form(d)}
+            ),
+            "the century of this date is unknown. Export the dates with years of four digits.",
+        )
+
+    def iso(self, order: str) -> Shaped[np.ndarray, " texts"]:
+        """Return ISO text. What is no date in this order stays as it was written."""
+        days = self.days[order]
         clocks = {clock: _iso_clock(clock) for clock in {clock for _, clock in self.cells}}
         texts = [
             written if days[day] is None or clocks[clock] is None else f"{days[day]}{clocks[clock]}"
-            for (day, clock), written in zip(self.cells, distinct.values, strict=False)
+            for (day, clock), written in zip(self.cells, self.texts, strict=True)
         ]
-        return np.array([*texts, None], object)[distinct.of_row]
+        return np.array(texts, object)
+
+    def _where(self, days: set[str]) -> Bool[np.ndarray, " texts"]:
+        return np.array([day in days for day, _ in self.cells])
 
 
-def from_compact(values: np.ndarray) -> np.ndarray:
-    """Times that are all dates like 20210331, as ISO text. As numbers their gaps are wrong."""
-    if values.dtype.kind != "i" or not 1900_00_00 < values.min() <= values.max() < 2300_00_00:
-        return values
-    distinct, of_row = np.unique(values, return_inverse=True)
-    days = [_valid_day(n // 10_000, n // 100 % 100, n % 100) for n in distinct.tolist()]
-    if 10 * sum(map(bool, days)) < 9 * len(days):
-        return values
-    # A mistyped date keeps the form of one, so that the error is about it.
-    texts = [f"{n // 10_000}-{n // 100 % 100:02}-{n % 100:02}" for n in distinct.tolist()]
-    return np.array(texts, object)[of_row]
+def _form(day: str) -> str:
+    return re.sub(r"\d+", "n", re.sub(r"\d{4}", "year", re.sub("[a-z]+", "month", day)))
 
 
 def _split(text: str) -> tuple[str, str]:

@@ -1,17 +1,22 @@
 """Which columns of text are numbers, and whether they have a decimal point or a decimal comma."""
 
 import re
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+from jaxtyping import Int, Shaped
 
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.data.files.texts import Texts, compute, matches
 
 _SPACES = " '’\u00a0\u202f\u2009"
-_PLAIN = r"[-+]?\d*\.?\d+"
-_WHOLE = r"0|-?[1-9]\d{0,17}"
+_WHOLE = r"0|-?[1-9]\d{0,14}"
+# As a program writes a number: in one way only.
+_SHORTEST = r"-?(0|[1-9]\d{0,14})(\.(0|\d*[1-9]))?(e[-+]?\d+)?"
 # A leading zero, or more digits than a float holds.
-_CODE = r"0\d+|\d{16,}"
+CODE = r"0\d+|-?\d{16,}"
+AMBIGUOUS = r"[-+−]?[1-9]\d{0,2}[.,]\d{3}"
 OTHER = {".": ",", ",": "."}
 
 
@@ -20,8 +25,13 @@ def _pattern(decimal: str) -> str:
     return rf"[-+−]?((\d+|{grouped})([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?"
 
 
-def mark_of_text_cells(rows: list[list[Any]], first_row: int) -> str:
-    """The decimal mark of the numbers that a workbook holds as text. Its others prove nothing."""
+def literal(text: str) -> str:
+    """Text as an SQL constant."""
+    return "'" + text.replace("'", "''") + "'"
+
+
+def mark_of_text_cells(rows: Sequence[Sequence[object]], first_row: int, faults: list[str]) -> str:
+    """Return the decimal mark of the numbers that a workbook holds as text."""
     patterns = {mark: re.compile(_pattern(mark)) for mark in OTHER}
     proved, doubt = set(), None
     for number, row in enumerate(rows, first_row):
@@ -33,20 +43,34 @@ def mark_of_text_cells(rows: list[list[Any]], first_row: int) -> str:
                 elif marks and "," in cell:
                     doubt = doubt or f"row {number} has the text {cell!r}"
     if doubt and len(proved) != 1:
-        raise DataError(
+        faults.append(
             f"{doubt}, whose comma may be a decimal one or may separate thousands. Set "
             "decimal=',' or decimal='.'."
         )
     return "," if proved == {","} else "."
 
 
-def literal(text: str) -> str:
-    """Text as an SQL constant."""
-    return "'" + text.replace("'", "''") + "'"
+def plain_numbers(cells: Texts, blanks: Sequence[str]) -> Shaped[np.ndarray, " rows"] | None:
+    """Return the column's values if it is plainly of integers or of numbers with a point.
 
+    This is a short cut for clean files, and gives what a `Census` would.
+    """
 
-def _matches(cell: str, pattern: str) -> str:
-    return f"regexp_full_match({cell}, {literal(pattern)})"
+    def filled(cells: Texts) -> Texts:
+        return compute.if_else(compute.is_in(cells, pa.array(["", *blanks])), None, cells)
+
+    def all_match(cells: Texts, pattern: str) -> bool:
+        return matches(cells, pattern).sum() + cells.null_count == len(cells)
+
+    top = filled(cells[:1000])
+    is_whole = all_match(top, _WHOLE)
+    proves_point = (matches(top, r".*\..*") & ~matches(top, AMBIGUOUS)).any()
+    if not (is_whole or (proves_point and all_match(top, _SHORTEST))):
+        return None
+    cells = filled(cells)
+    if not all_match(cells, _WHOLE if is_whole else _SHORTEST):
+        return None
+    return np.array(cells.cast(pa.int64() if is_whole else pa.float64()))
 
 
 class Census(NamedTuple):
@@ -60,17 +84,26 @@ class Census(NamedTuple):
     with_comma: int
     either: int
     like_1_point_234: int
+    like_1_point_230: int
     like_1_comma_234: int
 
     @staticmethod
-    def of(database: Any, cell: str) -> "Census":
-        forms = [_WHOLE, _CODE, _pattern("."), _pattern(",")]
-        flags = ", ".join(f"{_matches(cell, form)} AS f{i}" for i, form in enumerate(forms))
-        tests = ["f0", "f1", "f2", "f3", "f2 AND f3"]
-        tests += [f"f2 AND f3 AND contains(cell, '{mark}')" for mark in ".,"]
-        counts = ", ".join(f"count(*) FILTER ({test})" for test in tests)
-        query = f"SELECT count(cell), {counts} FROM (SELECT {cell} AS cell, {flags} FROM rows)"
-        return Census(*database.execute(query).fetchone())
+    def of(texts: Texts, counts: Int[np.ndarray, " texts"]) -> "Census":
+        """Count the forms of a column that has each of `texts` in `counts` rows."""
+        point, comma = matches(texts, _pattern(".")), matches(texts, _pattern(","))
+        has_point = point & comma & np.asarray(compute.match_substring(texts, "."))
+        forms = [
+            np.ones(len(texts), bool),
+            matches(texts, _WHOLE),
+            matches(texts, CODE),
+            point,
+            comma,
+            point & comma,
+            has_point,
+            has_point & np.asarray(compute.ends_with(texts, "0")),
+            point & comma & np.asarray(compute.match_substring(texts, ",")),
+        ]
+        return Census(*(int(counts[form].sum()) for form in forms))
 
     @property
     def is_numeric(self) -> bool:
@@ -83,36 +116,39 @@ class Census(NamedTuple):
         counts = {".": self.with_point, ",": self.with_comma}
         return {mark for mark, count in counts.items() if count > self.either and self.is_numeric}
 
-    def decimal(self, in_file: set[str], separator: str | None) -> str | None:
-        """The column's decimal mark, or None if its values depend on a guess."""
+    def decimal(self, marks_in_file: Callable[[], set[str]], separator: str | None) -> str | None:
+        """Return the column's decimal mark, or None if its values depend on a guess."""
         if self.marks:
             return "," if self.with_comma > self.with_point else "."
         if not self.is_numeric or not (self.like_1_point_234 or self.like_1_comma_234):
             return "."
+        in_file = marks_in_file()
         if in_file == {","}:
             return None if self.like_1_point_234 else ","
-        is_plain = not in_file and not self.like_1_comma_234 and separator != ";"
+        # With a decimal point, 950 beside 1.250 would be 950.000, or the other 1.25.
+        may_be_grouped = self.like_1_comma_234 or (self.whole and self.like_1_point_230)
+        is_plain = not in_file and not may_be_grouped and separator != ";"
         return "." if in_file == {"."} or is_plain else None
 
-    def values(self, database: Any, cell: str, decimal: str) -> np.ndarray:
-        """Integers, floats, or text in which any number is written as 1234.5."""
+    def values(self, texts: Texts, decimal: str, as_text: bool) -> Shaped[np.ndarray, " texts"]:
+        """Return integers, floats, or text in which any number is written as 1234.5."""
         if not self.is_numeric:
-            return fetch(database, cell)
-        marks, plain = literal(f"−{decimal}{OTHER[decimal]}{_SPACES}"), literal("-.")
-        number = f"translate({cell}, {marks}, {plain})"
-        if decimal == ".":  # Most cells need no rewriting, which is slow.
-            number = f"IF({_matches(cell, _PLAIN)}, {cell}, {number})"
+            return np.array(texts)
+        plain = compute.replace_substring_regex(texts, f"[{OTHER[decimal]}{_SPACES}]", "")
+        plain = compute.replace_substring(compute.replace_substring(plain, "−", "-"), decimal, ".")
         readable = self.with_point if decimal == "." else self.with_comma
-        if readable < self.filled or self.codes:
-            return fetch(database, f"IF({_matches(cell, _pattern(decimal))}, {number}, {cell})")
+        if readable < self.filled or self.codes or (as_text and self.filled):
+            return np.array(compute.if_else(matches(texts, _pattern(decimal)), plain, texts))
         if self.whole == self.filled:
-            return fetch(database, f"{cell}::BIGINT")
-        return fetch(database, f"({number})::DOUBLE")
+            return np.array(texts.cast(pa.int64()))
+        numbers = np.array(plain.cast(pa.float64()))
+        return np.array(plain) if _would_merge_codes(plain, numbers) else numbers
 
 
-def fetch(database: Any, expression: str) -> np.ndarray:
-    """One value for each of `rows`, with None or NaN for NULL."""
-    values = database.execute(f"SELECT {expression} AS v FROM rows").fetchnumpy()["v"]
-    if not np.ma.is_masked(values):
-        return np.asarray(values)
-    return np.where(values.mask, np.array(None) if values.dtype == object else np.nan, values.data)
+def _would_merge_codes(texts: Texts, numbers: Shaped[np.ndarray, " texts"]) -> bool:
+    """Whether two texts differ only in trailing zeros, as the diagnoses 250.1 and 250.10 do."""
+    if (numbers == np.floor(numbers)).all():
+        return False
+    has_decimals = matches(texts, r"[1-9]\d*\.\d+")
+    spellings = compute.count_distinct(texts.filter(has_decimals)).as_py()
+    return len(np.unique(numbers[has_decimals])) < spellings

@@ -1,33 +1,36 @@
 """From a grid of text to named columns of numbers, ISO dates and text."""
 
-import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, cached_property
 
 import numpy as np
-from jaxtyping import Int
+import pyarrow as pa
+from jaxtyping import Bool, Int, Shaped
 
-from copulahmm_jax.data.column import Column
+from copulahmm_jax.data.column import FLAG_WORDS, Column
 from copulahmm_jax.data.files import dates
-from copulahmm_jax.data.files.grid import Grid, wrong_length
-from copulahmm_jax.data.files.numbers import Census, fetch, literal
+from copulahmm_jax.data.files.grid import Grid
+from copulahmm_jax.data.files.missing import Missing
+from copulahmm_jax.data.files.numbers import AMBIGUOUS, Census, plain_numbers
+from copulahmm_jax.data.files.texts import Texts, compute, matches
 from copulahmm_jax.data.places import Places
+from copulahmm_jax.data.spelling import PADDING
 from copulahmm_jax.errors import DataError
 
-_PADDING = " \t\n\0\u00a0\u200b\u202f\ufeff"
-_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average|gesamt|summe|totale):?", re.IGNORECASE)
-_ROUNDED_ID = r"\d([.,]\d+)?E\+\d+"
-_AMBIGUOUS_NUMBER = r"[-+−]?[1-9]\d{0,2}[.,]\d{3}"
+Values = Shaped[np.ndarray, " rows"]
 
 
 @dataclass(frozen=True)
-class Spelling:
-    """What the user said of how the file writes its values."""
+class Request:
+    """Which columns the user named, and what they said of how the file writes its values."""
 
+    id: str | None
+    time: str | None
+    named: Collection[str]
     decimal: str | None
     date_order: str | None
-    missing: tuple[str, ...]
+    missing: Missing
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -36,129 +39,153 @@ class Spelling:
             raise DataError(f"date_order must be 'dmy', 'mdy' or 'ymd', not {self.date_order!r}.")
 
 
-def keep_filled_rows(database: Any, grid: Grid) -> Int[np.ndarray, " rows"]:
-    """Make `rows`: the cells without padding, in the rows that hold any. Gives their numbers."""
-    cells = [f"c{i}" for i in range(grid.width)]
-    is_padded = literal(f"^[{_PADDING}]|[{_PADDING}]$".replace("\0", r"\x00"))
-    padding = literal(f"^[{_PADDING}]+|[{_PADDING}]+$".replace("\0", r"\x00"))
-    trimmed = ", ".join(
-        f"nullif(IF(regexp_matches({c}, {is_padded}), regexp_replace({c}, {padding}, '', 'g'), "
-        f"{c}), '') AS {c}"
-        for c in cells
-    )
-    fields = f"list_sum([{', '.join(f'({c} NOT NULL)::INT' for c in cells)}])"
-    database.execute(
-        f"CREATE TABLE rows AS FROM (SELECT rowid + {grid.first_row} AS number, {fields} AS fields,"
-        f" {trimmed} FROM cells) WHERE coalesce({', '.join(cells)}) NOT NULL; DROP TABLE cells"
-    )
-    numbers = fetch(database, "number")
-    if not len(numbers):
-        raise DataError("it has no rows below its header.")
-    _check_lengths(database, grid, numbers)
-    last = database.execute(
-        f"SELECT coalesce({', '.join(cells)}) FROM rows WHERE number = {numbers[-1]}"
-    ).fetchone()[0]
-    if _TOTAL.fullmatch(last):
-        raise DataError(f"row {numbers[-1]} ({last!r}) is a summary and not a visit. Remove it.")
-    return numbers
+class Cells:
+    """A column of the grid. Each of its distinct texts is read once, when first needed."""
 
+    def __init__(self, written: Texts, blanks: Collection[str] = ()):
+        self.written, self.blanks = written, blanks
 
-def _check_lengths(database: Any, grid: Grid, numbers: Int[np.ndarray, " rows"]) -> None:
-    """A row of another length has its cells under the wrong names, or has lost some."""
-    fields, expected = fetch(database, "fields::INT"), len(grid.header)
-    usual = int(np.bincount(fields).argmax())
-    is_named = any(grid.header[usual:])
-    overflows = usual > expected and fetch(database, f"c{expected} NOT NULL").any()
-    if not is_named and not overflows:  # Every row may end on a separator, or the header may.
-        expected = usual
-    if (fields != expected).any():
-        row = np.argmax(fields != expected)
-        raise wrong_length(numbers[row], int(fields[row]), expected, grid.separator)
+    @cached_property
+    def plain(self) -> Values | None:
+        return plain_numbers(self.written, [*self.blanks])
+
+    @cached_property
+    def encoded(self) -> tuple[Texts, Int[np.ndarray, " rows"]]:
+        """The distinct texts without padding, and each row's position among them; -1 if blank."""
+        written = pa.chunked_array(self.written).cast(pa.large_string()).combine_chunks()
+        written = written.dictionary_encode(null_encoding="encode")
+        texts = compute.utf8_trim(written.dictionary, PADDING)
+        blanks = pa.array(["", *(word.lower() for word in self.blanks)], texts.type)
+        is_blank = compute.is_in(compute.utf8_lower(texts), blanks)
+        trimmed = compute.if_else(is_blank, None, texts).dictionary_encode()
+        of_row = np.asarray(trimmed.indices.fill_null(-1))[np.asarray(written.indices)]
+        return trimmed.dictionary, of_row
+
+    @cached_property
+    def census(self) -> Census:
+        texts, of_row = self.encoded
+        return Census.of(texts, np.bincount(of_row + 1, minlength=len(texts) + 1)[1:])
+
+    @property
+    def marks(self) -> set[str]:
+        """The decimal marks that some cell proves."""
+        if self.plain is None:
+            return self.census.marks
+        return {"."} if matches(self.written[:1000], r".*\d\.\d.*").any() else set()
+
+    @cached_property
+    def dates(self) -> dates.Spelled | None:
+        is_text = self.plain is None and not self.census.is_numeric
+        return dates.Spelled.of(self.encoded[0]) if is_text else None
+
+    def by_row(self, values: Shaped[np.ndarray, " texts"]) -> Values:
+        """Return the value of each row's text, with None or NaN for a blank."""
+        of_row = self.encoded[1]
+        if of_row.min() < 0:
+            values = np.append(values, np.array([None if values.dtype == object else np.nan]))
+        return values[of_row]
+
+    def where(self, flags: Bool[np.ndarray, " texts"]) -> Bool[np.ndarray, " rows"]:
+        return np.append(flags, False)[self.encoded[1]]
+
+    def text(self) -> Values:
+        return self.by_row(np.array(self.encoded[0]))
 
 
 def read_values(
-    database: Any,
-    cells: dict[str, str],
-    places: Places,
-    id: str | None,
-    time: str | None,
+    grid: Grid,
+    chosen: Mapping[str, int],
     carried: Collection[str],
-    spelling: Spelling,
-    separator: str | None,
-) -> dict[str, np.ndarray]:
-    """The values of these columns of `rows`, by name."""
-    values: dict[str, np.ndarray] = {}
-    if id is not None:
-        values[id] = _identifiers(database, id, cells[id], places)
-        places = places._replace(ids=values[id])
-    others = {name: cell for name, cell in cells.items() if name != id}
-    _blank_out(database, others.values(), spelling.missing)
-    values |= {name: fetch(database, others.pop(name)) for name in carried if name in others}
-    censuses = {name: Census.of(database, cell) for name, cell in others.items()}
-    in_file = {mark for census in censuses.values() for mark in census.marks}
-    for name, census in censuses.items():
-        decimal = spelling.decimal or census.decimal(in_file, separator)
+    request: Request,
+    faults: list[str],
+) -> dict[str, Values]:
+    """Return the values of the columns at the `chosen` positions; the `carried` ones as text.
+
+    Every column of the file may settle its decimal mark and its order of day and month, so that
+    a column is read in one way whichever others are chosen. A column in doubt is noted in
+    `faults` and left out.
+    """
+    id, time, missing = request.id, request.time, request.missing
+    cells = {i: Cells(column, missing.words) for i, column in enumerate(grid.columns)}
+    values: dict[str, Values] = {}
+    if id is not None and id in chosen:
+        values[id] = _identifiers(Cells(cells.pop(chosen[id]).written, missing.words_in_ids))
+    places = Places(np.arange(len(grid.rows)), values.get(id or ""), grid.rows)
+    of_time = cells[chosen[time]].dates if time and time in chosen and time != id else None
+
+    def refuse(name: str, flags: Bool[np.ndarray, " texts"], problem: str) -> bool:
+        column = cells[chosen[name]]
+        if flags.any():
+            rows = np.flatnonzero(column.where(flags))
+            faults.append(str(Column(name, column.text(), None, places).error(rows, problem)))
+        return bool(flags.any())
+
+    @cache
+    def marks_in_file() -> set[str]:
+        return {mark for column in cells.values() for mark in column.marks}
+
+    @cache
+    def orders_in_file() -> set[str]:
+        found = (column.dates for column in cells.values())
+        dated = [each for each in found if each is not None and each.is_dated_like(of_time)]
+        return set(dates.ORDERS).intersection(*(each.orders for each in dated))
+
+    def read_dates(name: str, column: Cells, found: dates.Spelled) -> Values | None:
+        is_asked_for = request.date_order and (time is None or name in request.named)
+        if not (found.is_dated_like(of_time) or is_asked_for):
+            return column.text()
+        orders = {request.date_order} if request.date_order else found.orders
+        if found.in_doubt(orders).any():
+            orders = orders & orders_in_file() or orders
+        for flags, problem in found.doubts(sorted(orders)):
+            if name != time and flags.any():
+                return column.text()
+            if refuse(name, flags, problem):
+                return None
+        return column.by_row(found.iso(min(orders)))
+
+    def read(name: str, position: int) -> Values | None:
+        column, decimal = cells[position], grid.decimal or request.decimal
+        as_text = position in grid.text_columns
+        if column.plain is not None and not as_text and (decimal != "," or not column.marks):
+            return column.plain
+        if column.dates is not None:
+            return read_dates(name, column, column.dates)
+        census, texts = column.census, column.encoded[0]
+        decimal = decimal or census.decimal(marks_in_file, grid.separator)
         is_mixed = decimal == "," and "." in census.marks and census.like_1_point_234
-        if decimal is None or is_mixed:
-            _refuse_like(
-                database,
-                Column(name, fetch(database, cells[name]), None, places),
-                cells[name],
-                _AMBIGUOUS_NUMBER,
-                "this number is ambiguous, as its mark may be a decimal one or may separate "
-                "thousands. Set decimal='.' or decimal=',', and write the whole column that way.",
-            )
-        values[name] = census.values(database, cells[name], decimal or ".")
-    if time is not None:
-        values[time] = dates.from_compact(values[time])
-    columns = [Column(name, values[name], None, places) for name in others]
-    values |= _iso_dates(columns, time, spelling.date_order)
-    return {name: values[name] for name in cells}
+        if (decimal is None or is_mixed) and refuse(
+            name,
+            matches(texts, AMBIGUOUS),
+            "this number is ambiguous, as its mark may be a decimal one or may separate "
+            "thousands. Set decimal='.' or decimal=',', and write the whole column that way.",
+        ):
+            return None
+        return column.by_row(census.values(texts, decimal or ".", as_text))
+
+    for name, position in chosen.items():
+        if name in values:
+            continue
+        if name in carried:
+            values[name] = missing.blank_out(_as_written(cells[position], missing))
+        elif (found := read(name, position)) is not None:
+            values[name] = missing.blank_out(found)
+    return {name: values[name] for name in chosen if name in values}
 
 
-def _blank_out(database: Any, cells: Iterable[str], missing: Sequence[str]) -> None:
-    words = [word.strip().lower() for word in missing]
-    for cell in cells:
-        database.execute(f"UPDATE rows SET {cell} = NULL WHERE lower({cell}) IN ?", [words])
+def _as_written(column: Cells, missing: Missing) -> Values:
+    """Return the text. The default words for a blank stay in it, unless it is all yes and no."""
+    words = pa.array(["0", "1", *FLAG_WORDS], pa.large_string())
+    is_flag = compute.all(compute.is_in(compute.utf8_lower(column.encoded[0]), words)).as_py()
+    return (column if missing.is_given or is_flag else Cells(column.written)).text()
 
 
-def _identifiers(database: Any, name: str, cell: str, places: Places) -> np.ndarray:
-    """Integers if that changes the writing of none, and otherwise text."""
-    is_integer = f"coalesce(TRY_CAST({cell} AS BIGINT)::VARCHAR = {cell}, false)"
-    if fetch(database, is_integer).all():
-        return fetch(database, f"{cell}::BIGINT")
-    column = Column(name, fetch(database, cell), None, places)
-    _refuse_like(
-        database,
-        column,
-        cell,
-        _ROUNDED_ID,
-        "a spreadsheet has rounded this id, which may have merged subjects. Export the ids again "
-        "as text.",
-    )
-    return column.values
-
-
-def _refuse_like(database: Any, column: Column, cell: str, pattern: str, problem: str) -> None:
-    matches = f"coalesce(regexp_full_match({cell}, {literal(pattern)}), false)"
-    column.refuse(fetch(database, matches), problem)
-
-
-def _iso_dates(columns: list[Column], time: str | None, order: str | None) -> dict[str, np.ndarray]:
-    """A file has one order of day and month, so any of its columns may settle it."""
-    spelled = [found for found in map(dates.Spelled.of, columns) if found is not None]
-    common = set(dates.ORDERS).intersection(*(found.orders for found in spelled))
-    values = {}
-    for found in spelled:
-        orders = sorted({order} if order else common or found.orders)
-        in_doubt = found.in_doubt(orders)
-        if found.column.name == time:
-            choices = " or ".join(f"date_order={order!r}" for order in orders)
-            found.column.refuse(
-                in_doubt,
-                f"this date is ambiguous, as no row settles the order of day, month and year. "
-                f"Set {choices}.",
-            )
-        if not in_doubt.any():
-            values[found.column.name] = found.iso(orders[0])
-    return values
+def _identifiers(column: Cells) -> Values:
+    """Return integers if that changes the writing of no id, and otherwise text."""
+    if column.plain is not None and column.plain.dtype.kind == "i":
+        return column.plain
+    texts, of_row = column.encoded
+    if matches(texts, r"0|-?[1-9]\d{0,17}|[1-8]\d{18}").all():
+        integers = np.array(texts.cast(pa.int64()))
+        return column.by_row(integers if of_row.min() >= 0 else integers.astype(object))
+    return column.text()

@@ -1,0 +1,158 @@
+"""Delimited text as a grid of cells."""
+
+import csv
+import itertools
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+from charset_normalizer import from_bytes
+
+from copulahmm_jax.data.files.grid import HEADER_WITHIN, Grid, Header, find_header, wrong_length
+from copulahmm_jax.data.files.numbers import literal
+from copulahmm_jax.data.places import and_others
+from copulahmm_jax.errors import DataError
+
+SEPARATORS = (",", ";", "\t", "|", " ")
+_END = "(the-end-of-the-file)"
+
+
+class _Split(NamedTuple):
+    """The top of a file under one separator. The largest `rank` suits it best."""
+
+    rank: tuple[int, ...]
+    separator: str
+    header: Header
+    skipped: int
+    """The number of characters up to the end of the header."""
+
+
+def load_text(
+    path: Path, scratch: Path, wanted: Sequence[str], encoding: str | None, faults: list[str]
+) -> Grid:
+    """Return the grid of a text file, without the rows that it notes in `faults`."""
+    text = unicodedata.normalize("NFC", _decode(path.read_bytes(), encoding, faults))
+    text = text.removeprefix("\ufeff")
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    top = text[:1_000_000].splitlines(keepends=True)[: 2 * HEADER_WITHIN]
+    splits = (_split(top, separator, wanted) for separator in SEPARATORS)
+    _, separator, header, skipped = max(splits, key=lambda split: split.rank)
+    with (copy := scratch / "cells.csv").open("wb") as file:
+        # DuckDB skips empty lines, which would shift the numbers of the rows after them.
+        file.write(re.sub("\n(?=\n)", "\n\u00a0", text[skipped - 1 :])[1:].encode())
+        # It also drops all that follows an unclosed quote, which a last row of our own reveals.
+        file.write(b"\n" * (not text.endswith("\n")) + _END.encode() + b"\n")
+    del text
+    cells, rejects = _parse(copy, separator, len(header.cells) + 1)
+
+    first_row = header.row + 2
+    rejected = {first_row - 1 + line: kind for line, kind in rejects}
+    rows = first_row + np.arange(len(cells) + len(rejected) + 1)
+    rows = rows[~np.isin(rows, list(rejected))]
+    too_long = [row for row, kind in rejected.items() if kind == "TOO MANY COLUMNS"]
+    is_whole = len(cells) and cells[0][-1].as_py() == _END
+    end = rows[-2] if is_whole else rows[-1]
+    if unclosed := [*rejected.keys() - too_long, *([] if is_whole else [end])]:
+        end = min(unclosed)  # Later rows cannot be told apart.
+        faults.append(
+            f"row {end} has a quotation mark that is not closed where its cell ends. Close it, "
+            'and write a quotation mark inside a cell as "".'
+        )
+    if too_long := [row for row in too_long if row < end]:
+        faults.append(wrong_length(too_long, "more", len(header.cells), separator))
+    rows = rows[rows < end]
+    return Grid(header.cells, cells[: len(rows)].columns, rows, separator)
+
+
+def _parse(
+    path: Path, separator: str, width: int, longest: int = 2_000_000
+) -> tuple[pa.Table, list[tuple[int, str]]]:
+    """Return a file's cells, and the number and the fault of each row that has been left out."""
+    columns = {f"c{i}": "VARCHAR" for i in range(width)}
+    config = {"temp_directory": str(path.parent), "autoinstall_known_extensions": False}
+    with duckdb.connect(config=config) as database:
+        database.execute("SET enable_progress_bar = false")
+        try:
+            cells = pa.table(
+                database.sql(
+                    f"""FROM read_csv(
+                    {literal(str(path))}, columns = {columns}, delim = {literal(separator)},
+                    quote = '"', escape = '"', new_line = '\\n', header = false, nullstr = '\n',
+                    auto_detect = false, hive_partitioning = false, null_padding = true,
+                    parallel = false, store_rejects = true, max_line_size = {longest},
+                    buffer_size = {max(longest, 32_000_000)})"""
+                )
+            )
+        except (duckdb.Error, OSError) as error:
+            raise DataError(f"it is not a table: {str(error).splitlines()[0]}") from error
+        query = "SELECT DISTINCT line, error_type::VARCHAR FROM reject_errors ORDER BY line"
+        rejects = database.execute(query).fetchall()
+    size = path.stat().st_size
+    if longest <= size and any(kind.startswith("LINE SIZE") for _, kind in rejects):
+        return _parse(path, separator, width, size + 1)
+    return cells, rejects
+
+
+def _decode(content: bytes, encoding: str | None, faults: list[str]) -> str:
+    if encoding is not None:
+        try:
+            return content.decode(encoding)
+        except (UnicodeError, LookupError) as error:
+            raise DataError(f"it cannot be read with encoding={encoding!r} ({error}).") from error
+    best = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    is_unicode = best is not None and best.encoding.startswith("utf")
+    if not is_unicode and b"\0" not in content and not content.decode(errors="ignore").isascii():
+        # Part of it is UTF-8, so one name could be read in two ways.
+        text = content.decode(errors="replace")
+        if rows := [row for row, line in enumerate(text.splitlines(), 1) if "\ufffd" in line]:
+            faults.append(
+                f"row {rows[0]} is not in UTF-8, as other text of the file is. Save the whole "
+                f"file in one encoding, or set encoding=.{and_others(len(rows) - 1, 'row')}"
+            )
+        return text
+    if best is None or "\0" in str(best)[:1000].partition("\n")[0]:
+        raise DataError(
+            "it is not text in UTF-8, UTF-16 or Windows-1252. Name its encoding with encoding=, "
+            "or give a file of another format its usual extension."
+        )
+    return str(best)
+
+
+def _split(lines: list[str], separator: str, wanted: Sequence[str]) -> _Split:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows, ends, end_of_line = [], [], [0, *itertools.accumulate(map(len, lines))]
+    try:
+        for row in reader:
+            rows.append(row)
+            ends.append(end_of_line[reader.line_num])
+    except csv.Error as error:  # A very long cell. The rows above it will do.
+        if not rows:
+            raise DataError(f"its first row is not that of a table ({error}).") from error
+    if rows and _has_row_names(rows, separator, is_quoted=lines[0].startswith('"')):
+        rows[0].insert(0, "row name")
+    header = find_header(rows, wanted)
+    width, below = len(header.cells), [row for row in rows[header.row :] if row]
+    alike = sum(len(row) == width > 1 for row in below)
+    # Spaces also stand inside cells, so they separate only where nothing else does.
+    is_spaced = alike == sum(map(bool, rows)) and not set(lines[0]) & set(SEPARATORS[:-1])
+    precedence = 2 * is_spaced if separator == " " else 1
+    rank = (header.matches, 2 * alike > len(below) > 1, precedence, alike, width)
+    return _Split(rank, separator, header, ends[header.row])
+
+
+def _has_row_names(rows: list[list[str]], separator: str, is_quoted: bool) -> bool:
+    """Whether each row starts with a name that has no heading, as R's `write.table` writes it."""
+    header, body = rows[0], [row for row in rows[1:] if row]
+    return (
+        (separator in " \t" or is_quoted)
+        and (len(header) > 1 or (is_quoted and separator == " "))
+        and all(len(row) == len(header) + 1 for row in body)
+        and len({row[0] for row in body}) == len(body)
+        and any(row[-1] for row in body)
+    )
