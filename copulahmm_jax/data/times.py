@@ -1,6 +1,6 @@
 """Columns of numbers, durations, dates or ISO date text, read as times."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Shaped
@@ -16,6 +16,10 @@ _YEAR_LAST = r"\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}"
 # By their number of digits: 20210331, 202103311430 and 20210331143059.
 _COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _UTC_OFFSET = r"[T ]\d.*(?:Z|[+-]\d\d(?::?\d\d)?)$"
+
+
+TimeUnit = Literal["days", "numbers"]
+"""Dates and durations count in days. Plain numbers have a unit that only the user knows."""
 
 
 class Times(NamedTuple):
@@ -88,6 +92,19 @@ def read_time(value: Any, argument: str) -> Times:
     if np.isnan(time.values[0]):
         raise DataError(problem)
     return time
+
+
+def time_unit(column: Column, fitted: TimeUnit | None = None) -> TimeUnit:
+    """Return the unit of a column of times, which must suit rates `fitted` in a unit, if any."""
+    sample = column.take(np.arange(min(len(column.values), 1000)))
+    unit = "days" if column.values.dtype.kind == "m" or read_times(sample).are_dates else "numbers"
+    if (fitted, unit) == ("numbers", "days"):
+        raise DataError(
+            f"Column {column.name!r} holds dates or durations, which count in days, but the "
+            "model's rates were fitted to times in plain numbers. Give these times as numbers in "
+            "the same unit; for years, (dates - dates.min()) / pandas.Timedelta(days=365.25)."
+        )
+    return unit
 
 
 def _compact_dates(column: Column, numbers: Float[np.ndarray, " rows"]) -> Times | None:

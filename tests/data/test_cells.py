@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import copulahmm_jax as ch
 from copulahmm_jax.data.design import Design
+from copulahmm_jax.data.times import time_unit
 
 GRADES = ["low", "medium", "high"]
 
@@ -108,6 +109,17 @@ def test_episodes_reads_dates_written_as_numbers():
     table = ch.episodes(admissions, id="id", start="in", stop="out", death="dead", end=20210401)
     assert_array_equal(table.stay[::2], [2, 2])
     assert_array_equal(table.gap[1::2], [10, 31])
+
+
+@pytest.mark.parametrize(
+    "dated", [["2021-01-01"], [20210101], pd.to_datetime(["2021"]), pd.to_timedelta([3], "D")]
+)
+def test_days_do_not_suit_rates_fitted_in_another_unit(dated):
+    days, numbers = (panel_of(t=cells).cells("t", np.arange(1)) for cells in (dated, ["1.5"]))
+    assert time_unit(days) == time_unit(days, "days") == "days"
+    assert time_unit(numbers, "numbers") == time_unit(numbers, "days") == "numbers"
+    with pytest.raises(ch.DataError, match="count in days, but the model's rates were fitted"):
+        time_unit(days, "numbers")
 
 
 def test_a_mistyped_date_does_not_turn_the_others_into_numbers():

@@ -301,6 +301,12 @@ def test_a_very_long_cell_is_read(read, rows_above):
     assert read(content, id=None, time=None).numbers("x")[-2:].tolist() == [2, 3]
 
 
+def test_a_row_of_data_is_not_taken_for_the_header(read):
+    assert read('"","a"\n"1",x\n"2",y\n', id=None, time=None).columns == ("column 1", "a")
+    with pytest.raises(ch.DataError, match="row 2 has more fields"):
+        read("a,b\n1,5,2,5\n3,5,4,5\n", id=None, time=None)
+
+
 def test_a_late_cell_changes_how_a_long_column_is_read(read):
     def last(top, cell):
         return read("x;y\n" + f"{top};a\n" * 1500 + f"{cell};a", id=None, time=None).to_frame().x

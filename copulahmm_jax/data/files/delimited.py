@@ -112,8 +112,8 @@ def _decode(content: bytes, encoding: str | None, faults: list[str]) -> str:
         text = content.decode(errors="replace")
         if rows := [row for row, line in enumerate(text.splitlines(), 1) if "\ufffd" in line]:
             faults.append(
-                f"row {rows[0]} is not in UTF-8, as other text of the file is. Save the whole "
-                f"file in one encoding, or set encoding=.{and_others(len(rows) - 1, 'row')}"
+                f"row {rows[0]} is not in UTF-8, as other text of the file is. Save the whole file "
+                f"in one encoding, or name it with encoding=.{and_others(len(rows) - 1, 'row')}"
             )
         return text
     if best is None or "\0" in str(best)[:1000].partition("\n")[0]:

@@ -69,10 +69,14 @@ def find_header(rows: list[list[str]], wanted: Sequence[str]) -> Header:
         raise DataError("it is empty.")
     usual = max(Counter(filled[filled > 0]).items(), key=lambda item: item[::-1])[0]
     names = set(map(folded, wanted))
-    ranks = [
-        (len(names & set(map(folded, row))), bool(count >= max(0.75 * usual, min(usual, 2))))
-        for row, count in zip(rows[:HEADER_WITHIN], filled, strict=False)
-    ]
+
+    def rank(row: list[str], count: int) -> tuple[int, bool, bool]:
+        count += len(row) > 1 and not row[0] and all(row[1:])  # Row names have no heading.
+        has_words = any(character.isalpha() for cell in row for character in cell)
+        is_full = has_words and count >= max(0.75 * usual, min(usual, 2))
+        return len(names & set(map(folded, row))), is_full, count > 0
+
+    ranks = list(map(rank, rows[:HEADER_WITHIN], filled.tolist()))
     row = ranks.index(max(ranks))
     return Header(ranks[row][0], row, [cell.strip(PADDING) for cell in rows[row]])
 
