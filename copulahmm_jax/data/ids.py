@@ -68,8 +68,8 @@ def _by_text(column: "Column") -> tuple[Shaped[np.ndarray, " ids"], Int[np.ndarr
         _unnamed(column).refuse(faulty[of_row], problem)
 
     # Searching all the ids at once spares the usual ones a pattern each.
-    joined = "".join(texts)
-    if any(mark in joined for mark in ".,+"):
+    joined = "\n".join(texts) + "\n"
+    if "+" in joined or re.search(r"[.,](?<=\d.)0+\n", joined):
         refuse(
             lambda i: _ROUNDED.fullmatch(texts[i]),
             "a spreadsheet or a program has rounded this id, which may have merged subjects. "
