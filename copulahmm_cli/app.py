@@ -50,9 +50,9 @@ def fit(
     """Fit models to a table of visits, choose one, and write a report.
 
     ```
-    copulahmm fit admissions.csv --id patient --time day \\
+    copulahmm fit visits.csv --id patient --time day \\
         --margin gap=exponential --margin stay=gamma --copula gaussian \\
-        --gate icu --endpoint died --states 2:6 --out results
+        --gate icu --states 2:6 --out results
     ```
 
     An interrupted search goes on when you repeat the command. The exit code is 1 for a fault in
@@ -92,7 +92,8 @@ def predict(
     copulahmm predict results/model.json new.csv --out predictions.csv
     ```
 
-    The id and time columns are by default those that the model was fitted with.
+    The id and time columns are by default those that the model was fitted with. In a file that
+    records no deaths, everyone is alive.
 
     Args:
         model: A model.json that fit wrote.
@@ -125,11 +126,11 @@ def episodes(
 
     ```
     copulahmm episodes export.csv --id patient --start admitted \\
-        --stop discharged --death death_date --out visits.csv
+        --stop discharged --death death_date --end 2021-12-31 --out visits.csv
     ```
 
     Transfers and overlaps are merged. The result has the columns day, gap and stay, in days, died
-    with --death, censored with --end, and the file's other columns.
+    and censored with --death or --end, and the file's other columns as they were written.
 
     Args:
         file: A CSV, TSV, Parquet or Excel file with one row an admission.

@@ -60,10 +60,18 @@ class Keys:
     """Numbers or dates, which count in days. Without it each subject's rows are in order."""
     known_state: Column = None
     """Known states, counting from 0 and blank where unknown."""
+    censored: Column = None
+    """Yes on a closing row: alive then, with nothing later known. It is found in a table that
+    episodes wrote, unless you give ''."""
+    death: Column = None
+    """Times of death, which need --end, or yes where a visit ended in death. It adds the endpoint
+    died."""
+    end: Annotated[str | None, _as("DATE|COLUMN")] = None
+    """The time until which deaths were recorded, such as 2021-12-31."""
 
     @property
     def keywords(self) -> dict[str, str]:
-        """Those that were given, under the names that `Panel.from_frame` has for them."""
+        """Those that were given, under the names of `Panel.from_frame` and `follow_up`."""
         given = {role: name for role, name in vars(self).items() if name is not None}
         return {role.removeprefix("known_"): name for role, name in given.items()}
 
@@ -118,12 +126,13 @@ class Chain:
     states: Annotated[str, _as("N[:M]")] = "1:4"
     """The number of hidden states, or an inclusive range to choose from."""
     endpoint: Columns = ()
-    """An absorbing state, such as death. A row with yes is the entry, and not a visit."""
+    """An absorbing state, such as death. A row with yes is the entry, and not a visit. The death
+    rows of episodes and --death need no option."""
     after_visit: Columns = ()
     """An absorbing state whose yes says how a measured visit ended, as in a discharge record."""
     at_entry: Columns = ()
-    """A measured column that an endpoint's row holds too, such as the gap before a death. It gets
-    a margin of its own there."""
+    """A measured column that an endpoint's row holds too, beside gap. It gets a margin of its own
+    there."""
     moves: Literal["any", "forward", "adjacent", "next"] = "any"
     """The hidden states that one may lead to: any, any higher one, its neighbours, or the next."""
     continuous_time: bool = False
@@ -187,9 +196,10 @@ class Admissions:
     stop: Annotated[str, _as("COLUMN")]
     """The times of discharge."""
     death: Column = None
-    """Times of death, or yes where the subject died at this discharge. A death adds a row."""
+    """Times of death, which need --end, or yes where a stay ended in death. A death adds a row."""
     end: Annotated[str | None, _as("DATE|COLUMN")] = None
-    """The end of the study, such as 2021-12-31. Each survivor gets a last row with the open gap."""
+    """The time until which admissions and deaths were recorded, such as 2021-12-31. Each survivor
+    gets a closing row with the open gap."""
     tolerance: Annotated[float, _NOT_NEGATIVE, _as("DAYS")] = 0
     """An admission up to so long after a discharge is a transfer. By default 0."""
 

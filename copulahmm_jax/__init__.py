@@ -39,6 +39,7 @@ from copulahmm_jax.copulas import (
 )
 from copulahmm_jax.data import read_panel, read_table
 from copulahmm_jax.data.episodes import episodes
+from copulahmm_jax.data.follow_up import follow_up
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import (
     AbstractEmission,
@@ -182,6 +183,7 @@ __all__ = [
     "filtered",
     "fit",
     "fixed",
+    "follow_up",
     "forecast",
     "goodness_of_fit",
     "hazard_ratios",

@@ -107,7 +107,7 @@ def assert_errors_agree(fit, stored):
 def test_raw_admissions_are_fitted_and_decoded_in_ten_lines(reference):
     raw = pd.read_csv(reference / "mimic4_demo_admissions.csv")
     stays = ch.episodes(
-        raw, id="subject_id", start="admittime", stop="dischtime", death="deathtime"
+        raw, id="subject_id", start="admittime", stop="dischtime", death="hospital_expire_flag"
     )
     data = ch.Panel.from_frame(stays, id="subject_id", time="day")
     days = ch.Rounded(ch.Exponential())
@@ -117,7 +117,7 @@ def test_raw_admissions_are_fitted_and_decoded_in_ten_lines(reference):
 
     assert fit.converged
     assert_array_equal(stays.state == 2, stays.died == 1)
-    visits = np.asarray(ch.smoothed(fit.model, data)).sum(0)[:2]
+    visits = np.asarray(ch.smoothed(fit.model, data))[stays.died == 0].sum(0)[:2]
     assert visits.min() >= 5
     assert_allclose(visits.sum(), fit.n)
     icu_share = visits @ np.asarray(fit.model.emission.probs)[:, 1] / visits.sum()

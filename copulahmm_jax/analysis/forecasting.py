@@ -4,21 +4,21 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 from jaxtyping import Float, Int
 
 from copulahmm_jax.analysis import renewal
 from copulahmm_jax.analysis.landmark import Landmark
-from copulahmm_jax.analysis.marginals import Piece, mixture_quantiles, pieces
+from copulahmm_jax.analysis.marginals import Piece, by_pattern, mixture_quantiles, pieces
 from copulahmm_jax.analysis.passage import BATCH, MAX_HORIZONS, read_horizons
 from copulahmm_jax.analysis.summaries import model_of
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.model.covariates import with_designs
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.laws import Terms, distinct, emission_by_row
-from copulahmm_jax.model.prepared import Data, prepare
+from copulahmm_jax.model.laws import distinct
+from copulahmm_jax.model.open_gaps import margins_of
+from copulahmm_jax.model.prepared import Data, for_prediction
 from copulahmm_jax.parameters.regression import regressions_of
 
 if TYPE_CHECKING:
@@ -50,8 +50,10 @@ def forecast(
 
     Args:
         model: A complete model, or a `Fit`. It need not have seen these subjects.
-        data: Their past, such as `panel.until(landmark)`.
-        steps: A count n for 1 to n steps, or a list of steps. By default 1.
+        data: Their past, such as `panel.until(landmark)`. Without an endpoint's column, nobody
+            has reached it.
+        steps: A count n for 1 to n steps, or a list of steps. By default 1. The first finishes a
+            step that a closing row leaves open.
         times: A length of time or a list of them. It needs `ContinuousTime` or a `clock`.
         covariates: Values from now on, by column: one, or one for each subject. Any other
             covariate keeps the subject's last known value.
@@ -66,7 +68,7 @@ def forecast(
     horizons, levels = _horizons(model, steps, times, since), np.ravel(quantiles)
     if levels.dtype.kind != "f" or not ((levels > 0) & (levels < 1)).all():
         raise ModelError(f"quantiles must lie between 0 and 1, as (0.05, 0.95): {quantiles!r}.")
-    data = prepare(model, data)
+    model, data = for_prediction(model, data)
     model, ids = with_designs(model, data.designs), data.ids
     if len(ids) * len(horizons) > MAX_ROWS:
         raise ModelError(f"A forecast has at most {MAX_ROWS:,} rows. Split the subjects.")
@@ -105,11 +107,24 @@ def _horizons(model: HMM, steps: Any, times: Any, since: Any) -> np.ndarray:
                 "times needs ContinuousTime, or the columns that add up to the time between rows, "
                 'as in HMM(..., clock=["gap", "stay"]). Otherwise give steps.'
             )
+        if not is_timed:
+            _check_timed_endpoints(model)
         return read_horizons(times, "times", are_steps=False).ravel()
     found = read_horizons(1 if steps is None else steps, "steps", are_steps=True)
     if not found.ndim and found > MAX_HORIZONS:
         raise ModelError(f"steps={steps} means every step up to it. For that one, give [{steps}].")
     return found if found.ndim else np.arange(min(int(found), 1), int(found) + 1)
+
+
+def _check_timed_endpoints(model: HMM) -> None:
+    for endpoint in model.endpoints:
+        if not endpoint.after_visit and renewal.clock_part(endpoint.emission, model.clock) is None:
+            name, column = endpoint.column, model.clock[0]
+            raise ModelError(
+                f"A forecast by time needs to know when {name!r} comes after the last visit. Give "
+                f"it a time of its own, with Endpoint({name!r}, emission=Joint({{{column!r}: "
+                f"Exponential()}})). If it comes at once, use Endpoint({name!r}, after_visit=True)."
+            )
 
 
 def _batches(subjects: np.ndarray, size_each: int) -> list[np.ndarray]:
@@ -151,47 +166,52 @@ def _by_clock(landmark: Landmark, times: np.ndarray, seed: int) -> Ahead:
         times = (np.floor(times / unit + 1e-9) + 0.5) * unit
 
     column, waited = landmark.open_step()
-    pairs = landmark.pairs(np.arange(len(waited)))
-    is_open = ~np.isnan(waited)
-    pairs[is_open] = landmark.open_pairs(np.flatnonzero(is_open))
-    ahead = np.repeat(landmark.now[:, None], len(times), 1)
-    is_alive = pairs[:, : model.n_states].any((1, 2))
+    panel, is_alive = landmark.panel, landmark.now[:, : model.n_states].any(1)
+    is_open = ~np.isnan(waited) & is_alive
+    if (is_later := is_open & (panel.lengths > 1)).any():
+        landmark.step_back(np.flatnonzero(is_later))
+    pairs, now = landmark.pairs(np.arange(len(waited))), landmark.now
+    pairs[is_open & ~is_later] = now[is_open & ~is_later, None] * np.eye(now.shape[1])
+    ahead = np.repeat(now[:, None], len(times), 1)
+    is_to_come = [c != column and panel.is_blank(c)[panel.lasts[is_open]].any() for c in clock]
+    # An entry that would have followed the last visit at once is known not to have happened.
+    is_ruled_out = [False] * model.n_states + [
+        any(m and m.has_zero_mass for c in clock for m in margins_of(endpoint.emission, c))
+        for endpoint in model.endpoints
+    ]
 
     terms, patterns = distinct(landmark.terms(parts), len(waited))
     n_draws = _n_draws(patterns)
     for pattern in np.unique(patterns[is_alive]):
         own = iter([each[pattern : pattern + 1] for each in terms])
         here = [
-            (part and _by_pattern(part, size, [next(own) for _ in regressions_of(part)]), size)
+            (part and by_pattern(part, size, [next(own) for _ in regressions_of(part)]), size)
             for part, size in zip(parts, sizes, strict=True)
         ]
-        lengths = renewal.draw_lengths(here, clock, column, n_draws, seed)
-        members = is_alive & (patterns == pattern)
+        cells, members = renewal.draw_lengths(here, clock, n_draws, seed), patterns == pattern
+        lengths, step = cells.sum(0), None
+        if (resuming := is_open & members).any():
+            longest = waited[resuming].max() + 2 * times.max() + np.finfo(float).eps
+            drawn = cells[clock.index(column)], cells[np.array(is_to_come)].sum(0)
+            step = renewal.OpenStep.of(here, column, longest, *drawn)
         for place, time in enumerate(np.maximum(times, 1e-300)):
-            masses = renewal.on_grid(lengths.total, time)[None]
+            masses = renewal.on_grid(lengths, time)[None]
+            fresh = masses.copy()
+            fresh[0, :, 0] -= (lengths == 0).mean(1) * is_ruled_out
 
             @functools.lru_cache(1)
             def outlook(laws: tuple[int, ...], masses: np.ndarray = masses) -> np.ndarray:
                 return renewal.outlook(landmark.dynamics.laws[[*laws]], masses, model.n_states)
 
             for resumes in (False, True):
-                chosen = np.flatnonzero(members & (is_open == resumes))
+                chosen = np.flatnonzero(is_alive & members & (is_open == resumes))
                 chosen = chosen[np.argsort(landmark.laws[chosen], stable=True)]
                 for rows in _batches(chosen, 20 * pairs[0].size):
                     laws, which = np.unique(landmark.laws[rows], return_inverse=True)
-                    first = masses
-                    if resumes:
-                        first = renewal.on_grid(lengths.left_after(waited[rows]), time)
-                    later = outlook(tuple(laws))
-                    ahead[rows, place] = renewal.at_horizon(pairs[rows], first, later, which)
+                    first = step.left_after(waited[rows], time) if step and resumes else fresh
+                    found = renewal.at_horizon(pairs[rows], first, outlook(tuple(laws)), which)
+                    ahead[rows, place] = found.clip(0) / found.sum(1, keepdims=True)
     return ahead
-
-
-def _by_pattern(emission: Any, n_states: int, terms: Terms) -> Any:
-    """The emission with its states at the first row of `terms`, then at the second, and so on."""
-    states = np.tile(np.arange(n_states), len(terms[0]) if terms else 1)
-    by_state = [each.repeat(n_states, 0) for each in terms]
-    return jax.device_get(emission_by_row(emission, states, by_state))
 
 
 def _measurements(
@@ -199,7 +219,7 @@ def _measurements(
 ) -> Iterator[tuple[str, np.ndarray]]:
     model, hidden = landmark.model, landmark.model.n_states
     terms, patterns = distinct(landmark.terms(model.emission), len(ahead))
-    emission = _by_pattern(model.emission, hidden, terms)
+    emission = by_pattern(model.emission, hidden, terms)
     states = (patterns[:, None] * hidden + np.arange(hidden)).repeat(ahead.shape[1], 0)
     living = ahead[..., :hidden].reshape(-1, hidden)
 

@@ -66,7 +66,7 @@ def goodness_of_fit(
         lengths = panel.lengths[subjects]
         visit = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
         rows = np.repeat(panel.starts[subjects], lengths) + visit
-        u = np.exp(log_ranks(cell_ranges(model, data, steps)[:, rows], rng)[0])
+        u = np.exp(log_ranks(cell_ranges(model, data, steps, rng)[:, rows], rng)[0])
         return distances(u, (panel.weight / copies)[panel.subject[rows]], visit > 0)
 
     # First, so that a model without residuals is refused before any refit.

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 
 from copulahmm_jax.analysis.passage import Dynamics, Probabilities
 from copulahmm_jax.analysis.summaries import checked_values
@@ -14,12 +13,12 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import Places, show
 from copulahmm_jax.data.table import copy_to_array
 from copulahmm_jax.errors import DataError
-from copulahmm_jax.margins import Censored
 from copulahmm_jax.model.covariates import terms_on
-from copulahmm_jax.model.decoding import filtered, smoothed
+from copulahmm_jax.model.decoding import filtered, posteriors
 from copulahmm_jax.model.fates import read_fates
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.laws import Terms, distinct
+from copulahmm_jax.model.open_gaps import open_cells
 from copulahmm_jax.model.prepared import Prepared
 from copulahmm_jax.parameters.regression import regressions_of
 
@@ -35,9 +34,9 @@ def leaving_on(model: HMM, panel: Panel, rows: np.ndarray) -> Bool[np.ndarray, "
 
 
 def restricted(
-    laws: Pairs, leaving: Bool[np.ndarray, "rows states"]
+    laws: Pairs, leaving: Shaped[np.ndarray, "rows states"]
 ) -> tuple[Pairs, Probabilities]:
-    """Steps that are known to lead into `leaving`, and the chance of that from each state."""
+    """Return steps given a likelihood, `leaving`, of where they lead, and its mean by state."""
     laws = laws * leaving[:, None]
     chances = laws.sum(2, keepdims=True)
     stays = np.broadcast_to(np.eye(laws.shape[-1]), laws.shape).copy()
@@ -54,7 +53,11 @@ class _Passed(Column):
 
 
 class Landmark:
-    """`now` holds each subject's state probabilities, and `laws` its place among `dynamics`."""
+    """`now` holds each subject's state probabilities, and `laws` its place among `dynamics`.
+
+    `leaving` is the likelihood of each next state, from how the last visit ended or from a gap
+    that is still open.
+    """
 
     def __init__(self, model: HMM, data: Prepared, covariates: Any):
         self.model, self.data, self.panel = model, data, data.source.panel
@@ -62,9 +65,13 @@ class Landmark:
         self.last = panel.lasts
         self._values = _by_subject(model, data, covariates)
         # On a last row, smoothing adds nothing to filtering but the row's own flags.
-        self.now: Probabilities = np.asarray(smoothed(model, data), float)[panel.order[self.last]]
-        self.leaving = leaving_on(model, panel, self.last)
-        self.now = np.where(self.leaving[:, :1], self.now, self.leaving)
+        self._posteriors = np.asarray(posteriors(model, data), float)
+        leaving = leaving_on(model, panel, self.last)
+        now = self._posteriors[panel.order[self.last]]
+        self.now: Probabilities = np.where(leaving[:, :1], now, leaving)
+        self.leaving = leaving.astype(float)
+        if (unfinished := read_fates(model, panel).unfinished) is not None:
+            self.step_back(np.flatnonzero(unfinished[self.last]))
         terms, self.laws = distinct(self.terms(model.transitions), panel.n_subjects)
         self.dynamics = Dynamics.of(model, terms)
 
@@ -76,10 +83,18 @@ class Landmark:
         panel = self.panel
         if name in self._values:
             return _Passed(name, self._values[name], None, Places(self.last, None))
-        filled = np.where(panel.is_blank(name), -1, np.arange(panel.n_rows))
-        return panel.cells(
-            name, np.maximum(np.maximum.reduceat(filled, panel.starts), panel.starts)
-        )
+        return panel.cells(name, panel.last_filled(name))
+
+    def step_back(self, subjects: np.ndarray) -> None:
+        """Put these subjects in the state of the row before their last, whose step is not over."""
+        model, panel, hidden = self.model, self.panel, self.model.n_states
+        rows = self.last[subjects] - 1
+        before = np.asarray(filtered(model, self.data), float)[panel.order[rows], :hidden]
+        laws = Dynamics.of(model, terms_on(model.transitions, panel, rows)).laws[:, :hidden]
+        predicted = (before[..., None] * laws).sum(1)
+        following = self._posteriors[panel.order[rows + 1]]
+        self.leaving[subjects] = following / np.where(predicted > 0, predicted, np.inf)
+        self.now[subjects] = self._posteriors[panel.order[rows]]
 
     def pairs(self, subjects: np.ndarray) -> Pairs:
         """The joint law of the present state and the next, given how the last visit ended."""
@@ -102,47 +117,19 @@ class Landmark:
         self.now[alive] = moved / moved.sum(1, keepdims=True)
 
     def open_step(self) -> tuple[str, Float[np.ndarray, " subjects"]]:
-        """The clock's column that follow-up ends in, and its bound where it does; else NaN."""
+        """Return the clock's column that follow-up ends in, and its bound where it does, or NaN."""
         panel, clock = self.panel, self.model.clock
-
-        def is_censored(node: Any) -> bool:
-            return isinstance(node, Censored)
-
-        flags = {
-            column: margin.right_flag
-            for emission in self.model.emissions()
-            for joint in jax.tree.leaves(emission, lambda node: hasattr(node, "margins"))
-            for column, wrapped in getattr(joint, "margins", {}).items()
-            for margin in jax.tree.leaves(wrapped, is_censored)
-            if column in clock and is_censored(margin) and margin.right_flag
-        }
         bounds = {
-            column: np.where(panel.flags(flag) == 1, panel.numbers(column), np.nan)[self.last]
-            for column, flag in flags.items()
+            column: np.where(is_open, panel.numbers(column), np.nan)[self.last]
+            for column, is_open in open_cells(self.model, panel).items()
+            if column in clock and is_open.any()
         }
-        bounds = {column: each for column, each in bounds.items() if not np.isnan(each).all()}
         if len(bounds) > 1:
             raise DataError(
                 f"Follow-up ends inside several of the clock's columns, {list(bounds)}, and a "
                 "forecast by time can resume only one. Forecast those subjects separately."
             )
         return next(iter(bounds.items()), (clock[0], np.full(len(self.last), np.nan)))
-
-    def open_pairs(self, subjects: np.ndarray) -> Pairs:
-        """The joint law of the states of the last finished row and the open one."""
-        model, panel, now = self.model, self.panel, self.now[subjects]
-        pairs = now[:, None] * np.eye(now.shape[1])
-        if (is_later := panel.lengths[subjects] > 1).any():
-            rows = self.last[subjects[is_later]] - 1
-            before = np.asarray(filtered(model, self.data), float)[panel.order[rows]]
-            joint = (
-                before[..., None]
-                * Dynamics.of(model, terms_on(model.transitions, panel, rows)).laws
-            )
-            joint[:, model.n_states :] = 0
-            totals = joint.sum(1, keepdims=True)
-            pairs[is_later] = joint / np.where(totals > 0, totals, 1) * now[is_later, None]
-        return pairs
 
 
 def _by_subject(model: HMM, data: Prepared, covariates: Any) -> dict[str, np.ndarray]:

@@ -10,12 +10,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Scalar
 
 from copulahmm_jax.analysis.passage import distinct_pairs
-from copulahmm_jax.emissions import Gated, Missingness, MultivariateNormal
+from copulahmm_jax.emissions import Gated, Joint, Missingness, MultivariateNormal, Product
 from copulahmm_jax.emissions.base import AbstractEmission, Visits
 from copulahmm_jax.emissions.column import AbstractColumn
 from copulahmm_jax.emissions.coupled import Coupled
 from copulahmm_jax.emissions.product import AbstractProduct
 from copulahmm_jax.margins import AbstractMargin, Categorical, Censored, ZeroInflated
+from copulahmm_jax.model.laws import Terms, emission_by_row
 from copulahmm_jax.numerics.compiling import compiled
 
 Values = Float[np.ndarray, "..."]
@@ -68,6 +69,35 @@ def pieces(emission: Any, shares: np.ndarray, n_draws: int, seed: int) -> Iterat
             drawn = draws(emission, len(shares), emission.columns, n_draws, seed)
             for column, values in zip(emission.columns, drawn, strict=True):
                 yield Piece(column, shares, _empirical(values))
+
+
+def by_pattern(emission: AbstractEmission, n_states: int, terms: Terms) -> AbstractEmission:
+    """Return the emission with its states at each row of `terms` in turn."""
+    states = np.tile(np.arange(n_states), len(terms[0]) if terms else 1)
+    by_state = [each.repeat(n_states, 0) for each in terms]
+    return jax.device_get(emission_by_row(emission, states, by_state))
+
+
+def log_survival(
+    emission: AbstractEmission | None, column: str, n_states: int, points: Float[np.ndarray, " n"]
+) -> Float[np.ndarray, "states n"]:
+    """Return the log probability of a value above each point, which is -inf without a margin."""
+    parts: list[tuple[Any, Any]] = []
+    match emission:
+        case Joint() if column in emission.margins:
+            margin, states = emission.margins[column], np.arange(n_states).repeat(len(points))
+            if margin.spacing is not None:
+                points = np.floor(points / margin.spacing + 1e-9) * margin.spacing
+            found = _in_chunks(_log_survival, CHUNK, margin, states, np.tile(points, n_states))
+            return found.reshape(n_states, -1)
+        case Gated():
+            with np.errstate(divide="ignore"):
+                log_probs = np.log(np.asarray(emission.probs, float)).T[..., None]
+            parts = [*zip(log_probs, emission.branches.values(), strict=True)]
+        case Product():
+            parts = [(0, part) for part in emission.emissions]
+    terms = [share + log_survival(part, column, n_states, points) for share, part in parts]
+    return np.logaddexp.reduce([np.full((n_states, len(points)), -np.inf), *terms])
 
 
 def draws(
@@ -182,6 +212,10 @@ def _cdf(margin: AbstractMargin, y: Scalar) -> Scalar:
     return jnp.exp(margin.log_tails_anywhere(y)[0])
 
 
+def _log_survival(margin: AbstractMargin, y: Scalar) -> Scalar:
+    return margin.log_tails_anywhere(y)[1]
+
+
 def _quantile(margin: AbstractMargin, u: Scalar) -> Scalar:
     return margin.quantile(u)
 
@@ -190,8 +224,10 @@ def _mean(margin: Any, _: Scalar) -> Scalar:
     """By quadrature of the quantiles over normal scores, so that any margin has one."""
     from scipy.special import ndtr, ndtri
 
-    if isinstance(margin, ZeroInflated | Censored):
-        return (1 - getattr(margin, "probs", 0)) * _mean(margin.margin, _)
+    if isinstance(margin, Censored):
+        return _mean(margin.margin, _)
+    if isinstance(margin, ZeroInflated):
+        return (1 - margin.probs) * _mean(margin.margin, _)
     reach = -ndtri(4 * float(jnp.finfo(float).eps))
     scores = np.linspace(-reach, reach, 65 if margin.spacing is None else 1025)
     values = jax.vmap(lambda u: margin.quantile(u))(jnp.asarray(ndtr(scores)))

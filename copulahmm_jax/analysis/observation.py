@@ -9,14 +9,15 @@ from jaxtyping import Bool, Float, Int
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import Gated, Joint, Missingness
 from copulahmm_jax.margins.censored import Censored
-from copulahmm_jax.model.fates import read_fates
+from copulahmm_jax.model.closing import Ends
+from copulahmm_jax.model.fates import flags_visits, read_fates
 from copulahmm_jax.model.hmm import HMM
 
 Rows = Int[np.ndarray, " rows"]
 Mask = Bool[np.ndarray, " rows"]
 
 
-class _Limits:
+class Limits:
     """Where each observation would have been cut off, which only the censored ones show.
 
     The others draw a limit, at or past their value, from the reverse Kaplan-Meier estimate.
@@ -30,12 +31,20 @@ class _Limits:
         self.limits = np.append(limits, np.inf)
         self.survival = np.cumprod(np.append(1, beyond / (beyond + counts)))
 
+    def chance_of_reaching(self, values: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
+        """Return the chance that a limit is no less than each value."""
+        return self.survival[self.limits[:-1].searchsorted(values)]
+
     def draw(self, items: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         values = self.values[items]
         first = self.limits[:-1].searchsorted(values)
         chance = self.survival[first] * (1 - rng.random(len(values)))
         drawn = self.limits[np.maximum((-self.survival[1:]).searchsorted(-chance, "right"), first)]
         return np.where(self.is_cut[items], values, drawn)
+
+    def draw_seen(self, items: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return `draw`, but no limit beyond the largest value."""
+        return np.minimum(self.draw(items, rng), self.values.max())
 
 
 class _Plan(NamedTuple):
@@ -55,12 +64,22 @@ class FollowUp:
 
     def __init__(self, model: HMM, panel: Panel):
         has_ended, is_entry = np.zeros((2, panel.n_rows), bool)
-        for endpoint in model.endpoints:
+        for endpoint, is_after in zip(model.endpoints, flags_visits(model, panel), strict=True):
             has_ended |= (is_flagged := panel.flags(endpoint.column) == 1)
-            is_entry |= is_flagged & (not endpoint.after_visit)
-        lasts = panel.lasts
+            is_entry |= is_flagged & (not is_after)
+        lasts, lengths = panel.lasts, panel.lengths.astype(float)
+        self.ends, self.closes = Ends.of(model, panel), np.zeros(panel.n_subjects, bool)
+        if self.ends is not None and panel.closing is not None:
+            is_entry[lasts] |= self.ends.closes
+            self.closes = self.ends.closes | has_ended[lasts]
+            # Had they lived, a closing row would have come after the visit or the finished step.
+            is_finished = not (model.transitions.is_timed or panel.closing.deaths_at_once)
+            lengths += has_ended[lasts] & (is_finished | ~is_entry[lasts])
+            self.budgets = Limits(self.ends.budget, ~has_ended[lasts])
+            self.elapsed = panel.time - panel.time[panel.starts][panel.subject]
+            self.durations = Limits(self.elapsed[lasts], ~has_ended[lasts])
         self.panel, self.n_living = panel, panel.lengths - is_entry[lasts]
-        self.lengths = _Limits(panel.lengths.astype(float), ~has_ended[lasts])
+        self.lengths = Limits(lengths, ~has_ended[lasts])
         self.gaps = np.diff(panel.time, prepend=np.nan)
         self.gaps[panel.starts] = np.nan
         # Added rows borrow from ordinary ones, in the middle of a history if there are any.
@@ -71,7 +90,7 @@ class FollowUp:
 
     def plan(self, subjects: np.ndarray, rng: np.random.Generator) -> _Plan:
         panel = self.panel
-        lengths = np.minimum(self.lengths.draw(subjects, rng), panel.lengths.max()).astype(int)
+        lengths = self.lengths.draw_seen(subjects, rng).astype(int)
         subject, starts = np.repeat(np.arange(len(subjects)), lengths), lengths.cumsum() - lengths
         visit, own = np.arange(len(subject)) - starts[subject], subjects[subject]
         source = panel.starts[own] + np.minimum(visit, self.n_living[own] - 1)
@@ -82,15 +101,34 @@ class FollowUp:
         is_entry = is_added & (visit < panel.lengths[own])
         gaps[is_entry] = np.maximum(gaps[is_entry], self.gaps[source[is_entry] + 1])
         elapsed = np.where(is_added & (gaps == 0), 1, gaps).cumsum()
-        time = panel.time[source] + (elapsed - elapsed[starts][subject])
-        return _Plan(subject, time, source, pattern)
+        elapsed -= elapsed[starts][subject]
+        if self.ends is not None:
+            # The added rows fill the time until follow-up closes.
+            lasts = starts + lengths - 1
+            left = self.durations.draw_seen(subjects, rng) - self.elapsed[source[lasts]]
+            is_scaled = (elapsed[lasts] > 0) & (left > 0)
+            elapsed *= np.divide(left, elapsed[lasts], np.ones(len(left)), where=is_scaled)[subject]
+        return _Plan(subject, panel.time[source] + elapsed, source, pattern)
+
+    def closing_columns(
+        self, subjects: np.ndarray, plan: _Plan, rng: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        """Return the columns, if any, with which a design closes these subjects' follow-up."""
+        if self.ends is None:
+            return {}
+        closes = (np.diff(plan.subject, append=-1) != 0) & self.closes[subjects][plan.subject]
+        columns: dict[str, np.ndarray] = {self.panel.roles["censored"]: closes}
+        if self.ends.column is not None:
+            budgets = self.budgets.draw_seen(subjects, rng)
+            columns[self.ends.column] = closes * budgets[plan.subject]
+        return columns
 
 
 class _Censoring(NamedTuple):
     column: str
     flag: str
     side: int
-    limits: _Limits
+    limits: Limits
 
     def apply(self, columns: dict[Any, Any], pattern: Rows, rng: np.random.Generator) -> None:
         values, limits = self.side * columns[self.column], self.limits.draw(pattern, rng)
@@ -111,9 +149,7 @@ def censorings_of(model: HMM, panel: Panel) -> list[_Censoring]:
         if flag is not None
     }
     return [
-        _Censoring(
-            column, flag, side, _Limits(values, (panel.flags(flag) == 1) & (values < np.inf))
-        )
+        _Censoring(column, flag, side, Limits(values, (panel.flags(flag) == 1) & (values < np.inf)))
         for column, flag, side in found
         for values in [side * panel.numbers(column)]
     ]

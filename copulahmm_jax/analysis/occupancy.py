@@ -1,11 +1,13 @@
 """The share of a cohort in each state over time: as observed, and as a model expects."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from copulahmm_jax.analysis.elapsed import expected_shares, row_times, visit_lengths
 from copulahmm_jax.analysis.landmark import leaving_on, restricted
 from copulahmm_jax.analysis.passage import Dynamics, distinct_pairs, read_horizons
 from copulahmm_jax.analysis.summaries import PROBABILITY, model_of, with_intervals
@@ -14,11 +16,11 @@ from copulahmm_jax.data.roles import visit_numbers
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.fitting.result import Fit, Method
 from copulahmm_jax.model.covariates import terms_on, with_designs
-from copulahmm_jax.model.decoding import filtered, smoothed
-from copulahmm_jax.model.fates import read_fates
+from copulahmm_jax.model.decoding import filtered, posteriors
+from copulahmm_jax.model.fates import flags_visits, read_fates
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.laws import distinct, initial_laws
-from copulahmm_jax.model.prepared import Data, Prepared, check_one_host, prepare
+from copulahmm_jax.model.prepared import Data, Prepared, check_one_host, for_prediction
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,23 +40,25 @@ def prevalence(
 ) -> "pd.DataFrame":
     """The `observed` and `expected` share of the subjects in each `state` at each `time`.
 
-    Time counts steps, or under `ContinuousTime` the panel's units, from each subject's first row
-    (with `given` rows, from the last of those). A `Fit` supplies its own data, and adds intervals
-    for `expected`.
+    Time counts from each subject's first row (with `given` rows, from the last of those). It is in
+    the panel's units under `ContinuousTime`, and where closing rows give follow-up an end in time.
+    Otherwise it counts steps. A `Fit` supplies its own data, and adds intervals for `expected`.
 
     `expected` runs the chain under each subject's covariates, without the measurements. In
-    `observed`, the endpoints have the Aalen-Johansen estimate, and the rest is split by the
-    smoothed states of those who are still `followed`. It is NaN once follow-up has ended for all.
+    `observed`, the endpoints have the Aalen-Johansen estimate from the recorded entries, and the
+    rest is split by the smoothed states of those who are still `followed`. It is NaN once
+    follow-up has ended for all.
     """
     import pandas as pd
 
     source, model = model, model_of(model)
     if data is None and not isinstance(source, Fit):
         raise DataError("prevalence() needs data. Pass a Panel, or a Fit in place of the model.")
-    data = prepare(model, source.own_data() if data is None else data)  # pyright: ignore[reportAttributeAccessIssue]
+    model, data = for_prediction(model, source.own_data() if data is None else data)  # pyright: ignore[reportAttributeAccessIssue]
     check_one_host(data, "prevalence()")
     model = with_designs(model, data.designs)
-    cohort, is_timed = Cohort(model, data), model.transitions.is_timed
+    cohort = Cohort(model, data)
+    is_timed = cohort.has_time
     if times is None:
         longest = cohort.elapsed.max()
         times = np.linspace(0, longest, DEFAULT_INTERVALS + 1)
@@ -85,7 +89,10 @@ def _latest(
 
 
 class Cohort:
-    """A panel on the time scale of a chain, with each subject's origin at 0."""
+    """A panel in time, or else in steps, with each subject's origin at 0.
+
+    `ends` holds each subject's last row that is known to be alive or an entry.
+    """
 
     def __init__(self, model: HMM, data: Prepared):
         self.model, self.data = model, data
@@ -95,9 +102,11 @@ class Cohort:
         if panel.given is not None:
             self.n_given = np.bincount(panel.subject[panel.given], minlength=panel.n_subjects)
         self.origins = panel.starts + np.maximum(self.n_given - 1, 0)
-        self.ends = panel.lasts
-        clock = panel.time if model.transitions.is_timed else visit_numbers(panel.subject)
+        times, self.fates = row_times(model, panel), read_fates(model, panel)
+        self.has_time = times is not None
+        clock = visit_numbers(panel.subject) if times is None else times
         self.elapsed = clock - clock[self.origins][panel.subject]
+        self.ends = np.maximum(self._last_known_rows(), self.origins)
         self.shares = panel.weight / panel.weight.sum()
 
         # The rows from which the chain moves on, and the place of each one's law.
@@ -111,8 +120,32 @@ class Cohort:
         self.laws = np.zeros(panel.n_rows, int)
         self.laws[self.left] = laws
 
+    def _last_known_rows(self) -> Int[np.ndarray, " subjects"]:
+        panel, fates, hidden = self.panel, self.fates, self.model.n_states
+        if fates.allowed is None:
+            return panel.lasts
+        is_known = fates.allowed[:, :hidden].any(1) != fates.allowed[:, hidden:].any(1)
+        if fates.records is not None:
+            is_known |= fates.records[:, 1]
+        if fates.unfinished is not None and self.has_time:
+            is_known |= fates.unfinished
+        return np.maximum.reduceat(np.where(is_known, np.arange(panel.n_rows), 0), panel.starts)
+
+    @property
+    def _has_timed_steps(self) -> bool:
+        return self.has_time and not self.model.transitions.is_timed
+
+    @cached_property
+    def posterior(self) -> Float[np.ndarray, "rows states"]:
+        return np.asarray(posteriors(self.model, self.data), float)[self.panel.order]
+
     def expectation(self, times: Times) -> Callable[[HMM], Shares]:
         """The expected shares as a function of the model, to which intervals come back often."""
+        if self._has_timed_steps:
+            stays = visit_lengths(self.panel, self.elapsed)
+            return expected_shares(
+                self.model, self.data, self.origins, stays, self.posterior, times
+            )
         panel, size = self.panel, len(self.model.state_names)
         # Between one change of covariates and the next, a single matrix does.
         is_change = np.diff(self.laws[self.left], prepend=-1) != 0
@@ -163,13 +196,17 @@ class Cohort:
     def observed(self, times: Times) -> tuple[Shares, Times]:
         """The shares, and the number of living subjects whose rows reach each time."""
         model, panel, hidden = self.model, self.panel, self.model.n_states
-        posterior = np.asarray(smoothed(model, self.data), float)[panel.order]
-        risks, survival = self._risks(times, posterior[self.ends, hidden:])
+        posterior, begins = self.posterior, self.elapsed
+        if self._has_timed_steps and self.fates.unfinished is not None:
+            # A subject is in the state of the last row that is over.
+            posterior = posterior[np.arange(panel.n_rows) - self.fates.unfinished]
+            begins = begins + visit_lengths(panel, begins) * (begins > 0)
+        risks, survival = self._risks(times)
         between = self._interpolation(posterior) if model.transitions.is_timed else None
         rows, living = np.flatnonzero(self.elapsed >= 0), []
         for time in times:
             is_followed = self.elapsed[self.ends] >= time
-            latest = rows[_latest(panel.subject[rows], self.elapsed[rows], time)][is_followed]
+            latest = rows[_latest(panel.subject[rows], begins[rows], time)][is_followed]
             states, is_between = posterior[latest], self.elapsed[latest] < time
             if between is not None:
                 states[is_between] = between(latest[is_between], time)
@@ -179,23 +216,26 @@ class Cohort:
             split = np.where(survival > 0, living / followed * survival, 0)
         shares = np.hstack([split, risks])
         # The flag on a last visit still tells who is left one step later.
-        reach = between is None and any(endpoint.after_visit for endpoint in model.endpoints)
-        is_past = (times > self.elapsed.max() + reach) & (survival[:, 0] > 0)
+        reach = not self.has_time and flags_visits(model, panel).any()
+        is_past = (times > self.elapsed[self.ends].max() + reach) & (survival[:, 0] > 0)
         return np.where(is_past[:, None], np.nan, shares), followed[:, 0].round(6)
 
     def _risks(
-        self, times: Times, entered: Float[np.ndarray, "subjects endpoints"]
+        self, times: Times
     ) -> tuple[Float[np.ndarray, "times endpoints"], Float[np.ndarray, "times 1"]]:
         """Aalen and Johansen's cumulative incidence of each endpoint, and the share left."""
-        panel, exits, events = self.panel, self.elapsed[self.ends], entered.copy()
-        is_said = np.zeros(panel.n_subjects, bool)
-        for e, endpoint in enumerate(self.model.endpoints):
-            if endpoint.after_visit:
-                flags = panel.flags(endpoint.column)[self.ends]
-                events[:, e], is_said = flags == 1, is_said | ~np.isnan(flags)
-        if not self.model.transitions.is_timed:
+        model, panel, exits = self.model, self.panel, self.elapsed[self.ends]
+        events = np.zeros((panel.n_subjects, len(model.endpoints)), bool)
+        if self.fates.allowed is not None:
+            allowed = self.fates.allowed[self.ends]
+            events = allowed[:, model.n_states :] & ~allowed[:, : model.n_states].any(1)[:, None]
+        has_entry, is_said = events.any(1), np.zeros(panel.n_subjects, bool)
+        for e in np.flatnonzero(flags_visits(model, panel)):
+            flags = panel.flags(model.endpoints[e].column)[self.ends]
+            events[:, e], is_said = flags == 1, is_said | ~np.isnan(flags)
+        if not self.has_time:
             # How a visit ends is decided after its row, and before the next one.
-            exits = exits + 0.5 * (is_said & (entered.sum(1) < 0.5))
+            exits = exits + 0.5 * (is_said & ~has_entry)
         moments, places = np.unique(exits, return_inverse=True)
         counts = np.zeros((len(moments), events.shape[1]))
         np.add.at(counts, places, panel.weight[:, None] * events)
@@ -210,7 +250,7 @@ class Cohort:
         """The states at a time between some rows and the next, given all rows."""
         model, panel = self.model, self.panel
         before = np.asarray(filtered(model, self.data), float)[panel.order]
-        is_entry = read_fates(model, panel).steps.is_entry
+        is_entry = self.fates.steps.is_entry
         dynamics = Dynamics.of(model, self.step_terms)
 
         def between(rows: np.ndarray, time: float) -> np.ndarray:

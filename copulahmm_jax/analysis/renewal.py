@@ -10,33 +10,75 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from copulahmm_jax.analysis.marginals import draws
-from copulahmm_jax.emissions import Product
+from copulahmm_jax.analysis.marginals import draws, log_survival
+from copulahmm_jax.emissions import Joint, Product
 from copulahmm_jax.emissions.base import AbstractEmission
-from copulahmm_jax.emissions.product import AbstractProduct
 from copulahmm_jax.errors import ModelError
+from copulahmm_jax.model.open_gaps import margins_of
 
 CELLS = 160
-# A step in progress goes on like this many of the draws that lasted as long, and no fewer than
-# `LONGEST` are taken to have.
-RESIDUALS = 512
-LONGEST = 64
+# A gap in progress is followed at this many quantiles. The rest of its step comes from the draws
+# whose gaps lasted as long, in strata of so many, and from no less than the longest share.
+RESIDUALS, _STRATUM, _LONGEST = 512, 128, 1 / 32
+# Hazards are interpolated between powers of 2 ** (1 / this), over so many doublings.
+_POINTS_A_DOUBLING, _DOUBLINGS = 256, 32
+
+Draws = Float[np.ndarray, "states draws"]
+Parts = list[tuple[Any, int]]
+"""The clock's part of each emission, or None, with its number of states."""
 
 
-class Lengths(NamedTuple):
-    """Draws of the length of a step into each state, in order of their part that can be open."""
+class OpenStep(NamedTuple):
+    """The law of a step into each state, split into the column that is open and the rest.
 
-    total: Float[np.ndarray, "states draws"]
-    waiting: Float[np.ndarray, "states draws"]
+    `hazards` holds the column's cumulative hazard at `points`. Its draws, `waiting`, are sorted,
+    and those of `rest` are sorted within each stratum of them.
+    """
 
-    def left_after(self, waited: Float[np.ndarray, " rows"]) -> Float[np.ndarray, "rows states n"]:
-        """Draws of what remains of a step whose open part is known to exceed `waited`."""
-        n, shares = self.total.shape[1], (np.arange(RESIDUALS) + 0.5) / RESIDUALS
-        found = []
-        for total, waiting in zip(self.total, self.waiting, strict=True):
-            passed = np.minimum(waited, waiting[n - LONGEST - 1])[:, None]
-            first = np.minimum(waiting.searchsorted(passed, "right"), n - LONGEST)
-            found.append(np.maximum(total[first + (shares * (n - first)).astype(int)] - passed, 0))
+    points: Float[np.ndarray, " points"]
+    hazards: Float[np.ndarray, "states points"]
+    spacing: float | None
+    waiting: Draws
+    rest: Draws
+
+    @staticmethod
+    def of(parts: Parts, column: str, longest: float, waiting: Draws, rest: Draws) -> "OpenStep":
+        """Return the step, for a column that is followed up to the length `longest`."""
+        top = np.ceil(np.log2(longest))
+        points = 2 ** (top + np.arange(-_DOUBLINGS * _POINTS_A_DOUBLING, 1) / _POINTS_A_DOUBLING)
+        spacings = {m and m.spacing for part, _ in parts for m in margins_of(part, column)}
+        spacing = spacings.pop() if len(spacings) == 1 else None
+        points = np.append(0, points if spacing is None else np.ceil(points / spacing) * spacing)
+        points = np.unique(points)
+        hazards = -np.vstack([log_survival(part, column, size, points) for part, size in parts])
+        hazards = np.maximum.accumulate(np.minimum(hazards, 1e200), 1)
+        order = np.argsort(waiting, 1)
+        waiting, rest = (np.take_along_axis(each, order, 1) for each in (waiting, rest))
+        rest = np.sort(rest.reshape(-1, _STRATUM)).reshape(rest.shape)
+        return OpenStep(points, hazards, spacing, waiting, rest)
+
+    def left_after(
+        self, waited: Float[np.ndarray, " rows"], time: float
+    ) -> Float[np.ndarray, "rows states cells"]:
+        """Return, on the grid of `time`, what remains of a step whose column exceeds `waited`."""
+        n, shares = self.rest.shape[1], (np.arange(RESIDUALS) + 0.5) / RESIDUALS
+        # Multiples of the golden ratio cover a stratum evenly, however many of them fall in it.
+        spread = (np.arange(RESIDUALS) * (5**0.5 - 1) / 2 % 1 * _STRATUM).astype(int)
+        waited, found = waited[:, None], []
+        for hazards, waiting, rest in zip(self.hazards, self.waiting, self.rest, strict=True):
+            passed, reached = (
+                np.interp(waited + span, self.points, hazards) for span in (0, time + time / CELLS)
+            )
+            # Only the quantiles that fall on the grid are needed, and their total mass is exact.
+            within = -np.expm1(passed - reached)
+            ends = np.interp(passed - np.log1p(-within * shares), hazards, self.points)
+            if self.spacing is not None:
+                ends = np.ceil(ends / self.spacing) * self.spacing
+            first = np.minimum(waiting.searchsorted(waited, "right"), n - _LONGEST * n)
+            strata = ((first + within * shares * (n - first)) // _STRATUM).astype(int)
+            lengths = np.maximum(ends - waited, 0) + rest[strata * _STRATUM + spread]
+            found.append(masses := on_grid(lengths, time) * within)
+            masses[:, -1:] += 1 - within
         return np.stack(found, 1)
 
 
@@ -44,16 +86,18 @@ def clock_part(emission: AbstractEmission | None, clock: tuple[str, ...]) -> Any
     """The least of `emission` from which the clock's columns can be drawn, or None."""
     if emission is None or not {*clock} & {*emission.value_columns}:
         return None
-    if isinstance(emission, AbstractProduct):
-        parts = (clock_part(part, clock) for part in emission.parts())
+    if isinstance(emission, Joint) and emission.copula is None:
+        return Joint({name: margin for name, margin in emission.margins.items() if name in clock})
+    if isinstance(emission, Product):
+        parts = (clock_part(part, clock) for part in emission.emissions)
         return Product(*(part for part in parts if part is not None))
     return emission
 
 
 def draw_lengths(
-    parts: list[tuple[Any, int]], clock: tuple[str, ...], open_column: str, n_draws: int, seed: int
-) -> Lengths:
-    """`parts` are the clock's part of each emission, with its number of states."""
+    parts: Parts, clock: tuple[str, ...], n_draws: int, seed: int
+) -> Float[np.ndarray, "columns states draws"]:
+    """Return draws of the clock's columns on a step into each state."""
     cells = np.hstack(
         [
             np.zeros((len(clock), size, n_draws))
@@ -67,12 +111,14 @@ def draw_lengths(
             f"The clock's columns {list(clock)} are lengths of time, but a state of this model "
             "gives them negative values, or only zeros. Use a positive margin, such as Gamma()."
         )
-    waiting = cells[clock.index(open_column)]
-    order = np.argsort(waiting, 1)
-    return Lengths(*(np.take_along_axis(each, order, 1) for each in (cells.sum(0), waiting)))
+    return cells
 
 
-def on_grid(lengths: Float[np.ndarray, "*laws draws"], time: float) -> Any:
+def on_grid(
+    lengths: Float[np.ndarray, "*laws draws"],
+    time: float,
+    weights: Float[np.ndarray, "*laws draws"] | None = None,
+) -> Float[np.ndarray, "*laws cells"]:
     """The mass at each point of a grid that ends half a cell before `time`, and then the rest.
 
     A draw is split between its two neighbours, which keeps the mean.
@@ -80,10 +126,11 @@ def on_grid(lengths: Float[np.ndarray, "*laws draws"], time: float) -> Any:
     places = np.minimum(lengths, 2 * time) / time * (CELLS + 0.5)
     places = np.minimum(places, CELLS + 1).reshape(-1, lengths.shape[-1])
     below = places.astype(int)
-    upper, size = (places - below).ravel(), len(places) * (CELLS + 3)
+    each = 1 / lengths.shape[-1] if weights is None else weights.ravel()
+    upper, size = (places - below).ravel() * each, len(places) * (CELLS + 3)
     cells = (below + np.arange(0, size, CELLS + 3)[:, None]).ravel()
-    masses = np.bincount(cells, 1 - upper, size) + np.bincount(cells + 1, upper, size)
-    return masses.reshape(*lengths.shape[:-1], -1)[..., :-1] / lengths.shape[-1]
+    masses = np.bincount(cells, each - upper, size) + np.bincount(cells + 1, upper, size)
+    return masses.reshape(*lengths.shape[:-1], -1)[..., :-1]
 
 
 def outlook(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -57,33 +58,43 @@ def simulator(model: HMM, data: Prepared) -> Draw:
         )
     subjects = np.repeat(np.arange(panel.n_subjects), copies)
     follow_up, blanks = FollowUp(model, panel), blanks_of(model, panel)
-    censorings = censorings_of(model, panel)
+    flag = follow_up.ends is not None and panel.roles["censored"]
+    censorings = [each for each in censorings_of(model, panel) if each.flag != flag]
     covariates = panel.to_frame(model.covariates).iloc[panel.order] if model.covariates else None
 
     def draw(rng: np.random.Generator) -> Prepared:
-        subject, time, source, pattern = follow_up.plan(subjects, rng)
+        subject, time, source, pattern = rows_planned = follow_up.plan(subjects, rng)
         planned = {} if covariates is None else {k: v.iloc[source] for k, v in covariates.items()}
         if panel.time_column in planned:
             planned[panel.time_column] = time
-        plan = Panel.from_frame(planned | {_ID: subject, _TIME: time}, id=_ID, time=_TIME)
+        planned |= follow_up.closing_columns(subjects, rows_planned, rng)
+        planned |= {_ID: subject, _TIME: time}
+        plan = Panel.from_frame(planned, id=_ID, time=_TIME, censored=flag)
+        if flag:
+            plan = replace(plan, closing=panel.closing)
         table = simulate(model, plan, seed=int(rng.integers(2**63)))
         columns = {name: column.to_numpy() for name, column in table.items()}
         ids = columns["id"]
-        rows = plan.starts[ids] + np.arange(len(ids)) - ids.searchsorted(ids)
+        visit = np.arange(len(ids)) - ids.searchsorted(ids)
+        # Drawn gaps may leave room for more rows than were planned.
+        rows = plan.starts[ids] + np.minimum(visit, plan.lengths[ids] - 1)
         source, pattern = source[rows], pattern[rows]
+        is_drawn = columns[flag] == 0 if flag else True
         for censoring in censorings:
             censoring.apply(columns, pattern, rng)
         for name, is_blank in blanks.items():
             blank = np.nan if columns[name].dtype.kind in "iuf" else np.array(None)
-            columns[name] = np.where(is_blank[pattern], blank, columns[name])
-        roles = {"id": "id", "time": "time"}
+            columns[name] = np.where(is_blank[pattern] & is_drawn, blank, columns[name])
+        roles: dict[str, Any] = {"id": "id", "time": "time", "censored": flag}
         if panel.state is not None:
             roles["state"] = "state"
-            columns["state"] = np.where(panel.state[pattern] < 0, np.nan, columns["state"])
+            columns["state"] = np.where(
+                (panel.state[pattern] >= 0) & is_drawn, columns["state"], np.nan
+            )
         if panel.weight_column is not None:
             roles["weight"], columns[_WEIGHT] = _WEIGHT, (panel.weight / copies)[subjects[ids]]
         if panel.given is not None:
-            is_own = rows - plan.starts[ids] == source - panel.starts[subjects[ids]]
+            is_own = visit == source - panel.starts[subjects[ids]]
             roles["given"], columns[_GIVEN] = _GIVEN, panel.given[source] & is_own
         return prepare(model, Panel.from_frame(columns, **roles))
 

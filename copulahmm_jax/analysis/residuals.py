@@ -13,11 +13,12 @@ from copulahmm_jax.emissions.questions import Step, answers, steps_of
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.blocks import Task, read_emissions
 from copulahmm_jax.model.chain import Chain
-from copulahmm_jax.model.decoding import decode
+from copulahmm_jax.model.decoding import decode, posteriors
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.model.layout import Block, Group
-from copulahmm_jax.model.prepared import Data, Prepared, prepare
+from copulahmm_jax.model.prepared import Data, Prepared, for_prediction
 from copulahmm_jax.model.rows import predict_task
+from copulahmm_jax.numerics.draws import draw_categories
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +31,7 @@ Ranges = Float[np.ndarray, "3 rows columns"]
 def residuals(
     model: HMM, data: Data, *, columns: Sequence[str] | str | None = None, seed: int = 0
 ) -> "pd.DataFrame":
-    r"""Each cell's normal score $\Phi^{-1}(u)$, in the row order of the user's table.
+    r"""Each cell's normal score $\Phi^{-1}(u)$, in the user's row order and with its index.
 
     u is the cell's CDF given the subject's earlier rows and the columns to its left, so under the
     true model all residuals are independent and standard normal. Gates come first. A cell that is
@@ -49,11 +50,12 @@ def residuals(
 
     check_complete(model)
     steps = residual_steps(model, columns)
-    data = prepare(model, data)
-    tails = log_ranks(cell_ranges(model, data, steps), np.random.default_rng(seed))
+    model, data = for_prediction(model, data)
+    rng = np.random.default_rng(seed)
+    tails = log_ranks(cell_ranges(model, data, steps, rng), rng)
     scores = np.empty_like(tails[0])
     scores[data.source.panel.order] = ndtri_exp(np.minimum(*tails)) * np.sign(tails[1] - tails[0])
-    return pd.DataFrame(scores, columns=pd.Index(names_of(steps)))
+    return pd.DataFrame(scores, data.source.panel.index, pd.Index(names_of(steps)))
 
 
 def residual_steps(model: HMM, columns: Sequence[str] | str | None = None) -> tuple[Step, ...]:
@@ -73,10 +75,19 @@ def names_of(steps: Sequence[Step]) -> list[str]:
     return [step for step in steps if isinstance(step, str)]
 
 
-def cell_ranges(model: HMM, data: Prepared, steps: tuple[Step, ...]) -> Ranges:
+def cell_ranges(
+    model: HMM, data: Prepared, steps: tuple[Step, ...], rng: np.random.Generator
+) -> Ranges:
     """In the panel's own order, so that no draw depends on the order of the user's table."""
     panel = data.source.panel
-    ranges = np.asarray(decode(_task(steps), model, data)[0], float)[panel.order]
+    # A finished step is taken given its kind, a visit or an entry, so an open one draws its kind.
+    by_kind = data.row_shown is not None and len(model.emissions()) > 1
+    ranges = np.asarray(decode(_task(steps, by_kind), model, data)[0], float)[panel.order]
+    rows, kinds = np.arange(panel.n_rows), 0
+    if by_kind:
+        states = draw_categories(rng, np.asarray(posteriors(model, data), float), panel.order)
+        kinds = np.maximum(states - model.n_states + 1, 0)
+    ranges = ranges[rows, kinds]
     is_idle = np.stack([panel.is_blank(name) for name in names_of(steps)], 1)
     if panel.given is not None:
         is_idle |= panel.given[:, None]
@@ -97,7 +108,9 @@ def log_ranks(ranges: Ranges, rng: np.random.Generator) -> tuple[ByColumn, ByCol
 
 
 @functools.cache
-def _task(steps: tuple[Step, ...]) -> Task:
+def _task(steps: tuple[Step, ...], by_kind: bool) -> Task:
+    """With `by_kind`, the hidden states are mixed apart from each endpoint."""
+
     def task(model: HMM, group: Group) -> Any:
         predict, factors = predict_task(model, group), model.factors()
 
@@ -114,9 +127,11 @@ def _task(steps: tuple[Step, ...]) -> Task:
             by_state = jax.vmap(jax.vmap(combined))(shares)
             log_weights = _log_weights(model, group, block, predicted)
             terms = jnp.where(log_weights > -jnp.inf, by_state + log_weights, -jnp.inf)
-            mixed = jax.nn.logsumexp(terms, 2)
-            by_step = (mixed[:, :3] - mixed[:, 3:]).reshape(len(mixed), 3, *block.weight.shape)
-            return jnp.moveaxis(by_step, 2, 0), log_terms
+            kinds = jnp.split(terms, np.arange(model.n_states, terms.shape[2]) if by_kind else 1, 2)
+            mixed = jnp.stack([jax.nn.logsumexp(kind, 2) for kind in kinds])
+            ranges = mixed[:, :, :3] - mixed[:, :, 3:]
+            by_step = ranges.reshape(*ranges.shape[:3], *block.weight.shape)
+            return jnp.moveaxis(by_step, 3, 0), log_terms
 
         return one
 

@@ -64,8 +64,9 @@ def select(
     table's `error` column, and the search goes on. Other options are those of `fit`.
 
     "cv" is minus twice the log-likelihood of subjects held out of the fit. `folds` is their number
-    of groups, or a label for each of `data.ids`. The table then has `delta_error`, the standard
-    error of `delta` over subjects; `fits` are still those to all the data.
+    of groups, or a label for each of `data.ids`; a pandas Series is read by id. The table then has
+    `delta_error`, the standard error of `delta` over subjects; `fits` are still those to all the
+    data.
 
     Candidates that differ only in their number of states or in their constraints also start from
     each other's fits, so a richer model does not score below one that is nested in it, unless it

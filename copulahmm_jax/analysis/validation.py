@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.data.places import show_some
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.checkpoint import section
 from copulahmm_jax.fitting.neighbours import fit_together
@@ -20,8 +21,24 @@ BySubject = Float[np.ndarray, " subjects"]
 
 
 def assign_folds(panel: Panel, folds: Any, seed: int) -> np.ndarray:
-    """Each subject's fold, from a number of folds or from a label for each of `panel.ids`."""
+    """Return each subject's fold, from a number of folds or from a label for each subject.
+
+    A pandas Series or a dict gives the labels by id, and anything else in the order of `panel.ids`.
+    """
+    import pandas as pd
+
     n = panel.n_subjects
+    if isinstance(folds, pd.Series | Mapping):
+        labels = pd.Series(folds)
+        labels = labels.loc[~pd.MultiIndex.from_arrays([labels.index, labels]).duplicated()]
+        if not (labels.index.is_unique and pd.Index(panel.ids).isin(labels.index).all()):
+            raise ModelError(
+                "folds is read by id, so it needs one label for each of data.ids in its index, as "
+                'in table.groupby("patient")["hospital"].first().'
+            )
+        folds = labels.loc[panel.ids].to_numpy()
+    if np.shape(folds) == (n,) and (blank := np.asarray(pd.isna(folds))).any():
+        raise ModelError(f"folds has no label for subject {show_some(panel.ids[blank], 5)}.")
     if isinstance(folds, int | np.integer) and 2 <= folds <= n:
         # Dealt out in order of length, the folds have about equal rows, and share compiled code.
         rng, found = np.random.default_rng(seed), np.empty(n, int)

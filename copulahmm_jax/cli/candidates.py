@@ -9,9 +9,13 @@ import numpy as np
 
 import copulahmm_jax as ch
 from copulahmm_cli.exits import Exit, Misuse
+from copulahmm_cli.options import Chain
 from copulahmm_cli.plan import COPULAS, FAMILIES, Margin, Plan
+from copulahmm_jax.data.closing import DIED
 from copulahmm_jax.data.design import Design
 from copulahmm_jax.margins import AbstractMargin
+from copulahmm_jax.model.follow_up import follows_at_once, unread_deaths
+from copulahmm_jax.model.open_gaps import with_open_gaps
 
 MAX_BRANCHES = 20
 # A family's location is the first of these that it has.
@@ -44,12 +48,28 @@ def candidates(plan: Plan, panel: ch.Panel) -> dict[Hashable, ch.HMM]:
         varied = [structure] * (len(plan.structures) > 1) + [copula] * (len(plan.copulas) > 1)
         for n_states in plan.state_counts:
             name = (" ".join(varied), n_states) if varied else n_states
-            models[name] = _model(plan, emission, n_states)
+            models[name] = _with_follow_up(plan, emission, n_states, panel)
     return models
 
 
-def _model(plan: Plan, emission: ch.AbstractEmission, n_states: int) -> ch.HMM:
-    chain, covariates = plan.chain, plan.covariates
+def _with_follow_up(
+    plan: Plan, emission: ch.AbstractEmission, n_states: int, panel: ch.Panel
+) -> ch.HMM:
+    """Return the model of the options, with what the table's deaths and open gaps need."""
+    chain = plan.chain
+    model = _model(plan, chain, emission, n_states)
+    is_named = DIED in (*chain.endpoint, *chain.after_visit)
+    if not is_named and unread_deaths(model, panel).any():
+        if follows_at_once(DIED, panel):
+            chain = dataclasses.replace(chain, after_visit=(*chain.after_visit, DIED))
+        else:
+            chain = dataclasses.replace(chain, endpoint=(*chain.endpoint, DIED))
+        model = _model(plan, chain, emission, n_states)
+    return with_open_gaps(model, panel)
+
+
+def _model(plan: Plan, chain: Chain, emission: ch.AbstractEmission, n_states: int) -> ch.HMM:
+    covariates = plan.covariates
     entry = ch.Joint({c: _margin(plan, c) for c in chain.at_entry}) if chain.at_entry else None
     ends = {column: ch.Endpoint(column, emission=entry) for column in chain.endpoint}
     ends |= {column: ch.Endpoint(column, after_visit=True) for column in chain.after_visit}

@@ -5,13 +5,16 @@ from pathlib import Path
 import copulahmm_jax as ch
 from copulahmm_cli.options import Admissions, Reading
 from copulahmm_jax.cli.output import check_outputs, drafts
-from copulahmm_jax.cli.tables import write_csv
+from copulahmm_jax.cli.tables import follow_up_columns, write_csv
 from copulahmm_jax.cli.terminal import say, show
 
 
 def run_episodes(file: Path, admissions: Admissions, reading: Reading, out: Path) -> None:
     check_outputs([out], [file])
-    table = ch.read_table(file, id=admissions.id, time=admissions.start, **reading.keywords)
+    times = [admissions.stop, *follow_up_columns(admissions.death, admissions.end)]
+    table = ch.read_table(
+        file, id=admissions.id, time=admissions.start, columns=times, text=True, **reading.keywords
+    )
     visits = ch.episodes(table, **vars(admissions))
     # A yes/no column with blanks is held as floats, and should read 1 and not 1.0.
     for name, column in visits.select_dtypes(float).items():
@@ -21,10 +24,4 @@ def run_episodes(file: Path, admissions: Admissions, reading: Reading, out: Path
         write_csv(visits, draft)
     counts = visits.attrs["counts"].items()
     show("\n".join(f"{name.replace('_', ' '):20}{count:>12,}" for name, count in counts))
-    if visits.attrs["counts"]["deaths"] and admissions.end is None:
-        say(
-            "Without --end, nothing says that the survivors outlived their last stay, so a fit "
-            "will overstate the risk of death. Give --end or, if only deaths in hospital are "
-            "known, leave out --death and fit with --after-visit on their yes/no column."
-        )
     say(f"Wrote {out}, with the columns {', '.join(visits.columns)}.")

@@ -9,7 +9,7 @@ import numpy as np
 
 import copulahmm_jax as ch
 from copulahmm_cli.exits import UNCONVERGED, Exit
-from copulahmm_cli.options import Reading, Search
+from copulahmm_cli.options import Reading, Roles, Search
 from copulahmm_cli.plan import Plan
 from copulahmm_jax.analysis.uncertainty import point_estimates
 from copulahmm_jax.cli.candidates import candidates, columns_of
@@ -31,7 +31,7 @@ def run_fit(file: Path, plan: Plan, search: Search, reading: Reading, out: Path)
     check_outputs(outputs, [file])
     visits = read_visits(file, plan.roles.keywords, columns_of(plan), reading)
     models = candidates(plan, visits.panel)
-    _announce(file, visits.panel, len(models))
+    _announce(file, visits, len(models))
 
     unfinished = Unfinished(out, visits.panel, (plan, search))
     if unfinished.exists:
@@ -42,7 +42,7 @@ def run_fit(file: Path, plan: Plan, search: Search, reading: Reading, out: Path)
         options = _options(search) | {"checkpoint": unfinished, "progress": progress()}
         selection = _reworded(ch.select(models, visits.panel, **options))
         _present(selection)
-        _write(selection, visits, file, outputs)
+        _write(selection, visits, plan.roles, file, outputs)
     except KeyboardInterrupt as interrupt:
         if unfinished.exists:
             interrupt.add_note("The finished fits are kept: repeat the command to go on.")
@@ -62,11 +62,15 @@ def _options(search: Search) -> dict[str, Any]:
     return {"n": given.pop("count")} | given
 
 
-def _announce(file: Path, panel: ch.Panel, n_models: int) -> None:
+def _announce(file: Path, visits: Visits, n_models: int) -> None:
+    panel = visits.panel
     whose = counted(panel.n_subjects, "subject")
     if panel.id_column is None:
         whose = "one sequence, since there is no --id"
-    say(f"{file} has {counted(panel.n_rows, 'row')} of {whose}.")
+    say(f"{file} has {counted(len(panel.order[visits.rows]), 'row')} of {whose}.")
+    if panel.closing is not None:
+        deaths, alive = counted(int(panel.deaths.sum()), "death"), int(panel.is_closing.sum())
+        say(f"Follow-up ends with {deaths}, and with {counted(alive, 'subject')} alive.")
     say(f"Fitting {counted(n_models, 'model')}.")
 
 
@@ -101,17 +105,20 @@ def _in_words(name: Any) -> str:
     return ", ".join([*kind, counted(n_states, "state")])
 
 
-def _write(selection: ch.Selection, visits: Visits, file: Path, outputs: list[Path]) -> None:
+def _write(
+    selection: ch.Selection, visits: Visits, roles: Roles, file: Path, outputs: list[Path]
+) -> None:
     best, data = selection.best, selection.best.own_data()
+    follow_up = {role: name for role, name in roles.keywords.items() if role in ("death", "end")}
     say("Computing the intervals, the states and the report.")
     with drafts(outputs) as (model, parameters, states, page), warnings.catch_warnings():
         if not best.converged:
             warnings.simplefilter("ignore")  # They would all follow from that.
-        ch.save(best, model)
+        ch.save(dataclasses.replace(best, roles=visits.panel.roles | follow_up), model)
         side_by_side(
             data,
             lambda: write_csv(_parameters(best), parameters),
-            lambda: write_csv(state_table(best.model, data, visits.keys), states),
+            lambda: write_csv(state_table(best.model, data, visits), states),
         )
         ch.report(best, page, selection if len(selection.table) > 1 else None, title=file.name)
 

@@ -12,8 +12,11 @@ from copulahmm_cli.plan import assigned, horizons
 from copulahmm_jax.cli.output import check_outputs, drafts
 from copulahmm_jax.cli.tables import read_visits, state_table, write_csv
 from copulahmm_jax.cli.terminal import say, warn
+from copulahmm_jax.data.closing import CENSORED, DIED
 from copulahmm_jax.data.places import counted
+from copulahmm_jax.data.spelling import folded
 from copulahmm_jax.margins import Censored
+from copulahmm_jax.model.prepared import for_prediction, optional_flags
 
 
 def run_predict(
@@ -37,19 +40,20 @@ def run_predict(
             "Use --forecast-steps."
         )
 
-    roles = {role: name for role, name in fitted_roles.items() if role in ("id", "time")}
-    roles |= keys.keywords
+    roles = _roles(file, fitted_roles, keys, reading)
     visits = read_visits(file, roles, _columns_of(model), reading)
     if "state" in fitted_roles and not roles.get("state"):
         say(f"No known states are used. To use them, give --known-state {fitted_roles['state']}.")
-    data = ch.prepare(model, visits.panel)
-    tables = [state_table(model, data, visits.keys)]
+    if absent := [e.column for e in model.endpoints if not visits.panel.has_column(e.column)]:
+        say(f"{file} has no column {absent[0]!r}, so nobody has reached that endpoint.")
+    model, data = for_prediction(model, visits.panel)
+    tables = [state_table(model, data, visits)]
     if ahead:
         tables.append(ch.forecast(model, data, covariates=future or None, **ahead))
     with drafts(outputs) as paths:
         for table, path in zip(tables, paths, strict=True):
             write_csv(table, path)
-    rows, subjects = counted(len(visits.panel), "row"), counted(len(data.ids), "subject")
+    rows, subjects = counted(len(tables[0]), "row"), counted(len(data.ids), "subject")
     say(f"Wrote {' and '.join(map(str, outputs))} for {rows} of {subjects}.")
 
 
@@ -65,11 +69,28 @@ def _load(source: Path) -> tuple[ch.HMM, dict[str, str]]:
     return loaded, {"id": "id", "time": "time"} if roles is None else roles
 
 
+def _roles(file: Path, fitted: dict[str, str], keys: Keys, reading: Reading) -> dict[str, str]:
+    """Return the options' roles, over those of the fit that hold for a new file."""
+    roles = {role: name for role, name in fitted.items() if role in ("id", "time")}
+    if fitted.get("censored", CENSORED) != CENSORED:
+        roles["censored"] = fitted["censored"]
+    if "death" in fitted and keys.death is None:
+        id = keys.id or roles.get("id")
+        names = ch.read_table(file, id=id, text=True, **reading.keywords).columns
+        if folded(fitted["death"]) in map(folded, names):
+            roles |= {role: name for role, name in fitted.items() if role in ("death", "end")}
+    return roles | keys.keywords
+
+
 def _columns_of(model: ch.HMM) -> list[str]:
+    """Return the columns that the file must have. It need not have `died` and `censored`."""
+
     def is_censored(node: Any) -> bool:
         return isinstance(node, Censored)
 
     censored = filter(is_censored, jax.tree.leaves(model, is_censored))
     flags = [flag for each in censored for flag in (each.right_flag, each.left_flag) if flag]
     ends = [endpoint.column for endpoint in model.endpoints]
-    return [*model.measured_columns, *model.covariates, *ends, *flags]
+    optional = {DIED, CENSORED} & {*optional_flags(model)}
+    names = [*model.measured_columns, *model.covariates, *ends, *flags]
+    return [name for name in names if name not in optional]

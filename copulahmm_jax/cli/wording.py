@@ -4,6 +4,19 @@ import re
 
 _PHRASES = {
     r"use Endpoint\((.+?), after_visit=True\)": r"fit with --after-visit \1",
+    r"leave out after_visit=True for": "leave out --after-visit",
+    r"Give it a time of its own, with .*": "Fit with --at-entry, or with --after-visit.",
+    r"Write Censored\(ZeroInflated.*? there": "Leave out --at-entry gap",
+    r"Wrap each margin of the column, as in Censored\(Exponential\(\), '(.+?)'\)": (
+        r"Fit with --right-censored COLUMN=\1"
+    ),
+    r", in a Joint of its own": " and --independent COLUMN",
+    r"pass censored=False( to Panel.from_frame)?": "give --censored ''",
+    r"pass censored='(.+?)' to Panel.from_frame": r"give --censored \1",
+    r"Add a margin for 'gap'": "Add --margin gap=weibull",
+    r"transitions=ContinuousTime\(\)|(?<=leave out )ContinuousTime|(?<=Under )ContinuousTime": (
+        "--continuous-time"
+    ),
     r"give the endpoint an emission": "name its column with --at-entry",
     r"[Uu]se Rounded(\(\w+\(\)\))?": "fit with --rounded",
     r"[Uu]se ZeroInflated(\(\w+\(\)\))?": "fit with --zero-inflated",
@@ -23,7 +36,7 @@ _PHRASES = {
     r"\. Instead, use method=\"bootstrap\"": "",
     r"^The value given for the covariate '(.+?)' \('(.*?)'\)": r"--at \1=\2",
     r"^folds (must be .*?), or a label .* ones": r"--folds \1",
-    r"`(penalty|time|end|tolerance)`": r"--\1",
+    r"`(penalty|time|death|end|tolerance)`": r"--\1",
     r" \(decimal=',' for 1,5\)": "",
     r"\bdecimal='(.)'": r"--decimal \1",
     r"\bdate_order='(\w+)'": r"--date-order \1",

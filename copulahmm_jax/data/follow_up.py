@@ -1,21 +1,28 @@
-"""When each subject's follow-up closes: at death, or at the end of the study."""
+"""The row that ends each subject's follow-up: a death, or the last time known to be alive."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
+from copulahmm_jax.data.closing import CENSORED, DIED, GAP, SECOND, STAY, instant
 from copulahmm_jax.data.column import Column
-from copulahmm_jax.data.places import show
+from copulahmm_jax.data.places import show, show_some
+from copulahmm_jax.data.roles import sort_by_time
 from copulahmm_jax.data.stays import Clock
 from copulahmm_jax.data.table import Table
-from copulahmm_jax.data.times import read_time
+from copulahmm_jax.data.times import read_time, read_times
 from copulahmm_jax.errors import DataError
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-class Admissions(NamedTuple):
-    """The user's rows, with their times as ticks of `clock`."""
 
+class Records(NamedTuple):
+    """The user's admissions or visits, with their times as ticks of `clock`."""
+
+    noun: str
     table: Table
     clock: Clock
     subject: Int[np.ndarray, " rows"]
@@ -25,18 +32,156 @@ class Admissions(NamedTuple):
     stop_column: Column
 
 
-def death_times(admissions: Admissions, column: Column) -> Float[np.ndarray, " subjects"]:
-    """Each subject's recorded time of death, NaN for survivors."""
-    clock, subject = admissions.clock, admissions.subject
+def follow_up(
+    visits: Any, *, id: str, time: str, death: str | None = None, end: Any = None
+) -> "pd.DataFrame":
+    """Return a table of visits with a row for each death, and a closing row for each survivor.
+
+    Args:
+        visits: A pandas, polars or Arrow table, or a dict of columns, with one row a visit, in
+            any order.
+        id: The column of subjects.
+        time: The column of the visits' times: numbers, dates or ISO text.
+        death: A column of times of death, blank for survivors, which needs `end`. Or a yes/no
+            column that marks a visit as having ended in death.
+        end: The time until which deaths were recorded, as one time or a column. Without it, a
+            survivor's follow-up closes with the last visit.
+
+    Returns:
+        A table sorted by subject and time, with the new columns `died` and `censored` in place of
+        those of `death` and `end`. The new rows are blank in the other columns, except that a
+        column `gap` gets the time since the last visit. One that would tie with the last visit
+        comes an instant after it.
+    """
+    import pandas as pd
+
+    if death is None and end is None:
+        raise DataError("follow_up() needs `death`, `end` or both.")
+    table = Table.from_frame(visits, id=id, keys=[time])
+    ids, subject = table[id].subjects()
+    order, _ = sort_by_time(table[time], subject)
+    clock = Clock(read_times(table[time]))
+    ticks = clock.ticks(clock.start)
+    records = Records("visit", table, clock, subject, ticks, ticks, table[time], table[time])
+    dies, recorded = last_times(records, death, end)
+
+    places = np.bincount(subject).cumsum()
+    last_visit = ticks[order[places - 1]]
+    step = SECOND * clock.ticks_per_day if clock.start.are_dates else instant(ticks)
+    closes_at = np.maximum(recorded, last_visit + step)
+    source = np.insert(order, places, -1)
+    flags = end_flags(dies, places)
+    columns = {
+        name: carry(table[name], source)
+        for name in other_columns(table, flags, kept=(id, time), used=(death, end))
+    }
+    if GAP in columns and end is not None:
+        waited = np.maximum(recorded - last_visit, 0) / clock.ticks_per_day
+        columns[GAP] = pd.Series(_gaps(records, order, places, waited))
+    keys = {
+        id: ids[np.insert(subject[order], places, np.arange(len(ids)))],
+        time: clock.to_series(order, places, closes_at),
+    }
+    return pd.DataFrame(keys | columns | flags)
+
+
+def last_times(
+    records: Records, death: str | None, end: Any
+) -> tuple[Bool[np.ndarray, " subjects"], Float[np.ndarray, " subjects"]]:
+    """Return who dies, and the recorded time of each subject's death or end of follow-up."""
+    deaths, last_stops = np.full((2, records.subject.max() + 1), np.nan)
+    if death is not None:
+        deaths = _death_times(records, records.table[death], has_end=end is not None)
+    dies = ~np.isnan(deaths)
+    if end is not None:
+        return dies, np.where(dies, deaths, _end_times(records, end, deaths))
+    np.fmax.at(last_stops, records.subject, records.stop)
+    return dies, last_stops
+
+
+def end_flags(
+    dies: Bool[np.ndarray, " subjects"], places: Int[np.ndarray, " subjects"]
+) -> dict[str, Shaped[np.ndarray, " result"]]:
+    """Return the columns `died` and `censored`, with each subject's last row at its place."""
+    no = np.zeros(places[-1], int)
+    died = np.insert(no.astype(float), places, np.where(dies, 1, np.nan))
+    return {DIED: died, CENSORED: np.insert(no, places, ~dies)}
+
+
+def other_columns(
+    table: Table, added: Iterable[str], kept: Iterable[str], used: Iterable[Any]
+) -> list[str]:
+    """Return the columns to carry along, having checked that the result has room for them."""
+    named = {table[name].name for name in (*kept, *used) if names_column(name, table)}
+    others = [name for name in table.sources if name not in named]
+    if clashes := [name for name in (*kept, *others) if name in added]:
+        raise DataError(
+            f"The table's column {show_some(clashes)} would clash with a column of the result "
+            f"({show_some(added)}). Rename or drop it."
+            + f" If {DIED!r} records the deaths, pass it as `death`."
+            * (DIED in clashes)
+        )
+    return others
+
+
+def carry(column: Column, source: Int[np.ndarray, " result"]) -> "pd.Series":
+    """Return the column's cells on the rows `source`, and blanks where that is -1."""
+    series = column.to_pandas()
+    if column.values.dtype.kind in "iub" and (source < 0).any():
+        series = series.convert_dtypes()  # As floats, long record numbers would lose digits.
+    return series.reindex(source).reset_index(drop=True)
+
+
+def names_column(end: Any, table: Table) -> bool:
+    """Text that cannot begin a time is taken as a name, so that a typo gets the near match."""
+    return isinstance(end, str) and (end in table.sources or not end.strip()[:1].isdigit())
+
+
+def _gaps(
+    records: Records,
+    order: Int[np.ndarray, " rows"],
+    places: Int[np.ndarray, " subjects"],
+    waited: Float[np.ndarray, " subjects"],
+) -> Float[np.ndarray, " result"]:
+    """Return the table's own `gap`, continued on the new rows by the rule that it follows."""
+    table = records.table
+    gaps = table[GAP].numbers()[order]
+    apart = np.diff(records.start[order], prepend=np.nan) / records.clock.ticks_per_day
+    apart[places[:-1]] = np.nan
+    # Gaps may have been rounded, as to whole days.
+    tolerance = 0.02 * np.nan_to_num(apart).sum() / max(len(order) - len(places), 1)
+    stays, is_off = [np.zeros(len(order))], np.zeros(len(order), bool)
+    if STAY in table.sources:
+        stays.insert(0, np.nan_to_num(table[STAY].parsed[order]))
+    for stay in stays:
+        if not (is_off := abs(apart - np.roll(stay, 1) - gaps) > tolerance).any():
+            return np.insert(gaps, places, np.maximum(waited - stay[places - 1], 0))
+    raise table[GAP].error(
+        order[is_off],
+        "this is not the time since the visit before, or since the end of its `stay`, so the new "
+        "rows cannot continue the column. Correct it, or rename it if it holds something else.",
+    )
+
+
+def _death_times(records: Records, column: Column, has_end: bool) -> Float[np.ndarray, " subjects"]:
+    """Return each subject's recorded time of death, and NaN for survivors."""
+    clock, subject, noun = records.clock, records.subject, records.noun
     if _is_yes_or_no(column, clock):
-        flagged = np.where(column.flags() == 1, admissions.stop, np.nan)
+        flagged = np.where(column.flags() == 1, records.stop, np.nan)
         # Several parts of the last stay may be flagged, so no admission may follow the earliest.
         deaths, latest = np.full((2, subject.max() + 1), np.nan)
         np.fmax.at(deaths, subject, flagged)
         np.fmin.at(latest, subject, flagged)
-        way_out = "Flag only the admission that ended in death, or give dates of death."
+        way_out = f"Flag only the {noun} that ended in death, or give dates of death."
     else:
         times = clock.read(column)
+        if not has_end:
+            raise DataError(
+                f"Column {column.name!r} holds times of death, which need `end`: the time until "
+                "which deaths were recorded, as one time or a column. Without it the survivors' "
+                "time at risk is unknown. If a death is recorded only at the end of a "
+                f"{'stay' if noun == 'admission' else noun}, give a yes/no column as `death`."
+            )
         ticks = clock.ticks(times)
         rows = column.one_per_subject(
             ticks,
@@ -45,19 +190,19 @@ def death_times(admissions: Admissions, column: Column) -> Float[np.ndarray, " s
             "each subject one time of death.",
         )
         deaths, latest = ticks[rows], clock.latest_ticks(times)[rows]
-        way_out = "Correct one of the two times, or remove the admission."
-    admissions.start_column.refuse(
-        admissions.start > latest[subject],
-        f"this admission starts after the subject's death in column {column.name!r}. {way_out}",
+        way_out = f"Correct one of the two times, or remove the {noun}."
+    records.start_column.refuse(
+        records.start > latest[subject],
+        f"this {noun} starts after the subject's death in column {column.name!r}. {way_out}",
     )
     return deaths
 
 
-def end_times(
-    admissions: Admissions, end: Any, deaths: Float[np.ndarray, " subjects"]
+def _end_times(
+    records: Records, end: Any, deaths: Float[np.ndarray, " subjects"]
 ) -> Float[np.ndarray, " subjects"]:
-    """Each subject's end of study, from a column's name or one time for all."""
-    table, clock, subject = admissions.table, admissions.clock, admissions.subject
+    """Return each subject's end of study, from a column's name or one time for all."""
+    table, clock, subject = records.table, records.clock, records.subject
     survives = np.isnan(deaths)
     if names_column(end, table):
         column = table[end]
@@ -80,10 +225,10 @@ def end_times(
         source = show(end)
 
     latest = clock.latest_ticks(times)[rows]
-    admissions.stop_column.refuse(
-        survives[subject] & (admissions.stop > latest[subject]),
-        f"this discharge is after the end of study ({source}). Give a later `end`, or remove the "
-        "admissions that were not over by then.",
+    records.stop_column.refuse(
+        survives[subject] & (records.stop > latest[subject]),
+        f"this time is after the end of study ({source}). Give a later `end`, or a column with "
+        f"each subject's own, which may be that of the last {records.noun}.",
     )
     if (late := deaths > latest).any():
         first_rows = np.unique(subject, return_index=True)[1]
@@ -95,14 +240,9 @@ def end_times(
     return clock.ticks(times)[rows]
 
 
-def names_column(end: Any, table: Table) -> bool:
-    """Text that cannot begin a time is taken as a name, so that a typo gets the near match."""
-    return isinstance(end, str) and (end in table.sources or not end.strip()[:1].isdigit())
-
-
 def _is_yes_or_no(column: Column, clock: Clock) -> bool:
     if column.values.dtype.kind in "Mm":
-        return False
+        return bool(column.blank.all())
     is_flag = column.is_flag[~column.blank]
     # Beside dates, a few stray cells are bad flags; beside numbers, they are times.
     return bool(is_flag.all() or (clock.start.are_dates and is_flag.mean() >= 0.5))

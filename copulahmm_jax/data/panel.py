@@ -3,12 +3,13 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from copulahmm_jax.data.arrays import table_from_arrays
+from copulahmm_jax.data.closing import Closing, closing_rows, deaths, optional_column, waits
 from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.places import show, show_some
 from copulahmm_jax.data.roles import (
@@ -46,16 +47,23 @@ class Panel:
     """Known states, -1 where unknown."""
     given: Bool[np.ndarray, " rows"] | None
     """The leading rows that are conditioned on and not scored."""
+    censored: Bool[np.ndarray, " rows"] | None = None
+    """The closing rows: the subject was alive then, and nothing later is known."""
+    closing: Closing | None = None
+    """With the `censored` role, how the table's follow-up ended."""
+    declines_closing: bool = False
     id_column: str | None
     time_column: str | None
     state_column: str | None
     weight_column: str | None
     given_column: str | None
     _table: Table
+    # The closing rows and entries to endpoints, whose blank covariates are carried forward.
+    _ends: Bool[np.ndarray, " rows"] | None = None
     _cache: dict[Hashable, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        per_row = (self.subject, self.order, self.time, self.state, self.given)
+        per_row = (self.subject, self.order, self.time, self.state, self.given, self.censored)
         for array in (self.ids, self.weight, *per_row):
             if array is not None:
                 _read_only(array)
@@ -76,6 +84,7 @@ class Panel:
         state: str | None = None,
         weight: str | None = None,
         given: str | None = None,
+        censored: str | Literal[False] | None = None,
     ) -> "Panel":
         """A panel from a long table with one row a visit, in any row order.
 
@@ -88,6 +97,10 @@ class Panel:
             weight: A column of positive weights, the same on all of a subject's rows.
             given: A yes/no column (blank is no) that marks each subject's leading rows, which
                 are conditioned on and not scored.
+            censored: A yes/no column that marks a closing row: the subject was alive then, and
+                nothing later is known. By default it is the column `censored`, if the table also
+                has `died` and marks only last rows without a death, as those of `episodes` and
+                `follow_up` do. False declines that.
         """
         table = Table.from_frame(frame, id=id, keys=[time])
         if id is None:
@@ -99,12 +112,12 @@ class Panel:
             times = visit_numbers(subject[order])
         else:
             order, times = sort_by_time(table[time], subject)
-        return cls(
+        panel = cls(
             ids=ids,
             subject=subject[order],
             order=order,
             time=times,
-            weight=np.ones(len(ids)) if weight is None else subject_weights(table[weight], subject),
+            weight=np.ones(len(ids)),
             state=None if state is None else known_states(table[state])[order],
             given=None if given is None else leading_rows(table[given], subject, order),
             id_column=None if id is None else table[id].name,
@@ -113,7 +126,26 @@ class Panel:
             weight_column=None if weight is None else table[weight].name,
             given_column=None if given is None else table[given].name,
             _table=table,
+        )._with_closing(censored)
+        if weight is None:
+            return panel
+        ends = (panel.deaths | panel.is_closing) & ~panel.goes_on & np.roll(panel.goes_on, 1)
+        return replace(panel, weight=subject_weights(table[weight], subject, order[ends]))
+
+    def _with_closing(self, censored: str | Literal[False] | None) -> "Panel":
+        if censored is False:
+            return replace(self, declines_closing=True)
+        found = closing_rows(self._table, censored, self.order, self.goes_on)
+        if found is None:
+            return self
+        column, marked = found
+        dies, at_once = self.deaths, self.waits == 0
+        closing = Closing(
+            column.name,
+            deaths_at_once=bool(dies.any() and at_once[dies].all()),
+            has_end=not (marked.any() and at_once[marked].all()),
         )
+        return replace(self, censored=marked, closing=closing, _ends=marked | dies)
 
     @classmethod
     def from_arrays(
@@ -166,6 +198,7 @@ class Panel:
             "state": self.state_column,
             "weight": self.weight_column,
             "given": self.given_column,
+            "censored": self.closing and self.closing.column,
         }
         return {role: name for role, name in roles.items() if name is not None}
 
@@ -186,6 +219,30 @@ class Panel:
         """Whether the subject has another row after this one."""
         return _read_only(np.diff(self.subject, append=-1) == 0)
 
+    @property
+    def is_closing(self) -> Bool[np.ndarray, " rows"]:
+        """`censored`, which is False throughout in a panel without that role."""
+        return np.zeros(self.n_rows, bool) if self.censored is None else self.censored
+
+    @property
+    def deaths(self) -> Bool[np.ndarray, " rows"]:
+        """The rows on which a yes/no column `died`, if there is one, says yes."""
+        return self.cached("deaths", lambda: deaths(self._table, self.order))
+
+    @property
+    def waits(self) -> Float[np.ndarray, " rows"]:
+        """The time from the end of the visit before to each row, NaN where it is unknown."""
+        time = None if self.time_column is None else self.time
+        return self.cached("waits", lambda: waits(self._table, self.order, self.goes_on, time))
+
+    @property
+    def index(self) -> "pd.Index | None":
+        """The rows' labels in the user's pandas frame, for tables of results by row."""
+        return self._table.index
+
+    def has_column(self, name: str) -> bool:
+        return optional_column(self._table, name) is not None
+
     def numbers(self, column: str) -> Float[np.ndarray, " rows"]:
         """The column as finite floats, NaN where blank. Durations count in days."""
         return self._sorted(("numbers", column), self._table[column].numbers)
@@ -204,8 +261,33 @@ class Panel:
         return self._sorted(("blank", column), lambda: self._table[column].blank)
 
     def cells(self, column: str, positions: Int[np.ndarray, " cells"]) -> Column:
-        """The column at these sorted positions alone, so that other rows may hold anything."""
+        """The column at these sorted positions alone, so that other rows may hold anything.
+
+        A blank on a row that ends a follow-up takes the subject's last value.
+        """
+        if self._ends is not None and self._ends[positions].any():
+            positions = np.where(
+                self._ends[positions], self.last_filled(column)[self.subject[positions]], positions
+            )
         return self._table[column].take(self.order[positions])
+
+    def last_filled(self, column: str) -> Int[np.ndarray, " subjects"]:
+        """Each subject's last row with a value in the column, or the first row if none has one."""
+        filled = np.where(self.is_blank(column), -1, np.arange(self.n_rows))
+        return np.maximum(np.maximum.reduceat(filled, self.starts), self.starts)
+
+    def ending_at(self, rows: Bool[np.ndarray, " rows"]) -> "Panel":
+        """The same panel, in which these last rows end a follow-up too."""
+        known = self.is_closing if self._ends is None else self._ends
+        return replace(self, _ends=known | rows, _cache={}) if (rows & ~known).any() else self
+
+    def with_zeros(self, columns: Iterable[str]) -> "Panel":
+        """The same panel with further columns of zeros, which may complete the `censored` role."""
+        table = self._table
+        zeros = np.zeros(len(next(iter(table.sources.values()))), np.int8)
+        sources = {**table.sources, **dict.fromkeys(columns, zeros)}
+        panel = replace(self, _table=Table(sources, table.places, table.index), _cache={})
+        return panel if self.closing or self.declines_closing else panel._with_closing(None)
 
     def cached(self, key: Hashable, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """A read-only array that is computed once for this panel."""
@@ -260,7 +342,10 @@ class Panel:
                 f"No row is at or before {show(time)}: the earliest time is "
                 f"{show(held.values.min())}. Give a later {'date' if held.are_dates else 'time'}."
             )
-        return self.keeping(kept)
+        panel = self.keeping(kept)
+        if self.closing is None or kept[self.is_closing | self.deaths].all():
+            return panel
+        return replace(panel, closing=self.closing._replace(is_whole=False))
 
     def read_time(self, time: Any, argument: str) -> float:
         """A number or date that the user passed as `argument`, on the scale of `self.time`."""
@@ -301,7 +386,15 @@ class Panel:
 
     @cached_property
     def _is_in_order(self) -> bool:
-        return bool((self.order[1:] > self.order[:-1]).all())
+        return len(self._table) == self.n_rows and bool((self.order[1:] > self.order[:-1]).all())
+
+    def repeating(
+        self, rows: Int[np.ndarray, " plan"], time: Float[np.ndarray, " plan"]
+    ) -> "Panel":
+        """A plan for `simulate`, with the cells of these sorted rows at other times."""
+        roles: Any = dict.fromkeys(["state", "given", "censored", "closing", "_ends"])
+        order = self.order[rows]
+        return replace(self, subject=self.subject[rows], order=order, time=time, _cache={}, **roles)
 
     def keeping(self, kept: Bool[np.ndarray, " rows"]) -> "Panel":
         kept_in_table = np.empty_like(kept)
@@ -316,6 +409,8 @@ class Panel:
             weight=self.weight[has_rows],
             state=None if self.state is None else self.state[kept],
             given=None if self.given is None else self.given[kept],
+            censored=None if self.censored is None else self.censored[kept],
+            _ends=None if self._ends is None else self._ends[kept],
             _table=self._table.take(np.flatnonzero(kept_in_table)),
             _cache={},
         )

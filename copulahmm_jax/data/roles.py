@@ -37,11 +37,14 @@ def sort_by_time(
 
 
 def subject_weights(
-    column: Column, subject: Int[np.ndarray, " rows"]
+    column: Column, subject: Int[np.ndarray, " rows"], may_be_blank: Int[np.ndarray, " ends"]
 ) -> Float[np.ndarray, " subjects"]:
+    """Return each subject's weight, which the rows that end a follow-up need not repeat."""
     values = column.numbers()
+    is_faulty = ~(values > 0)
+    is_faulty[may_be_blank] &= ~column.blank[may_be_blank]
     column.refuse(
-        ~(values > 0),
+        is_faulty,
         "a weight must be a positive number. Correct it, or remove the subject's rows.",
     )
     rows = column.one_per_subject(

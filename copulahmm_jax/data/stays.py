@@ -1,6 +1,6 @@
 """Admissions put in order and merged into stays that do not touch."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
@@ -11,16 +11,54 @@ from copulahmm_jax.data.times import Times, read_times
 if TYPE_CHECKING:
     import pandas as pd
 
-_MICROSECOND = np.timedelta64(1, "us")
+_MICROSECOND, _SECOND = np.timedelta64(1, "us"), np.timedelta64(1, "s")
+_HOUR = np.timedelta64(1, "h")
+_OFFSET = r"([+-]\d\d):?(\d\d)?$"
+
+
+class Offsets(NamedTuple):
+    """A time zone as far as text such as 2021-03-28 00:00+01:00 shows it: by ascending instant."""
+
+    instants: Shaped[np.ndarray, " known"]
+    offsets: Shaped[np.ndarray, " known"]
+
+    @staticmethod
+    def of(*columns: Column) -> "Offsets | None":
+        """Return the columns' offsets from UTC, if they could be those of one zone."""
+        import pandas as pd
+
+        instants, offsets = [], []
+        for column in columns:
+            if not column.holds_objects or (times := read_times(column)).zone is None:
+                return None
+            parts = (
+                pd.Series(column.distinct.text.astype(object)).str.extract(_OFFSET).astype(float)
+            )
+            hours, minutes = parts.fillna(0).to_numpy().T
+            minutes = 60 * hours + np.copysign(minutes, hours)
+            instants.append(times.values)
+            offsets.append(minutes.astype("timedelta64[m]")[column.distinct.of_row])
+        order = np.argsort(instants := np.concatenate(instants))
+        instants, offsets = instants[order], np.concatenate(offsets)[order]
+        n_years = (instants[-1] - instants[0]) / ONE_DAY / 365
+        is_one_zone = np.count_nonzero(np.diff(offsets)) <= 2 * n_years + 2
+        return Offsets(instants, offsets) if is_one_zone and np.ptp(offsets) <= _HOUR else None
+
+    def at(self, instants: Shaped[np.ndarray, " rows"]) -> Shaped[np.ndarray, " rows"]:
+        """Return the offset at the nearest known instant."""
+        middles = self.instants[:-1] + np.diff(self.instants) / 2
+        return self.offsets[middles.searchsorted(instants)]
 
 
 class Clock(NamedTuple):
     """The start column's time scale, on which every other time is laid as float ticks.
 
-    Dates tick in microseconds, so that differences of whole days come out exact.
+    Dates tick in microseconds of the local clock, so that differences of whole days come out
+    exact, also across a change to or from summer time.
     """
 
     start: Times
+    offsets: Offsets | None = None
 
     @property
     def ticks_per_day(self) -> float:
@@ -32,9 +70,9 @@ class Clock(NamedTuple):
             return None
         if times.are_dates != self.start.are_dates:
             these, starts = ("date", "numbers") if times.are_dates else ("number", "dates")
-            return f"this is a {these}, but the admissions start at {starts}. Use one kind for all."
+            return f"this is a {these}, but the rows' times are {starts}. Use one kind for all."
         if times.zone is not None and self.start.zone is None:
-            return "this has a time zone, but the admissions' starts have none. Give them one."
+            return "this has a time zone, but the rows' times have none. Give them one."
         return None
 
     def read(self, column: Column) -> Times:
@@ -46,7 +84,12 @@ class Clock(NamedTuple):
     def ticks(self, times: Times) -> Float[np.ndarray, " rows"]:
         if not times.are_dates:
             return times.values
-        return (times.in_zone(self.start.zone).values - np.datetime64(0, "us")) / _MICROSECOND
+        local = times.values
+        if times.zone is not None and self.offsets is not None:
+            local = local + self.offsets.at(local)
+        elif times.zone is not None:
+            local = Times(local, self.start.zone).wall_clock
+        return (local - np.datetime64(0, "us")) / _MICROSECOND
 
     def latest_ticks(self, times: Times) -> Float[np.ndarray, " rows"]:
         """The last moment that each time can stand for: a bare date covers its whole day."""
@@ -56,10 +99,25 @@ class Clock(NamedTuple):
         is_bare_date = local == local.astype("datetime64[D]")
         return self.ticks(times) + is_bare_date * (self.ticks_per_day - 1)
 
-    def to_series(self, ticks: Float[np.ndarray, " rows"]) -> "pd.Series":
+    def to_series(
+        self,
+        rows: Int[np.ndarray, " visits"],
+        places: Int[np.ndarray, " added"],
+        ticks: Float[np.ndarray, " added"],
+    ) -> "pd.Series":
+        """Return the start times of `rows`, with the later times `ticks` inserted at `places`."""
+        import pandas as pd
+
+        starts, zone = self.start.values[rows], self.start.zone
         if not self.start.are_dates:
-            return to_series(ticks)
-        return to_series(ticks.astype(np.int64).astype("datetime64[us]"), self.start.zone)
+            return pd.Series(np.insert(starts, places, ticks))
+        added = Times(ticks.round().astype(np.int64).astype(starts.dtype)).in_zone(zone).values
+        if self.offsets is not None:
+            added = added - self.offsets.at(added)
+        # The hour that autumn repeats could otherwise put a row before the one that it follows.
+        added = np.where(added > starts[places - 1], added, starts[places - 1] + _SECOND)
+        series = pd.Series(np.insert(starts, places, added))
+        return series if zone is None else series.dt.tz_localize("UTC").dt.tz_convert(zone)
 
 
 class Stays(NamedTuple):
@@ -108,11 +166,3 @@ def merge_admissions(
         first_part=first_part,
         n_overlaps=int(overlaps.sum()),
     )
-
-
-def to_series(values: Shaped[np.ndarray, " rows"], zone: Any = None) -> "pd.Series":
-    """A pandas column, in which dates held in UTC are back in their `zone`."""
-    import pandas as pd
-
-    series = pd.Series(values)
-    return series if zone is None else series.dt.tz_localize("UTC").dt.tz_convert(zone)

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Scalar
+from jaxtyping import Array, Bool, Float, Scalar
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import Blank, Index, OnRows, Reading, Visits, check_distinct
@@ -168,6 +168,8 @@ def _stored(
 class Rows(NamedTuple):
     clock: Cells
     n_blank: Float[Array, "*blocks groups rows"]
+    # False on a closing row, whose blanks say nothing. None in a panel without any.
+    is_visit: Bool[Array, "*blocks rows"] | None
 
 
 class AbstractAbsence(AbstractFactor):
@@ -218,14 +220,18 @@ class AbstractAbsence(AbstractFactor):
             self._clock(panel), index, self.law.time == "linear" and not self.varies_by_row
         )
         n_blank: Any = self._n_blank(panel)[:, index].swapaxes(0, 1)
-        return Rows(clock, n_blank), levels
+        is_visit: Any = None if panel.censored is None else ~panel.censored[index]
+        return Rows(clock, n_blank, is_visit), levels
 
     def tabulate(self, shared: Levels) -> Any:
         law = expand(self.law)
         return (law, None) if shared is None else (None, law.log_masses(shared))
 
     def _counts(self, cells: Rows) -> tuple[Array, Array]:
-        return len(self.law.groups[0]) - cells.n_blank, cells.n_blank
+        seen, blank = len(self.law.groups[0]) - cells.n_blank, cells.n_blank
+        if cells.is_visit is None:
+            return seen, blank
+        return seen * cells.is_visit, blank * cells.is_visit
 
     def log_density(self, tables: Any, cells: Rows) -> OnRows:
         (law, at_levels), clock = tables, cells.clock.values

@@ -47,7 +47,7 @@ class OwnFactor(AbstractScoredFactor):
         values = self._values(panel)
         seen = ~np.isnan(values)
         # Cells that are not read take the fullest row's values, so that every density is finite.
-        read = np.append(index[index >= 0], 0)
+        read = np.pad(index[index >= 0], (0, 1))
         filler = np.nan_to_num(values[:, read[seen[:, read].sum(0).argmax()]], nan=1)
         seen = seen[:, index] & (index >= 0)
         cells: Any = np.where(seen, values[:, index], filler[:, None, None]), seen

@@ -51,6 +51,7 @@ def batches(model: HMM, data: Data, size: int, key: PRNGKeyArray) -> list[Prepar
             row_cells=None,
             row_subjects=None,
             row_is_given=None,
+            row_shown=None,
             subject_weights=jax.device_put(weights),
             source=replace(data.source, subjects=own),
         )

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from copulahmm_jax.model import rows
 from copulahmm_jax.model.blocks import Task
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Data, prepare
+from copulahmm_jax.model.prepared import Data, for_prediction, prepare
 
 
 def decode(task: Task, model: HMM, data: Data, *arguments: Any) -> tuple[Array, Array]:
@@ -18,26 +19,39 @@ def decode(task: Task, model: HMM, data: Data, *arguments: Any) -> tuple[Array, 
     return result, log_terms
 
 
+def posteriors(model: HMM, data: Data) -> Float[Array, "rows states"]:
+    """Return `smoothed`, but on an unfinished row the state in which its step will end."""
+    return decode(rows.smooth_task, model, data)[0]
+
+
 def smoothed(model: HMM, data: Data) -> Float[Array, "rows states"]:
     """Each row's state probabilities given all of its subject's rows."""
-    return decode(rows.smooth_task, model, data)[0]
+    return _states(rows.smooth_task, model, data)
 
 
 def filtered(model: HMM, data: Data) -> Float[Array, "rows states"]:
     """State probabilities given a row and the earlier ones, but not its `after_visit` flag."""
-    return decode(rows.filter_task, model, data)[0]
-
-
-def predicted(model: HMM, data: Data) -> Float[Array, "rows states"]:
-    """State probabilities given the earlier rows. Only their ratios among hidden states count."""
-    return decode(rows.predict_task, model, data)[0]
+    model, data = for_prediction(model, data)
+    found = decode(rows.filter_task, model, data)[0]
+    if data.row_shown is None:
+        return found
+    # An unfinished row is its subject's last, so the rows so far are all the rows.
+    is_unfinished = data.row_shown != jnp.arange(len(found))
+    return jnp.where(is_unfinished[:, None], smoothed(model, data), found)
 
 
 def viterbi(model: HMM, data: Data) -> Int[Array, " rows"]:
     """Each subject's most probable path of states."""
-    return decode(rows.viterbi_task, model, data)[0]
+    return _states(rows.viterbi_task, model, data)
 
 
 def sample_states(model: HMM, data: Data, key: PRNGKeyArray) -> Int[Array, " rows"]:
     """A path for each subject, drawn from the joint posterior."""
-    return decode(rows.sample_task, model, data, key)[0]
+    return _states(rows.sample_task, model, data, key)
+
+
+def _states(task: Task, model: HMM, data: Data, *arguments: Any) -> Array:
+    """Return a task's states, with an unfinished row still in those of the row before."""
+    model, data = for_prediction(model, data)
+    found = decode(task, model, data, *arguments)[0]
+    return found if data.row_shown is None else found[data.row_shown]

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import Index
-from copulahmm_jax.model.fates import Fates
+from copulahmm_jax.model.fates import Fates, flags_visits
 from copulahmm_jax.model.hmm import HMM
 
 SAMPLE_ROWS = 4096
@@ -68,12 +68,10 @@ def take_sample(model: HMM, panel: Panel, fates: Fates) -> Sample:
     neighbours = np.where(panel.subject[neighbours] == panel.subject[rows], neighbours, rows)
 
     columns = {k: v for f in model.emission.factors() for k, v in f.features(panel).items()}
-    for endpoint in model.endpoints:
+    for endpoint, is_after in zip(model.endpoints, flags_visits(model, panel), strict=True):
         # States can differ in nothing but what follows them.
         flags = panel.flags(endpoint.column)
-        columns[endpoint.column] = np.nan_to_num(
-            flags if endpoint.after_visit else np.roll(flags, -1)
-        )
+        columns[endpoint.column] = np.nan_to_num(flags if is_after else np.roll(flags, -1))
     scores = np.zeros((len(columns), *neighbours.shape))
     for j, column in enumerate(columns.values()):
         values = column[neighbours]
@@ -82,7 +80,7 @@ def take_sample(model: HMM, panel: Panel, fates: Fates) -> Sample:
         scores[j] = np.where(np.isnan(values), 0, ndtri(rank / (len(ranked) + 1)))
 
     # In order of value, so that starts do not depend on the order of the subjects.
-    order = np.lexsort([*scores.mean(1), *scores[:, 0]])
+    order = np.lexsort(np.vstack([scores.mean(1), scores[:, 0]]))
     index = np.full((1, round_up(len(rows), 1)), -1)
     index[0, : len(rows)] = rows[order]
     scores = np.pad(scores[..., order], ((0, 0), (0, 0), (0, index.size - len(rows))))

@@ -6,11 +6,12 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from copulahmm_jax.chains.base import Steps
+from copulahmm_jax.data.closing import GAP
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError
+from copulahmm_jax.model.follow_up import follows_at_once
 from copulahmm_jax.model.hmm import HMM
-
-Mask = Bool[np.ndarray, " rows"]
+from copulahmm_jax.model.open_gaps import Mask, holds_visit, open_cells
 
 
 class Fates(NamedTuple):
@@ -21,6 +22,10 @@ class Fates(NamedTuple):
 
     Nothing is recorded after an entry. So where a blank flag leaves an entry open, `records` says
     which rows record something (line 0) and which have such a row after them (line 1).
+
+    In a chain of steps, a closing row that holds no visit is `unfinished`. The recursion gives it
+    the state in which its step will end, which may be an endpoint, while the subject is still in
+    the state of the row before. None stands for no such row.
     """
 
     allowed: Bool[np.ndarray, "rows states"] | None
@@ -28,6 +33,7 @@ class Fates(NamedTuple):
     leaving: Bool[np.ndarray, "kinds states"] | None
     records: Bool[np.ndarray, "rows 2"] | None
     steps: Steps
+    unfinished: Mask | None
 
 
 def check_times(model: HMM, panel: Panel) -> None:
@@ -43,19 +49,25 @@ def read_fates(model: HMM, panel: Panel) -> Fates:
     goes_on = panel.goes_on
     gap = np.diff(panel.time, append=0) * goes_on
     steps = Steps(goes_on, gap, np.zeros_like(goes_on), model.n_states)
+    closing = panel.is_closing
+    is_bare = closing & ~holds_visit(model, panel) if closing.any() else closing
     if not model.endpoints and panel.state is None:
-        return Fates(None, None, None, None, steps)
+        return Fates(None, None, None, None, steps, _unfinished(model, panel, is_bare, None))
     hidden, size = model.n_states, len(model.state_names)
     flags = np.zeros((panel.n_rows, len(model.endpoints)))
     for e, endpoint in enumerate(model.endpoints):
         flags[:, e] = panel.flags(endpoint.column)
-    is_after = np.array([endpoint.after_visit for endpoint in model.endpoints], bool)
+        if (rows := np.flatnonzero(closing & (flags[:, e] == 1))).size:
+            problem = "a closing row says that the subject has reached no endpoint. Clear one flag."
+            raise panel.error(rows, endpoint.column, problem)
+    flags[is_bare] = np.nan
+    is_after = flags_visits(model, panel)
     is_flagged = (flags == 1).any(1)
     is_entry = (flags[:, ~is_after] == 1).any(1)
     last_row = panel.lasts[panel.subject]
 
     measured = {column: ~panel.is_blank(column) for column in model.measured_columns}
-    is_recorded = np.logical_or.reduce([is_flagged, *measured.values()])
+    is_recorded = np.logical_or.reduce([is_flagged, closing, *measured.values()])
     n_recorded = np.cumsum(is_recorded)
     is_followed = n_recorded[last_row] > n_recorded
 
@@ -63,12 +75,16 @@ def read_fates(model: HMM, panel: Panel) -> Fates:
     allowed[:, :hidden] = ~is_entry[:, None]
     for e, endpoint in enumerate(model.endpoints):
         _check_final(panel, endpoint.column, flags[:, e] == 1, (flags == 1).sum(1) > 1, last_row)
-        if not endpoint.after_visit:
+        if not is_after[e]:
             scored = () if endpoint.emission is None else endpoint.emission.columns
             unscored = {name: seen for name, seen in measured.items() if name not in scored}
             _check_entry(panel, endpoint.column, flags[:, e] == 1, unscored)
             is_open = np.isnan(flags[:, e]) & ~is_flagged & ~np.any([*unscored.values()], 0)
-            allowed[:, hidden + e] = (flags[:, e] == 1) | is_open
+            # An endpoint that would have followed the last visit at once cannot end an open step.
+            may_end = is_bare & (not (model.transitions.is_timed or endpoint.after_visit))
+            if panel.closing is not None and panel.closing.deaths_at_once:
+                may_end &= np.any([measured[name] for name in scored], 0)
+            allowed[:, hidden + e] = (flags[:, e] == 1) | (is_open & (may_end | ~closing))
     if panel.state is not None:
         is_hidden = np.arange(size) < hidden
         allowed &= _known(panel, panel.state, allowed & (is_hidden | ~is_followed[:, None]))
@@ -78,8 +94,9 @@ def read_fates(model: HMM, panel: Panel) -> Fates:
         is_taken=goes_on | (~np.isnan(flags[:, is_after]).all(1) & ~is_entry),
         is_entry=np.where(goes_on, np.roll(is_entry, -1), is_flagged & ~is_entry),
     )
+    unfinished = _unfinished(model, panel, is_bare, allowed[:, hidden:].any(1) & ~is_flagged)
     if not is_after.any():
-        return Fates(allowed, None, None, records, steps)
+        return Fates(allowed, None, None, records, steps, unfinished)
 
     said = np.where(is_after & ~is_entry[:, None], np.nan_to_num(flags, nan=2), 2).astype(int)
     _, first, exits = np.unique(said @ 3 ** np.arange(len(is_after)), True, True)
@@ -87,7 +104,27 @@ def read_fates(model: HMM, panel: Panel) -> Fates:
     leaving = np.where((said == 1).any(1, keepdims=True), said == 1, said != 0)
     # Line 0 rules nothing out.
     leaving = np.concatenate([np.ones((1, size), bool), leaving])
-    return Fates(allowed, exits + 1, leaving, records, steps)
+    return Fates(allowed, exits + 1, leaving, records, steps, unfinished)
+
+
+def flags_visits(model: HMM, panel: Panel) -> Bool[np.ndarray, " endpoints"]:
+    """Return for each endpoint whether the panel flags it on a living visit, and not on an entry.
+
+    An `after_visit` endpoint also reads a table in which each entry follows its visit at once.
+    """
+    each = [e.after_visit and not follows_at_once(e.column, panel) for e in model.endpoints]
+    return np.array(each, bool)
+
+
+def _unfinished(model: HMM, panel: Panel, is_bare: Mask, may_end: Mask | None) -> Mask | None:
+    """An open gap shows that the subject was alive, even in a panel without closing rows."""
+    if model.transitions.is_timed:
+        return None
+    if may_end is not None and may_end.any():
+        is_open = np.any([*open_cells(model, panel).values()], 0)
+        is_bare = is_bare | (may_end & is_open & ~holds_visit(model, panel))
+    found = is_bare & np.roll(panel.goes_on, 1)
+    return found if found.any() else None
 
 
 def _check_final(
@@ -107,7 +144,18 @@ def _check_final(
 def _check_entry(panel: Panel, column: str, is_flagged: Mask, unscored: dict[str, Mask]) -> None:
     way_out = f"If the flag says how this visit ended, use Endpoint({column!r}, after_visit=True)"
     for name, is_seen in unscored.items():
-        if (rows := np.flatnonzero(is_flagged & is_seen)).size:
+        rows = np.flatnonzero(is_flagged & is_seen)
+        if name == GAP and panel.closing is not None:
+            # An endpoint without a gap of its own follows the visit at once.
+            rows = rows[panel.numbers(GAP)[rows] != 0]
+            if rows.size and panel.deaths[rows].all():
+                problem = (
+                    f"this gap ends in {column!r}, which has no margin for it. Write "
+                    f"Endpoint({column!r}, emission=Joint({{{GAP!r}: Censored(Exponential(), "
+                    f"{panel.closing.column!r})}}))."
+                )
+                raise panel.error(rows, name, problem)
+        if rows.size:
             problem = (
                 f"this row is the entry to {column!r}, which does not score this value. {way_out}; "
                 "otherwise leave the cell blank, or give the endpoint an emission."

@@ -9,18 +9,28 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from copulahmm_jax.data.closing import CENSORED
 from copulahmm_jax.data.design import Design
 from copulahmm_jax.data.packing import pack
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.data.spelling import folded
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model import hosts
 from copulahmm_jax.model.cores import Item, Result
 from copulahmm_jax.model.covariates import learn_designs, with_designs, with_levels
 from copulahmm_jax.model.encoding import Sample, route, take_sample
 from copulahmm_jax.model.fates import Fates, read_fates
+from copulahmm_jax.model.follow_up import check_rows, check_unbiased
 from copulahmm_jax.model.hmm import HMM, check_model
 from copulahmm_jax.model.layout import Group, block_cells, cutting, lay_out, row_work
+from copulahmm_jax.model.open_gaps import (
+    censoring_open_gaps,
+    holds_visit,
+    right_flags,
+    time_columns,
+)
 from copulahmm_jax.model.placement import Devices, Placement
+from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.parameters.term import Prior
 
 
@@ -57,6 +67,8 @@ class Prepared(eqx.Module):
     row_is_given: Bool[Array, " rows"] | None
     subject_weights: Float[Array, " subjects"]
     source: Source = eqx.field(static=True)
+    # The row whose state each row shows: its own, or for an unfinished one that of the row before.
+    row_shown: Int[Array, " rows"] | None = None
 
     if not TYPE_CHECKING:
         # On small data, equinox's own lookup is a tenth of an iteration.
@@ -184,6 +196,28 @@ def prepare(
     )
 
 
+def optional_flags(model: HMM) -> list[str]:
+    """Return the yes/no columns that a table of living subjects has no need of."""
+    times = time_columns(model)
+    open_flags = [f for column, f in right_flags(model).items() if column in times or f == CENSORED]
+    return list(dict.fromkeys([*(endpoint.column for endpoint in model.endpoints), *open_flags]))
+
+
+def for_prediction(model: HMM, data: Data) -> tuple[HMM, Prepared]:
+    """Return the model and the prepared data of subjects whom it need not have been fitted to.
+
+    An absent column of `optional_flags` says no throughout, unless it is there in another letter
+    case. An open gap is scored as one, even if the model's own data had none.
+    """
+    check_model(model)
+    if isinstance(data, Panel):
+        known = {*map(folded, data.columns)}
+        if absent := [name for name in optional_flags(model) if folded(name) not in known]:
+            data = data.with_zeros(absent)
+        model = censoring_open_gaps(model, data)
+    return model, prepare(model, data)
+
+
 def _levels(model: HMM) -> list[Any]:
     nodes = jax.tree.leaves(model, is_leaf=lambda node: hasattr(node, "levels"))
     return [node.levels for node in nodes if hasattr(node, "levels")]
@@ -191,7 +225,12 @@ def _levels(model: HMM) -> list[Any]:
 
 def _prepare(model: HMM, panel: Panel, placement: Placement, memory: float | None) -> Prepared:
     model = with_levels(model, panel)
+    check_rows(model, panel)
     fates = read_fates(model, panel)
+    if not model.is_complete:
+        check_unbiased(model, panel)
+    if fates.allowed is not None and regressions_of(model.endpoints):
+        panel = panel.ending_at(fates.allowed[:, model.n_states :].any(1) & ~panel.goes_on)
     _, indices = route(model, panel, fates, np.arange(panel.n_rows, dtype=np.int32)[None])
     factor_rows = [index[index >= 0] for index in indices]
     model = learn_designs(
@@ -209,7 +248,12 @@ def _prepare(model: HMM, panel: Panel, placement: Placement, memory: float | Non
     row_cells[panel.order[placed[placed >= 0]]] = np.flatnonzero(placed >= 0)
     row_subjects[panel.order] = panel.subject
     is_counted = True if fates.allowed is None else fates.allowed[:, : model.n_states].any(1)
-    is_given = None
+    if panel.is_closing.any():
+        is_counted = is_counted & (~panel.is_closing | holds_visit(model, panel))
+    is_given = shown = None
+    if fates.unfinished is not None:
+        shown = np.empty(panel.n_rows, np.int32)
+        shown[panel.order] = panel.order[np.arange(panel.n_rows) - fates.unfinished]
     if (given := given_rows(panel)) is not None and panel.given is not None:
         groups += _groups(model, given, read_fates(model, given), placement, is_given=True)[0]
         is_counted, is_given = is_counted & ~panel.given, np.empty_like(panel.given)
@@ -222,7 +266,8 @@ def _prepare(model: HMM, panel: Panel, placement: Placement, memory: float | Non
     known = [] if panel.state is None else np.unique(panel.state[panel.state >= 0]).tolist()
     totals = Totals(panel.n_rows, float(panel.weight.sum()), visits, known)
     arrays = priors, sample, row_cells, row_subjects, is_given, panel.weight
-    return Prepared(groups, *jax.device_put(arrays), source=Source(panel, factor_rows, totals))
+    source = Source(panel, factor_rows, totals)
+    return Prepared(groups, *jax.device_put(arrays), source=source, row_shown=jax.device_put(shown))
 
 
 def given_rows(panel: Panel) -> Panel | None:

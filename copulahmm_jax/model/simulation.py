@@ -7,6 +7,7 @@ import numpy as np
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import AbstractEmission, Blank, Visits
 from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.model.closing import Ends
 from copulahmm_jax.model.covariates import learn_designs, terms_on
 from copulahmm_jax.model.fates import check_times
 from copulahmm_jax.model.hmm import HMM, check_complete
@@ -24,6 +25,9 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
     A subject who reaches an endpoint has no later rows. An entry takes one of the subject's rows;
     under `after_visit` it is the flag on the last living row. In continuous time that row falls at
     the very time of the entry. If the panel's times are dates, so is `time`.
+
+    A design with closing rows gives a table with closing rows, for those who survive the draw. If
+    the model draws `gap`, a subject is followed until its gaps add up to those in the design.
     """
     import pandas as pd
 
@@ -37,6 +41,8 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
     keyed = {"id": plan.id_column, "time": plan.time_column}
     if clashes := [name for name in model.covariates if keyed.get(name, name) != name]:
         raise ModelError(f"simulate() writes its own columns {clashes}. Rename the covariates.")
+    if ends := Ends.of(model, plan):
+        plan = ends.plan(model)
     is_left = rows_left(model, plan)
     every = [np.arange(plan.n_rows)] * len(model.factors())
     model = learn_designs(model, plan, [plan.starts, np.flatnonzero(is_left), *every])
@@ -70,11 +76,12 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
     if covariates := [column for column in model.covariates if column not in keys]:
         keys = keys.join(plan.to_frame(covariates).iloc[plan.order[sources]].reset_index(drop=True))
     table = keys.join(pd.concat(parts)).assign(**flags)
+    gaps = table[ends.column].to_numpy(float) if ends and ends.column else None
     for key in [key for key in table if isinstance(key, Blank)]:
         # A column that only Missingness knows has no law, so a seen cell just holds 1.
         values = table.get(key.column, pd.Series(1.0, table.index).where(is_hidden))
         table[key.column] = values.mask(table.pop(key).eq(True))  # pyright: ignore[reportOptionalMemberAccess]
-    return table
+    return ends.close(model, plan, paths, table, gaps) if ends else table
 
 
 def _read_design(design: Any, model: HMM) -> Panel:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from copulahmm_jax.analysis import summaries
+from copulahmm_jax.analysis.occupancy import Cohort
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show_some
 from copulahmm_jax.data.times import read_times
@@ -18,10 +19,17 @@ from copulahmm_jax.emissions.gated import Gated
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.model.covariates import with_designs
-from copulahmm_jax.model.decoding import smoothed, viterbi
+from copulahmm_jax.model.decoding import posteriors, smoothed, viterbi
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.laws import emission_by_row
-from copulahmm_jax.model.prepared import Data, Prepared, check_one_host, panel_of, prepare
+from copulahmm_jax.model.open_gaps import holds_visit
+from copulahmm_jax.model.prepared import (
+    Data,
+    Prepared,
+    check_one_host,
+    for_prediction,
+    panel_of,
+)
 from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.variables import Variable, variables_of
@@ -67,7 +75,7 @@ class Fitted:
         if isinstance(source, Fitted):
             return source
         model, fit = model_of(source), source if isinstance(source, Fit) else None
-        data = prepare(model, data_of(source, data))
+        model, data = for_prediction(model, data_of(source, data))
         return Fitted(with_designs(model, data.designs), data, fit)
 
     @property
@@ -87,7 +95,18 @@ class Fitted:
         """How much each row counts towards each state's emission."""
         panel = self.panel
         counted = panel.weight[panel.subject] * (1 if panel.given is None else ~panel.given)
-        return self.probabilities[:, : self.model.n_states] * counted[:, None]
+        states = np.asarray(posteriors(self.model, self.data), float)[panel.order]
+        return states[:, : self.model.n_states] * counted[:, None]
+
+    @cached_property
+    def is_visit(self) -> Mask:
+        """The living rows, without the closing rows that hold no visit."""
+        is_bare = self.panel.is_closing & ~holds_visit(self.model, self.panel)
+        return (self.path < self.model.n_states) & ~is_bare
+
+    @cached_property
+    def cohort(self) -> Cohort:
+        return Cohort(self.model, self.data)
 
     @cached_property
     def endings(self) -> Int[np.ndarray, " subjects"]:

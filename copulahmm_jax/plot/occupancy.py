@@ -37,7 +37,7 @@ def prevalence(
     Args:
         source: A fit, or a complete model.
         data: By default, the fit's own.
-        until: The last step, or time under `ContinuousTime`. By default the longest follow-up.
+        until: The last time or step, as `prevalence` counts it. By default the longest follow-up.
         level: Of the pointwise band that a fit with standard errors gets, or None for no band.
         labels: What to write in place of an endpoint's name.
         ax: The axes to draw on, one for each state and endpoint.
@@ -100,15 +100,9 @@ def _curves(fitted: Fitted, until: float | None, level: float | None) -> Curves:
     if (key := ("prevalence", until, level)) in fitted.tables:
         return fitted.tables[key]
     panel, model, fit = fitted.panel, fitted.model, fitted.fit
-    is_timed, end = model.transitions.is_timed, until
-    if end is None:
-        lasts = panel.lasts
-        firsts = panel.starts
-        if panel.given is not None:
-            firsts = firsts + np.maximum(np.add.reduceat(panel.given, firsts, dtype=int) - 1, 0)
-        end = (panel.time[lasts] - panel.time[firsts] if is_timed else lasts - firsts).max()
-        if end == 0:
-            raise DataError("No subject has a second row, so nothing happens over time.")
+    is_timed, end = fitted.cohort.has_time, until
+    if end is None and (end := fitted.cohort.elapsed.max()) == 0:
+        raise DataError("No subject has a second row, so nothing happens over time.")
     if not 0 < end < np.inf:
         raise ModelError(f"until must be a positive time, but is {until!r}.")
     times = np.linspace(0, end, 101 if panel.n_subjects <= _SMALL_COHORT else 26)
@@ -125,7 +119,7 @@ def _curves(fitted: Fitted, until: float | None, level: float | None) -> Curves:
 def _ticks(end: float, fitted: Fitted) -> Float[np.ndarray, " ticks"]:
     from matplotlib.ticker import MaxNLocator
 
-    is_whole = not fitted.model.transitions.is_timed
+    is_whole = not fitted.cohort.has_time
     ticks = np.array(MaxNLocator(7, steps=[1, 2, 5, 10], integer=is_whole).tick_values(0, end))
     return ticks[(ticks >= 0) & (ticks <= end) & ~(is_whole & (ticks % 1 > 0))]
 
@@ -133,11 +127,11 @@ def _ticks(end: float, fitted: Fitted) -> Float[np.ndarray, " ticks"]:
 def _time_label(fitted: Fitted) -> str:
     is_given = fitted.panel.given is not None and fitted.panel.given.any()
     origin = "the last given visit" if is_given else "the first visit"
-    return f"{'Time' if fitted.model.transitions.is_timed else 'Steps'} since {origin}"
+    return f"{'Time' if fitted.cohort.has_time else 'Steps'} since {origin}"
 
 
 def _observed_look(fitted: Fitted, n_times: int, is_stepped: bool) -> dict[str, Any]:
-    is_timed = fitted.model.transitions.is_timed
+    is_timed = fitted.cohort.has_time
     if is_stepped and not (is_timed and fitted.panel.n_subjects > _SMALL_COHORT):
         return {"drawstyle": "steps-post", "linewidth": 1}
     if is_timed or n_times > 40:
@@ -154,7 +148,7 @@ def _draw(
 ) -> None:
     time = curves["time"]
     # A chain that moves in steps has a staircase too, and a slope would look biased beside it.
-    step = "post" if is_stepped and not fitted.model.transitions.is_timed else None
+    step = "post" if is_stepped and not fitted.cohort.has_time else None
     if "lower" in curves:
         band = curves["lower"], curves["upper"]
         ax.fill_between(time, *band, step=step, color=colour, alpha=_BAND, linewidth=0)

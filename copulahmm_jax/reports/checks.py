@@ -101,10 +101,11 @@ def _search(fit: Fit) -> Iterator[Block]:
 
 def _separation(fit: Fit, fitted: Fitted) -> Block:
     hidden, path = fit.model.n_states, fitted.path
-    counted = fitted.weights.sum(1)
+    weights = fitted.weights * fitted.is_visit[:, None]
+    counted = weights.sum(1)
     certainty = np.take_along_axis(fitted.probabilities, path[:, None], 1)[:, 0]
     counts, sums = (np.bincount(path, w, hidden)[:hidden] for w in (counted, counted * certainty))
-    expected = fitted.weights.sum(0)
+    expected = weights.sum(0)
     rows = [
         [label, share(e, expected.sum()), share(n, counts.sum()), f"{s / n:.2f}" if n else ""]
         for label, e, n, s in zip(state_cells(fit.model), expected, counts, sums, strict=False)

@@ -6,7 +6,7 @@ import numpy as np
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError
-from copulahmm_jax.plot.fitted import Fitted, Mask
+from copulahmm_jax.plot.fitted import Fitted
 from copulahmm_jax.plot.variables import Values, Variable
 from copulahmm_jax.reports.blocks import Block, exact, number, share, table
 
@@ -17,19 +17,23 @@ def describe(fitted: Fitted, labels: Mapping[str, str]) -> Iterator[Block]:
     panel, model = fitted.panel, fitted.model
     yield table("The cohort", [], [*_facts(fitted, labels)])
 
-    is_living = fitted.path < model.n_states
     covariates = [_covariate(panel, c) for c in model.covariates if c not in fitted.variables]
     measured, counted = [], []
     for variable in [*fitted.variables.values(), *covariates]:
         name = labels.get(variable.name, variable.name)
         name += " (covariate)" * (variable.name not in fitted.variables)
-        values = variable.read(panel)[is_living]
+        values, sides = variable.read(panel), variable.sides(panel)
+        rows = (
+            fitted.is_visit if sides is None else fitted.is_visit | panel.is_closing & (sides != 0)
+        )
+        values = values[rows]
         seen = values[~np.isnan(values)]
         if variable.levels:
             counted += _by_level(name, variable.levels, seen, len(values))
         else:
             blank = share(len(values) - len(seen), len(values))
-            measured.append([name, blank, _censored(variable, panel, is_living), *_summary(seen)])
+            censored = "" if sides is None else share(np.count_nonzero(sides[rows]), len(values))
+            measured.append([name, blank, censored, *_summary(seen)])
     note = "Over the visits, without weights."
     if measured:
         header = ["Column", "Blank", "Censored", "Mean", "SD", "Median", "Quartiles", "Range"]
@@ -56,6 +60,8 @@ def _facts(fitted: Fitted, labels: Mapping[str, str]) -> Iterator[list[str]]:
             f"Subjects who end in {name}",
             share((fitted.endings == state).sum(), len(panel.ids)),
         ]
+    if panel.censored is not None:
+        yield ["Subjects alive when follow-up closes", share(panel.censored.sum(), len(panel.ids))]
     if panel.weight_column is not None:
         yield ["Sum of the subjects' weights", exact(panel.weight.sum())]
     if panel.state is not None:
@@ -80,11 +86,6 @@ def _covariate(panel: Panel, name: str) -> Variable:
         codes, levels = pd.factorize(cells.mask(panel.is_blank(name)), sort=True)
         return Variable(name, lambda _: np.where(codes < 0, np.nan, codes), 1, tuple(levels))
     return Variable.of_numbers(name)
-
-
-def _censored(variable: Variable, panel: Panel, rows: Mask) -> str:
-    sides = variable.sides(panel)
-    return "" if sides is None else share(np.count_nonzero(sides[rows]), rows.sum())
 
 
 def _summary(values: Values) -> list[str]:

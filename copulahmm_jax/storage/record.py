@@ -28,7 +28,7 @@ _RULES: dict[str, _Rule] = {
 }
 # Each table, and the column that `Fit` itself reads.
 _TABLES = {"trace_columns": "objective", "restart_columns": "status"}
-_ROLES = ("id", "time", "state", "weight", "given")
+_ROLES = ("id", "time", "state", "weight", "given", "censored", "death", "end")
 _OPTIONAL = ("roles", "pseudo_rows", "penalty")
 _VITERBI = "viterbi_log_joint"
 # A start that failed has an objective that JSON has no number for.

@@ -172,7 +172,10 @@ def test_a_clock_of_whole_days_under_a_copula_equals_simulation():
     model = ch.HMM(emission, 2, [1, 0], matrix, "died", clock=["gap", "stay"])
     drawn = ch.simulate(model, [30] * 30_000)
     elapsed = (drawn.gap + drawn.stay).fillna(0).where(drawn.time > 0, 0).groupby(drawn.id).cumsum()
-    found = ch.forecast(model, ch.Panel.from_frame(drawn[:1]), times=[0, 1, 2.5, 20, 200])
+    # The same chain, with each death at the end of its stay. Whether the first was fatal is open.
+    model = ch.HMM(emission, 2, [1, 0], matrix, ch.Endpoint("died", True), model.clock)
+    first = ch.Panel.from_frame(drawn[:1].assign(died=np.nan))
+    found = ch.forecast(model, first, times=[0, 1, 2.5, 20, 200])
     for row in found.itertuples():
         states = drawn.state[elapsed <= row.horizon].groupby(drawn.id).last()
         shares = np.bincount(states, minlength=3) / len(states)

@@ -52,21 +52,21 @@ def page():
 
 @pytest.fixture(scope="package")
 def export(tmp_path_factory):
-    """Admissions from two states, with mean gaps of 200 and 10 days, and stays near 3 and 12."""
+    """Admissions until the end of 2022, with mean gaps of 200 and 10 days, stays near 3 and 12."""
     rng, rows = np.random.default_rng(0), []
     for patient in [*ODD_IDS, *(f"p{number}" for number in range(70))]:
         state, day, age = rng.integers(2), rng.uniform(0, 365), rng.integers(50, 90)
-        for _ in range(rng.integers(2, 8)):
-            stay = rng.lognormal(np.log([3, 12][state]), 0.3)
+        while day + (stay := rng.lognormal(np.log([3, 12][state]), 0.3)) < 729:
             rows.append([patient, day, day + stay, rng.choice(["no", "yes"]), age, np.nan])
             if dies := rng.random() < [0.05, 0.15][state]:
-                rows[-1][-1] = day + stay + 5
+                rows[-1][-1] = day + stay + rng.exponential(100)
             state = state if rng.random() < 0.8 else 1 - state
             day += stay + 0.1 + rng.exponential([200, 10][state])
             if dies:
                 break
     columns = ["patient", "admitted", "discharged", "icu", "age", "death_date"]
     table = pd.DataFrame(rows, columns=columns)
+    table["death_date"] = table["death_date"].where(table["death_date"] < 729)
     for name in ("admitted", "discharged", "death_date"):
         table[name] = pd.to_datetime(table[name], unit="D", origin="2021-01-01").dt.round("min")
     path = tmp_path_factory.mktemp("manual") / "export.csv"

@@ -39,7 +39,10 @@ def test_an_export_goes_to_a_report(manual):
     assert "visits.csv" in page and "95% interval" in page and "<script" not in page
 
     estimates = pd.read_csv(manual / "results/parameters.csv")
-    for name, truth in ((r"gap.*rate", [1 / 200, 1 / 10]), (r"stay.*loc", np.log([3, 12]))):
+    for name, truth in (
+        (r"^emission.*gap.*rate", [1 / 200, 1 / 10]),
+        (r"stay.*loc", np.log([3, 12])),
+    ):
         rows = estimates[estimates["name"].str.contains(name)].sort_values("estimate")
         assert (abs(rows["estimate"] - truth) < 3 * rows["std_error"]).all()
     assert estimates["converged"].all()
@@ -78,7 +81,7 @@ def _american(table, path):
 
 def _workbook(table, path):
     table.assign(admitted=pd.to_datetime(table["admitted"])).to_excel(path, index=False, startrow=2)
-    return table
+    return table.assign(admitted=table["admitted"].str.removesuffix(" 00:00:00"))
 
 
 @pytest.mark.parametrize(
@@ -222,7 +225,7 @@ def test_no_output_goes_over_an_input(manual, commands, fit, run):
 
 def test_each_fold_of_a_cross_validation_is_kept_apart(manual, started):
     panel = ch.read_panel(manual / "visits.csv", id="patient", time="admitted")
-    models = {1: ch.HMM(ch.Joint({"stay": ch.LogNormal()}), 1)}
+    models = {1: ch.HMM(ch.Joint({"stay": ch.LogNormal()}), 1, endpoints="died")}
     options = {"criterion": "cv", "folds": 2, "checkpoint": {}}
     first, again = (ch.select(models, panel, **options).table for _ in range(2))
     assert len(started) == len(options["checkpoint"]) == 3

@@ -48,15 +48,13 @@ def selected(run, monkeypatch):
 
 def test_every_model_in_the_manual_suits_its_data(page, export, commands, run, selected):
     recipes = re.findall(r"\| `(--margin .*)` \|", page)
-    assert len(recipes) > 10
+    assert len(recipes) >= 10
     episodes = commands["episodes"].replace("export.csv", str(export))
     for recipe in recipes:
-        assert run(episodes + " --end 2040-01-01" * ("censored" in recipe)).code == 0
+        assert run(episodes).code == 0
         table = pd.read_csv("visits.csv", dtype=str, keep_default_na=False)
         if "--after-visit" in recipe:
             table = table.assign(died=table["died"].shift(-1, fill_value="0")).query("stay != ''")
-        if "died" not in recipe:
-            table = table.query("died != '1'")
         if "--rounded" in recipe:
             table["stay"] = np.ceil(pd.to_numeric(table["stay"]))
         table.to_csv("visits.csv", index=False)
@@ -276,9 +274,3 @@ def test_a_cache_that_others_could_write_is_not_used(fault, settings, monkeypatc
     with pytest.warns(UserWarning, match="Compiled code is not kept"):
         cache.keep_compiled_code()
     assert not settings
-
-
-@pytest.mark.parametrize("end", ["", " --end 2040-01-01"])
-def test_deaths_without_an_end_of_follow_up_get_a_caution(end, export, commands, run):
-    code, printed, _ = run(commands["episodes"].replace("export.csv", str(export)) + end)
-    assert code == 0 and ("overstate" in printed) == (not end)

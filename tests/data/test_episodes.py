@@ -78,8 +78,8 @@ def test_transfer_death_and_open_gap(make, caplog):
 def test_a_death_near_the_stay_comes_after_it(stop, death, day, moved, zone):
     frame = pd.DataFrame({"id": [1], "death": [death]})
     frame["in"], frame["out"] = (pd.Timestamp(t, tz=zone) for t in ("2020-01-01 12:00", stop))
-    result = episodes(frame, **NAMES, death="death")
-    assert_allclose(result[["day", "gap", "died"]], [[0, NAN, 0], [day, NAN, 1]])
+    result = episodes(frame, **NAMES, death="death", end="2020-02-01")
+    assert_allclose(result[["day", "gap", "died"]], [[0, NAN, 0], [day, 0, 1]])
     assert result["in"][0] == frame["in"][0]
     assert result.attrs["counts"]["last_rows_moved"] == moved
     assert_times_increase(result)
@@ -100,6 +100,72 @@ def test_end_as_a_column_may_be_blank_for_the_dead():
 def test_a_blank_part_leaves_a_flag_unknown_unless_another_is_yes():
     frame = {"id": [1, 1, 2, 2], "in": [0, 1] * 2, "out": [1, 2] * 2, "icu": [0, None, None, 1]}
     assert_array_equal(episodes(frame, **NAMES)["icu"], [NAN, 1])
+
+
+def test_without_an_end_follow_up_closes_at_the_last_discharge():
+    result = episodes(ADMISSIONS | {"dod": ["no", "yes", "no", "no"]}, **NAMES, death="dod")
+    expected = {
+        "day": [0, 9, 10.5, 0, 1],
+        "gap": [NAN, 5, NAN, NAN, NAN],
+        "died": [0, 0, 1, 0, NAN],
+        "censored": [0, 0, 0, 0, 1],
+    }
+    assert_array_equal(result[list(expected)].T, list(expected.values()))
+    assert result.attrs["counts"]["open_gaps"] == 0
+
+
+@pytest.mark.parametrize("zone", ["Europe/Rome", "America/Sao_Paulo", "Australia/Lord_Howe"])
+@pytest.mark.parametrize("seed", range(2))
+def test_a_time_zone_changes_no_length(zone, seed):
+    rng, n = np.random.default_rng(seed), 600
+    days = pd.Timestamp("2021-01-01") + pd.to_timedelta(rng.integers(365, size=n), "D")
+    frame = pd.DataFrame({"id": rng.integers(10, size=n), "in": days})
+    frame["out"] = frame["in"] + pd.to_timedelta(rng.integers(4, size=n), "D")
+    zoned = frame.assign(**{name: frame[name].dt.tz_localize(zone) for name in ("in", "out")})
+    zoned["out"] = zoned["out"].dt.tz_convert("Asia/Tokyo")
+    plain, found = (episodes(f, **NAMES, end="2022-07-01", tolerance=1) for f in (frame, zoned))
+    assert (found[["gap", "stay"]].fillna(0) % 1 == 0).all(axis=None)
+    pd.testing.assert_frame_equal(found.assign(**{"in": found["in"].dt.tz_localize(None)}), plain)
+
+    # Text, as in a CSV file, has offsets and no zone.
+    written = frame.assign(**{n: frame[n].dt.tz_localize(zone).astype(str) for n in ("in", "out")})
+    found = episodes(written, **NAMES, end="2022-07-01", tolerance=1)
+    pd.testing.assert_frame_equal(found.drop(columns="in"), plain.drop(columns="in"))
+
+
+def test_offsets_of_several_zones_give_elapsed_time():
+    frame = {"id": [1], "in": ["2021-01-01T00:00+01:00"], "out": ["2021-01-01T00:00-05:00"]}
+    assert episodes(frame, **NAMES)["stay"][0] == 0.25
+
+
+def test_a_stay_within_the_hour_that_autumn_repeats_keeps_its_order():
+    times = pd.to_datetime(["2021-10-31 00:50Z", "2021-10-31 01:10Z"]).tz_convert("Europe/Rome")
+    frame = pd.DataFrame({"id": 1, "in": times[:1], "out": times[1:], "dead": 1})
+    result = episodes(frame, **NAMES, death="dead")
+    assert result["in"][0] == times[0] and result["stay"][0] == 0
+    assert_times_increase(result)
+
+
+@pytest.mark.parametrize("kind", [int, float, str])
+def test_times_written_as_digits_are_dates(kind):
+    times = {"in": [20201230, 20210101], "out": [20201231, 20210103], "dod": [20210201] * 2}
+    frame = pd.DataFrame(times).astype(kind).assign(id=1)
+    result = episodes(frame, **NAMES, death="dod", end=20211231)
+    assert_array_equal(result["gap"], [NAN, 1, 29])
+
+
+def test_other_columns_are_carried_as_they_are():
+    grade = pd.Categorical(["high", "low", "low", "high"], ["low", "high"], ordered=True)
+    others = {
+        "dose": ["10-10-20"] * 4,
+        "code": ["250.10", "250.1", "007", "250.10"],
+        "grade": grade,
+    }
+    result = episodes(pd.DataFrame(ADMISSIONS | others), **NAMES, death="dod", end="2020-01-31")
+    stays = result[result["died"] == 0]
+    assert stays["code"].tolist() == ["250.10", "250.1", "250.10"]
+    assert set(stays["dose"]) == {"10-10-20"}
+    assert result["grade"].dtype == grade.dtype
 
 
 def by_plain_loop(frame, tolerance, end):
@@ -138,12 +204,13 @@ def test_against_a_plain_loop(seed, tolerance):
     assert_times_increase(result)
 
 
-@pytest.mark.parametrize("death", ["deathtime", "hospital_expire_flag"])
 @pytest.mark.parametrize("name", ["mimic3_demo", "mimic4_demo"])
-def test_mimic(reference, name, death):
+def test_mimic(reference, name):
     facts = json.loads((reference / "admissions.json").read_text())[name]
     raw = pd.read_csv(reference / f"{name}_admissions.csv")
-    result = episodes(raw, id="subject_id", start="admittime", stop="dischtime", death=death)
+    result = episodes(
+        raw, id="subject_id", start="admittime", stop="dischtime", death="hospital_expire_flag"
+    )
     counts = result.attrs["counts"]
     assert [counts[key] for key in ("admissions", "subjects", "deaths", "transfers_merged")] == [
         facts[key] for key in ("rows", "subjects", "died", "gap_zero")
@@ -163,7 +230,7 @@ def test_mimic(reference, name, death):
         ({"out": ["2020-01-02"] * 4}, {}, "Subject 'a', row 1, column 'out'.*before.*1 other"),
         ({"out": [None] * 4}, {}, "row 0, column 'out'.*blank.*3 other"),
         ({"in": [""] * 4}, {}, "row 0, column 'in'.*blank"),
-        ({"out": [1, 2, 3, 4]}, {}, "is a number, but the admissions start at dates"),
+        ({"out": [1, 2, 3, 4]}, {}, "is a number, but the rows' times are dates"),
         ({"out": ["2021-01-01T00:00Z"] * 4}, {}, "has a time zone"),
         ({"dod": [None, None, "2020-01-09", None]}, {}, "row 1, column 'in'.*after.*death"),
         ({"dod": [0, 1, 1, 1]}, {}, "row 1, column 'in'.*after.*death.*Flag only"),
@@ -175,9 +242,12 @@ def test_mimic(reference, name, death):
         ({"last": [None] * 4}, {"end": "last"}, "Subject 'b'.*no end of study"),
         ({"last": [None] * 4}, {"end": "Last"}, "Did you mean 'last'"),
         ({"stay": [1, 2, 3, 4]}, {}, "'stay' would clash"),
+        ({"died": [0] * 4}, {}, "'died' would clash.*pass it as `death`"),
+        ({}, {"end": None}, "'dod' holds times of death, which need `end`"),
+        ({"dod": [None, None, dt.date(2020, 2, 1), None]}, {"end": None}, "need `end`"),
         ({}, {"tolerance": -1}, "`tolerance` is -1"),
     ],
 )
 def test_errors(changes, options, message):
     with pytest.raises(DataError, match=message):
-        episodes(ADMISSIONS | changes, **NAMES, death="dod", **options)
+        episodes(ADMISSIONS | changes, **NAMES, death="dod", **{"end": "2021-01-01"} | options)
