@@ -59,7 +59,7 @@ def forecast(
             covariate keeps the subject's last known value.
         quantiles: The probabilities of the quantiles.
         since: Under `ContinuousTime`, the time or date from which `times` count, and until which
-            every subject without a flagged endpoint is known to have been alive.
+            every subject without an endpoint or a closing row is known to have been alive.
         seed: For the draws behind a `clock`, and behind an emission of your own.
     """
     import pandas as pd

@@ -102,7 +102,10 @@ class Landmark:
         return self.now[subjects, :, None] * laws
 
     def alive_at(self, time: Any) -> None:
-        """Move on to a time on the panel's scale, by which no further endpoint was reached."""
+        """Move on to a time on the panel's scale, by which no further endpoint was reached.
+
+        Of a subject whose follow-up closed before then, that is not known.
+        """
         panel, hidden = self.panel, self.model.n_states
         waited = panel.read_time(time, "since") - panel.time[self.last]
         if (waited < 0).any():
@@ -110,7 +113,7 @@ class Landmark:
             raise panel.error(self.last[waited < 0], panel.time_column, problem)
         alive = np.flatnonzero(self.now[:, :hidden].any(1))
         moved = self.dynamics.advance(self.now[alive], self.laws[alive], waited[alive])
-        moved[:, hidden:] = 0
+        moved[~panel.is_closing[self.last[alive]], hidden:] = 0
         if not (possible := moved.any(1)).all():
             problem = "under the model nobody survives from here to `since`. Check its units."
             raise panel.error(self.last[alive[~possible]], panel.time_column, problem)

@@ -188,6 +188,14 @@ def test_a_death_needs_a_time_before_it_is_forecast_by_time():
     assert risk(ch.Endpoint("died", emission=in_hospital)) < 1e-4
 
 
+def test_a_landmark_assumes_no_survival_beyond_a_closing_row():
+    model = ch.HMM(SCORE, 1, [1], ch.ContinuousTime([[0, 0.1]]), "died")
+    visits = {"id": [0, 1], "day": [0, 0], "score": [0, 0], "last": [2, 9]}
+    past = panel(ch.follow_up(visits, id="id", time="day", end="last")).until(5)
+    found = ch.forecast(model, past, times=1, since=5, quantiles=())
+    assert_allclose(found.risk_died, -np.expm1([-0.4, -0.1]))
+
+
 def test_new_patients_without_flags_are_alive():
     model, rows = two_states(clock="gap"), {"id": [0, 0, 1], "gap": [np.nan, 8, np.nan]}
     bare, flagged = (
