@@ -233,7 +233,10 @@ def _mean(margin: Any, _: Scalar) -> Scalar:
     values = jax.vmap(lambda u: margin.quantile(u))(jnp.asarray(ndtr(scores)))
     if margin.spacing is None:
         weights = np.exp(-(scores**2) / 2)
-        return values @ (weights / weights.sum())
+        # A tail whose share of the integral still grows this far out has no mean.
+        shares = abs(values - values[len(values) // 2]) * weights
+        below, above = (jnp.where(tail[4] > tail[6], jnp.inf, 0) for tail in (shares, shares[::-1]))
+        return values @ (weights / weights.sum()) + (above - below)
     # Exact where the nodes skip no value. Elsewhere a mass goes to the middle of those it covers.
     above = jax.vmap(lambda y: jnp.exp(margin.log_tails_anywhere(y)[1]))(values)
     middles = (values[:-1] + margin.spacing + values[1:]) / 2

@@ -138,6 +138,13 @@ def test_means_and_quantiles_of_every_kind_of_column():
     assert_allclose([found.u_mean, found.u_q10], [0.5, 0.1], atol=0.005)
 
 
+@pytest.mark.parametrize(("df", "mean"), [(0.7, np.nan), (1, np.nan), (1.5, 4), (30, 4)])
+def test_a_mean_that_does_not_exist_is_not_made_up(df, mean):
+    model = ch.HMM(ch.Joint({"x0": ch.StudentT(df, 4, 2)}), 1, [1], [[1]])
+    found = ch.forecast(model, ch.Panel.from_arrays([0.0]), quantiles=[0.5])
+    assert_allclose(found[["x0_mean", "x0_q50"]], [[mean, 4]], rtol=1e-4)
+
+
 def test_a_clock_of_exponential_gaps_is_a_chain_in_continuous_time():
     """Also from an open gap, since an exponential one has no memory, and with covariates."""
 
