@@ -7,8 +7,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Scalar
+from jaxtyping import Array, Float, Scalar
 
+from copulahmm_jax.data.closing import GAP
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import Blank, Index, OnRows, Reading, Visits, check_distinct
 from copulahmm_jax.emissions.cells import Cells, Levels, encode_column
@@ -168,8 +169,8 @@ def _stored(
 class Rows(NamedTuple):
     clock: Cells
     n_blank: Float[Array, "*blocks groups rows"]
-    # False on a closing row, whose blanks say nothing. None in a panel without any.
-    is_visit: Bool[Array, "*blocks rows"] | None
+    # None where every cell is either seen or counted as blank.
+    n_seen: Float[Array, "*blocks groups rows"] | None
 
 
 class AbstractAbsence(AbstractFactor):
@@ -179,10 +180,20 @@ class AbstractAbsence(AbstractFactor):
     def columns(self) -> tuple[str, ...]:
         return self.law.columns
 
-    def _n_blank(self, panel: Panel) -> Float[np.ndarray, "groups rows"]:
-        return np.array(
-            [np.sum([*map(panel.is_blank, each)], 0) for each in self.law.groups], float
-        )
+    def _n_cells(self, panel: Panel, are_blank: bool) -> Float[np.ndarray, "groups rows"]:
+        """Count the blank or the seen cells, among those whose absence can say something.
+
+        That leaves out closing rows, and the first rows' `gap` if no subject has one there.
+        """
+
+        def counted(column: str) -> np.ndarray:
+            is_blank = panel.is_blank(column)
+            found = (is_blank == are_blank) & ~panel.is_closing
+            if column == GAP and is_blank[panel.starts].all():
+                found[panel.starts] = False
+            return found
+
+        return np.array([np.sum([*map(counted, each)], 0) for each in self.law.groups], float)
 
     def _clock(self, panel: Panel) -> Float[np.ndarray, " rows"]:
         first = panel.starts[panel.subject]
@@ -192,7 +203,7 @@ class AbstractAbsence(AbstractFactor):
         return {f"whether {column} is blank": 1.0 for column in self.columns}
 
     def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
-        return {f"blanks among {self.columns}": self._n_blank(panel).sum(0)}
+        return {f"blanks among {self.columns}": self._n_cells(panel, are_blank=True).sum(0)}
 
     def survey(self, panel: Panel, rows: Positions) -> Float[np.ndarray, " visits"]:
         """An array with one entry for each visit that has its own probability."""
@@ -219,19 +230,20 @@ class AbstractAbsence(AbstractFactor):
         clock, levels = encode_column(
             self._clock(panel), index, self.law.time == "linear" and not self.varies_by_row
         )
-        n_blank: Any = self._n_blank(panel)[:, index].swapaxes(0, 1)
-        is_visit: Any = None if panel.censored is None else ~panel.censored[index]
-        return Rows(clock, n_blank, is_visit), levels
+        blank, seen = self._n_cells(panel, are_blank=True), self._n_cells(panel, are_blank=False)
+        is_whole = (blank + seen == len(self.law.groups[0])).all()
+        n_blank: Any = blank[:, index].swapaxes(0, 1)
+        n_seen: Any = None if is_whole else seen[:, index].swapaxes(0, 1)
+        return Rows(clock, n_blank, n_seen), levels
 
     def tabulate(self, shared: Levels) -> Any:
         law = expand(self.law)
         return (law, None) if shared is None else (None, law.log_masses(shared))
 
     def _counts(self, cells: Rows) -> tuple[Array, Array]:
-        seen, blank = len(self.law.groups[0]) - cells.n_blank, cells.n_blank
-        if cells.is_visit is None:
-            return seen, blank
-        return seen * cells.is_visit, blank * cells.is_visit
+        if cells.n_seen is None:
+            return len(self.law.groups[0]) - cells.n_blank, cells.n_blank
+        return cells.n_seen, cells.n_blank
 
     def log_density(self, tables: Any, cells: Rows) -> OnRows:
         (law, at_levels), clock = tables, cells.clock.values

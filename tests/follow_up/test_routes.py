@@ -158,6 +158,12 @@ def test_the_blanks_of_a_closing_row_are_not_informative():
     assert_allclose(ch.log_likelihood(model, ch.Panel.from_frame(rows)), np.log(0.75 * 0.25))
 
 
+def test_nobody_has_a_gap_before_the_first_visit():
+    model = ch.HMM(ch.Missingness(["gap", "stay"], probs=[0.25]), 1, [1], [[1]])
+    rows = {"gap": [np.nan, np.nan, 3], "stay": [1, 2, 3]}
+    assert_allclose(ch.log_likelihood(model, ch.Panel.from_frame(rows)), np.log(0.75**4 * 0.25))
+
+
 def test_a_last_visit_may_be_the_closing_row():
     rows = {
         "id": [0, 0, 1, 1],
