@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from copulahmm_jax.data.closing import GAP
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import Gated, Joint, Missingness
 from copulahmm_jax.margins.censored import Censored
@@ -159,6 +160,8 @@ def blanks_of(model: HMM, panel: Panel) -> dict[str, Mask]:
     """The cells that are blank for a reason outside the model."""
     modelled = {column for part in _parts(model, Missingness) for column in part.columns}
     blanks = {name: panel.is_blank(name) for name in model.measured_columns if name not in modelled}
+    if GAP in modelled & {*model.measured_columns} and panel.is_blank(GAP)[panel.starts].all():
+        blanks[GAP] = ~np.roll(panel.goes_on, 1)
     for gated in _parts(model, Gated):
         codes = panel.codes(gated.column, list(gated.branches))
         for code, branch in enumerate(gated.branches.values()):

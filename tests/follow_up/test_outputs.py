@@ -259,6 +259,12 @@ def test_simulated_survivors_get_a_closing_row_and_no_visit(kind):
     assert_allclose(replicate.died.sum(), table.died.sum(), rtol=0.08)
 
 
+def test_a_replicate_has_no_gap_before_its_first_visit():
+    emission = ch.Product(gap(1 / GAP), ch.Missingness(["gap"], probs=[0.1]))
+    model = ch.HMM(emission, 1, [1], [[1 - RISK, RISK]], truth().endpoints)
+    assert draws(model, stays(registry(80)))[1].groupby("id").head(1).gap.isna().all()
+
+
 def test_folds_are_read_by_id():
     from copulahmm_jax.analysis.validation import assign_folds
 
