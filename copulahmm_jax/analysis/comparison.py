@@ -17,7 +17,7 @@ from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.fitting.solvers.base import AbstractSolver
 from copulahmm_jax.fitting.starts import forgotten, initialize
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Data, Prepared, prepare
+from copulahmm_jax.model.prepared import Data, Prepared, for_fitting, prepare
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,6 +82,9 @@ def compare_solvers(
     check_restarts(restarts)
     named = _named(solvers)
     settings = [Settings(solver, **fit_options) for solver in named.values()]
+    model = for_fitting(model, data)
+    if isinstance(restarts, Sequence):
+        restarts = [for_fitting(start, data) for start in restarts]
     data = prepare(model, data)
     starts = _starts(model, data, restarts, settings[0].seed)
     outcomes: dict[Hashable, list[Outcome]] = {}

@@ -12,7 +12,7 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.neighbours import fit_together
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.model.hmm import HMM, check_model
-from copulahmm_jax.model.prepared import Data, Prepared, check_one_host, panel_of
+from copulahmm_jax.model.prepared import Data, Prepared, check_one_host, for_fitting, panel_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -81,6 +81,7 @@ def select(
     _check_comparable(models)
     check_one_host(data, "select()")
     panel = panel_of(data)
+    models = {name: for_fitting(model, panel) for name, model in models.items()}
     if isinstance(data, Prepared):
         fit_options.setdefault("devices", data.placement.devices or None)
     groups = assign_folds(panel, folds, fit_options.get("seed", 0)) if criterion == "cv" else None

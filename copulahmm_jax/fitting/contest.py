@@ -13,7 +13,7 @@ from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Run, Settings, advance_together, in_batches
 from copulahmm_jax.fitting.starts import check_estimable, forgotten, sized_for, start_from
 from copulahmm_jax.model import hosts
-from copulahmm_jax.model.decoding import decode
+from copulahmm_jax.model.decoding import closing_weights, decode
 from copulahmm_jax.model.em import expect
 from copulahmm_jax.model.hmm import HMM, check_model
 from copulahmm_jax.model.prepared import Prepared, prepare
@@ -189,7 +189,7 @@ class Contest:
         if run.status in _UNFINISHED:
             unfinished = _UNFINISHED[run.status].format(steps=run.steps)
             notes = [unfinished, *degeneracy.describe_runaways(run.model), *notes]
-        visits = np.asarray(run.statistics.visits)
+        visits = (np.asarray(run.statistics.visits) - closing_weights(run.model, self.data)).clip(0)
         objective, passes, seconds = map(list, zip(*run.history, strict=True))
         log_joint = functools.partial(_viterbi_log_joint, run.model, self.data)
         if self.data.placement.spans_hosts:  # Later, one process alone might ask for it.

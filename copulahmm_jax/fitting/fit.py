@@ -10,7 +10,7 @@ from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.fitting.solvers.base import AbstractSolver
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.placement import Devices
-from copulahmm_jax.model.prepared import Data, prepare
+from copulahmm_jax.model.prepared import Data, for_fitting, prepare
 
 
 def fit(
@@ -29,7 +29,9 @@ def fit(
     """Estimate the model's parameters by maximum likelihood.
 
     Args:
-        model: What is left out is started from the data; what is given is the start.
+        model: What is left out is started from the data; what is given is the start. If
+            closing rows hold an open `gap`, its margins are censored there, and an endpoint whose
+            rows hold one gets a margin for it.
         data: A `Panel`, or the result of `prepare`.
         solver: By default `QuasiNewton()`.
         restarts: A number of starts, of which the most promising are run to the end, or a list of
@@ -49,6 +51,9 @@ def fit(
     """
     check_restarts(restarts)
     settings = Settings(solver, seed, penalty, tol, max_iter)
+    model = for_fitting(model, data)
+    if isinstance(restarts, Sequence):
+        restarts = [for_fitting(start, data) for start in restarts]
     data = prepare(model, data, devices=devices)
     contest = Contest(model, model, data, settings)
     with reporting(progress, "Fitting") as report:

@@ -13,6 +13,7 @@ from copulahmm_jax.model import hosts
 from copulahmm_jax.model.blocks import read_emissions
 from copulahmm_jax.model.covariates import with_designs, with_levels
 from copulahmm_jax.model.encoding import Sample
+from copulahmm_jax.model.follow_up import check_unbiased
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
 from copulahmm_jax.numerics.compiling import compiled, is_tracing
@@ -66,6 +67,7 @@ def check_estimable(model: HMM, data: Prepared) -> None:
     """Across hosts, the starts come from process 0, so its rows are the ones that must suffice."""
     spans_hosts = data.placement.spans_hosts
     with hosts.together() if spans_hosts else contextlib.nullcontext():
+        check_unbiased(model, data.source.panel)
         for factor, rows in zip(model.factors(), data.source.factor_rows, strict=True):
             if not (spans_hosts and jax.process_index()):
                 factor.check_estimable(data.source.panel, rows)

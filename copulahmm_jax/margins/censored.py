@@ -1,6 +1,6 @@
 """Values that are known only to lie beyond a bound."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
 import numpy as np
@@ -33,6 +33,15 @@ class Censored(AbstractWrapper):
                 "Censored needs the name of a yes/no column as right_flag or left_flag, or two "
                 f"different ones, but has right_flag={right_flag!r} and left_flag={left_flag!r}."
             )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            # `fit` may have added this wrapper, and the parameters read back as they were written.
+            margin = vars(self).get("margin")
+            if isinstance(margin, AbstractMargin) and name in margin.own_parameters():
+                return getattr(margin, name)
+            raise AttributeError(f"'Censored' object has no attribute {name!r}")
 
     @property
     def _flags(self) -> dict[int, str]:

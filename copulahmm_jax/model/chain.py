@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.emissions.base import OnRows
-from copulahmm_jax.inference.log_space import Lane
+from copulahmm_jax.inference.log_space import Lane, finite
 from copulahmm_jax.inference.scaled import Matrices
 from copulahmm_jax.model.blocks import density_reader, read_emissions
 from copulahmm_jax.model.hmm import HMM
@@ -96,6 +96,18 @@ class Chain(NamedTuple):
             # Before the last row, the next row already shows how the visit ended.
             log_emissions += jnp.where(lanes.last[:, None], self.exit_terms(), 0)
         return lanes._replace(log_emissions=log_emissions)
+
+    def summing_unfinished(self, lanes: Lane) -> Lane:
+        """Return `lanes` in which the best path sums over the ends of a step that is under way."""
+        if self.block.unfinished is None:
+            return lanes
+        moves = lanes.log_transitions
+        onward = jnp.roll(lanes.log_emissions, -1, 0)[:, None]
+        onward += moves[..., None] if moves.ndim == 2 else moves
+        # The recursion adds the best end, so the row before takes the excess of the sum over it.
+        excess = finite(logsumexp(onward, axis=2)) - finite(onward.max(2))
+        is_before = jnp.roll(self.block.unfinished, -1, 0)[:, None]
+        return lanes._replace(log_emissions=lanes.log_emissions + jnp.where(is_before, excess, 0))
 
     def barring_endpoints(self, where: Bool[Array, "steps lanes"]) -> OnCells:
         is_endpoint = jnp.arange(len(self.log_initial)) >= self.n_hidden

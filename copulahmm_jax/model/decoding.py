@@ -3,12 +3,14 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from copulahmm_jax.model import rows
+from copulahmm_jax.model import hosts, rows
 from copulahmm_jax.model.blocks import Task
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Data, for_prediction, prepare
+from copulahmm_jax.model.open_gaps import holds_visit
+from copulahmm_jax.model.prepared import Data, Prepared, for_prediction, prepare
 
 
 def decode(task: Task, model: HMM, data: Data, *arguments: Any) -> tuple[Array, Array]:
@@ -22,6 +24,18 @@ def decode(task: Task, model: HMM, data: Data, *arguments: Any) -> tuple[Array, 
 def posteriors(model: HMM, data: Data) -> Float[Array, "rows states"]:
     """Return `smoothed`, but on an unfinished row the state in which its step will end."""
     return decode(rows.smooth_task, model, data)[0]
+
+
+def closing_weights(model: HMM, data: Prepared) -> Float[np.ndarray, " states"]:
+    """Return what the rows that only close a follow-up add to each state's expected visits."""
+    panel, found = data.source.panel, np.zeros(len(model.state_names))
+    if panel.is_closing.any() or data.row_shown is not None:
+        is_bare = panel.is_closing & ~holds_visit(model, panel)
+        if data.row_shown is not None:
+            is_bare |= np.asarray(data.row_shown)[panel.order] != panel.order
+        states = np.asarray(posteriors(model, data), float)[panel.order[is_bare]]
+        found = panel.weight[panel.subject[is_bare]] @ states
+    return np.array(hosts.exchange(found.tolist())).sum(0) if data.placement.spans_hosts else found
 
 
 def smoothed(model: HMM, data: Data) -> Float[Array, "rows states"]:

@@ -36,6 +36,7 @@ class Block(NamedTuple):
     allowed: Bool[Array, "*blocks states rows"] | None
     exits: Int[Array, "*blocks steps lanes"] | None
     records: Bool[Array, "*blocks steps 2 lanes"] | None
+    unfinished: Bool[Array, "*blocks steps lanes"] | None
     # The cells of the initial law and of the transitions.
     chain: tuple[Any, Any]
     encoded: Encoded
@@ -100,7 +101,7 @@ def cutting(model: HMM, fates: Fates) -> Cutting | None:
     """When cutting in time pays. A row whose evidence reads the one before cannot be cut off."""
     tuned = tuning()
     rule = Cutting(tuned.cut_from_rows, tuned.cut_below_lanes, tuned.longest_piece)
-    looks_back = fates.exits is not None or fates.records is not None
+    looks_back = any(each is not None for each in (fates.exits, fates.records, fates.unfinished))
     return None if looks_back or len(model.state_names) > tuned.cut_up_to_states else rule
 
 
@@ -128,7 +129,8 @@ def lay_out(model: HMM, panel: Panel, fates: Fates, packing: Packing, is_given: 
         with_terms(model.transitions, model.transitions.encode(steps, flat), steps.is_taken[flat]),
     )
     weight = panel.weight[panel.subject[index]] * is_row
-    fields: Any = starts, weight, allowed, exits, records, chain, encoded
+    unfinished = None if fates.unfinished is None else fates.unfinished[index] & is_row
+    fields: Any = starts, weight, allowed, exits, records, unfinished, chain, encoded
     designs = tuple(regression.design for regression in regressions_of(model))
     leaving: Any = fates.leaving
     return Group(

@@ -20,7 +20,7 @@ from copulahmm_jax.model.cores import Item, Result
 from copulahmm_jax.model.covariates import learn_designs, with_designs, with_levels
 from copulahmm_jax.model.encoding import Sample, route, take_sample
 from copulahmm_jax.model.fates import Fates, read_fates
-from copulahmm_jax.model.follow_up import check_rows, check_unbiased
+from copulahmm_jax.model.follow_up import check_rows
 from copulahmm_jax.model.hmm import HMM, check_model
 from copulahmm_jax.model.layout import Group, block_cells, cutting, lay_out, row_work
 from copulahmm_jax.model.open_gaps import (
@@ -28,6 +28,7 @@ from copulahmm_jax.model.open_gaps import (
     holds_visit,
     right_flags,
     time_columns,
+    with_open_gaps,
 )
 from copulahmm_jax.model.placement import Devices, Placement
 from copulahmm_jax.parameters.regression import regressions_of
@@ -188,12 +189,20 @@ def prepare(
     with hosts.together():
         own = own or _prepare(model, panel, placement, memory)
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(own.priors)]
-    hosts.check_agreed([_levels(with_levels(model, panel)), own.has_given, shapes])
+    measures = [[*factor.measures()] for factor in model.factors()]
+    hosts.check_agreed([_levels(with_levels(model, panel)), own.has_given, shapes, measures])
     rows, subjects, visits, known = zip(*hosts.exchange(own.source.totals), strict=True)
     totals = Totals(sum(rows), sum(subjects), sum(visits), sorted(set().union(*known)))
     return replace(
         own, priors=hosts.from_first(own.priors), source=replace(own.source, totals=totals)
     )
+
+
+def for_fitting(model: HMM, data: Data) -> HMM:
+    """Return the model with the parts that the gaps of a panel with closing rows need."""
+    check_model(model)
+    is_followed = isinstance(data, Panel) and data.closing is not None
+    return with_open_gaps(model, panel_of(data)) if is_followed else model
 
 
 def optional_flags(model: HMM) -> list[str]:
@@ -227,8 +236,6 @@ def _prepare(model: HMM, panel: Panel, placement: Placement, memory: float | Non
     model = with_levels(model, panel)
     check_rows(model, panel)
     fates = read_fates(model, panel)
-    if not model.is_complete:
-        check_unbiased(model, panel)
     if fates.allowed is not None and regressions_of(model.endpoints):
         panel = panel.ending_at(fates.allowed[:, model.n_states :].any(1) & ~panel.goes_on)
     _, indices = route(model, panel, fates, np.arange(panel.n_rows, dtype=np.int32)[None])

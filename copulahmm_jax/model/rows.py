@@ -72,7 +72,8 @@ def viterbi_task(model: HMM, group: Group):
     read = lane_reader(model, group)
 
     def one(block: Block, _: Array) -> tuple[Array, Array]:
-        path, terms = best_path(read(block)[1])
+        chain, lanes = read(block)
+        path, terms = best_path(chain.summing_unfinished(lanes))
         return path, terms * block.weight
 
     return one

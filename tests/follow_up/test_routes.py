@@ -8,7 +8,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import copulahmm_jax as ch
-from copulahmm_jax.model.open_gaps import with_open_gaps
 from tests.follow_up.cohorts import (
     END,
     GAP,
@@ -45,11 +44,18 @@ def assert_unbiased(fit):
 )
 def test_a_plain_model_is_completed_to_an_unbiased_one(death_gap, in_hospital):
     data = panel(stays(registry(1500, death_gap, in_hospital)))
-    model = with_open_gaps(ch.HMM(PLAIN, 1, endpoints="died"), data)
-    assert (model.endpoints[0].emission is None) == (in_hospital == 1)
-    fit = ch.fit(model, data)
+    fit = ch.fit(ch.HMM(PLAIN, 1, endpoints="died"), data)
+    assert (fit.model.endpoints[0].emission is None) == (in_hospital == 1)
     assert_unbiased(fit)
+    assert_allclose(1 / fit.model.emission.margins["gap"].rate, GAP, rtol=0.1)
     assert fit.n == len(registry(1500, death_gap, in_hospital))
+    assert_allclose(fit.visits, [fit.n, data.deaths.sum()])
+    assert_allclose(fit.icl, fit.bic)
+
+
+def test_a_selection_completes_its_candidates_too():
+    model, data = ch.HMM(PLAIN, 1, endpoints="died"), panel(stays(registry()))
+    assert_allclose(ch.select({1: model}, data).best.bic, ch.fit(model, data).bic)
 
 
 @pytest.mark.parametrize("endpoint", ["died", AFTER])
@@ -68,6 +74,9 @@ def test_a_flag_of_death_gives_the_likelihood_of_after_visit(maker, end, endpoin
     assert_allclose(
         ch.log_likelihood(model, data, per="subject"),
         ch.log_likelihood(flagged, visits, per="subject"),
+    )
+    assert_allclose(
+        ch.viterbi(model, data)[table.died.to_numpy() == 0], ch.viterbi(flagged, visits)
     )
     found, expected = (ch.forecast(*each, steps=2) for each in [(model, data), (flagged, visits)])
     assert_allclose(found, expected, atol=1e-12)
@@ -220,11 +229,11 @@ def _refusals():
 def test_a_biased_route_is_refused_with_the_line_to_write(case):
     model, table, message = _refusals()[case]
     with pytest.raises(ch.DataError, match=message):
-        ch.prepare(model, panel(table, time="start"))
+        ch.fit(model, ch.prepare(model, panel(table, time="start")))
 
 
 def test_a_cohort_cut_by_until_can_be_forecast_but_not_fitted():
     past = panel(stays(registry(80)), time="start").until(END / 2)
     assert len(ch.forecast(truth(), past, quantiles=())) == 80
     with pytest.raises(ch.DataError, match="has cut off closing rows"):
-        ch.fit(ch.HMM(gap(), 1, endpoints=TIMED), past)
+        ch.fit(truth(), past)
