@@ -240,6 +240,11 @@ class Panel:
         """The rows' labels in the user's pandas frame, for tables of results by row."""
         return self._table.index
 
+    @property
+    def time_cells(self) -> Column:
+        """The column of times as it was given, in a panel that has one."""
+        return self._table[str(self.time_column)]
+
     def has_column(self, name: str) -> bool:
         return optional_column(self._table, name) is not None
 

@@ -8,7 +8,9 @@ import numpy as np
 
 from copulahmm_jax.data.design import Design
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.data.times import time_unit
 from copulahmm_jax.emissions.joint import Joint
+from copulahmm_jax.emissions.missingness import LinearAbsence
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.regression import (
     at_centre,
@@ -19,7 +21,7 @@ from copulahmm_jax.parameters.regression import (
 
 
 def with_levels(model: HMM, panel: Panel) -> HMM:
-    """`model` with the levels that its margins leave to the data."""
+    """`model` with the levels that its margins leave to the data, and their unit of time."""
 
     def learn(node: Any) -> Any:
         if not isinstance(node, Joint):
@@ -28,7 +30,15 @@ def with_levels(model: HMM, panel: Panel) -> HMM:
         found = OrderedDict((name, margin.with_levels(panel, name)) for name, margin in margins)
         return node.replace(margins=with_intercepts(node.margins, found))
 
+    if model.time_unit is None and panel.time_column is not None and _counts_time(model):
+        model = model.replace(time_unit=time_unit(panel.time_cells))
     return jax.tree.map(learn, model, is_leaf=lambda node: isinstance(node, Joint))
+
+
+def _counts_time(model: HMM) -> bool:
+    """Return whether some parameter is per unit of the panel's time."""
+    has_slope = any(isinstance(factor, LinearAbsence) for factor in at_centre(model).factors())
+    return model.transitions.is_timed or has_slope
 
 
 def learn_designs(model: HMM, panel: Panel, rows: list[np.ndarray]) -> HMM:

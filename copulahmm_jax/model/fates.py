@@ -8,6 +8,7 @@ from jaxtyping import Bool, Int
 from copulahmm_jax.chains.base import Steps
 from copulahmm_jax.data.closing import GAP
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.data.times import time_unit
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.model.follow_up import follows_at_once
 from copulahmm_jax.model.hmm import HMM
@@ -41,6 +42,18 @@ def check_times(model: HMM, panel: Panel) -> None:
         raise DataError(
             f"{type(model.transitions).__name__} needs the time of each row, and this panel has "
             "none. Name their column, as in Panel.from_frame(table, id=..., time=...)."
+        )
+    if model.time_unit is None or panel.time_column is None:
+        return
+    # The numbers in the column `day` of `episodes` are known to be days.
+    if (
+        time_unit(panel.time_cells, model.time_unit) != model.time_unit
+        and panel.time_column != "day"
+    ):
+        raise DataError(
+            f"Column {panel.time_column!r} holds plain numbers, but the model was fitted to dates, "
+            "so its rates are per day. Give dates or, if the numbers are days, name the "
+            "column 'day'."
         )
 
 

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 import equinox as eqx
 import jax
@@ -14,6 +14,7 @@ from copulahmm_jax.chains.base import AbstractInitial, AbstractTransitions
 from copulahmm_jax.chains.discrete import Initial, Transitions
 from copulahmm_jax.chains.matrix import AbstractMatrixLaw
 from copulahmm_jax.chains.stationary import Stationary
+from copulahmm_jax.data.times import TimeUnit
 from copulahmm_jax.emissions.base import AbstractEmission, check_distinct, check_emission
 from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.emissions.regressed import as_term
@@ -69,8 +70,10 @@ class HMM(Part):
     start. An array for `initial` or `transitions` is short for `Initial(array)` or
     `Transitions(array)`, and a name in `endpoints` for `Endpoint(name)`. With
     `initial="stationary"` the chain starts in its stationary law. `clock` names the columns that
-    add up to the time since the row before, for forecasts by time. The model's leaves are
-    exactly its `n_parameters` free, unconstrained coordinates.
+    add up to the time since the row before, for forecasts by time. `fit` sets `time_unit` if a
+    parameter is per unit of time: "days" for dates and durations, or else "numbers". Times of the
+    other kind are then refused. The model's leaves are exactly its `n_parameters` free,
+    unconstrained coordinates.
     """
 
     initial: AbstractInitial
@@ -79,6 +82,7 @@ class HMM(Part):
     endpoints: tuple[Endpoint, ...]
     n_states: int = eqx.field(static=True)
     clock: tuple[str, ...] = eqx.field(static=True, default=(), metadata={"optional": True})
+    time_unit: TimeUnit | None = eqx.field(static=True, default=None, metadata={"optional": True})
 
     def __init__(
         self,
@@ -88,6 +92,7 @@ class HMM(Part):
         transitions: Any = None,
         endpoints: Sequence[str | Endpoint] | str | Endpoint = (),
         clock: Sequence[str] | str | None = None,
+        time_unit: TimeUnit | None = None,
     ):
         check_emission(emission, "HMM's first argument")
         listed = [endpoints] if isinstance(endpoints, str | Endpoint) else endpoints
@@ -109,6 +114,9 @@ class HMM(Part):
         self.initial = initial.for_chain(self.transitions, self.n_states)
         columns = (*self.measured_columns, *(e.column for e in self.endpoints))
         check_distinct(columns, "This HMM", may_be_empty=True)
+        if time_unit not in (None, *get_args(TimeUnit)):
+            raise ModelError(f'time_unit must be "days", "numbers" or None, but is {time_unit!r}.')
+        self.time_unit = time_unit
         self.clock = (clock,) if isinstance(clock, str) else tuple(clock or ())
         check_distinct(self.clock, "The clock", may_be_empty=True)
         if self.clock and (

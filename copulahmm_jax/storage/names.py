@@ -37,6 +37,7 @@ PARTS = {
         endpoints="endpoints",
         n_states="n_states",
         clock="clock",
+        time_unit="time_unit",
     ),
     "Endpoint": _entry(Endpoint, column="column", after_visit="after_visit", emission="emission"),
     # Chains
