@@ -26,6 +26,10 @@ _PHRASES = {
     r"Put some in a second Joint, under a Product": "Keep some out with --independent",
     r"add it to the model's levels": "fit with it among the --levels",
     r", choose another margin, or give `levels`": ", or choose another margin",
+    r"in Categorical\(levels=\[\.\.\.\]\), or make the column an ordered categorical": (
+        "with --levels"
+    ),
+    r"or Categorical\(levels=\[\.\.\.\]\)": "or with --levels",
     r", or hold the spread with fixed\(\)": "",
     r", or fix or share some parameters": "",
     r"Raise max_iter, or refit its model": "Raise --max-iter",

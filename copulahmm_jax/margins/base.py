@@ -137,8 +137,8 @@ class AbstractMargin(Part):
             for place in np.ndindex(value.shape[1:]):
                 yield f"{column} {name}{list(place) or ''}", value[:, *place]
 
-    def with_levels(self, panel: Panel, column: str) -> Self:
-        """The margin with any levels that it leaves to the data."""
+    def with_levels(self, panel: Panel, column: str, needs_order: bool = False) -> Self:
+        """The margin with any levels that it leaves to the data, which may need an order."""
         return self
 
     def read(self, panel: Panel, column: str) -> Column:

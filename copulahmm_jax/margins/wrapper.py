@@ -96,8 +96,8 @@ class AbstractWrapper(AbstractMargin):
     def estimates(self, column: str) -> Iterator[tuple[str, np.ndarray]]:
         return self.margin.estimates(column)
 
-    def with_levels(self, panel: Panel, column: str) -> Self:
-        return self.replace(margin=self.margin.with_levels(panel, column))
+    def with_levels(self, panel: Panel, column: str, needs_order: bool = False) -> Self:
+        return self.replace(margin=self.margin.with_levels(panel, column, needs_order=True))
 
     def read(self, panel: Panel, column: str) -> Column:
         return self.margin.read(panel, column)

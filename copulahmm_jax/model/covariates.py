@@ -27,7 +27,8 @@ def with_levels(model: HMM, panel: Panel) -> HMM:
         if not isinstance(node, Joint):
             return node
         margins = at_centre(node.margins).items()
-        found = OrderedDict((name, margin.with_levels(panel, name)) for name, margin in margins)
+        in_copula = node.copula is not None
+        found = OrderedDict((name, m.with_levels(panel, name, in_copula)) for name, m in margins)
         return node.replace(margins=with_intercepts(node.margins, found))
 
     if model.time_unit is None and panel.time_column is not None and _counts_time(model):

@@ -153,6 +153,18 @@ def test_levels_whose_order_matters_must_have_one(cells, expected):
         assert ch.Categorical().with_levels(panel, "y", needs_order=True).levels == expected
 
 
+@pytest.mark.parametrize(
+    "joint",
+    [
+        ch.Joint({"x": ch.Normal(), "grade": ch.Categorical()}, ch.GaussianCopula()),
+        ch.Joint({"grade": ch.Censored(ch.Categorical(), "open")}),
+    ],
+)
+def test_a_model_that_needs_an_order_refuses_text_without_one(joint):
+    with pytest.raises(ch.DataError, match="no declared order"):
+        ch.fit(ch.HMM(joint, 1), panel_of(x=[1, 2, 4], grade=GRADES, open=[0, 0, 1]))
+
+
 def test_a_copula_sees_an_ordered_categorical_in_its_order():
     x, z = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.8], [0.8, 1]], 500).T
     grade = pd.cut(pd.Series(z), [-9, -0.43, 0.43, 9], labels=GRADES)
