@@ -105,7 +105,6 @@ def check_subjects_apart(panel: Panel) -> None:
             if (common := ids[np.isin(own, np.frombuffer(other, own.dtype))]).size:
                 raise DataError(
                     f"Subject {show(common[0])} is on processes {process} and "
-                    f"{jax.process_index()}, and so are {common.size - 1:,} more. Give each "
-                    "process all the rows of its subjects or, if these are different people, "
-                    "give them different ids."
+                    f"{jax.process_index()} (ids in common: {common.size:,}). Give each process "
+                    "all the rows of its subjects or, if these are different people, other ids."
                 )

@@ -181,6 +181,7 @@ def prepare(
     if not placement.spans_hosts:
         return _prepare(model, panel, placement, memory)
 
+    hosts.check_subjects_apart(panel)
     # Process 0 learns the formulas' knots and scales, and the columns' spreads, for all.
     with hosts.together():
         own = _prepare(model, panel, placement, memory) if jax.process_index() == 0 else None

@@ -34,6 +34,10 @@ if __name__ == "__main__":
         ch.fit(*problem(own, last_value=np.inf), devices=devices)
     except ch.DataError as error:
         seen["error"] = str(error)
+    try:
+        ch.prepare(*problem([*own, 7]), devices=devices)
+    except ch.DataError as error:
+        seen["overlap"] = str(error)
     print(json.dumps(seen), flush=True)
 
     ch.fit(*problem(own), restarts=2, devices=devices, progress=lambda *_: number and os._exit(1))
