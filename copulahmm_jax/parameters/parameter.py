@@ -62,7 +62,7 @@ class Parameter(eqx.Module):
             held = np.full(value.shape, np.nan)
         else:
             raise ModelError(f"{name} is traced, so it cannot be fixed. Give a concrete value.")
-        if spec.ties and value.ndim <= constraint.event_ndim:
+        if spec.ties and value.ndim == constraint.event_ndim:
             value, held = value[None], held[None]  # Ties run along the state axis.
         with np.errstate(divide="ignore"):
             coordinates = constraint.coordinates(value)
