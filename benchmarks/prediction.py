@@ -69,11 +69,13 @@ def continuous() -> None:
 
 
 def clock() -> None:
-    """From the second discharge, in the heart failure model."""
+    """From the second discharge, in the heart failure model, where a death ends a stay."""
     truth = ch.datasets.heart_failure_model()
     block = ch.Joint({"gap": ch.Exponential(), "stay": ch.Exponential()}, ch.GaussianCopula())
     emission = ch.Gated("icu", {0: block, 1: block})
-    model = ch.HMM(emission, 5, endpoints="died", clock=["gap", "stay"])
+    death = ch.Endpoint("died", after_visit=True)
+    model = ch.HMM(emission, 5, endpoints=[death], clock=["gap", "stay"])
+    truth = ch.HMM(truth.emission, 5, truth.initial, truth.transitions, [death])
     fit = ch.fit(model, panel(ch.simulate(truth, [60] * 5000, seed=0)))
     test = ch.simulate(truth, [200] * 5000, seed=1)
     later = test[test.time > 1]
