@@ -59,7 +59,8 @@ def fit(
     the file or the model, 2 for one in the options, and 3 if the chosen fit did not converge.
 
     Args:
-        file: A CSV, TSV, Parquet or Excel file with one row a visit.
+        file: A table with one row a visit: text, Excel, Parquet (or a folder of it), Feather,
+            Stata, SPSS or SAS, which may be compressed.
         out: The folder for model.json, parameters.csv, states.csv and report.html. Files of
             these names are replaced.
     """
@@ -92,14 +93,14 @@ def predict(
     copulahmm predict results/model.json new.csv --out predictions.csv
     ```
 
-    The id and time columns are by default those that the model was fitted with. In a file that
-    records no deaths, everyone is alive.
+    The file is read with the options of the fit, such as --id, --time, --missing and --death,
+    unless you give others. In a file that records no deaths, everyone is alive.
 
     Args:
         model: A model.json that fit wrote.
-        file: A CSV, TSV, Parquet or Excel file with the model's columns.
+        file: A table with the model's columns, in any format that fit reads.
         forecast_out: The CSV file for forecasts. By default, --out with _forecast in its name.
-        out: The CSV file to write, with one row a visit.
+        out: The CSV file to write, with one row a visit. An older forecast beside it is removed.
     """
     if not horizons(forecasts) and forecast_out is not None:
         raise Misuse("--forecast-out needs --forecast-steps or --forecast-times.")
@@ -133,7 +134,7 @@ def episodes(
     and censored with --death or --end, and the file's other columns as they were written.
 
     Args:
-        file: A CSV, TSV, Parquet or Excel file with one row an admission.
+        file: A table with one row an admission, in any format that fit reads.
         out: The CSV file to write.
     """
     _check_csv(out)
@@ -184,6 +185,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     Without `arguments` the process is taken to be the command's own.
     """
     if arguments is None:
+        # JAX would take three quarters of a GPU's memory at once, which fails on a shared one.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         signal.signal(signal.SIGTERM, _interrupt)
         for stream in (sys.stdout, sys.stderr):
             stream.reconfigure(errors="backslashreplace")  # pyright: ignore[reportAttributeAccessIssue]
@@ -207,6 +210,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except MemoryError:
         return _fail("There is not enough memory. Use fewer rows or states.", FAILED)
     except Exception as error:
+        # It is known by its name, since importing JAX for its class would slow --help.
+        if type(error).__name__ == "JaxRuntimeError" and "RESOURCE_EXHAUSTED" in str(error):
+            way_out = "Use fewer rows or states, or set JAX_PLATFORMS=cpu if a GPU is too full."
+            return _fail(f"There is not enough memory. {way_out}", FAILED)
         if os.environ.get("COPULAHMM_TRACEBACK"):
             raise
         about = f"{type(error).__name__}: {str(error)[:300]}"

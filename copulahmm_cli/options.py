@@ -70,10 +70,13 @@ class Keys:
     """The time until which deaths were recorded, such as 2021-12-31."""
 
     @property
-    def keywords(self) -> dict[str, str]:
-        """Those that were given, under the names of `Panel.from_frame` and `follow_up`."""
-        given = {role: name for role, name in vars(self).items() if name is not None}
-        return {role.removeprefix("known_"): name for role, name in given.items()}
+    def keywords(self) -> dict[str, Any]:
+        """Those that were given, for `Panel.from_frame` and `follow_up`. '' declines a role."""
+        return {
+            role.removeprefix("known_"): name or (False if role == "censored" else None)
+            for role, name in vars(self).items()
+            if name is not None
+        }
 
 
 @Parameter(name="*", group=ROLES)
@@ -214,6 +217,11 @@ class Reading:
     missing: Annotated[tuple[str, ...], Parameter(metavar="WORD", allow_leading_hyphen=True)] = ()
     """What stands for a blank, such as -999; repeat it for each. It replaces the default: NA, N/A,
     #N/A, NaN and NULL."""
+    text: Columns = ()
+    """Keep this column as written: 250.10 is not 250.1, and NA is no blank. For the id column,
+    every spelling is then a subject."""
+    value_labels: Annotated[bool | None, Parameter(negative="--no-value-labels")] = None
+    """Whether a labelled Stata or SPSS column gives its labels (the default) or its numbers."""
     sheet: Annotated[str | None, _as("NAME")] = None
     """The workbook's sheet, where several hold the columns."""
     encoding: Annotated[str | None, _as("NAME")] = None
@@ -222,4 +230,5 @@ class Reading:
     @property
     def keywords(self) -> dict[str, Any]:
         """Those that were given, for `read_table`."""
-        return {name: value for name, value in vars(self).items() if value}
+        given = {name: value for name, value in vars(self).items() if value not in (None, (), "")}
+        return given | {"text": [*filter(None, self.text)]} if self.text else given

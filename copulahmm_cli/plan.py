@@ -101,6 +101,9 @@ def make_plan(roles: Roles, measures: Measures, chain: Chain, covariates: Covari
         "--at-entry needs an --endpoint.": (
             chain.at_entry and not {*chain.endpoint} - {*chain.after_visit}
         ),
+        "--death and --end need --id and --time.": (
+            (roles.death or roles.end) and not (roles.id and roles.time)
+        ),
         "--continuous-time needs --time.": chain.continuous_time and roles.time is None,
         "--continuous-time reads the rows' times, and takes no --clock.": (
             chain.continuous_time and chain.clock

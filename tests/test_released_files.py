@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import equinox as eqx
 import jax
@@ -14,8 +15,9 @@ import pytest
 import copulahmm_jax as ch
 from copulahmm_jax import chains, copulas, emissions, margins
 from copulahmm_jax.data.design import Design
+from copulahmm_jax.data.provenance import ReadingRecord
 from copulahmm_jax.parameters.part import Part
-from copulahmm_jax.storage import names
+from copulahmm_jax.storage import names, record
 from tests.fixtures.format_1 import write
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -86,6 +88,24 @@ def test_every_public_part_and_field_has_a_name_in_files():
     for kind, attributes in (named | {Design: names.DESIGN}).items():
         fields = [field.name for field in dataclasses.fields(kind)]
         assert sorted(attributes.values()) == sorted(fields), kind
+
+
+def test_every_attribute_of_a_fit_has_a_name_in_files():
+    kept = {field.name for field in dataclasses.fields(ch.Fit)} - {"model", "data", "settings"}
+    assert kept == {*names.FIT.values()}
+    assert {*names.READING.values()} == {*ReadingRecord.__annotations__}
+
+
+def test_a_fit_with_renamed_attributes_reads_and_writes_the_same_record(monkeypatch):
+    for name in names.FIT:
+        monkeypatch.setitem(names.FIT, name, f"new_{name}")
+    monkeypatch.setitem(names.ROLES, "id", "subject")
+    blank = dict.fromkeys(names.FIT.values())
+    monkeypatch.setattr(record, "Fit", lambda **fields: SimpleNamespace(**blank | fields))
+    fit = load("penalised_fit")
+    written = json.loads((FOLDER / "penalised_fit.json").read_text("utf-8"))["fit"]
+    assert (fit.new_n, fit.new_roles["subject"]) == (written["n"], written["roles"]["id"])
+    assert record.write_record(fit) == written
 
 
 def without_values(path):

@@ -5,16 +5,22 @@ from pathlib import Path
 import copulahmm_jax as ch
 from copulahmm_cli.options import Admissions, Reading
 from copulahmm_jax.cli.output import check_outputs, drafts
-from copulahmm_jax.cli.tables import follow_up_columns, write_csv
+from copulahmm_jax.cli.tables import write_csv
 from copulahmm_jax.cli.terminal import say, show
+from copulahmm_jax.data.spelling import folded
+from copulahmm_jax.data.visits import named_columns
 
 
 def run_episodes(file: Path, admissions: Admissions, reading: Reading, out: Path) -> None:
     check_outputs([out], [file])
-    times = [admissions.stop, *follow_up_columns(admissions.death, admissions.end)]
-    table = ch.read_table(
-        file, id=admissions.id, time=admissions.start, columns=times, text=True, **reading.keywords
+    times = named_columns(
+        {"stop": admissions.stop, "death": admissions.death, "end": admissions.end}
     )
+    id, options = admissions.id, reading.keywords
+    options["text"] = True
+    table = ch.read_table(file, id=id, time=admissions.start, columns=times, **options)
+    if folded(id) in map(folded, reading.text):
+        table[id] = table[id].astype("category")  # Declares that even NA is a subject.
     visits = ch.episodes(table, **vars(admissions))
     # A yes/no column with blanks is held as floats, and should read 1 and not 1.0.
     for name, column in visits.select_dtypes(float).items():

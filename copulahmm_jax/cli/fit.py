@@ -9,27 +9,29 @@ import numpy as np
 
 import copulahmm_jax as ch
 from copulahmm_cli.exits import UNCONVERGED, Exit
-from copulahmm_cli.options import Reading, Roles, Search
+from copulahmm_cli.options import Reading, Search
 from copulahmm_cli.plan import Plan
 from copulahmm_jax.analysis.uncertainty import point_estimates
 from copulahmm_jax.cli.candidates import candidates, columns_of
-from copulahmm_jax.cli.output import check_outputs, drafts
+from copulahmm_jax.cli.output import FIT_FILES as FILES
+from copulahmm_jax.cli.output import check_outputs, drafts, older_results
 from copulahmm_jax.cli.tables import Visits, read_visits, side_by_side, state_table, write_csv
 from copulahmm_jax.cli.terminal import progress, say, show, warn, write
 from copulahmm_jax.cli.unfinished import Unfinished
 from copulahmm_jax.cli.wording import in_options
+from copulahmm_jax.data.levels import are_codes
 from copulahmm_jax.data.places import counted
+from copulahmm_jax.data.provenance import Precedent
 
 if TYPE_CHECKING:
     import pandas as pd
-
-FILES = ("model.json", "parameters.csv", "states.csv", "report.html")
 
 
 def run_fit(file: Path, plan: Plan, search: Search, reading: Reading, out: Path) -> None:
     outputs = [out / name for name in FILES]
     check_outputs(outputs, [file])
-    visits = read_visits(file, plan.roles.keywords, columns_of(plan), reading)
+    declared = Precedent(codes=[name for name, levels in plan.levels.items() if are_codes(levels)])
+    visits = read_visits(file, plan.roles.keywords, columns_of(plan), reading, declared)
     models = candidates(plan, visits.panel)
     _announce(file, visits, len(models))
 
@@ -42,7 +44,7 @@ def run_fit(file: Path, plan: Plan, search: Search, reading: Reading, out: Path)
         options = _options(search) | {"checkpoint": unfinished, "progress": progress()}
         selection = _reworded(ch.select(models, visits.panel, **options))
         _present(selection)
-        _write(selection, visits, plan.roles, file, outputs)
+        _write(selection, visits, file, outputs)
     except KeyboardInterrupt as interrupt:
         if unfinished.exists:
             interrupt.add_note("The finished fits are kept: repeat the command to go on.")
@@ -105,16 +107,14 @@ def _in_words(name: Any) -> str:
     return ", ".join([*kind, counted(n_states, "state")])
 
 
-def _write(
-    selection: ch.Selection, visits: Visits, roles: Roles, file: Path, outputs: list[Path]
-) -> None:
+def _write(selection: ch.Selection, visits: Visits, file: Path, outputs: list[Path]) -> None:
     best, data = selection.best, selection.best.own_data()
-    follow_up = {role: name for role, name in roles.keywords.items() if role in ("death", "end")}
     say("Computing the intervals, the states and the report.")
-    with drafts(outputs) as (model, parameters, states, page), warnings.catch_warnings():
+    staged = drafts(outputs, older_results(outputs[0].parent), [file])
+    with staged as (model, parameters, states, page), warnings.catch_warnings():
         if not best.converged:
             warnings.simplefilter("ignore")  # They would all follow from that.
-        ch.save(dataclasses.replace(best, roles=visits.panel.roles | follow_up), model)
+        ch.save(best, model)
         side_by_side(
             data,
             lambda: write_csv(_parameters(best), parameters),

@@ -1,5 +1,8 @@
 """`copulahmm predict`."""
 
+import os
+import shlex
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +17,13 @@ from copulahmm_jax.cli.tables import read_visits, state_table, write_csv
 from copulahmm_jax.cli.terminal import say, warn
 from copulahmm_jax.data.closing import CENSORED, DIED
 from copulahmm_jax.data.places import counted
-from copulahmm_jax.data.spelling import folded
+from copulahmm_jax.data.provenance import Precedent
+from copulahmm_jax.fitting.codes import coded_columns
 from copulahmm_jax.margins import Censored
 from copulahmm_jax.model.prepared import for_prediction, optional_flags
+
+_MEANINGS = ("missing", "text", "value_labels", "death", "end", "censored")
+_WAYS_OF_SAVING = ("encoding", "sheet", "decimal", "date_order")
 
 
 def run_predict(
@@ -28,11 +35,10 @@ def run_predict(
     out: Path,
     forecast_out: Path | None,
 ) -> None:
-    ahead, outputs = horizons(forecasts), [out]
-    if ahead:
-        outputs.append(forecast_out or out.with_stem(f"{out.stem}_forecast"))
+    ahead, beside = horizons(forecasts), out.with_stem(f"{out.stem}_forecast")
+    outputs = [out, forecast_out or beside] if ahead else [out]
     check_outputs(outputs, [source, file])
-    model, fitted_roles = _load(source)
+    model, precedent = _load(source)
     future = assigned("--at", forecasts.at, model.covariates)
     if "times" in ahead and not (model.transitions.is_timed or model.clock):
         raise Exit(
@@ -40,46 +46,59 @@ def run_predict(
             "Use --forecast-steps."
         )
 
-    roles = _roles(file, fitted_roles, keys, reading)
-    visits = read_visits(file, roles, _columns_of(model), reading)
-    if "state" in fitted_roles and not roles.get("state"):
-        say(f"No known states are used. To use them, give --known-state {fitted_roles['state']}.")
+    roles = dict.fromkeys(["state", "weight", "given"]) | keys.keywords
+    visits = read_visits(file, roles, _columns_of(model), reading, precedent)
+    given = roles | reading.keywords
+    inherited = {name: v for name, v in visits.panel.reading.items() if name not in given}
+    if options := _as_options(inherited, _MEANINGS):
+        say(f"{file} is read as for the fit, with {options}.")
+    if options := _as_options(inherited, _WAYS_OF_SAVING):
+        say(f"What {file} leaves open is settled as for the fit, by {options}.")
+    if (state := precedent.roles.get("state")) and not roles["state"]:
+        say(f"No known states are used. To use them, give --known-state {state}.")
     if absent := [e.column for e in model.endpoints if not visits.panel.has_column(e.column)]:
         say(f"{file} has no column {absent[0]!r}, so nobody has reached that endpoint.")
     model, data = for_prediction(model, visits.panel)
     tables = [state_table(model, data, visits)]
     if ahead:
         tables.append(ch.forecast(model, data, covariates=future or None, **ahead))
-    with drafts(outputs) as paths:
+    with drafts(outputs, [beside] if _is_forecast(beside) else [], [source, file]) as paths:
         for table, path in zip(tables, paths, strict=True):
             write_csv(table, path)
     rows, subjects = counted(len(tables[0]), "row"), counted(len(data.ids), "subject")
     say(f"Wrote {' and '.join(map(str, outputs))} for {rows} of {subjects}.")
 
 
-def _load(source: Path) -> tuple[ch.HMM, dict[str, str]]:
-    """The model, and its columns' roles. Without a record, they are those of `simulate`."""
-    loaded, roles = ch.load(source), None
+def _load(source: Path) -> tuple[ch.HMM, Precedent]:
+    """Return the model, and how to read a file for it. By default, roles are as in `simulate`."""
+    loaded, roles, reading = ch.load(source), None, None
     if isinstance(loaded, ch.Fit):
         if not loaded.converged:
             warn(f"The fit in {source} did not converge, so its predictions may be poor.")
-        loaded, roles = loaded.model, loaded.roles
+        loaded, roles, reading = loaded.model, loaded.roles, loaded.reading
     if not loaded.is_complete:
         raise Exit(f"The model in {source} has not been fitted: it lacks values.")
-    return loaded, {"id": "id", "time": "time"} if roles is None else roles
+    roles = {"id": "id", "time": "time"} if roles is None else roles
+    return loaded, Precedent(roles, reading or {}, coded_columns(loaded))
 
 
-def _roles(file: Path, fitted: dict[str, str], keys: Keys, reading: Reading) -> dict[str, str]:
-    """Return the options' roles, over those of the fit that hold for a new file."""
-    roles = {role: name for role, name in fitted.items() if role in ("id", "time")}
-    if fitted.get("censored", CENSORED) != CENSORED:
-        roles["censored"] = fitted["censored"]
-    if "death" in fitted and keys.death is None:
-        id = keys.id or roles.get("id")
-        names = ch.read_table(file, id=id, text=True, **reading.keywords).columns
-        if folded(fitted["death"]) in map(folded, names):
-            roles |= {role: name for role, name in fitted.items() if role in ("death", "end")}
-    return roles | keys.keywords
+def _as_options(reading: Mapping[str, Any], names: Iterable[str]) -> str:
+    """Return these entries of a `ReadingRecord` as one would type them."""
+    switches = {"value_labels": ["--no-value-labels"], "censored": ["--censored", ""]}
+    words = []
+    for name in filter(reading.__contains__, names):
+        values = reading[name] if isinstance(reading[name], list) else [reading[name]]
+        for value in values or [""]:
+            words += switches.get(name, [f"--{name.replace('_', '-')}", str(value)])
+    return shlex.join(words)
+
+
+def _is_forecast(path: Path) -> bool:
+    """Return whether the file begins as a forecast does, and so is not one of the user's own."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        return b",horizon,state_0" in file.readline(10_000)
 
 
 def _columns_of(model: ch.HMM) -> list[str]:

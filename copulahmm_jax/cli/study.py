@@ -8,7 +8,8 @@ import numpy as np
 
 import copulahmm_jax as ch
 from copulahmm_jax.cli import table_2
-from copulahmm_jax.cli.output import check_outputs, drafts
+from copulahmm_jax.cli.output import DEMO_FILES as FILES
+from copulahmm_jax.cli.output import check_outputs, drafts, older_results
 from copulahmm_jax.cli.terminal import heading, progress, say, show, write
 
 if TYPE_CHECKING:
@@ -20,14 +21,6 @@ STATE_COUNTS = range(2, 8)
 # This follow-up gives about the paper's number of rows and share of deaths.
 MAX_ROWS, CHANCE_OF_LAST_ROW = 28, 0.1
 
-FILES = {
-    "scatter.png": "stay against gap, without and with intensive care",
-    "selection.png": "AIC and BIC against the number of hidden states",
-    "selection.csv": "the criteria of every candidate",
-    "comparison.csv": "the five-state fit beside Table 2",
-    "cohort.csv": "the simulated rows, with their true and decoded states",
-    "model.json": "the five-state fit, for copulahmm_jax.load",
-}
 Files = dict[str, Path]
 _CAPTION = "Simulated data, from the paper's Table 2.\nThe Lombardy records are not public."
 
@@ -42,7 +35,7 @@ def run_study(
     """Print the study and write `FILES` to `out`. `state_counts` must include the paper's 5."""
     outputs = [out / name for name in FILES]
     check_outputs(outputs)
-    with drafts(outputs) as paths:
+    with drafts(outputs, older_results(out)) as paths:
         files = dict(zip(FILES, paths, strict=True))
         _study(files, seed, n_patients, state_counts, progress=progress(), **fit_options)
     heading("Files (all from simulated data)")

@@ -1,6 +1,5 @@
 """The user's file on the way in, and CSV files on the way out."""
 
-import contextlib
 import csv
 import functools
 import io
@@ -14,17 +13,17 @@ import numpy as np
 from jaxtyping import Int
 
 import copulahmm_jax as ch
-from copulahmm_cli.exits import Misuse
 from copulahmm_cli.options import Reading
-from copulahmm_jax.data.closing import CENSORED, DIED, GAP
 from copulahmm_jax.data.files.numbers import literal
+from copulahmm_jax.data.provenance import Precedent
+from copulahmm_jax.data.visits import Roles, panel_with_roles, read_with_roles
 from copulahmm_jax.model.prepared import Prepared
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _FEW_ROWS = 100_000
-_WRITTEN_TIME, _FILE_ROW = "\0time as written", "\0row of the file"
+_WRITTEN_TIME = "\0time as written"
 # A spreadsheet would run a cell that starts like this, unless it is just a signed number.
 _FORMULA = re.compile(r"(?![-+]([0-9][0-9.,]*|[.,][0-9]+)([eE][-+]?[0-9]+)?\Z)\s*[-+=@]")
 
@@ -37,49 +36,17 @@ class Visits(NamedTuple):
     """The place of each of the file's rows in the panel's table, to which --death adds rows."""
 
 
-def follow_up_columns(death: str | None, end: str | None) -> list[str]:
-    """Return the columns among these two options. An end that begins with a digit is a time."""
-    is_time = end is not None and end.strip()[:1].isdigit()
-    return [*filter(None, [death, None if is_time else end])]
-
-
 def read_visits(
-    file: Path, roles: dict[str, str], columns: Iterable[str], reading: Reading
+    file: Path, roles: Roles, columns: Iterable[str], reading: Reading, precedent: Precedent
 ) -> Visits:
-    """`roles` are the keywords of `Panel.from_frame` and `follow_up`.
-
-    An empty name stands for no column.
-    """
-    declined: dict[str, Any] = {"censored": False} if roles.get("censored") == "" else {}
-    roles = {role: name for role, name in roles.items() if name}
-    id, time = roles.get("id"), roles.get("time")
-    death, end = roles.pop("death", None), roles.pop("end", None)
+    """Return the file's visits, read with these roles and options, and otherwise as before."""
+    id, time = (roles.get(role, precedent.roles.get(role)) for role in ("id", "time"))
     written = {} if time is None else {_WRITTEN_TIME: time}
-    columns = [*roles.values(), *columns]
-    if death or end:
-        columns = [name for name in columns if name not in (DIED, CENSORED)]
-        columns += follow_up_columns(death, end)
-    table = ch.read_table(
-        file, id=id, time=time, columns=columns, verbatim=written, **reading.keywords
+    table, roles = read_with_roles(
+        file, roles, columns, precedent, verbatim=written, **reading.keywords
     )
-    if CENSORED in table and GAP not in table:
-        # The gaps say how follow-up ended, even if no model scores them.
-        with contextlib.suppress(ch.DataError):
-            gaps = ch.read_table(file, id=id, time=time, columns=[GAP], **reading.keywords)
-            table[GAP] = gaps[GAP]
     keys = table.filter([*filter(None, [id]), *written]).rename(columns=written)
-    table, rows = table.drop(columns=list(written)), slice(None)
-    if death or end:
-        if id is None or time is None:
-            raise Misuse("--death and --end need --id and --time.")
-        table[_FILE_ROW] = np.arange(len(table))
-        followed = ch.follow_up(table, id=id, time=time, death=death, end=end)
-        source = followed.pop(_FILE_ROW)
-        rows = np.argsort(source.to_numpy(float, na_value=np.nan))[: len(table)]
-        # Errors then name the file's rows, and for an added row the visit before it.
-        followed.index, followed.attrs = table.index[source.ffill().to_numpy(int)], table.attrs
-        table = followed
-    return Visits(keys, ch.Panel.from_frame(table, **roles | declined), rows)
+    return Visits(keys, *panel_with_roles(table.drop(columns=list(written)), roles))
 
 
 def side_by_side(data: Prepared, *jobs: Callable[[], Any]) -> list[Any]:

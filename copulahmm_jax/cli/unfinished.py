@@ -50,7 +50,9 @@ class Unfinished:
             draft.write_text(json.dumps([self._seal(key, content), content]))
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        """Delete this search's folder, and those of the searches that its results supersede."""
+        for folder in self.folder.parent.glob(f"{_PREFIX}*"):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{_digest(key.encode())}.json"

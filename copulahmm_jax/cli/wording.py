@@ -1,6 +1,7 @@
 """The library's advice, in terms of the command's options."""
 
 import re
+import shlex
 
 _PHRASES = {
     r"use Endpoint\((.+?), after_visit=True\)": r"fit with --after-visit \1",
@@ -13,6 +14,12 @@ _PHRASES = {
     r", in a Joint of its own": " and --independent COLUMN",
     r"pass censored=False( to Panel.from_frame)?": "give --censored ''",
     r"pass censored='(.+?)' to Panel.from_frame": r"give --censored \1",
+    r"Add the endpoint, as in HMM\(\.\.\., endpoints=\['(.+?)'\]\)": r"Fit with --endpoint \1",
+    r"Write Endpoint\('(.+?)', emission=Joint\(\{'(.+?)'.*?\}\)\)": (
+        r"Fit with --endpoint \1 --at-entry \2"
+    ),
+    r", as in Panel\.from_frame\(table, id=\.\.\., time=\.\.\.\)": " with --time",
+    r"; for years, \(dates - .*?365\.25\)": "",
     r"Add a margin for 'gap'": "Add --margin gap=weibull",
     r"transitions=ContinuousTime\(\)|(?<=leave out )ContinuousTime|(?<=Under )ContinuousTime": (
         "--continuous-time"
@@ -31,21 +38,31 @@ _PHRASES = {
     ),
     r"or Categorical\(levels=\[\.\.\.\]\)": "or with --levels",
     r", or hold the spread with fixed\(\)": "",
+    r", or hold it with fixed\(\)": "",
+    r"such as Gamma\(\)": "such as gamma",
     r", or fix or share some parameters": "",
     r"Raise max_iter, or refit its model": "Raise --max-iter",
     r"Try more starts, or fewer states": "Raise --restarts, or lower --states",
     r", give other starting values, or use the default solver": ", or try another --seed",
     r"Go on with fit\(fit\.model, data\)": "Raise --max-iter or --restarts",
     r"Refit with the default solver, as .*": "Lower --tol, or try another --seed.",
-    r"\. Instead, use method=\"bootstrap\"": "",
+    r"\. (Instead, use|Use) method=\"bootstrap\"": "",
+    r"pass a model that uses it as `like`": "use the model in Python",
+    r"Pass a model with the same modules as `like`": "Use the model in Python",
     r"^The value given for the covariate '(.+?)' \('(.*?)'\)": r"--at \1=\2",
     r"^folds (must be .*?), or a label .* ones": r"--folds \1",
-    r"`(penalty|time|death|end|tolerance)`": r"--\1",
+    r"`(penalty|id|time|death|end|tolerance)`": r"--\1",
     r" \(decimal=',' for 1,5\)": "",
     r"\bdecimal='(.)'": r"--decimal \1",
     r"\bdate_order='(\w+)'": r"--date-order \1",
     r"(?<=with )(sheet|encoding)=(?=')": r"--\1 ",
     r"(?<=with )(sheet|encoding)=": r"--\1",
+    r"\btext=\[['\"](.+?)['\"]\]": lambda found: f"--text {shlex.quote(found[1])}",
+    r"\bvalue_labels=False": "--no-value-labels",
+    r": pandas\.wide_to_long\(table, \[(.*?)\], .*?\.reset_index\(\)": (
+        r", with the id, the visit's number and one column for each of \1"
+    ),
+    r", for example with frame\.dropna\(how='all'\)": "",
     r"(?<=the right )decimal=": "--decimal",
     r"(?<=the right )date_order=": "--date-order",
     r",? or convert the column with pandas\.to_datetime\(\.\.\., format=\.\.\.\)": "",

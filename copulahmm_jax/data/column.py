@@ -153,6 +153,12 @@ class Column:
                 "this number has a decimal comma or a thousands separator. Read the file with "
                 "the right decimal= (decimal=',' for 1,5), or write numbers as 1234.5.",
             )
+        if self.is_ordered and self.places.in_file is not None:
+            self.refuse(
+                unread,
+                "this is a label, not a number. For the numbers behind the labels of a Stata or "
+                "SPSS file, read it with value_labels=False.",
+            )
         self.refuse(
             unread, "this is not a number. Correct it, or leave the cell blank if it is missing."
         )
@@ -191,7 +197,8 @@ class Column:
                 raise self.error(
                     np.flatnonzero(twice),
                     f"this may be the level {show(levels[codes[twice][0]])} or {show(level)}. "
-                    f"Keep the column as text, as with read_panel(..., text=[{self.name!r}]).",
+                    "Store the column as text, or read a text file with "
+                    f"text=[{self.name!r}].",
                 )
             codes[matches] = code
         return codes

@@ -28,6 +28,8 @@ from copulahmm_jax.errors import DataError, ModelError
 
 _MOST_NUMERALS = 20
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+LEVELS_OF = "levels of "
+"""Before a column's name, the key of the levels that a term such as I(sex == "M") has seen."""
 UNKNOWN_REFERENCE = ""
 """Stands for a reference level that neither the data nor the coefficients name. No cell has it."""
 
@@ -110,7 +112,7 @@ class Covariates:
             case Name(name):
                 return self.numbers(name)
             case Is(name, level):
-                self._codes(f"levels of {name}", Factor(name, None, None))  # Refuses a new level.
+                self._codes(LEVELS_OF + name, Factor(name, None, None))  # Refuses a new level.
                 return (self.cells(name).match((level,)) == 0).astype(float)
             case Apply(function, arguments):
                 values = function(*(self._numbers(text, inner) for inner in arguments))

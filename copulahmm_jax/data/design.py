@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from copulahmm_jax.data.column import Column
-from copulahmm_jax.data.covariates import Covariates
-from copulahmm_jax.data.formula import MAX_TERMS, parse
+from copulahmm_jax.data.covariates import LEVELS_OF, Covariates
+from copulahmm_jax.data.formula import MAX_TERMS, columns_of, parse
 from copulahmm_jax.data.levels import Level
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import Places, show_some
@@ -62,6 +62,12 @@ class Design:
     @property
     def is_learned(self) -> bool:
         return self.names is not None
+
+    def column_levels(self) -> list[tuple[str, tuple[Level, ...]]]:
+        """Return the column behind each factor that has been learned, with its levels."""
+        factors = {} if self.formula is None else parse(self.formula).factors
+        columns = {text: next(columns_of(factor), None) for text, factor in factors.items()}
+        return [(columns.get(t) or t.removeprefix(LEVELS_OF), levels) for t, levels in self.levels]
 
     def learn(
         self, panel: Panel, rows: Int[np.ndarray, " read"], names: Sequence[str] | None = None

@@ -8,7 +8,14 @@ from jaxtyping import Float, Int
 
 from copulahmm_jax.data.closing import GAP, SECOND, STAY
 from copulahmm_jax.data.column import Column
-from copulahmm_jax.data.follow_up import Records, carry, end_flags, last_times, other_columns
+from copulahmm_jax.data.follow_up import (
+    Records,
+    carry,
+    end_flags,
+    id_cells,
+    last_times,
+    other_columns,
+)
 from copulahmm_jax.data.stays import Clock, Offsets, Stays, merge_admissions
 from copulahmm_jax.data.table import Table
 from copulahmm_jax.data.times import read_times
@@ -87,7 +94,7 @@ def episodes(
     row_stay = by_row(np.arange(len(gap)), -1)
     starts = clock.to_series(stays.parts[stays.first_part], last_stay + 1, closes_at)
     result = pd.DataFrame(
-        {id: ids[row_subject], start: starts}
+        {id: id_cells(table[id], ids, row_subject), start: starts}
         | added
         | {name: _carry(table[name], stays, row_stay) for name in carried}
     )

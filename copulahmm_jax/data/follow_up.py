@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int, Shaped
 from copulahmm_jax.data.closing import CENSORED, DIED, GAP, SECOND, STAY, instant
 from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.places import show, show_some
+from copulahmm_jax.data.provenance import record_reading, recorded_reading
 from copulahmm_jax.data.roles import sort_by_time
 from copulahmm_jax.data.stays import Clock
 from copulahmm_jax.data.table import Table
@@ -79,10 +80,16 @@ def follow_up(
         waited = np.maximum(recorded - last_visit, 0) / clock.ticks_per_day
         columns[GAP] = pd.Series(_gaps(records, order, places, waited))
     keys = {
-        id: ids[np.insert(subject[order], places, np.arange(len(ids)))],
+        id: id_cells(table[id], ids, np.insert(subject[order], places, np.arange(len(ids)))),
         time: clock.to_series(order, places, closes_at),
     }
-    return pd.DataFrame(keys | columns | flags)
+    result, reading = pd.DataFrame(keys | columns | flags), recorded_reading(visits)
+    if death is not None:
+        reading["death"] = death
+    if end is not None:
+        reading["end"] = end if names_column(end, table) else _as_written(end)
+    record_reading(result, reading)
+    return result
 
 
 def last_times(
@@ -132,9 +139,29 @@ def carry(column: Column, source: Int[np.ndarray, " result"]) -> "pd.Series":
     return series.reindex(source).reset_index(drop=True)
 
 
+def id_cells(
+    column: Column, ids: Shaped[np.ndarray, " subjects"], subject: Int[np.ndarray, " result"]
+) -> "pd.Series":
+    """Return the id of each row. Text ids that a categorical column declared stay declared."""
+    import pandas as pd
+
+    cells = pd.Series(ids[subject])
+    return cells.astype("category") if column.categories and column.holds_objects else cells
+
+
 def names_column(end: Any, table: Table) -> bool:
     """Text that cannot begin a time is taken as a name, so that a typo gets the near match."""
     return isinstance(end, str) and (end in table.sources or not end.strip()[:1].isdigit())
+
+
+def _as_written(end: Any) -> str | float:
+    """Return one time as ISO text or a number, which a model file can hold."""
+    if isinstance(end, str):
+        return end
+    time = read_time(end, "end")
+    if not time.are_dates:
+        return float(time.values[0])
+    return f"{time.values[0]}{'' if time.zone is None else 'Z'}"
 
 
 def _gaps(

@@ -78,13 +78,14 @@ def _by_text(column: "Column") -> tuple[Shaped[np.ndarray, " ids"], Int[np.ndarr
         keys = [whole[1] if (whole := _WHOLE.fullmatch(key)) else key for key in keys]
     distinct_keys, heading = set(keys), column.name.casefold()
     blanks = distinct_keys & _BLANK_WORDS
-    if "na" in blanks and any(len(key) > 1 and key.isalpha() for key in distinct_keys - blanks):
-        blanks.remove("na")  # Among initials or countries, NA is one of them.
+    declare = "make the column categorical"
+    if column.places.in_file is not None:
+        declare = f"read the file with text=[{column.name!r}]"
     if column.categories is None and blanks:
         refuse(
             lambda i: keys[i] in blanks,
             "this id stands for a blank, and its rows would become one subject. Fill it in, or "
-            "remove the row. If it is a real id, make the column categorical.",
+            f"remove the row. If it is a real id, {declare}.",
         )
     if heading in distinct_keys and len(heading) > 1:
         refuse(lambda i: keys[i] == heading, "this row repeats the header. Remove it.")
@@ -97,7 +98,7 @@ def _by_text(column: "Column") -> tuple[Shaped[np.ndarray, " ids"], Int[np.ndarr
         refuse(
             differs.__getitem__,
             f"this id is also written as {show(first[keys[differs.index(True)]])}. Write each "
-            "subject's id in one way. If they are two subjects, make the column categorical.",
+            f"subject's id in one way. If they are two subjects, {declare}.",
         )
     of_value, ids = pd.factorize(np.array(texts, object))
     return np.asarray(ids), of_value[of_row]

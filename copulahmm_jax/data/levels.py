@@ -1,6 +1,6 @@
 """The levels that a column holds, and their order."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -48,6 +48,13 @@ def in_declared_order(levels: Sequence[Level], column: Column) -> list[Level]:
 def have_own_order(levels: Sequence[Level]) -> bool:
     """Whether the levels are numbers, or no and yes."""
     return _are_flags(levels) or bool(np.isfinite(parse_numbers(np.array(levels, object))).all())
+
+
+def are_codes(levels: Iterable[Hashable]) -> bool:
+    """Whether the levels are text that numbers cannot stand for: 250.1 beside 250.10 or V10."""
+    texts = [level for level in levels if isinstance(level, str) and level]
+    numbers = parse_numbers(np.array(texts, object))
+    return not _are_flags(texts) and len({*numbers[np.isfinite(numbers)]}) < len(texts)
 
 
 def plain(value: Any) -> Level:

@@ -12,6 +12,7 @@ from copulahmm_jax.data.arrays import table_from_arrays
 from copulahmm_jax.data.closing import Closing, closing_rows, deaths, optional_column, waits
 from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.places import show, show_some
+from copulahmm_jax.data.provenance import ReadingRecord, recorded_reading
 from copulahmm_jax.data.roles import (
     known_states,
     leading_rows,
@@ -51,7 +52,8 @@ class Panel:
     """The closing rows: the subject was alive then, and nothing later is known."""
     closing: Closing | None = None
     """With the `censored` role, how the table's follow-up ended."""
-    declines_closing: bool = False
+    reading: ReadingRecord = field(default_factory=ReadingRecord)
+    """The options with which the table was read from its file, and its follow-up closed."""
     id_column: str | None
     time_column: str | None
     state_column: str | None
@@ -112,6 +114,9 @@ class Panel:
             times = visit_numbers(subject[order])
         else:
             order, times = sort_by_time(table[time], subject)
+        reading = recorded_reading(frame)
+        if censored is False:
+            reading["censored"] = False
         panel = cls(
             ids=ids,
             subject=subject[order],
@@ -125,6 +130,7 @@ class Panel:
             state_column=None if state is None else table[state].name,
             weight_column=None if weight is None else table[weight].name,
             given_column=None if given is None else table[given].name,
+            reading=reading,
             _table=table,
         )._with_closing(censored)
         if weight is None:
@@ -134,7 +140,7 @@ class Panel:
 
     def _with_closing(self, censored: str | Literal[False] | None) -> "Panel":
         if censored is False:
-            return replace(self, declines_closing=True)
+            return self
         found = closing_rows(self._table, censored, self.order, self.goes_on)
         if found is None:
             return self
@@ -201,6 +207,10 @@ class Panel:
             "censored": self.closing and self.closing.column,
         }
         return {role: name for role, name in roles.items() if name is not None}
+
+    @property
+    def declines_closing(self) -> bool:
+        return "censored" in self.reading
 
     @cached_property
     def lengths(self) -> Int[np.ndarray, " subjects"]:

@@ -6,19 +6,20 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import narwhals as nw
 import numpy as np
 
+from copulahmm_jax.data.closing import CENSORED, DIED, GAP, STAY
 from copulahmm_jax.data.faults import table_faults
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import Places, record_file_rows
+from copulahmm_jax.data.provenance import Precedent, ReadingRecord, record_reading
 from copulahmm_jax.data.spelling import folded
 from copulahmm_jax.data.table import Table, find_column, unique_names
 from copulahmm_jax.errors import DataError
 
 if TYPE_CHECKING:
     import pandas as pd
-
-_FOLLOW_UP = ("died", "censored")
 
 
 def read_panel(
@@ -41,7 +42,8 @@ def read_panel(
     roles: dict[str, Any] = {"state": state, "weight": weight, "given": given, "censored": censored}
     roles = {role: name for role, name in roles.items() if name is not None}
     named = [name for name in roles.values() if isinstance(name, str)]
-    table = _read(path, id, time, named, columns, **options)
+    optional = [GAP, STAY] if censored else []
+    table = read_file(path, id, time, named, columns, optional, Precedent(), **options)
     return Panel.from_frame(table, id=id, time=time, **roles)
 
 
@@ -71,8 +73,8 @@ def read_table(
             tells the other formats from delimited text.
         id: The column of subjects, which stay as written.
         time: The column of times. An ambiguous date in it is an error.
-        columns: The other columns to read; by default, all. `died` and `censored`, which say how
-            follow-up ended, are read whenever the file has them.
+        columns: The other columns to read; by default, all. `died` and `censored` are read whenever
+            the file has them, and then `gap` and `stay` too, since they say how follow-up ended.
         decimal: The decimal mark, where the file's numbers do not settle it.
         date_order: The order of day, month and year, where the file's dates do not settle it.
         missing: The words and numbers that stand for a blank, in any spelling. By default, in
@@ -84,64 +86,78 @@ def read_table(
         text: Columns to carry as written, with no number or date read in them. True carries every
             column that `id`, `time` and `columns` do not name. Spaces around a cell are removed.
             A word such as NA stays, unless you list it in `missing` or the column is yes/no.
-            Parquet and the other formats that record types keep those.
+            Parquet and the other formats that record types keep those. Listing the `id` column
+            declares that each of its spellings is a subject, even NA.
         verbatim: Maps a new name to a column that is read. The new column holds its cells as the
             text in the file, for results that are to be joined back to it.
     """
     options = decimal, date_order, missing, sheet, encoding, value_labels, text, verbatim
-    return _read(path, id, time, [], columns, *options)
+    return read_file(path, id, time, [], columns, [], Precedent(), *options)
 
 
-def _read(
+def read_file(
     path: str | os.PathLike[str],
     id: str | None,
     time: str | None,
-    roles: list[str],
+    required: Sequence[str],
     columns: Iterable[str] | None,
+    optional: Sequence[str],
+    precedent: Precedent,
     decimal: str | None = None,
     date_order: str | None = None,
     missing: Iterable[str] | None = None,
     sheet: str | None = None,
     encoding: str | None = None,
-    value_labels: bool = True,
-    text: Iterable[str] | bool = False,
+    value_labels: bool | None = None,
+    text: Iterable[str] | bool | None = None,
     verbatim: Mapping[str, str] | None = None,
 ) -> "pd.DataFrame":
+    """Return the table of `read_table`, with the `required` columns and any `optional` ones too.
+
+    The precedent stands in for the options that are None, as `ReadingRecord` describes.
+    """
     # These load pandas and the readers' libraries, which importing the package must not.
     import pandas as pd
 
     from copulahmm_jax.data.files import archives, delimited, grid, typed, values, workbooks
     from copulahmm_jax.data.files.missing import Missing
 
-    path = Path(path).expanduser()
+    path, usual = Path(path).expanduser(), precedent.reading
     texts = [] if isinstance(text, bool) else _names(text)
-    named = [name for name in (id, time, *roles, *_names(columns), *texts) if name is not None]
+    named = [name for name in (id, time, *required, *_names(columns), *texts) if name is not None]
     named, keep_all = list(dict.fromkeys(named)), columns is None or text is True
-    blanks = Missing(None if missing is None else _names(missing))
-    request = values.Request(id, time, named, decimal, date_order, blanks)
+    texts = usual.get("text", []) if text is None else texts
+    missing = usual.get("missing") if missing is None else _names(missing)
+    value_labels = usual.get("value_labels", True) if value_labels is None else value_labels
+    blanks = Missing(missing)
+    request = values.Request(id, time, [*named, *optional], decimal, date_order, blanks)
     faults: list[str] = []
+    style: ReadingRecord = {}
     try:
         with tempfile.TemporaryDirectory() as scratch:
             file = archives.unpacked(path, Path(scratch))
             if file.is_dir() or file.suffix.lower() in typed.TYPED:
-                source = typed.load_typed(file, encoding, value_labels)
+                source = typed.load_typed(file, encoding, value_labels, usual)
             elif file.suffix.lower() in workbooks.WORKBOOKS:
-                source = workbooks.load_workbook(file, named, sheet, decimal, faults)
+                source = workbooks.load_workbook(file, named, sheet, decimal, usual, faults)
             else:
-                source = delimited.load_text(file, Path(scratch), named, encoding, faults)
+                source = delimited.load_text(file, Path(scratch), named, encoding, usual, faults)
         if isinstance(source, grid.Grid):
             source = grid.data_rows(source, faults)
-            chosen = _choose(source.names, named, keep_all, faults)
+            chosen = _choose(source.names, named, optional, keep_all, faults)
             faults += [fault for i, fault in source.column_faults.items() if i in chosen.values()]
-            carried = chosen.keys() - named if text is True else texts
-            read = values.read_values(source, chosen, carried, request, faults)
+            texts = [name for name in chosen if name not in named] if text is True else texts
+            if source.separator is not None:  # A workbook's number has lost its spelling.
+                source = source._replace(text_columns=_among(chosen, precedent.codes).values())
+            style = values.style_of(source, chosen, request, usual)
+            read = values.read_values(source, chosen, _among(chosen, texts), request, style, faults)
             for name, i in _copies(chosen, verbatim, faults).items():
                 read[name] = values.Cells(source.columns[i]).text()
             # With its dtype named, pandas keeps text as it is, and does not convert it and back.
             series = {name: pd.Series(v, dtype=v.dtype, copy=False) for name, v in read.items()}
             rows = source.rows
         else:
-            chosen = _choose(source.column_names, named, keep_all, faults)
+            chosen = _choose(source.column_names, named, optional, keep_all, faults)
             chosen |= _copies(chosen, verbatim, faults)
             series = {n: typed.typed_values(source, i, n == id, blanks) for n, i in chosen.items()}
             rows = np.arange(1, len(source) + 1)
@@ -150,14 +166,24 @@ def _read(
     except DataError as error:
         raise _unreadable(path, faults or [_continuing(error)]) from error
 
-    if id in series and not blanks.words and series[id].dtype.kind == "O":
+    is_declared = id in _among(chosen, texts) or not blanks.words
+    if id in series and is_declared and series[id].dtype.kind == "O":
         series[id] = series[id].astype("category")  # Declares that even NA is a subject.
-    frame = pd.DataFrame(series, copy=False)
-    record_file_rows(frame, rows)
     if faults:
-        own = {name: cells.to_numpy() for name, cells in series.items()}
+        own = {name: nw.from_native(cells, series_only=True) for name, cells in series.items()}
         table = Table(own, Places(np.arange(len(rows)), None, rows))
         raise _unreadable(path, [*faults, *table_faults(table, id, [time] if time else [])])
+    frame = pd.DataFrame(series, copy=False)
+    record_file_rows(frame, rows)
+    options = {
+        "missing": missing,
+        "text": texts or None,
+        "value_labels": None if value_labels else False,
+        "encoding": encoding or usual.get("encoding"),
+        "sheet": sheet or usual.get("sheet"),
+    }
+    reading: Any = {name: value for name, value in options.items() if value is not None}
+    record_reading(frame, reading | style)
     return frame
 
 
@@ -173,11 +199,16 @@ def _continuing(error: DataError) -> str:
 
 
 def _choose(
-    header: Sequence[str], named: Collection[str], keep_all: bool, faults: list[str]
+    header: Sequence[str],
+    named: Collection[str],
+    optional: Collection[str],
+    keep_all: bool,
+    faults: list[str],
 ) -> dict[str, int]:
     """Return the position of each column to read, under the user's spelling if it was named."""
-    spelled = {}
-    for name in named:
+    spelled, present = {}, {*map(folded, header)}
+    unasked = (DIED, CENSORED, GAP, STAY) if present & {DIED, CENSORED} else ()
+    for name in (*(name for name in optional if folded(name) in present), *named):
         try:
             spelled[find_column(name, [*filter(None, header)], any_case=True)] = name
         except DataError as error:
@@ -185,13 +216,19 @@ def _choose(
     kept = [
         (spelled.get(name, name), i)
         for i, name in enumerate(header)
-        if name in spelled or folded(name) in _FOLLOW_UP or (keep_all and name)
+        if name in spelled or folded(name) in unasked or (keep_all and name)
     ]
     try:
         unique_names(name for name, _ in kept)
     except DataError as error:
         faults.append(_continuing(error))
     return dict(kept)
+
+
+def _among(chosen: Mapping[str, int], names: Collection[str]) -> dict[str, int]:
+    """Return the chosen columns that have one of these names, in any letter case."""
+    in_other_case = {folded(name) for name in names if name not in chosen}
+    return {name: i for name, i in chosen.items() if name in names or folded(name) in in_other_case}
 
 
 def _copies(

@@ -2,14 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from jaxtyping import Float
 
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.data.provenance import Precedent, ReadingRecord
+from copulahmm_jax.data.visits import ROLES, panel_with_roles, read_with_roles
 from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.fitting.codes import coded_columns
 from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.fitting.summary import Summary
 from copulahmm_jax.model import em
@@ -56,8 +61,14 @@ class Fit:
     """For each factor, the penalty under which the model is a maximum."""
     roles: dict[str, str] | None = None
     """The names of the data's id, time and other such columns, as in `Panel.roles`."""
+    reading: ReadingRecord | None = None
+    """The options with which the data were read, as in `Panel.reading`. `read_panel` uses them."""
     viterbi_log_joint: Callable[[], float]
     """Called only when `icl` is wanted, since it compiles the decoder."""
+
+    def __post_init__(self) -> None:
+        if self.reading is None and self.data is not None:
+            object.__setattr__(self, "reading", self.data.source.panel.reading)
 
     @property
     def n_parameters(self) -> int:
@@ -132,6 +143,25 @@ class Fit:
             raise ModelError(f"Expected a function of the model, but got {function!r}.")
         return estimate(self, function, method, level, bounds)
 
+    def read_panel(
+        self, path: str | os.PathLike[str], *, columns: Iterable[str] | None = None, **options: Any
+    ) -> Panel:
+        """Return the panel in a file, read as the data of this fit were.
+
+        The id and time columns and the meaning of cells, such as `missing`, are those of the fit.
+        So are its other roles and its `follow_up`, if the file has their columns. Its encoding,
+        sheet, decimal mark and date order settle only what the file leaves open.
+
+        Args:
+            path: A file with one row a visit.
+            columns: The other columns to read; by default, all.
+            options: Those of the function `read_panel`, or `death` and `end`, in place of the
+                fit's. A role that is None has no column.
+        """
+        roles = {role: options.pop(role) for role in ROLES if role in options}
+        precedent = Precedent(self.roles or {}, self.reading or {}, coded_columns(self.model))
+        return panel_with_roles(*read_with_roles(path, roles, columns, precedent, **options))[0]
+
     def with_data(self, data: Data) -> "Fit":
         """A loaded fit with the data that it was made on, which its uncertainty needs."""
         prepared = prepare(self.model, data)
@@ -139,7 +169,8 @@ class Fit:
         if not abs(found - self.log_likelihood) < 1e-3 + 10 * em.rounding_noise(found):
             raise DataError(
                 f"These are not the data of this fit: their log-likelihood is {found:,.3f}, and "
-                f"its own is {self.log_likelihood:,.3f}. Give the same rows, or fit again."
+                f"its own is {self.log_likelihood:,.3f}. Give the same rows, read in the same "
+                "way, as fit.read_panel(path) does. Or fit again."
             )
         return replace(self, data=prepared)
 

@@ -1,4 +1,4 @@
-"""The names that model files give to the package's parts and their fields.
+"""The names that model files give to the package's parts, their fields and a fit's record.
 
 A name in a file never changes. After renaming a class or an attribute, change only the Python
 side of its entry. A new part or field gets an entry, and a new field is also declared with
@@ -105,6 +105,50 @@ DESIGN = {
     "scales": "scales",
     "levels": "levels",
     "states": "states",
+}
+
+# The attribute of `Fit` behind each field of its record.
+FIT = {
+    "log_likelihood": "log_likelihood",
+    "n": "n",
+    "n_subjects": "n_subjects",
+    "converged": "converged",
+    "passes": "passes",
+    "solver": "solver",
+    "warnings": "warnings",
+    "visits": "visits",
+    "viterbi_log_joint": "viterbi_log_joint",
+    "trace_columns": "trace_columns",
+    "restart_columns": "restart_columns",
+    "roles": "roles",
+    "reading": "reading",
+    "pseudo_rows": "pseudo_rows",
+}
+
+# The key of `Fit.roles` behind each field of the record's `roles`.
+ROLES = {
+    "id": "id",
+    "time": "time",
+    "state": "state",
+    "weight": "weight",
+    "given": "given",
+    "censored": "censored",
+}
+
+# The key of `Fit.reading` behind each field of the record's `reading`.
+READING = {
+    "missing": "missing",
+    "text": "text",
+    "value_labels": "value_labels",
+    "death": "death",
+    "end": "end",
+    "censored": "censored",
+    "encoding": "encoding",
+    "sheet": "sheet",
+    "decimal": "decimal",
+    "date_order": "date_order",
+    "separator": "separator",
+    "date_form": "date_form",
 }
 
 

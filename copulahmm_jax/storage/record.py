@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,43 +11,63 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.storage import names
 from copulahmm_jax.storage.strict_json import check_fields, is_list_of
 
 _Rule = tuple[str, Callable[[Any], bool]]
 _NUMBER: _Rule = ("a number", lambda node: type(node) in (int, float))
 _POSITIVE: _Rule = ("a positive number", lambda node: type(node) in (int, float) and node > 0)
+_TEXT: _Rule = ("text", lambda node: type(node) is str)
+_TEXTS: _Rule = ("a list of texts", lambda node: is_list_of(node, str))
+_FALSE: _Rule = ("false", lambda node: node is False)
+# The keys here and below are the file's names, which `names` maps to those in Python.
 _RULES: dict[str, _Rule] = {
     "log_likelihood": _NUMBER,
     "n": _POSITIVE,
     "n_subjects": _POSITIVE,
     "converged": ("true or false", lambda node: type(node) is bool),
     "passes": ("a count", lambda node: type(node) is int and node >= 0),
-    "solver": ("text", lambda node: type(node) is str),
-    "warnings": ("a list of texts", lambda node: is_list_of(node, str)),
+    "solver": _TEXT,
+    "warnings": _TEXTS,
     "visits": ("a list of numbers", lambda node: is_list_of(node, int, float)),
 }
 # Each table, and the column that `Fit` itself reads.
 _TABLES = {"trace_columns": "objective", "restart_columns": "status"}
-_ROLES = ("id", "time", "state", "weight", "given", "censored", "death", "end")
-_OPTIONAL = ("roles", "pseudo_rows", "penalty")
+_OPTIONAL = ("roles", "reading", "pseudo_rows", "penalty")
+# The other fields of `reading` are text.
+_READING_RULES: dict[str, _Rule] = {
+    "missing": _TEXTS,
+    "text": _TEXTS,
+    "value_labels": _FALSE,
+    "end": ("text or a number", lambda node: type(node) in (str, int, float)),
+    "censored": _FALSE,
+    "decimal": ('"." or ","', lambda node: node in (".", ",")),
+    "date_order": ('"dmy", "mdy" or "ymd"', lambda node: node in ("dmy", "mdy", "ymd")),
+}
 _VITERBI = "viterbi_log_joint"
 # A start that failed has an objective that JSON has no number for.
 _NOT_FINITE = [{"float": "nan"}, {"float": "inf"}, {"float": "-inf"}]
 
 
 def write_record(fit: Fit) -> dict[str, Any]:
-    record = {name: _write_cell(getattr(fit, name)) for name in _RULES}
-    record[_VITERBI] = fit.viterbi_log_joint()
+    values = {name: getattr(fit, attribute) for name, attribute in names.FIT.items()}
+    record = {name: _write_cell(values[name]) for name in _RULES}
+    record[_VITERBI] = values[_VITERBI]()
     for table in _TABLES:
-        columns = getattr(fit, table).items()
-        record[table] = {name: [*map(_write_cell, cells)] for name, cells in columns}
-    if fit.roles is not None:
-        record["roles"] = fit.roles
-    if fit.pseudo_rows is not None:
-        record["pseudo_rows"] = [rows.tolist() for rows in fit.pseudo_rows]
+        record[table] = {name: [*map(_write_cell, cells)] for name, cells in values[table].items()}
+    if values["roles"] is not None:
+        record["roles"] = _write_options(values["roles"], names.ROLES)
+    if values["reading"]:
+        record["reading"] = _write_options(values["reading"], names.READING)
+    if values["pseudo_rows"] is not None:
+        record["pseudo_rows"] = [rows.tolist() for rows in values["pseudo_rows"]]
     if fit.settings is not None and fit.settings.penalty is not None:
         record["penalty"] = float(fit.settings.penalty)
     return record
+
+
+def _write_options(options: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
+    return {name: options[key] for name, key in keys.items() if key in options}
 
 
 def _write_cell(cell: Any) -> Any:
@@ -68,14 +88,17 @@ def read_record(node: Any, model: HMM) -> Fit:
     fields = {name: node[name] for name in _RULES}
     fields |= {name: _read_table(node[name], key, f"fit.{name}") for name, key in _TABLES.items()}
     if "roles" in node:
-        fields["roles"] = _read_roles(node["roles"])
+        fields["roles"] = _read_options(node["roles"], names.ROLES, {}, "fit.roles")
+    reading = node.get("reading", {})
+    fields["reading"] = _read_options(reading, names.READING, _READING_RULES, "fit.reading")
     if "pseudo_rows" in node:
         fields["pseudo_rows"] = _read_pseudo_rows(node["pseudo_rows"], model)
-    if "penalty" in node:
-        if not _is_count(node["penalty"]):
-            raise ModelError("fit.penalty must be a number of pseudo-rows.")
-        fields["settings"] = Settings(penalty=node["penalty"])
-    return Fit(model=model, viterbi_log_joint=functools.partial(float, node[_VITERBI]), **fields)
+    fields[_VITERBI] = functools.partial(float, node[_VITERBI])
+    if not _is_count(node.get("penalty", 0)):
+        raise ModelError("fit.penalty must be a number of pseudo-rows.")
+    settings = Settings(penalty=node["penalty"]) if "penalty" in node else None
+    attributes = {names.FIT[name]: value for name, value in fields.items()}
+    return Fit(model=model, settings=settings, **attributes)
 
 
 def _is_count(value: Any) -> bool:
@@ -90,10 +113,17 @@ def _read_pseudo_rows(node: Any, model: HMM) -> list[np.ndarray]:
     return [np.array(rows, float) for rows in node]
 
 
-def _read_roles(node: Any) -> dict[str, str]:
-    if not (isinstance(node, dict) and {*node} <= {*_ROLES} and is_list_of([*node.values()], str)):
-        raise ModelError(f"fit.roles must map some of {list(_ROLES)} to the names of columns.")
-    return node
+def _read_options(
+    node: Any, keys: Mapping[str, str], rules: Mapping[str, _Rule], where: str
+) -> dict[str, Any]:
+    """Return an object with any of these fields, under their keys in Python."""
+    if not (isinstance(node, dict) and {*node} <= {*keys}):
+        raise ModelError(f"{where} must be an object with some of the fields {list(keys)}.")
+    for name, value in node.items():
+        wanted, holds = rules.get(name, _TEXT)
+        if not holds(value):
+            raise ModelError(f"{where}.{name} must be {wanted}.")
+    return {keys[name]: value for name, value in node.items()}
 
 
 def _read_table(node: Any, key: str, where: str) -> dict[str, list[Any]]:

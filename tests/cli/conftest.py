@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import io
 import re
 import shlex
@@ -12,7 +13,7 @@ import pytest
 from copulahmm_cli import main
 
 PAGE = Path(__file__).parents[2] / "docs" / "command-line.md"
-ODD_IDS = ["007", "7", "Zoë", "=1+1", "<script>", "$x_$", "-5", 'a,"b"', "NA"]
+ODD_IDS = ["007", "7", "Zoë", "=1+1", "<script>", "$x_$", "-5", 'a,"b"']
 
 
 class Outcome(NamedTuple):
@@ -45,6 +46,31 @@ def run(tmp_path, monkeypatch):
     return _run
 
 
+class Reached(BaseException):
+    """Carries the arguments of a call out of the command."""
+
+
+@pytest.fixture
+def arguments_of(run, monkeypatch):
+    """Runs a command until it calls the named function, and gives that call's arguments."""
+
+    def reach(*arguments, **options):
+        raise Reached(*arguments, options)
+
+    def run_until(function, command):
+        with monkeypatch.context() as patch, pytest.raises(Reached) as reached:
+            patch.setattr(function, reach)
+            pytest.fail(run(command).error)
+        return reached.value.args
+
+    return run_until
+
+
+@pytest.fixture
+def selected(arguments_of):
+    return functools.partial(arguments_of, "copulahmm_jax.select")
+
+
 @pytest.fixture(scope="package")
 def page():
     return PAGE.read_text(encoding="utf-8")
@@ -54,7 +80,7 @@ def page():
 def export(tmp_path_factory):
     """Admissions until the end of 2022, with mean gaps of 200 and 10 days, stays near 3 and 12."""
     rng, rows = np.random.default_rng(0), []
-    for patient in [*ODD_IDS, *(f"p{number}" for number in range(70))]:
+    for patient in [*ODD_IDS, *(f"p{number}" for number in range(71))]:
         state, day, age = rng.integers(2), rng.uniform(0, 365), rng.integers(50, 90)
         while day + (stay := rng.lognormal(np.log([3, 12][state]), 0.3)) < 729:
             rows.append([patient, day, day + stay, rng.choice(["no", "yes"]), age, np.nan])

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 
 import copulahmm_jax as ch
 from copulahmm_jax.cli import fit as fit_command
+from copulahmm_jax.cli import study
 from copulahmm_jax.cli.unfinished import Unfinished
 from copulahmm_jax.fitting.contest import Contest
 
@@ -52,7 +54,7 @@ def test_the_states_are_the_librarys_and_join_back_to_the_table(manual):
     visits, model = as_written(manual / "visits.csv"), ch.load(manual / "results/model.json").model
     states = as_written(manual / "results/states.csv")
     assert states[["patient", "admitted"]].equals(visits[["patient", "admitted"]])
-    assert {"007", "7", "Zoë", "'=1+1", "<script>", "$x_$", "-5", 'a,"b"', "NA"} < {*states.patient}
+    assert {"007", "7", "Zoë", "'=1+1", "<script>", "$x_$", "-5", 'a,"b"'} < {*states.patient}
     assert (manual / "results/states.csv").read_bytes().startswith("\ufeffpatient,".encode())
 
     panel = ch.Panel.from_frame(visits, id="patient", time="admitted")
@@ -181,6 +183,18 @@ def test_kept_fits_serve_only_the_same_search(change, interrupt, started):
         path.write_text(path.read_text().replace("0.", "1.", 1))
     interrupt(1, "--seed 1" * (change == "option"))
     assert started == [2]
+
+
+def test_results_supersede_those_of_the_demo_and_of_another_search(manual, commands, fit, run):
+    Path("results/.unfinished-other").mkdir(parents=True)
+    Path("results/cohort.csv").write_text("the user's own")
+    assert fit().code == 0
+    assert sorted(os.listdir("results")) == sorted([*fit_command.FILES, "cohort.csv"])
+
+    for name in study.FILES:
+        shutil.copy("visits.csv", f"results/{name}")
+    assert run(commands["fit"].replace("visits.csv", "results/cohort.csv")).code == 0
+    assert sorted(os.listdir("results")) == sorted([*fit_command.FILES, "cohort.csv"])
 
 
 def test_a_fit_that_did_not_converge_says_so_everywhere(fit, run):

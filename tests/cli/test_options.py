@@ -1,11 +1,13 @@
 """What needs no compiled code: the models that options describe, and every refusal."""
 
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import equinox as eqx
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -23,27 +25,9 @@ b,30,23,3,81,B,0,1
 """
 
 
-class Reached(BaseException):
-    """Carries the arguments of `select`."""
-
-
 @pytest.fixture
 def visits(run):
     Path("visits.csv").write_text(VISITS)
-
-
-@pytest.fixture
-def selected(run, monkeypatch):
-    def reach(*arguments, **options):
-        raise Reached(*arguments, options)
-
-    def arguments_of(command):
-        with pytest.raises(Reached) as reached:
-            pytest.fail(run(command).error)
-        return reached.value.args
-
-    monkeypatch.setattr(ch, "select", reach)
-    return arguments_of
 
 
 def test_every_model_in_the_manual_suits_its_data(page, export, commands, run, selected):
@@ -182,6 +166,7 @@ FIT = "fit visits.csv --id id --time day --margin stay=gamma"
             1,
             "--at age=old: this is not a number.\n",
         ),
+        ("fit visits.csv --margin stay=gamma --end 40", 2, "need --id and --time"),
         ("episodes visits.csv --id id", 2, "--start"),
         ("episodes visits.csv --id id --start day --stop age --out b.csv", 1, "would clash"),
     ],
@@ -208,6 +193,12 @@ def test_a_fault_gets_one_line_and_leaves_nothing(command, code, message, visits
         (KeyboardInterrupt(), 130, "interrupted"),
         (MemoryError(), 1, "There is not enough memory. Use fewer rows or states."),
         (
+            jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes."),
+            1,
+            "There is not enough memory. Use fewer rows or states, or set JAX_PLATFORMS=cpu if a "
+            "GPU is too full.",
+        ),
+        (
             KeyError("x"),
             70,
             "internal error (KeyError: 'x'). Set COPULAHMM_TRACEBACK=1 to see where.",
@@ -228,6 +219,15 @@ def test_help_does_not_load_jax():
     code = "import sys, copulahmm_cli; copulahmm_cli.main(); sys.exit('jax' in sys.modules)"
     result = subprocess.run([sys.executable, "-c", code, "fit", "--help"], capture_output=True)
     assert result.returncode == 0 and b"--after-visit" in result.stdout
+
+
+@pytest.mark.parametrize(("given", "used"), [(None, "false"), ("true", "true")])
+def test_the_command_reserves_no_gpu_memory_unless_told_to(given, used):
+    name = "XLA_PYTHON_CLIENT_PREALLOCATE"
+    settings = {key: value for key, value in (os.environ | {name: given}).items() if value}
+    code = f"import os, copulahmm_cli; copulahmm_cli.main(); print(os.environ[{name!r}])"
+    output = subprocess.check_output([sys.executable, "-c", code, "--version"], env=settings)
+    assert output.decode().split()[-1] == used
 
 
 def test_the_module_runs_and_sets_its_exit_code():

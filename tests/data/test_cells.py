@@ -42,7 +42,6 @@ def test_padding_and_type_split_no_subject(ids):
     [
         ["007", "7"],
         ["1.1", "1.10"],
-        ["DE", "NA"],
         pd.Series(["NA", "a", "A"], dtype="category"),
         [2.0**53 - 1, 1],
     ],
@@ -55,6 +54,7 @@ def test_ids_that_differ_stay_apart(ids):
     ("ids", "message"),
     [
         *((["7", word], "stands for a blank") for word in ("NA", "NULL", "nan", "None", "#N/A")),
+        (["alice", "NA"], "stands for a blank"),
         (["A", "NA"], "stands for a blank"),
         (["DE", "NULL"], "stands for a blank"),
         (["1", "1.0"], "also written as '1'"),

@@ -197,8 +197,20 @@ def test_a_frame_s_index_follows_its_rows():
 
 
 def test_the_columns_of_follow_up_are_read_unasked(read):
-    panel = read(text(died=0, censored=0), columns=["cost"])
-    assert panel.columns == ("patient", "date", "cost", "died", "censored")
+    panel = read(text(died=0, censored=0, gap=1, stay=1), columns=["cost"])
+    assert panel.columns == ("patient", "date", "cost", "died", "censored", "gap", "stay")
+    assert read(text(gap=1, stay=1), columns=["cost"]).columns == ("patient", "date", "cost")
+    assert read(text(over=0, Gap=1), columns=[], censored="over").has_column("gap")
+
+
+@pytest.mark.parametrize("dropped", [[], ["gap"]])
+@pytest.mark.parametrize("name", ["visits.csv", "visits.parquet"])
+def test_deaths_in_hospital_are_known_whichever_columns_are_read(tmp_path, name, dropped):
+    stays = {"id": [1, 1, 2], "in": [0, 9, 0], "out": [2, 14, 3], "dead": [0, 1, 0], "x": [1, 2, 3]}
+    table = ch.episodes(stays, id="id", start="in", stop="out", death="dead").drop(columns=dropped)
+    (table.to_csv if name.endswith("csv") else table.to_parquet)(tmp_path / name, index=False)
+    closing = ch.read_panel(tmp_path / name, id="id", time="day", columns=["x"]).closing
+    assert closing.deaths_at_once and not closing.has_end
 
 
 def test_columns_can_be_carried_as_written(read):
@@ -280,7 +292,20 @@ def test_an_id_that_stands_for_a_blank_is_refused(read):
     for word, options in [("NA", {}), ("null", {"missing": [-9]}), ("-9", {"missing": [-9]})]:
         with pytest.raises(ch.DataError, match=r"Row 3 of the file, column 'patient'.*blank"):
             read(text().replace("José", word), **options)
-    assert "NA" in read(text().replace("José", "NA"), missing=[]).ids
+    with pytest.raises(ch.DataError, match=r"stands for a blank.*text=\['patient'\]"):
+        read(text(patient=["Ann", "NA", "Bo", "NA"]))
+    for options in ({"missing": []}, {"text": ["patient"]}):
+        assert "NA" in read(text().replace("José", "NA"), **options).ids
+
+
+def test_a_declared_id_stays_declared_in_the_tables_made_from_it(tmp_path):
+    (path := tmp_path / "t.csv").write_text("id,t\nNA,1\nna,2\nDE,3\n")
+    table = ch.read_table(path, id="id", text=["id"])
+    for made in (
+        ch.follow_up(table, id="id", time="t", end=5),
+        ch.episodes(table, id="id", start="t", stop="t"),
+    ):
+        assert ch.Panel.from_frame(made, id="id").ids.tolist() == ["DE", "NA", "na"]
 
 
 @pytest.mark.parametrize("header", ["patient,date,cost,icu", "\ufeffPATIENT,DATE,ICU,COST"])
@@ -353,6 +378,15 @@ def test_results_by_row_line_up_with_the_table(tmp_path):
     table = ch.read_table(path)
     table["again"] = ch.read_panel(path, id="patient", time="date").to_frame().cost
     assert_array_equal(table.again, table.cost)
+
+
+@pytest.mark.parametrize("rows", [[0, 1, 2, 3], [3, 0, 2, 1]])
+def test_residuals_line_up_with_a_file_s_table_in_any_order(tmp_path, rows):
+    (path := tmp_path / "visits.csv").write_text("Title\n\n" + text(cost=[1, -1, 0.5, 2]))
+    table = ch.read_table(path, id="patient").iloc[rows].copy()
+    model = ch.HMM(ch.Joint({"cost": ch.Normal([0.0], [1.0])}), 1, [1], [[1]])
+    table["r"] = ch.residuals(model, ch.Panel.from_frame(table, id="patient", time="date"))["cost"]
+    np.testing.assert_allclose(table.r, table.cost)
 
 
 def test_real_visits_are_read_as_pandas_reads_them(reference):

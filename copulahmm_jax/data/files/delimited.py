@@ -1,5 +1,6 @@
 """Delimited text as a grid of cells."""
 
+import contextlib
 import csv
 import itertools
 import re
@@ -16,6 +17,7 @@ from charset_normalizer import from_bytes
 from copulahmm_jax.data.files.grid import HEADER_WITHIN, Grid, Header, find_header, wrong_length
 from copulahmm_jax.data.files.numbers import literal
 from copulahmm_jax.data.places import and_others
+from copulahmm_jax.data.provenance import ReadingRecord
 from copulahmm_jax.errors import DataError
 
 SEPARATORS = (",", ";", "\t", "|", " ")
@@ -33,11 +35,16 @@ class _Split(NamedTuple):
 
 
 def load_text(
-    path: Path, scratch: Path, wanted: Sequence[str], encoding: str | None, faults: list[str]
+    path: Path,
+    scratch: Path,
+    wanted: Sequence[str],
+    encoding: str | None,
+    usual: ReadingRecord,
+    faults: list[str],
 ) -> Grid:
     """Return the grid of a text file, without the rows that it notes in `faults`."""
-    text = unicodedata.normalize("NFC", _decode(path.read_bytes(), encoding, faults))
-    text = text.removeprefix("\ufeff")
+    text = _decode(path.read_bytes(), encoding, usual.get("encoding"), faults)
+    text = unicodedata.normalize("NFC", text).removeprefix("\ufeff")
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     top = text[:1_000_000].splitlines(keepends=True)[: 2 * HEADER_WITHIN]
@@ -99,7 +106,8 @@ def _parse(
     return cells, rejects
 
 
-def _decode(content: bytes, encoding: str | None, faults: list[str]) -> str:
+def _decode(content: bytes, encoding: str | None, usual: str | None, faults: list[str]) -> str:
+    """Return the text. The `usual` encoding applies only where the content is not Unicode."""
     if encoding is not None:
         try:
             return content.decode(encoding)
@@ -107,6 +115,13 @@ def _decode(content: bytes, encoding: str | None, faults: list[str]) -> str:
             raise DataError(f"it cannot be read with encoding={encoding!r} ({error}).") from error
     best = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
     is_unicode = best is not None and best.encoding.startswith("utf")
+    is_text = best is not None and "\0" not in str(best)[:1000].partition("\n")[0]
+    if usual is not None and not (is_unicode and is_text):
+        rows = content.decode(errors="replace").splitlines()
+        if all(row.isascii() or "\ufffd" in row for row in rows):  # No row is in UTF-8.
+            with contextlib.suppress(UnicodeError, LookupError):
+                if re.search("[\r\n]", text := content.decode(usual)):
+                    return text
     if not is_unicode and b"\0" not in content and not content.decode(errors="ignore").isascii():
         # Part of it is UTF-8, so one name could be read in two ways.
         text = content.decode(errors="replace")
@@ -116,7 +131,7 @@ def _decode(content: bytes, encoding: str | None, faults: list[str]) -> str:
                 f"in one encoding, or name it with encoding=.{and_others(len(rows) - 1, 'row')}"
             )
         return text
-    if best is None or "\0" in str(best)[:1000].partition("\n")[0]:
+    if not is_text:
         raise DataError(
             "it is not text in UTF-8, UTF-16 or Windows-1252. Name its encoding with encoding=, "
             "or give a file of another format its usual extension."

@@ -30,7 +30,9 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def mark_of_text_cells(rows: Sequence[Sequence[object]], first_row: int, faults: list[str]) -> str:
+def mark_of_text_cells(
+    rows: Sequence[Sequence[object]], first_row: int, usual: str | None, faults: list[str]
+) -> str:
     """Return the decimal mark of the numbers that a workbook holds as text."""
     patterns = {mark: re.compile(_pattern(mark)) for mark in OTHER}
     proved, doubt = set(), None
@@ -42,6 +44,8 @@ def mark_of_text_cells(rows: Sequence[Sequence[object]], first_row: int, faults:
                     proved.update(marks)
                 elif marks and "," in cell:
                     doubt = doubt or f"row {number} has the text {cell!r}"
+    if usual and (doubt or not proved):
+        proved.add(usual)
     if doubt and len(proved) != 1:
         faults.append(
             f"{doubt}, whose comma may be a decimal one or may separate thousands. Set "
@@ -116,13 +120,17 @@ class Census(NamedTuple):
         counts = {".": self.with_point, ",": self.with_comma}
         return {mark for mark, count in counts.items() if count > self.either and self.is_numeric}
 
-    def decimal(self, marks_in_file: Callable[[], set[str]], separator: str | None) -> str | None:
+    def decimal(
+        self, marks_in_file: Callable[[], set[str]], separator: str | None, usual: str | None
+    ) -> str | None:
         """Return the column's decimal mark, or None if its values depend on a guess."""
         if self.marks:
             return "," if self.with_comma > self.with_point else "."
         if not self.is_numeric or not (self.like_1_point_234 or self.like_1_comma_234):
             return "."
         in_file = marks_in_file()
+        if usual is not None:
+            return None if in_file == {OTHER[usual]} else usual
         if in_file == {","}:
             return None if self.like_1_point_234 else ","
         # With a decimal point, 950 beside 1.250 would be 950.000, or the other 1.25.

@@ -14,6 +14,7 @@ from copulahmm_jax.data.files.missing import Missing
 from copulahmm_jax.data.files.texts import compute
 from copulahmm_jax.data.files.values import Cells
 from copulahmm_jax.data.places import show_some
+from copulahmm_jax.data.provenance import ReadingRecord
 from copulahmm_jax.errors import DataError
 
 _READSTAT = {
@@ -28,7 +29,9 @@ _MIDNIGHT = r" 00:00:00(\.0+)?$"
 TYPED = (*_PARQUET, *_FEATHER, *_READSTAT)
 
 
-def load_typed(path: Path, encoding: str | None, value_labels: bool) -> pa.Table:
+def load_typed(
+    path: Path, encoding: str | None, value_labels: bool, usual: ReadingRecord
+) -> pa.Table:
     """Return the table in a file with one of the `TYPED` extensions, or in a folder of Parquet."""
     suffix = path.suffix.lower()
     path.stat()  # For the usual message about a file that is not there.
@@ -38,7 +41,10 @@ def load_typed(path: Path, encoding: str | None, value_labels: bool) -> pa.Table
         with _refusing("a folder of whole Parquet files of one table", pa.ArrowException, OSError):
             table = _read_folder(path)
     elif suffix in _READSTAT:
-        table = _read_statistical(path, encoding, value_labels)
+        if encoding is None and "encoding" in usual:  # As in a text file, UTF-8 comes first.
+            with contextlib.suppress(DataError):
+                return load_typed(path, "utf-8", value_labels, {})
+        table = _read_statistical(path, encoding or usual.get("encoding"), value_labels)
     else:
         import pyarrow.feather
         import pyarrow.parquet

@@ -15,6 +15,7 @@ from copulahmm_jax.data.files.missing import Missing
 from copulahmm_jax.data.files.numbers import AMBIGUOUS, Census, plain_numbers
 from copulahmm_jax.data.files.texts import Texts, compute, matches
 from copulahmm_jax.data.places import Places
+from copulahmm_jax.data.provenance import ReadingRecord
 from copulahmm_jax.data.spelling import PADDING
 from copulahmm_jax.errors import DataError
 
@@ -92,18 +93,43 @@ class Cells:
         return self.by_row(np.array(self.encoded[0]))
 
 
+def style_of(
+    grid: Grid, chosen: Mapping[str, int], request: Request, usual: ReadingRecord
+) -> ReadingRecord:
+    """Return the decimal mark and date order that were asked for, or that the file inherits.
+
+    They come with the separator and the form of dates, by which a later file inherits them.
+    """
+    style: ReadingRecord = {}
+    usual = usual if usual.get("separator") == grid.separator else {}
+    if decimal := request.decimal or usual.get("decimal"):
+        style["decimal"] = decimal
+    if order := request.date_order or usual.get("date_order"):
+        position = chosen.get(request.time or "")
+        times = None if position is None else Cells(grid.columns[position][:1000]).dates
+        form = times and times.form
+        if request.date_order or form == usual.get("date_form"):
+            style["date_order"] = order
+            if form:
+                style["date_form"] = form
+    if style and grid.separator:
+        style["separator"] = grid.separator
+    return style
+
+
 def read_values(
     grid: Grid,
     chosen: Mapping[str, int],
     carried: Collection[str],
     request: Request,
+    style: ReadingRecord,
     faults: list[str],
 ) -> dict[str, Values]:
     """Return the values of the columns at the `chosen` positions; the `carried` ones as text.
 
     Every column of the file may settle its decimal mark and its order of day and month, so that
-    a column is read in one way whichever others are chosen. A column in doubt is noted in
-    `faults` and left out.
+    a column is read in one way whichever others are chosen. An inherited `style` settles what
+    the file does not contradict. A column in doubt is noted in `faults` and left out.
     """
     id, time, missing = request.id, request.time, request.missing
     cells = {i: Cells(column, missing.words) for i, column in enumerate(grid.columns)}
@@ -131,12 +157,14 @@ def read_values(
         return set(dates.ORDERS).intersection(*(each.orders for each in dated))
 
     def read_dates(name: str, column: Cells, found: dates.Spelled) -> Values | None:
-        is_asked_for = request.date_order and (time is None or name in request.named)
+        usual = style.get("date_order")
+        is_asked_for = usual and (time is None or name in request.named)
         if not (found.is_dated_like(of_time) or is_asked_for):
             return column.text()
         orders = {request.date_order} if request.date_order else found.orders
         if found.in_doubt(orders).any():
-            orders = orders & orders_in_file() or orders
+            in_file = orders & orders_in_file() or orders
+            orders = in_file if usual is None else in_file & {usual} or orders
         for flags, problem in found.doubts(sorted(orders)):
             if name != time and flags.any():
                 return column.text()
@@ -152,7 +180,7 @@ def read_values(
         if column.dates is not None:
             return read_dates(name, column, column.dates)
         census, texts = column.census, column.encoded[0]
-        decimal = decimal or census.decimal(marks_in_file, grid.separator)
+        decimal = decimal or census.decimal(marks_in_file, grid.separator, style.get("decimal"))
         is_mixed = decimal == "," and "." in census.marks and census.like_1_point_234
         if (decimal is None or is_mixed) and refuse(
             name,

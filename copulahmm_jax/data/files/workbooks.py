@@ -16,13 +16,19 @@ from python_calamine import CalamineError, CalamineWorkbook, CellError
 from copulahmm_jax.data.files.grid import HEADER_WITHIN, Grid, find_header
 from copulahmm_jax.data.files.numbers import mark_of_text_cells
 from copulahmm_jax.data.places import and_others, show_some
+from copulahmm_jax.data.provenance import ReadingRecord
 from copulahmm_jax.errors import DataError
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
 def load_workbook(
-    path: Path, wanted: Sequence[str], sheet: str | None, decimal: str | None, faults: list[str]
+    path: Path,
+    wanted: Sequence[str],
+    sheet: str | None,
+    decimal: str | None,
+    usual: ReadingRecord,
+    faults: list[str],
 ) -> Grid:
     """Return the grid of the sheet that holds the wanted columns."""
     try:
@@ -46,7 +52,8 @@ def load_workbook(
     if not headers:
         raise DataError("it is empty.")
     most = max(header.matches for header in headers.values())
-    name, *others = (name for name, header in headers.items() if header.matches == most)
+    best = [name for name, header in headers.items() if header.matches == most]
+    name, *others = [name for name in best if name == usual.get("sheet")] or best
     if others and most == len(wanted):
         raise DataError(
             f"the table may be on any of the sheets {show_some([name, *others])}. Choose one "
@@ -54,7 +61,8 @@ def load_workbook(
         )
     header = headers[name]
     body, first_row = sheets[name][header.row + 1 :], header.row + 2
-    decimal = decimal or mark_of_text_cells(body, first_row, faults)
+    usual_mark = None if "separator" in usual else usual.get("decimal")
+    decimal = decimal or mark_of_text_cells(body, first_row, usual_mark, faults)
     columns = [[row[i] for row in body] for i in range(len(header.cells))]
     text_columns = [i for i, cells in enumerate(columns) if all(type(c) is str for c in cells)]
     is_xml = path.suffix.lower() in (".xlsx", ".xlsm")

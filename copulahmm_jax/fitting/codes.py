@@ -1,0 +1,33 @@
+"""The columns of a model that a new file must give as text."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import jax
+
+from copulahmm_jax.data.levels import are_codes
+from copulahmm_jax.emissions import Gated, Joint
+from copulahmm_jax.margins import Categorical
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.parameters.regression import regressions_of
+
+Levels = tuple[str, Iterable[Hashable]]
+
+
+def coded_columns(model: HMM) -> set[str]:
+    """Return the columns whose levels cannot be told apart as numbers, such as 250.1 and 250.10."""
+    of_formulas = [pair for each in regressions_of(model) for pair in each.design.column_levels()]
+    return {column for column, levels in (*_measured(model), *of_formulas) if are_codes(levels)}
+
+
+def _measured(tree: Any) -> Iterator[Levels]:
+    """Yield each gate and each categorical column, with its levels."""
+    for node in jax.tree.leaves(tree, lambda node: isinstance(node, Gated | Joint)):
+        if isinstance(node, Gated):
+            yield node.column, node.branches
+            yield from _measured(node.branches)
+        elif isinstance(node, Joint):
+            for column, margin in node.margins.items():
+                for inner in jax.tree.leaves(margin, lambda part: isinstance(part, Categorical)):
+                    if isinstance(inner, Categorical):
+                        yield column, inner.levels or ()
