@@ -86,7 +86,8 @@ def _heat_map(
             ax.add_patch(Rectangle(corner, 1, 1, fill=False, linewidth=2, clip_on=False, zorder=3))
             text = "best"
         weight = "bold" if place == best else "normal"
-        ax.text(column, row, text, color=colour, weight=weight, ha="center", va="center", size=9)
+        at = float(column), float(row)
+        ax.text(*at, text, color=colour, weight=weight, ha="center", va="center", size=9)
     ax.set_xticks(range(len(counts)), map(str, counts))
     ax.set_yticks(range(len(labels)), labels, **style.VERBATIM)
     legend = f"{selection.criterion.upper()} above the best"

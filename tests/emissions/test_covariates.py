@@ -62,7 +62,8 @@ def test_a_network_finds_a_bend_that_a_line_cannot(tmp_path):
     table["y"] = abs(table.age - 65) / 10 + rng.normal(0, 0.2, 1500)
     module = eqx.nn.MLP(1, 1, 3, 1, jax.nn.tanh, key=jax.random.key(0))
     model = ch.HMM(ch.Joint({"y": ch.Normal(ch.network(module, ["age"]))}), 1)
-    fit = ch.fit(model, ch.Panel.from_frame(table))
+    # The curvature is so high that the default 1e-6 nats can leave a slope of 0.1.
+    fit = ch.fit(model, ch.Panel.from_frame(table), tol=1e-10)
     fitted = fit.model
     assert fit.converged
     # At the maximum, the likelihood's pull on each weight balances the decay.
