@@ -10,8 +10,10 @@ from copulahmm_jax.numerics.compiling import compiler_options
 
 # Nearly all the suite's time is compiling, so only these run the optimised code that users get.
 OPTIMISED = {"test_large", "test_long", "test_scaled", "test_reference", "test_demo", "test_normal"}
+# These files are marked slow as a whole.
+SLOW = {"test_docs", "test_notebooks", "test_variants", "test_reference", "test_reference_clinical"}
 # The longest files start first, so that the workers finish together.
-SLOWEST = {"test_docs", "test_notebooks", "test_variants", "test_families", "test_combinations"}
+LONGEST = {"test_variants", "test_docs", "test_families", "test_transforms", "test_structures"}
 
 
 def pytest_addoption(parser):
@@ -29,8 +31,12 @@ def pytest_configure(config):
     os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.stem not in SLOWEST)
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
+    for item in items:
+        if item.path.stem in SLOW:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="module", autouse=True)
