@@ -31,8 +31,9 @@ def is_traced(*trees: Any) -> bool:
 
 def compiler_options(platform: str, is_brief: bool = False) -> dict[str, Any]:
     if platform == "gpu":
-        # Atomic additions round differently from run to run.
-        return {"xla_gpu_exclude_nondeterministic_ops": True}
+        # Atomic additions round differently from run to run. Without them, jax 0.11 can fail to
+        # find a Triton kernel for a small matrix product, so products go to cuBLAS.
+        return {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_enable_triton_gemm": False}
     if platform != "cpu":
         return {}
     emitters = {"xla_cpu_use_fusion_emitters": False} if HAS_OLD_EMITTERS else {}

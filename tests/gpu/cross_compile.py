@@ -102,7 +102,20 @@ def whole_days(is_rounded):
     return model, ch.Panel.from_frame(visits, id="id", time="time")
 
 
+def scattered():
+    """Levels, missing cells, ties and a gate, whose statistics and gradients all scatter."""
+    rng, n = np.random.default_rng(0), 10_000
+    table = {name: np.where(rng.random(n) < 0.2, np.nan, rng.normal(size=n)) for name in "ab"}
+    table |= {"id": np.arange(n) // 5, "level": rng.integers(4, size=n)}
+    table |= {"count": rng.poisson(3, n), "icu": rng.integers(2, size=n)}
+    margins = {"level": ch.Categorical(), "count": ch.NegativeBinomial(concentration=ch.shared())}
+    normal = ch.MultivariateNormal(["a", "b"])
+    emission = ch.Product(ch.Joint(margins), ch.Gated("icu", {0: normal, 1: normal}))
+    return ch.HMM(emission, 3), ch.Panel.from_frame(table, id="id")
+
+
 MODELS = {
+    "scattered": scattered,
     "cohort": lambda: gaussian([*range(1, 29)] * 28, 5, 2),
     "long": lambda: gaussian([200_000], 4, 3),
     "whole_days": lambda: whole_days(is_rounded=False),

@@ -39,6 +39,8 @@ def test_a_gated_copula_on_whole_days_fits_in_shared_memory(card, model):
     ("model", "most"),
     [
         ("cohort", {"e_step": 160, "gradient": 180, "viterbi": 130, "solver": 250}),
+        # A scatter without atomics must not become a loop over the rows.
+        ("scattered", {"e_step": 120, "gradient": 200}),
         ("long", {"e_step": 600}),
     ],
 )
