@@ -36,7 +36,7 @@ def row_times(model: HMM, panel: Panel) -> ByRow | None:
         return None
     waits = panel.waits
     if np.isnan(waits[np.roll(panel.goes_on, 1)]).any():
-        return panel.time if panel.time_column else None
+        return panel.time if panel.time_column and not np.isnan(waits).all() else None
     # A column of times that leaves no room for the gaps only numbers the rows.
     if panel.time_column and not (np.diff(panel.time) < 0.98 * waits[1:] - SECOND).any():
         return panel.time

@@ -13,6 +13,7 @@ from copulahmm_jax.margins.censored import Censored
 from copulahmm_jax.model.closing import Ends
 from copulahmm_jax.model.fates import flags_visits, read_fates
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.open_gaps import follows_at_once
 
 Rows = Int[np.ndarray, " rows"]
 Mask = Bool[np.ndarray, " rows"]
@@ -64,17 +65,18 @@ class FollowUp:
     """
 
     def __init__(self, model: HMM, panel: Panel):
-        has_ended, is_entry = np.zeros((2, panel.n_rows), bool)
+        has_ended, is_entry, is_at_once = np.zeros((3, panel.n_rows), bool)
         for endpoint, is_after in zip(model.endpoints, flags_visits(model, panel), strict=True):
             has_ended |= (is_flagged := panel.flags(endpoint.column) == 1)
             is_entry |= is_flagged & (not is_after)
+            is_at_once |= is_flagged & follows_at_once(model, endpoint, panel)
         lasts, lengths = panel.lasts, panel.lengths.astype(float)
         self.ends, self.closes = Ends.of(model, panel), np.zeros(panel.n_subjects, bool)
-        if self.ends is not None and panel.closing is not None:
+        if self.ends is not None:
             is_entry[lasts] |= self.ends.closes
             self.closes = self.ends.closes | has_ended[lasts]
             # Had they lived, a closing row would have come after the visit or the finished step.
-            is_finished = not (model.transitions.is_timed or panel.closing.deaths_at_once)
+            is_finished = ~is_at_once[lasts] & (not model.transitions.is_timed)
             lengths += has_ended[lasts] & (is_finished | ~is_entry[lasts])
             self.budgets = Limits(self.ends.budget, ~has_ended[lasts])
             self.elapsed = panel.time - panel.time[panel.starts][panel.subject]

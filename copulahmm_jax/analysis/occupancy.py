@@ -236,6 +236,9 @@ class Cohort:
         if not self.has_time:
             # How a visit ends is decided after its row, and before the next one.
             exits = exits + 0.5 * (is_said & ~has_entry)
+            if panel.outlived is not None and self.fates.exits is not None:
+                # These were still alive at the step in which an entry would have had its row.
+                exits = exits + (panel.outlived[self.ends] & ~is_said)
         moments, places = np.unique(exits, return_inverse=True)
         counts = np.zeros((len(moments), events.shape[1]))
         np.add.at(counts, places, panel.weight[:, None] * events)

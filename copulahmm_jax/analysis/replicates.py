@@ -49,8 +49,7 @@ def resampler(model: HMM, data: Prepared) -> Draw:
 
 def simulator(model: HMM, data: Prepared) -> Draw:
     """Keeps the follow-up, times, covariates, blanks, censoring, known states and given rows."""
-    # A replicate's times are plain numbers, on the panel's own scale.
-    model, panel = model.replace(time_unit=None), data.source.panel
+    panel = data.source.panel
     copies = copies_of(panel)
     if (n_rows := copies @ panel.lengths) > max(MAX_COPIED_ROWS, panel.n_rows):
         raise DataError(

@@ -14,7 +14,7 @@ from copulahmm_cli.plan import COPULAS, FAMILIES, Margin, Plan
 from copulahmm_jax.data.closing import DIED
 from copulahmm_jax.data.design import Design
 from copulahmm_jax.margins import AbstractMargin
-from copulahmm_jax.model.follow_up import follows_at_once, unread_deaths
+from copulahmm_jax.model.follow_up import unread_deaths
 from copulahmm_jax.model.open_gaps import with_open_gaps
 
 MAX_BRANCHES = 20
@@ -60,7 +60,7 @@ def _with_follow_up(
     model = _model(plan, chain, emission, n_states)
     is_named = DIED in (*chain.endpoint, *chain.after_visit)
     if not is_named and unread_deaths(model, panel).any():
-        if follows_at_once(DIED, panel):
+        if panel.closing and panel.closing.follows_at_once(DIED):
             chain = dataclasses.replace(chain, after_visit=(*chain.after_visit, DIED))
         else:
             chain = dataclasses.replace(chain, endpoint=(*chain.endpoint, DIED))

@@ -7,8 +7,10 @@ from copulahmm_cli.options import Admissions, Reading
 from copulahmm_jax.cli.output import check_outputs, drafts
 from copulahmm_jax.cli.tables import write_csv
 from copulahmm_jax.cli.terminal import say, show
+from copulahmm_jax.data.closing import GAP
 from copulahmm_jax.data.spelling import folded
 from copulahmm_jax.data.visits import named_columns
+from copulahmm_jax.model.follow_up import recorded_gaps_only
 
 
 def run_episodes(file: Path, admissions: Admissions, reading: Reading, out: Path) -> None:
@@ -30,4 +32,6 @@ def run_episodes(file: Path, admissions: Admissions, reading: Reading, out: Path
         write_csv(visits, draft)
     counts = visits.attrs["counts"].items()
     show("\n".join(f"{name.replace('_', ' '):20}{count:>12,}" for name, count in counts))
+    if admissions.end is None:
+        say(recorded_gaps_only(GAP))
     say(f"Wrote {out}, with the columns {', '.join(visits.columns)}.")

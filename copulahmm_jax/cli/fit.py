@@ -22,6 +22,7 @@ from copulahmm_jax.cli.wording import in_options
 from copulahmm_jax.data.levels import are_codes
 from copulahmm_jax.data.places import counted
 from copulahmm_jax.data.provenance import Precedent
+from copulahmm_jax.model.follow_up import gap_note
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,7 +44,7 @@ def run_fit(file: Path, plan: Plan, search: Search, reading: Reading, out: Path)
     try:
         options = _options(search) | {"checkpoint": unfinished, "progress": progress()}
         selection = _reworded(ch.select(models, visits.panel, **options))
-        _present(selection)
+        _present(selection, visits.panel)
         _write(selection, visits, file, outputs)
     except KeyboardInterrupt as interrupt:
         if unfinished.exists:
@@ -84,7 +85,7 @@ def _reworded(selection: ch.Selection) -> ch.Selection:
     return dataclasses.replace(selection, table=table)
 
 
-def _present(selection: ch.Selection) -> None:
+def _present(selection: ch.Selection, panel: ch.Panel) -> None:
     table, best = selection.table, selection.best
     names = [*map(_in_words, table.index)]
     if len(table) > 1:
@@ -92,6 +93,8 @@ def _present(selection: ch.Selection) -> None:
         show(shown.to_string(float_format="%.1f", na_rep=""))
         say(f"{selection.criterion.upper()} chooses {_in_words(selection.best_name)}.")
     write(f"\n{dataclasses.replace(best, warnings=[]).summary()}\n")
+    if note := gap_note(best.model, panel):
+        say(note)
     for name, words, error in zip(table.index, names, table["error"], strict=True):
         if error:
             warn(f"The model with {words} failed: {error}")

@@ -20,6 +20,14 @@ _PHRASES = {
     ),
     r", as in Panel\.from_frame\(table, id=\.\.\., time=\.\.\.\)": " with --time",
     r"; for years, \(dates - .*?365\.25\)": "",
+    r", as in table\.loc\[.*\] = None|, or write it as table\[.*?\.isna\(\)": "",
+    r", as in table\[table\[.*?!= 1\]": (
+        ": remove them from the file or, with --death, give --censored ''"
+    ),
+    r"(?<=so that )follow_up\(\)": "--end",
+    r"to episodes\(\) or follow_up\(\), and use the endpoint 'died'": (
+        "to episodes, or to fit if the rows are visits"
+    ),
     r"Add a margin for 'gap'": "Add --margin gap=weibull",
     r"transitions=ContinuousTime\(\)|(?<=leave out )ContinuousTime|(?<=Under )ContinuousTime": (
         "--continuous-time"

@@ -10,7 +10,7 @@ from copulahmm_jax.data.table import Table
 from copulahmm_jax.errors import DataError
 
 # The columns that `episodes` and `follow_up` write.
-DIED, CENSORED, GAP, STAY = "died", "censored", "gap", "stay"
+DIED, CENSORED, DAY, GAP, STAY = "died", "censored", "day", "gap", "stay"
 SECOND = 1 / 86_400
 # Of the largest time. A spreadsheet keeps 15 digits, so a step of this size survives in one.
 _SLIVER = 1e-10
@@ -23,17 +23,29 @@ class Closing(NamedTuple):
     """Facts about the whole table, which a panel keeps when rows are left out of it."""
 
     column: str
-    deaths_at_once: bool
-    """Whether there are deaths, and each has a row that follows its last visit at once."""
     has_end: bool
     """Whether some subject was followed beyond the last visit."""
-    is_whole: bool = True
-    """False once `Panel.until` has cut off rows that end a follow-up."""
+    last_rows: Table
+    """The subjects' last rows that are not closing rows."""
+    is_at_once: Mask
+    """Which of `last_rows` follow the visit before without a wait."""
+
+    def follows_at_once(self, endpoint: str) -> bool:
+        """Return whether the yes/no column marks some last rows, and none that has a wait."""
+        if (column := optional_column(self.last_rows, endpoint)) is None:
+            return False
+        flagged = column.parsed_with_words == 1
+        return bool(flagged.any() and self.is_at_once[flagged].all())
 
 
 def instant(times: Float[np.ndarray, " rows"]) -> float:
     """Return a step that parts two rows of the same time, and is negligible in any unit."""
     return _SLIVER * max(np.abs(times).max(), 1)
+
+
+def negligible(times: Float[np.ndarray, " rows"]) -> float:
+    """Return a time that exceeds the step by which `episodes` and `follow_up` part a tie."""
+    return 2 * max(SECOND, instant(times))
 
 
 def optional_column(table: Table, name: str) -> Column | None:
@@ -85,16 +97,30 @@ def waits(
     That is the table's `gap`, or else the difference of the times, less the visit's `stay`.
     """
     is_later = np.roll(goes_on, 1)
-    if (gap := optional_column(table, GAP)) is not None:
-        found = gap.parsed[order]
-        # A last row without a gap has no time of its own.
-        return np.where(is_later, np.where(goes_on, found, np.nan_to_num(found)), np.nan)
-    if time is None:
+    timed = _waits_by_time(table, order, goes_on, time)
+    if (column := optional_column(table, GAP)) is None:
+        return timed
+    gaps = np.where(is_later, column.parsed[order], np.nan)
+    # A last row without a gap has no wait, unless times that agree with the other gaps show one.
+    if (is_unsaid := is_later & ~goes_on & np.isnan(gaps)).any():
+        agree = time is not None and not (abs(gaps - timed) > negligible(time)).any()
+        if (stay := optional_column(table, STAY)) is not None:
+            timed[np.roll(stay.blank[order], 1)] = np.nan
+        gaps[is_unsaid] = np.nan_to_num(timed[is_unsaid]) * agree
+    return gaps
+
+
+def _waits_by_time(
+    table: Table, order: Rows, goes_on: Mask, time: Float[np.ndarray, " rows"] | None
+) -> Float[np.ndarray, " rows"]:
+    is_later = np.roll(goes_on, 1)
+    # Times that go up by 1 on every row, even on those that end a follow-up, only number the rows.
+    if time is None or (np.diff(time)[is_later[1:]] == 1).all():
         return np.full(len(order), np.nan)
-    found = np.where(is_later, np.diff(time, prepend=np.nan), np.nan)
-    negligible = 2 * max(SECOND, instant(time))
+    found, least = np.where(is_later, np.diff(time, prepend=np.nan), np.nan), negligible(time)
     if (stay := optional_column(table, STAY)) is not None:
         without_stays = found - np.roll(np.nan_to_num(stay.parsed[order]), 1)
-        # Stays that do not fit between the rows are in other units.
-        found = found if (without_stays < -negligible).any() else without_stays
-    return np.where(found < negligible, 0, found)
+        # Stays that do not fit between visits are in other units. A last row may come within one.
+        between = without_stays[is_later & (goes_on | ~(is_later & goes_on).any())]
+        found = found if (between < -least).any() else without_stays
+    return np.where(found < least, 0, found)

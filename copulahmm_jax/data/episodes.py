@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from copulahmm_jax.data.closing import GAP, SECOND, STAY
+from copulahmm_jax.data.closing import DAY, GAP, SECOND, STAY
 from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.follow_up import (
     Records,
@@ -84,7 +84,7 @@ def episodes(
     row_subject, time = by_row(stays.subject, closed), by_row(stays.start, closes_at)
     gap = np.where(stays.is_first, np.nan, stays.start - np.roll(stays.stop, 1))
     added = {
-        "day": (time - stays.start[stays.is_first][row_subject]) / per_day,
+        DAY: (time - stays.start[stays.is_first][row_subject]) / per_day,
         GAP: by_row(gap, last_gap) / per_day,
         STAY: by_row(stays.stop - stays.start, np.nan) / per_day,
     }

@@ -9,7 +9,14 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from copulahmm_jax.data.arrays import table_from_arrays
-from copulahmm_jax.data.closing import Closing, closing_rows, deaths, optional_column, waits
+from copulahmm_jax.data.closing import (
+    Closing,
+    closing_rows,
+    deaths,
+    instant,
+    optional_column,
+    waits,
+)
 from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.places import show, show_some
 from copulahmm_jax.data.provenance import ReadingRecord, recorded_reading
@@ -52,6 +59,8 @@ class Panel:
     """The closing rows: the subject was alive then, and nothing later is known."""
     closing: Closing | None = None
     """With the `censored` role, how the table's follow-up ended."""
+    outlived: Bool[np.ndarray, " rows"] | None = None
+    """Once `until` has cut such a follow-up short, the last visits that were over by then."""
     reading: ReadingRecord = field(default_factory=ReadingRecord)
     """The options with which the table was read from its file, and its follow-up closed."""
     id_column: str | None
@@ -65,8 +74,16 @@ class Panel:
     _cache: dict[Hashable, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        per_row = (self.subject, self.order, self.time, self.state, self.given, self.censored)
-        for array in (self.ids, self.weight, *per_row):
+        masks = (self.given, self.censored, self.outlived)
+        for array in (
+            self.ids,
+            self.weight,
+            self.subject,
+            self.order,
+            self.time,
+            self.state,
+            *masks,
+        ):
             if array is not None:
                 _read_only(array)
 
@@ -145,13 +162,15 @@ class Panel:
         if found is None:
             return self
         column, marked = found
-        dies, at_once = self.deaths, self.waits == 0
+        at_once, lasts = self.waits == 0, self.lasts[~marked[self.lasts]]
+        lasts = lasts[np.argsort(self.order[lasts])]
         closing = Closing(
             column.name,
-            deaths_at_once=bool(dies.any() and at_once[dies].all()),
             has_end=not (marked.any() and at_once[marked].all()),
+            last_rows=self._table.take(self.order[lasts]),
+            is_at_once=at_once[lasts],
         )
-        return replace(self, censored=marked, closing=closing, _ends=marked | dies)
+        return replace(self, censored=marked, closing=closing, _ends=marked | self.deaths)
 
     @classmethod
     def from_arrays(
@@ -351,16 +370,21 @@ class Panel:
 
     def until(self, time: Any) -> "Panel":
         """The rows at or before `time`. Subjects who have none are left out."""
-        kept, held = self.time <= self.read_time(time, "time"), self._times_as_given
+        limit = self.read_time(time, "time")
+        kept, held = self.time <= limit, self._times_as_given
         if not kept.any():
             raise DataError(
                 f"No row is at or before {show(time)}: the earliest time is "
                 f"{show(held.values.min())}. Give a later {'date' if held.are_dates else 'time'}."
             )
-        panel = self.keeping(kept)
-        if self.closing is None or kept[self.is_closing | self.deaths].all():
-            return panel
-        return replace(panel, closing=self.closing._replace(is_whole=False))
+        if self.closing is None or kept.all():
+            return self.keeping(kept)
+        # A death that ended such a visit would have been kept.
+        is_over = np.roll(self.time - self.waits, -1) <= limit + instant(self.time)
+        outlived = is_over & (self.time < limit) & np.roll(~kept, -1)
+        if self.outlived is not None:
+            outlived |= self.outlived
+        return replace(self, outlived=outlived).keeping(kept)
 
     def read_time(self, time: Any, argument: str) -> float:
         """A number or date that the user passed as `argument`, on the scale of `self.time`."""
@@ -407,7 +431,7 @@ class Panel:
         self, rows: Int[np.ndarray, " plan"], time: Float[np.ndarray, " plan"]
     ) -> "Panel":
         """A plan for `simulate`, with the cells of these sorted rows at other times."""
-        roles: Any = dict.fromkeys(["state", "given", "censored", "closing", "_ends"])
+        roles: Any = dict.fromkeys(["state", "given", "censored", "closing", "outlived", "_ends"])
         order = self.order[rows]
         return replace(self, subject=self.subject[rows], order=order, time=time, _cache={}, **roles)
 
@@ -425,6 +449,7 @@ class Panel:
             state=None if self.state is None else self.state[kept],
             given=None if self.given is None else self.given[kept],
             censored=None if self.censored is None else self.censored[kept],
+            outlived=None if self.outlived is None else self.outlived[kept],
             _ends=None if self._ends is None else self._ends[kept],
             _table=self._table.take(np.flatnonzero(kept_in_table)),
             _cache={},

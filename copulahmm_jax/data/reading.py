@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import narwhals as nw
 import numpy as np
 
-from copulahmm_jax.data.closing import CENSORED, DIED, GAP, STAY
+from copulahmm_jax.data.closing import CENSORED, DAY, DIED, GAP, STAY
 from copulahmm_jax.data.faults import table_faults
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import Places, record_file_rows
@@ -207,7 +207,9 @@ def _choose(
 ) -> dict[str, int]:
     """Return the position of each column to read, under the user's spelling if it was named."""
     spelled, present = {}, {*map(folded, header)}
-    unasked = (DIED, CENSORED, GAP, STAY) if present & {DIED, CENSORED} else ()
+    # These say how follow-up ended, whether or not a model measures them.
+    is_followed = present & {DIED, CENSORED} or present >= {DAY, GAP, STAY}
+    unasked = (DIED, CENSORED, GAP, STAY) if is_followed else ()
     for name in (*(name for name in optional if folded(name) in present), *named):
         try:
             spelled[find_column(name, [*filter(None, header)], any_case=True)] = name

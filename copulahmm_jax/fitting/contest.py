@@ -210,6 +210,7 @@ class Contest:
             settings=self.settings,
             pseudo_rows=_pseudo_rows(run, order),
             roles=panel.roles,
+            reading=panel.reading,
             viterbi_log_joint=log_joint,
         )
 

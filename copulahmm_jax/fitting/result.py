@@ -66,10 +66,6 @@ class Fit:
     viterbi_log_joint: Callable[[], float]
     """Called only when `icl` is wanted, since it compiles the decoder."""
 
-    def __post_init__(self) -> None:
-        if self.reading is None and self.data is not None:
-            object.__setattr__(self, "reading", self.data.source.panel.reading)
-
     @property
     def n_parameters(self) -> int:
         """The free ones: zeros, ties and fixed values are not counted."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.emissions.base import OnRows
+from copulahmm_jax.inference.blocks import best_path
 from copulahmm_jax.inference.log_space import Lane, finite
 from copulahmm_jax.inference.scaled import Matrices
 from copulahmm_jax.model.blocks import density_reader, read_emissions
@@ -108,6 +109,14 @@ class Chain(NamedTuple):
         excess = finite(logsumexp(onward, axis=2)) - finite(onward.max(2))
         is_before = jnp.roll(self.block.unfinished, -1, 0)[:, None]
         return lanes._replace(log_emissions=lanes.log_emissions + jnp.where(is_before, excess, 0))
+
+    def on_best_path(self, lanes: Lane) -> Lane:
+        """Return `lanes` held to the best path, but for the ends of steps that are under way."""
+        assert self.block.unfinished is not None
+        path, _ = best_path(self.summing_unfinished(lanes))
+        is_kept = path[:, None] == jnp.arange(len(self.log_initial))[:, None]
+        is_kept |= self.block.unfinished[:, None]
+        return lanes._replace(log_emissions=jnp.where(is_kept, lanes.log_emissions, -jnp.inf))
 
     def barring_endpoints(self, where: Bool[Array, "steps lanes"]) -> OnCells:
         is_endpoint = jnp.arange(len(self.log_initial)) >= self.n_hidden

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from copulahmm_jax.data.closing import CENSORED, DIED, instant
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.open_gaps import right_flags, time_columns
+from copulahmm_jax.model.open_gaps import follows_at_once, right_flags, time_columns
 from copulahmm_jax.model.paths import Paths
 
 if TYPE_CHECKING:
@@ -83,11 +83,14 @@ class Ends(NamedTuple):
         subject, states, times = plan.subject[kept], paths.states[kept], paths.time[kept]
         is_first, is_entry = np.diff(subject, prepend=-1) > 0, states >= model.n_states
         is_final = ~plan.goes_on[kept] & self.closes[subject]
+        at_once = [False] * model.n_states
+        at_once += [follows_at_once(model, endpoint, design) for endpoint in model.endpoints]
+        is_at_once = np.array(at_once)[states]
         if is_timed:
             closes = is_final & ~is_entry & (paths.endings[kept] < 0)
             bounds = self.column and design.numbers(self.column)[design.lasts][subject]
         elif gaps is None:
-            closes, bounds = is_final & ~(is_entry & design.closing.deaths_at_once), None
+            closes, bounds = is_final & ~is_at_once, None
         else:
             gaps = np.nan_to_num(gaps) * ~is_first
             before = gaps.cumsum() - gaps
@@ -98,8 +101,7 @@ class Ends(NamedTuple):
             bounds = np.where(is_cut, np.maximum(left, 0), 0)
         if not is_timed:
             states = np.where(closes, np.roll(states, 1), states)
-            if design.closing.deaths_at_once:
-                times = np.where(is_entry, np.roll(times, 1) + instant(times), times)
+            times = np.where(is_at_once, np.roll(times, 1) + instant(times), times)
         times = np.where(closes, design.time[design.lasts][subject], times)
 
         table = table.assign(time=design.write_times(times), state=states)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from copulahmm_jax.data.closing import DAY
 from copulahmm_jax.data.design import Design
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.times import time_unit
@@ -32,7 +33,8 @@ def with_levels(model: HMM, panel: Panel) -> HMM:
         return node.replace(margins=with_intercepts(node.margins, found))
 
     if model.time_unit is None and panel.time_column is not None and _counts_time(model):
-        model = model.replace(time_unit=time_unit(panel.time_cells))
+        unit = "days" if panel.time_column == DAY else time_unit(panel.time_cells)
+        model = model.replace(time_unit=unit)
     return jax.tree.map(learn, model, is_leaf=lambda node: isinstance(node, Joint))
 
 

@@ -43,6 +43,9 @@ def _task(make_reader: Callable[..., Reader], hard: bool) -> Task:
             chain = Chain.of(model, group, block)
             lanes = chain.in_hindsight(chain.lanes(log_density))
             recursion = follow_best_path if hard else smooth
+            if hard and block.unfinished is not None:
+                # Its likeliest end would count every open step as survived.
+                recursion, lanes = smooth, chain.on_best_path(lanes)
             log_likelihood, _, weights, slope = recursion(lanes, block.weight, chain.matrices)
             if group.leaving is not None:
                 # The expected moves behind the flags are the gradient of their log probability.

@@ -10,9 +10,15 @@ from copulahmm_jax.data.closing import GAP
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.times import time_unit
 from copulahmm_jax.errors import DataError
-from copulahmm_jax.model.follow_up import follows_at_once
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.open_gaps import Mask, holds_visit, open_cells
+from copulahmm_jax.model.open_gaps import (
+    Mask,
+    are_entries,
+    follows_at_once,
+    holds_visit,
+    open_cells,
+    open_columns,
+)
 
 
 class Fates(NamedTuple):
@@ -43,18 +49,8 @@ def check_times(model: HMM, panel: Panel) -> None:
             f"{type(model.transitions).__name__} needs the time of each row, and this panel has "
             "none. Name their column, as in Panel.from_frame(table, id=..., time=...)."
         )
-    if model.time_unit is None or panel.time_column is None:
-        return
-    # The numbers in the column `day` of `episodes` are known to be days.
-    if (
-        time_unit(panel.time_cells, model.time_unit) != model.time_unit
-        and panel.time_column != "day"
-    ):
-        raise DataError(
-            f"Column {panel.time_column!r} holds plain numbers, but the model was fitted to dates, "
-            "so its rates are per day. Give dates or, if the numbers are days, name the "
-            "column 'day'."
-        )
+    if model.time_unit == "numbers" and panel.time_column is not None:
+        time_unit(panel.time_cells, model.time_unit)
 
 
 def read_fates(model: HMM, panel: Panel) -> Fates:
@@ -91,11 +87,11 @@ def read_fates(model: HMM, panel: Panel) -> Fates:
         if not is_after[e]:
             scored = () if endpoint.emission is None else endpoint.emission.columns
             unscored = {name: seen for name, seen in measured.items() if name not in scored}
-            _check_entry(panel, endpoint.column, flags[:, e] == 1, unscored)
+            _check_entry(model, panel, endpoint.column, flags[:, e] == 1, unscored)
             is_open = np.isnan(flags[:, e]) & ~is_flagged & ~np.any([*unscored.values()], 0)
             # An endpoint that would have followed the last visit at once cannot end an open step.
             may_end = is_bare & (not (model.transitions.is_timed or endpoint.after_visit))
-            if panel.closing is not None and panel.closing.deaths_at_once:
+            if follows_at_once(model, endpoint, panel):
                 may_end &= np.any([measured[name] for name in scored], 0)
             allowed[:, hidden + e] = (flags[:, e] == 1) | (is_open & (may_end | ~closing))
     if panel.state is not None:
@@ -103,15 +99,19 @@ def read_fates(model: HMM, panel: Panel) -> Fates:
         allowed &= _known(panel, panel.state, allowed & (is_hidden | ~is_followed[:, None]))
     is_overruled = is_followed & np.any(allowed[:, hidden:], 1)
     records = np.stack([is_recorded, is_followed], 1) if is_overruled.any() else None
+    # A flag tells how its visit ended, and so does the lack of an entry by the time of a cut.
+    is_told = is_after & ~is_entry[:, None] & ~np.isnan(flags)
+    if panel.outlived is not None:
+        is_told[panel.outlived] |= [endpoint.after_visit for endpoint in model.endpoints]
     steps = steps._replace(
-        is_taken=goes_on | (~np.isnan(flags[:, is_after]).all(1) & ~is_entry),
+        is_taken=goes_on | is_told.any(1),
         is_entry=np.where(goes_on, np.roll(is_entry, -1), is_flagged & ~is_entry),
     )
     unfinished = _unfinished(model, panel, is_bare, allowed[:, hidden:].any(1) & ~is_flagged)
-    if not is_after.any():
+    if not (is_after.any() or is_told.any()):
         return Fates(allowed, None, None, records, steps, unfinished)
 
-    said = np.where(is_after & ~is_entry[:, None], np.nan_to_num(flags, nan=2), 2).astype(int)
+    said = np.where(is_told, flags == 1, 2)
     _, first, exits = np.unique(said @ 3 ** np.arange(len(is_after)), True, True)
     said = np.pad(said[first], ((0, 0), (hidden, 0)), constant_values=2)
     leaving = np.where((said == 1).any(1, keepdims=True), said == 1, said != 0)
@@ -125,7 +125,7 @@ def flags_visits(model: HMM, panel: Panel) -> Bool[np.ndarray, " endpoints"]:
 
     An `after_visit` endpoint also reads a table in which each entry follows its visit at once.
     """
-    each = [e.after_visit and not follows_at_once(e.column, panel) for e in model.endpoints]
+    each = [e.after_visit and not follows_at_once(model, e, panel) for e in model.endpoints]
     return np.array(each, bool)
 
 
@@ -154,17 +154,19 @@ def _check_final(
         raise panel.error(double, column, "another endpoint is flagged here too. Keep the first.")
 
 
-def _check_entry(panel: Panel, column: str, is_flagged: Mask, unscored: dict[str, Mask]) -> None:
+def _check_entry(
+    model: HMM, panel: Panel, column: str, is_flagged: Mask, unscored: dict[str, Mask]
+) -> None:
     way_out = f"If the flag says how this visit ended, use Endpoint({column!r}, after_visit=True)"
     for name, is_seen in unscored.items():
         rows = np.flatnonzero(is_flagged & is_seen)
-        if name == GAP and panel.closing is not None:
-            # An endpoint without a gap of its own follows the visit at once.
-            rows = rows[panel.numbers(GAP)[rows] != 0]
-            if rows.size and panel.deaths[rows].all():
+        if panel.closing is not None and name in open_columns(model, panel):
+            if name == GAP:  # An endpoint without a gap of its own follows the visit at once.
+                rows = rows[panel.numbers(GAP)[rows] != 0]
+            if rows.size and are_entries(model, panel, is_flagged):
                 problem = (
                     f"this gap ends in {column!r}, which has no margin for it. Write "
-                    f"Endpoint({column!r}, emission=Joint({{{GAP!r}: Censored(Exponential(), "
+                    f"Endpoint({column!r}, emission=Joint({{{name!r}: Censored(Exponential(), "
                     f"{panel.closing.column!r})}}))."
                 )
                 raise panel.error(rows, name, problem)

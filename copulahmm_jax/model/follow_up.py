@@ -1,202 +1,312 @@
 """Refusing a model that would misread how follow-up ended, with the line to write instead."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
-from jaxtyping import Float
 
-from copulahmm_jax.data.closing import CENSORED, DIED, GAP
+from copulahmm_jax.data.closing import CENSORED, DIED, GAP, STAY, negligible
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError
-from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.hmm import HMM, Endpoint
 from copulahmm_jax.model.open_gaps import (
     Mask,
     are_entries,
+    closing_visits,
+    follows_at_once,
+    has_bare_closing_rows,
     holds_visit,
     margins_of,
     open_cells,
     right_flag,
     time_columns,
+    visit_columns,
 )
 
-# Deaths and visits are taken to come after different times if chance explains it less often.
-_SIGNIFICANCE = 1e-3
 # Rounding to whole days gives fewer entries than this share a gap of 0.
 _FEW_ZEROS = 0.05
 
 
 def check_rows(model: HMM, panel: Panel) -> None:
     """Raise if the model would take a death for a visit, or an open gap for a finished one."""
-    if (rows := np.flatnonzero(unread_deaths(model, panel))).size:
-        way_out = f"Add the endpoint, as in HMM(..., endpoints=[{DIED!r}])."
-        if any(endpoint.column == DIED for endpoint in model.endpoints):
-            way_out = f"It has a row of its own, so leave out after_visit=True for {DIED!r}."
-        problem = f"this row is a death, which the model would take for a visit. {way_out}"
-        raise panel.error(rows, DIED, problem)
-    if panel.closing is not None:
+    after_visit = [endpoint.column for endpoint in model.endpoints if endpoint.after_visit]
+    for column in [DIED, *(after_visit if panel.closing else [])]:
+        if (rows := np.flatnonzero(unread_deaths(model, panel, column))).size:
+            way_out = f"Add the endpoint, as in HMM(..., endpoints=[{column!r}])."
+            if column in after_visit:
+                way_out = f"It has a row of its own, so leave out after_visit=True for {column!r}."
+            problem = f"this row is a death, which the model would take for a visit. {way_out}"
+            raise panel.error(rows, column, problem)
+    if panel.closing is not None and panel.is_closing.any():
+        _check_baselines(model, panel, panel.closing.column)
         _check_open_gaps(model, panel, panel.closing.column)
 
 
 def check_unbiased(model: HMM, panel: Panel) -> None:
     """Raise if the model can score the panel, but its estimates from it would be biased."""
-    closing, is_timed = panel.closing, model.transitions.is_timed
-    if not (model.endpoints or time_columns(model)):
-        return
-    if closing is None:
+    has_rates = model.transitions.is_timed and model.endpoints
+    if panel.outlived is not None:
+        _check_cut(model, panel)
+    if has_rates:
+        _check_time_at_risk(model, panel)
+    if panel.closing is None:
         _check_unclaimed(model, panel)
         return
-    if not closing.is_whole:
-        raise DataError(
-            "until() has cut off closing rows, so nothing says how long the survivors were "
-            "followed. To fit the data up to a time, give it as `end` to episodes() or "
-            "follow_up(), with the rows and deaths before it."
-        )
-    if is_timed and model.endpoints and closing.deaths_at_once and not closing.has_end:
-        raise DataError(
-            "Every subject's follow-up ends with the last visit, so the time at risk is unknown "
-            "and a rate of death would be too high. Give `end`, the time until which deaths were "
-            "recorded, or leave out ContinuousTime to estimate the risk at each visit."
-        )
-    entries = np.zeros(panel.n_rows, bool)
+    # The closing rows that come, or may come, some time after the last visit.
+    is_open = panel.is_closing & (panel.waits != 0) & ~holds_visit(model, panel)
+    is_open[panel.starts] = False
+    _check_gaps_continue(model, panel, is_open)
     for endpoint in model.endpoints:
-        if not endpoint.after_visit:
-            entries |= (flagged := panel.flags(endpoint.column) == 1)
-            for margin in filter(None, margins_of(endpoint.emission, GAP)):
-                if not margin.has_zero_mass:
-                    _check_zeros(panel, endpoint.column, flagged, closing.column)
-    is_open = panel.is_closing & (panel.waits > 0) & ~holds_visit(model, panel)
-    is_scored = any((cells & is_open).any() for cells in open_cells(model, panel).values())
-    if is_open.any() and entries.any() and not closing.deaths_at_once:
-        if is_timed and is_scored:
-            _check_gaps_in_continuous_time(panel, entries, is_open)
-        elif not (is_timed or is_scored):
-            _check_unmeasured_gaps(panel, entries, is_open)
+        _check_zeros(panel, endpoint, panel.closing.column)
+        if not model.transitions.is_timed:
+            _check_open_steps(model, panel, endpoint, is_open)
+    if has_rates:
+        _check_no_open_gap(model, panel, is_open)
 
 
-def unread_deaths(model: HMM, panel: Panel) -> Mask:
+def gap_note(model: HMM, panel: Panel) -> str | None:
+    """Return `recorded_gaps_only` if the model's gaps begin after the first row and all ended."""
+    columns = [c for c in _gap_columns(model, panel) if panel.is_blank(c)[panel.starts].all()]
+    if not columns or any(cells.any() for cells in open_cells(model, panel).values()):
+        return None
+    return recorded_gaps_only(columns[0])
+
+
+def recorded_gaps_only(column: str) -> str:
+    """Return the sentence that says what a column of gaps describes if none of them is open."""
+    return (
+        f"With no end of follow-up, {column!r} describes only the readmissions that were recorded, "
+        "and understates the time to readmission; to estimate that, give --end (end= in Python)."
+    )
+
+
+def unread_deaths(model: HMM, panel: Panel, column: str = DIED) -> Mask:
     """Return the rows of deaths, if they have their own, that the model would take for visits."""
-    if not are_entries(model, panel, panel.deaths):
+    deaths = panel.deaths if column == DIED else panel.flags(column) == 1
+    if not are_entries(model, panel, deaths):
         return np.zeros(panel.n_rows, bool)
     # A death may also end a gap as censoring does, or be a known state.
-    unread = panel.deaths & ~np.any([*open_cells(model, panel).values()], 0)
+    unread = deaths & ~np.any([*open_cells(model, panel).values()], 0)
     if panel.state is not None:
         unread &= panel.state < 0
     for endpoint in model.endpoints:
-        if not endpoint.after_visit or follows_at_once(endpoint.column, panel):
+        if not endpoint.after_visit or follows_at_once(model, endpoint, panel):
             unread &= panel.flags(endpoint.column) != 1
     return unread
 
 
-def follows_at_once(column: str, panel: Panel) -> bool:
-    """Return whether the endpoint has rows of its own that only say how a visit ended."""
-    return column == DIED and panel.closing is not None and panel.closing.deaths_at_once
+def _gap_columns(model: HMM, panel: Panel) -> list[str]:
+    """Return the measured columns that hold time between visits, by name or by their values."""
+    named = [column for column in time_columns(model) if column != STAY]
+    if named or panel.time_column is None or np.isnan(panel.waits).all():
+        return named
+    apart = np.where(np.roll(panel.goes_on, 1), np.diff(panel.time, prepend=np.nan), np.nan)
+
+    def holds_gaps(column: str) -> bool:
+        rows = np.flatnonzero(~panel.is_blank(column) & ~np.isnan(apart))
+        values, least = panel.cells(column, rows).parsed, negligible(panel.time)
+        matches = (abs(values - gaps[rows]) < least for gaps in (apart, panel.waits))
+        return rows.size > 0 and any(match.all() for match in matches)
+
+    return [*filter(holds_gaps, model.measured_columns)]
+
+
+def _check_baselines(model: HMM, panel: Panel, flag: str) -> None:
+    """Raise if closing rows that are no visits repeat a measurement, as they do after a merge."""
+    # A stay that is still open belongs to a visit.
+    added = panel.is_closing & np.roll(panel.goes_on, 1)
+    added &= ~open_cells(model, panel).get(STAY, np.False_)
+    for column in model.measured_columns:
+        if column in time_columns(model):
+            continue
+        rows = np.flatnonzero(added & ~panel.is_blank(column))
+        values, earlier = (panel.cells(column, each).values for each in (rows, rows - 1))
+        if rows.size and (values == earlier).all() and has_bare_closing_rows(panel):
+            flags = [*_endpoint_columns(model, panel), flag]
+            problem = (
+                "a closing row is no visit, and only repeats this value. Make the column a "
+                "covariate, or blank it on the rows that end a follow-up, as in "
+                f"table.loc[table[{flags}].eq(1).any(axis=1), {column!r}] = None."
+            )
+            raise panel.error(rows, column, problem)
+
+
+def _endpoint_columns(model: HMM, panel: Panel) -> list[str]:
+    return [endpoint.column for endpoint in model.endpoints] or [DIED] * panel.has_column(DIED)
 
 
 def _check_open_gaps(model: HMM, panel: Panel, flag: str) -> None:
-    closing, is_open = panel.is_closing, open_cells(model, panel)
-    is_explained = np.any([*is_open.values()], 0)
-    times = time_columns(model)
+    """Raise if a closing row holds a value that is only a bound, and some margin ignores that."""
+    is_open, times = open_cells(model, panel), time_columns(model)
+    # Where a cell is open, the others may be finished parts of the same step.
+    is_explained = np.any([closing_visits(model, panel), *is_open.values()], 0)
     for column in sorted(model.measured_columns, key=lambda column: column not in times):
-        # Where another cell is open, this one may be a finished part of the same step.
-        held = closing & ~panel.is_blank(column) & (is_open.get(column, False) | ~is_explained)
-        if not held.any():
-            continue
+        filled = panel.is_closing & ~panel.is_blank(column)
+        held = filled & (is_open.get(column, False) | ~is_explained)
         margins = [m for emission in model.emissions() for m in margins_of(emission, column)]
-        if all(map(right_flag, margins)) and is_open[column][held].all():
+        if not held.any() or (all(map(right_flag, margins)) and is_open[column][held].all()):
             continue
-        if column in times or column in is_open or _has_bare_closing_rows(panel):
-            problem = (
-                "follow-up closed on this row, so the true value is larger. Wrap each margin of "
-                f"the column, as in Censored(Exponential(), {flag!r})"
-                + (", in a Joint of its own" if any(m is None for m in margins) else "")
-                + ". If the row is a visit, pass censored=False to Panel.from_frame."
-            )
-            raise panel.error(np.flatnonzero(held), column, problem)
-
-
-def _has_bare_closing_rows(panel: Panel) -> bool:
-    """Return whether some column that every first visit fills is blank on every closing row."""
-    blanks = map(panel.is_blank, panel.columns)
-    return any(blank[panel.is_closing].all() and not blank[panel.starts].any() for blank in blanks)
+        is_mixed = (filled & ~held).any()
+        problem = (
+            "follow-up closed on this row, so the true value is larger. "
+            + "Other closing rows are visits, so mark those that are not in a column 'open'. "
+            * bool(is_mixed)
+            + "Wrap each margin of the column, as in "
+            + f"Censored(Exponential(), {'open' if is_mixed else flag!r})"
+            + (", in a Joint of its own" if any(m is None for m in margins) else "")
+            + ". If the row is a visit, pass censored=False to Panel.from_frame."
+        )
+        raise panel.error(np.flatnonzero(held), column, problem)
 
 
 def _check_unclaimed(model: HMM, panel: Panel) -> None:
-    """Without `died`, as after renaming it, a column `censored` gets no role by itself."""
-    if panel.declines_closing or panel.has_column(DIED) or not panel.has_column(CENSORED):
+    """Raise if the model misreads closing rows that lost their role with a column or its name."""
+    flags, times = _endpoint_columns(model, panel), time_columns(model)
+    if panel.declines_closing or not (model.endpoints or times):
         return
-    marked = panel.cells(CENSORED, np.arange(panel.n_rows)).parsed_with_words == 1
-    is_open = np.any([*open_cells(model, panel).values()], 0)
-    is_misread = np.zeros(panel.n_rows, bool)
-    for column in time_columns(model):
-        is_misread |= ~panel.is_blank(column) & ~is_open
-    for endpoint in model.endpoints:
-        is_misread |= panel.is_blank(endpoint.column) & (model.transitions.is_timed | ~is_open)
-    if not (marked & panel.goes_on).any() and (rows := np.flatnonzero(marked & is_misread)).size:
+    is_unsaid = _in_any(panel, map(panel.is_blank, flags))
+    if panel.has_column(CENSORED) and not panel.has_column(DIED):
+        column = CENSORED
+        marked = panel.cells(CENSORED, np.arange(panel.n_rows)).parsed_with_words == 1
         problem = (
             f"this looks like a closing row, but the table has no column {DIED!r}. If the subject "
-            f"was alive then, pass censored={CENSORED!r} to Panel.from_frame; if not, pass "
-            "censored=False."
+            f"was alive then, pass censored={CENSORED!r} to Panel.from_frame"
         )
-        raise panel.error(rows, CENSORED, problem)
+    elif flags and (is_unsaid == _survivors_last_rows(model, panel)).all():
+        column, marked = flags[0], is_unsaid
+        problem = (
+            "only each survivor's last row leaves this blank, as a closing row does. If the "
+            f"subject was alive then, keep the column {CENSORED!r}, or write it as "
+            f"table[{CENSORED!r}] = table[{column!r}].isna()"
+        )
+    else:
+        return
+    if (marked & panel.goes_on).any():
+        return
+    is_open = _in_any(panel, open_cells(model, panel).values())
+    is_misread = _in_any(panel, (~panel.is_blank(name) for name in times)) & ~is_open
+    if model.endpoints:
+        is_misread |= is_unsaid if model.transitions.is_timed else ~is_open
+    is_visit = _in_any(panel, (~panel.is_blank(name) for name in visit_columns(model, panel)))
+    if (rows := np.flatnonzero(marked & is_misread & ~is_visit)).size:
+        raise panel.error(rows, column, f"{problem}; if not, pass censored=False.")
 
 
-def _check_zeros(panel: Panel, endpoint: str, flagged: Mask, flag: str) -> None:
+def _in_any(panel: Panel, masks: Iterable[Mask]) -> Mask:
+    return np.any([np.zeros(panel.n_rows, bool), *masks], 0)
+
+
+def _survivors_last_rows(model: HMM, panel: Panel) -> Mask:
+    flagged = (panel.flags(endpoint.column) == 1 for endpoint in model.endpoints)
+    return ~(panel.goes_on | panel.deaths | _in_any(panel, flagged))
+
+
+def _check_time_at_risk(model: HMM, panel: Panel) -> None:
+    """Raise if rates would be fitted to survivors who were followed only to their last visit."""
+    at_once = [e.after_visit or follows_at_once(model, e, panel) for e in model.endpoints]
+    is_unknown = panel.closing is not None and not panel.closing.has_end and any(at_once)
+    # A stay is an event, so a table of stays does not end with one by plan, as one of visits may.
+    if panel.has_column(STAY) and panel.has_column(GAP) and panel.is_blank(GAP)[panel.starts].all():
+        lasts = _survivors_last_rows(model, panel)
+        is_unknown |= lasts.any() and not panel.is_blank(STAY)[lasts].any()
+    if is_unknown:
+        raise DataError(
+            "Every survivor's follow-up ends with the last visit, so the time at risk is unknown "
+            "and a rate of death would be too high. Give `death` and `end`, the time until which "
+            f"deaths were recorded, to episodes() or follow_up(), and use the endpoint {DIED!r}. "
+            "Or leave out ContinuousTime to estimate the risk at each visit."
+        )
+
+
+def _check_cut(model: HMM, panel: Panel) -> None:
+    """Raise if the model needs to know how long the survivors of `Panel.until` were followed."""
+    is_by_visit = not model.transitions.is_timed and all(e.after_visit for e in model.endpoints)
+    has_end = panel.closing is not None and panel.closing.has_end
+    if (model.endpoints and not is_by_visit) or (has_end and _gap_columns(model, panel)):
+        at_once = [e.column for e in model.endpoints if follows_at_once(model, e, panel)]
+        raise DataError(
+            "until() has cut off closing rows, so nothing says how long the survivors were "
+            "followed. To fit the data up to a time, give it as `end` to episodes() or "
+            "follow_up(), with the rows and deaths before it."
+            + "".join(
+                f" For the risk at each visit, use Endpoint({name!r}, after_visit=True)."
+                for name in at_once
+                if not (is_by_visit or model.transitions.is_timed)
+            )
+        )
+
+
+def _check_gaps_continue(model: HMM, panel: Panel, is_open: Mask) -> None:
+    """Raise if the model measures the time between visits, and open steps have none."""
+    if is_open.any() and (columns := _gap_columns(model, panel)):
+        is_blank = np.all([is_open, *map(panel.is_blank, columns)], 0)
+        way_out = f"Rename it to {GAP!r} in the table of visits, so that follow_up() continues it."
+        if GAP in columns:
+            way_out = "Fill in the time since the last visit."
+        if is_blank.any():
+            problem = (
+                "this is the time between visits, and without its open value on a closing row the "
+                f"gaps would come out too short. {way_out}"
+            )
+            raise panel.error(np.flatnonzero(is_blank), columns[0], problem)
+
+
+def _check_zeros(panel: Panel, endpoint: Endpoint, flag: str) -> None:
+    if all(m.has_zero_mass for m in filter(None, margins_of(endpoint.emission, GAP))):
+        return
+    flagged = panel.flags(endpoint.column) == 1
     zeros = np.flatnonzero(flagged & (panel.numbers(GAP) == 0))
     if len(zeros) > max(_FEW_ZEROS * flagged.sum(), 2):
         problem = (
-            f"many entries to {endpoint!r} follow a stay at once, and the endpoint's margin gives "
-            f"that no probability of its own. Write Censored(ZeroInflated(Exponential()), {flag!r})"
-            " there."
+            f"many entries to {endpoint.column!r} follow a stay at once, and the endpoint's margin "
+            "gives that no probability of its own. Write "
+            f"Censored(ZeroInflated(Exponential()), {flag!r}) there."
         )
         raise panel.error(zeros, GAP, problem)
 
 
-def _finished_steps(panel: Panel, entries: Mask) -> tuple[Float[np.ndarray, " steps"], Mask]:
-    """Return the lengths of the steps that were seen to end, in order, and which were entries."""
-    rows = np.flatnonzero(~panel.is_closing & ~np.isnan(panel.waits))
-    rows = rows[np.argsort(panel.waits[rows])]
-    return panel.waits[rows], entries[rows]
+def _check_open_steps(model: HMM, panel: Panel, endpoint: Endpoint, is_open: Mask) -> None:
+    """Raise if an open step may end in the endpoint, and its length is not scored.
 
-
-def _check_unmeasured_gaps(panel: Panel, entries: Mask, is_open: Mask) -> None:
-    """Without its length, an open step is taken to end in an entry as often as any other.
-
-    That is refused if entries clearly come sooner or later than visits, by enough to move the
-    estimated risk by more than its standard error.
+    Such a step would be taken to end there as often as any other, however long it has lasted.
     """
-    from scipy.stats import mannwhitneyu
-
-    lengths, is_entry = _finished_steps(panel, entries)
-    if is_entry.all() or not is_entry.any():
+    name, flag = endpoint.column, panel.roles["censored"]
+    if endpoint.after_visit or follows_at_once(model, endpoint, panel):
         return
-    risk = is_entry.mean()
-    among_longer = is_entry[::-1].cumsum()[::-1] / np.arange(len(lengths), 0, -1)
-    open_risks = np.append(among_longer, risk)[lengths.searchsorted(panel.waits[is_open], "right")]
-    corrected = (is_entry.sum() + open_risks.sum()) / (len(lengths) + len(open_risks))
-    if abs(corrected - risk) <= np.sqrt(risk * (1 - risk) / len(lengths)):
+    for column, cells in open_cells(model, panel).items():
+        if endpoint.emission is not None and column in endpoint.emission.value_columns:
+            is_open = is_open & ~cells
+    if not (is_open.any() and (panel.flags(name) == 1).any()):
         return
-    test: Any = mannwhitneyu(lengths[is_entry], lengths[~is_entry])
-    if test.pvalue < _SIGNIFICANCE:
+    if np.isnan(panel.waits[is_open]).all():
+        way_out = (
+            f"If it only says how a visit ended, use Endpoint({name!r}, after_visit=True). If not, "
+            "the rows need times: name their column, as in Panel.from_frame(table, id=..., "
+            "time=...)."
+        )
+    else:
         by_gap = f"Add a margin for {GAP!r}, or model" if panel.has_column(GAP) else "Model"
-        raise DataError(
-            f"Endpoints come {'sooner' if corrected < risk else 'later'} after a visit than the "
-            f"next visit does, so a chain that only counts steps would put their risk at "
-            f"{risk:.1%} a step, for about {corrected:.1%}. {by_gap} the time with "
-            "transitions=ContinuousTime()."
+        way_out = (
+            f"{by_gap} the time with transitions=ContinuousTime(). For visits on a fixed schedule, "
+            "give as `end` the time of each subject's last planned visit, and blank later deaths."
         )
-
-
-def _check_gaps_in_continuous_time(panel: Panel, entries: Mask, is_open: Mask) -> None:
-    """A chain in continuous time takes every open gap to end in a visit, which lengthens them.
-
-    That is refused where it moves the mean gap by more than two standard errors.
-    """
-    lengths, is_entry = _finished_steps(panel, entries)
-    open_time = panel.waits[is_open].sum()
-    excess = lengths[is_entry].sum() / lengths.sum() * open_time / (open_time + lengths.sum())
-    if excess * np.sqrt((~is_entry).sum()) > 2 * (1 - is_entry.mean()):
-        raise DataError(
-            f"Under ContinuousTime an open {GAP!r} cannot end in an endpoint, so the gaps would "
-            "come out too long. Take the column out of the model, which reads the time between "
-            "rows itself, or leave out ContinuousTime."
+    # An endpoint that ends a visit needs the closing rows, which say that it did not.
+    if not any(e.after_visit or follows_at_once(model, e, panel) for e in model.endpoints):
+        way_out += (
+            f" To assume that the time until {name!r} is distributed like that until the next "
+            f"visit, leave out the closing rows, as in table[table[{flag!r}] != 1]."
         )
+    raise DataError(
+        f"Follow-up closes in the middle of steps that may still end in {name!r}, so a chain that "
+        f"only counts steps would misjudge its risk. {way_out}"
+    )
+
+
+def _check_no_open_gap(model: HMM, panel: Panel, is_open: Mask) -> None:
+    """Raise if a chain in continuous time would take an open gap to end in a visit."""
+    for column, cells in open_cells(model, panel).items():
+        if (cells & is_open).any():
+            raise DataError(
+                f"Under ContinuousTime an open {column!r} cannot end in an endpoint, so the gaps "
+                "would come out too long. Take the column out of the model, which reads the time "
+                "between rows itself, or leave out ContinuousTime."
+            )

@@ -71,9 +71,9 @@ class HMM(Part):
     `Transitions(array)`, and a name in `endpoints` for `Endpoint(name)`. With
     `initial="stationary"` the chain starts in its stationary law. `clock` names the columns that
     add up to the time since the row before, for forecasts by time. `fit` sets `time_unit` if a
-    parameter is per unit of time: "days" for dates and durations, or else "numbers". Times of the
-    other kind are then refused. The model's leaves are exactly its `n_parameters` free,
-    unconstrained coordinates.
+    parameter is per unit of time: "days" for dates, durations and a column `day`, or else
+    "numbers", after which dates are refused. The model's leaves are exactly its `n_parameters`
+    free, unconstrained coordinates.
     """
 
     initial: AbstractInitial

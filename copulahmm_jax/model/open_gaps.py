@@ -84,12 +84,54 @@ def holds_visit(model: HMM, panel: Panel) -> Mask:
     return found
 
 
+def has_bare_closing_rows(panel: Panel) -> bool:
+    """Return whether some column that every first visit fills is blank on every closing row."""
+    blanks = map(panel.is_blank, panel.columns)
+    return any(blank[panel.is_closing].all() and not blank[panel.starts].any() for blank in blanks)
+
+
+def visit_columns(model: HMM, panel: Panel) -> set[str]:
+    """Return the columns in which a value shows that the row's visit took place."""
+    columns = {*model.measured_columns} - {*time_columns(model), *open_cells(model, panel)}
+    return columns.union([STAY] * panel.has_column(STAY))
+
+
+def closing_visits(model: HMM, panel: Panel) -> Mask:
+    """Return the closing rows that are a subject's last visit, so that their gap is finished."""
+    found = np.zeros(panel.n_rows, bool)
+    for column in visit_columns(model, panel):
+        found |= panel.is_closing & ~panel.is_blank(column)
+    return found & (found.any() and not has_bare_closing_rows(panel))
+
+
+def open_columns(model: HMM, panel: Panel) -> set[str]:
+    """Return `gap`, and the other columns that the model censors on closing rows."""
+    flag = panel.roles.get("censored")
+    return {GAP, *(c for c, own in right_flags(model).items() if own == flag and c != STAY)}
+
+
 def are_entries(model: HMM, panel: Panel, flagged: Mask, scored: Collection[str] = ()) -> bool:
     """Return whether these rows all end a history, and hold no values but a gap and `scored`."""
     if not flagged.any() or (flagged & (panel.goes_on | ~np.roll(panel.goes_on, 1))).any():
         return False
-    columns = {*model.measured_columns, *[STAY] * panel.has_column(STAY)} - {GAP, *scored}
+    columns = {*model.measured_columns, *[STAY] * panel.has_column(STAY)}
+    columns -= {*open_columns(model, panel), *scored}
     return all(panel.is_blank(column)[flagged].all() for column in columns)
+
+
+def follows_at_once(model: HMM, endpoint: Endpoint, panel: Panel) -> bool:
+    """Return whether the endpoint has rows of its own that only say how a visit ended.
+
+    Where the table does not say how long after the visit they come, `after_visit` declares it.
+    """
+    if panel.closing is None:
+        return False
+    if panel.closing.follows_at_once(endpoint.column):
+        return True
+    if not (endpoint.after_visit and panel.has_column(endpoint.column)):
+        return False
+    flagged = panel.flags(endpoint.column) == 1
+    return are_entries(model, panel, flagged) and not (panel.waits[flagged] > 0).any()
 
 
 def with_open_gaps(model: HMM, panel: Panel) -> HMM:
@@ -106,14 +148,13 @@ def with_open_gaps(model: HMM, panel: Panel) -> HMM:
 
 
 def censoring_open_gaps(model: HMM, panel: Panel) -> HMM:
-    """Return the model with every margin of `gap` right-censored, if closing rows hold one."""
+    """Return the model with every margin of `gap` right-censored, if closing rows leave it open."""
     if panel.closing is None or GAP not in model.measured_columns:
         return model
-    is_open, flag = panel.is_closing & ~panel.is_blank(GAP), panel.closing.column
-    for column, cells in open_cells(model, panel).items():
-        # Where another cell is open, the gap is a finished part of the same step.
-        is_open &= column == GAP or ~cells
-    if not is_open.any():
+    has_gap, flag = panel.is_closing & ~panel.is_blank(GAP), panel.closing.column
+    # Where another cell is open, the gap is a finished part of the same step.
+    finished = [cells for column, cells in open_cells(model, panel).items() if column != GAP]
+    if not has_gap.any() or (has_gap & np.any([closing_visits(model, panel), *finished], 0)).any():
         return model
 
     def censored(node: Any) -> Any:

@@ -24,8 +24,7 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
     `design` is one length for each subject, or a `Panel` that supplies ids, times and covariates.
     A subject who reaches an endpoint has no later rows. An entry takes one of the subject's rows;
     under `after_visit` it is the flag on the last living row. In continuous time that row falls at
-    the very time of the entry. If the panel's times are dates, so is `time`;
-    a model that was fitted to dates otherwise gives durations.
+    the very time of the entry. If the panel's times are dates, so is `time`.
 
     A design with closing rows gives a table with closing rows, for those who survive the draw. If
     the model draws `gap`, a subject is followed until its gaps add up to those in the design.
@@ -82,10 +81,7 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
         # A column that only Missingness knows has no law, so a seen cell just holds 1.
         values = table.get(key.column, pd.Series(1.0, table.index).where(is_hidden))
         table[key.column] = values.mask(table.pop(key).eq(True))  # pyright: ignore[reportOptionalMemberAccess]
-    table = ends.close(model, plan, paths, table, gaps) if ends else table
-    if model.time_unit == "days" and table["time"].dtype.kind in "if":
-        table["time"] = pd.to_timedelta(np.asarray(table["time"]), unit="D")
-    return table
+    return ends.close(model, plan, paths, table, gaps) if ends else table
 
 
 def _read_design(design: Any, model: HMM) -> Panel:

@@ -10,6 +10,7 @@ import numpy as np
 from copulahmm_jax.analysis.uncertainty import point_estimates
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit, Method
+from copulahmm_jax.model.follow_up import gap_note
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.reporting import reported
 from copulahmm_jax.reports.blocks import (
@@ -50,6 +51,8 @@ def estimates(fit: Fit, intervals: Method | None, labels: Mapping[str, str]) -> 
     found, source = _estimated(fit, intervals)
     yield source
     model = fit.model
+    if note := gap_note(model, fit.own_data().source.panel):
+        yield Text(note)
     parameters = _parameters(model, found, labels)
     states = state_cells(model, labels)
     yield from _chain_tables(model, parameters, states)

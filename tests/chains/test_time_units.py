@@ -38,12 +38,12 @@ def test_a_model_fitted_in_years_refuses_dates_also_from_a_file(tmp_path):
                 use(model, panel(time))
 
 
-def test_a_model_fitted_to_dates_takes_only_days():
-    fit = ch.fit(RATES, panel("date"))
-    for time in ("span", "day"):
+@pytest.mark.parametrize("days", ["date", "day"])
+def test_a_model_fitted_in_days_takes_them_in_any_form(days):
+    fit = ch.fit(RATES, panel(days))
+    for time in ("date", "span", "day"):
         assert_allclose(ch.log_likelihood(fit.model, panel(time)), fit.log_likelihood)
-    with pytest.raises(ch.DataError, match="fitted to dates"):
-        ch.smoothed(fit.model, panel("years"))
+    assert ch.simulate(fit.model, [2, 3]).time.dtype == float
     drawn = ch.Panel.from_frame(ch.simulate(fit.model, [2, 3]), id="id", time="time")
     for data in (drawn, simulator(fit.model, fit.data)(np.random.default_rng(0))):
         assert np.isfinite(ch.log_likelihood(fit.model, data))

@@ -93,7 +93,7 @@ def test_fit_closes_the_follow_up_of_visits_itself(run, fit):
     ("episodes", "options", "message"),
     [
         ("--death death", None, "which need --end"),
-        ("--death expired", "--margin stay=gamma --continuous-time", "Give --end"),
+        ("--death expired", "--margin stay=gamma --continuous-time", "Give --death and --end"),
         ("--death death --end end", "--margin stay=gamma", "--margin gap=weibull"),
         ("--death death --end end", "--margin stay=gamma --after-visit died", "out --after-visit"),
         (
@@ -107,6 +107,8 @@ def test_fit_closes_the_follow_up_of_visits_itself(run, fit):
             "--independent COLUMN",
         ),
         ("", "--margin stay=gamma --death death", "which need --end"),
+        ("", "--margin score=normal --continuous-time --after-visit expired", "Give --death and"),
+        ("--death death --end end", "--margin score=normal", "remove them from the file"),
     ],
 )
 def test_a_biased_route_is_refused_with_the_option_to_give(episodes, options, message, run):
@@ -115,6 +117,27 @@ def test_a_biased_route_is_refused_with_the_option_to_give(episodes, options, me
     if options is not None:
         outcome = run(f"{FIT} {options}")
     assert outcome.code == 1 and message in outcome.error
+
+
+@pytest.mark.parametrize("end", ["", "--end end"])
+def test_gaps_without_an_end_are_said_to_be_the_recorded_ones(end, run, monkeypatch):
+    monkeypatch.setattr(ch, "report", lambda _, path, *__, **___: path.write_text("a page"))
+    registry(80, in_hospital=1).to_csv("export.csv", index=False)
+    for command in (f"{EPISODES} --death expired {end}", f"{FIT} --margin gap=exponential"):
+        outcome = run(command)
+        assert (outcome.code, outcome.error) == (0, "")
+        assert ("only the readmissions that were" in " ".join(outcome.out.split())) == (not end)
+    assert not ch.load("results/model.json").warnings
+
+
+def test_fit_continues_the_gaps_between_stays(fit):
+    admissions = registry(1500, 40)
+    visits = ch.episodes(admissions, id="id", start="start", stop="stop")
+    visits.to_csv("visits.csv", index=False)
+    options = "--id id --time start --states 1 --death death --end end"
+    table = fit(f"fit visits.csv {options} --margin gap=exponential")
+    assert_near(table, r"^emission.*rate\[0\]", 1 / GAP)
+    assert_near(table, r"matrix\[0, 1\]", RISK)
 
 
 def test_episodes_carries_other_columns_as_they_were_written(run):
@@ -134,7 +157,8 @@ def test_raw_admissions_go_to_a_report_in_two_commands(reference, run):
     assert run(f"episodes {export} {columns}").code == 0
     margins = "--margin gap=exponential --margin stay=lognormal"
     assert run(f"fit visits.csv --id subject_id --time admittime {margins} --states 1:2").code == 0
-    assert "could not be" not in Path("results/report.html").read_text(encoding="utf-8")
+    page = Path("results/report.html").read_text(encoding="utf-8")
+    assert "could not be" not in page and "only the readmissions that were recorded" in page
 
     model, visits = ch.load("results/model.json").model, pd.read_csv("visits.csv")
     states = pd.read_csv("results/states.csv").filter(regex=r"smoothed_\d")[visits.died == 0]

@@ -169,7 +169,7 @@ def test_follow_up_is_closed_again_if_the_file_has_its_columns(end):
     table.to_csv("followed.csv", index=False)
     for panel in (fit.read_panel(path, columns=[]), fit.read_panel("followed.csv")):
         assert_array_equal(panel.time - panel.time[0], [0, 4, 0, 10])
-        assert panel.closing == fitted.closing
+        assert_array_equal(panel.censored, fitted.censored)
     assert fit.read_panel(path, end="2021-01-21").waits[-1] == 20
     assert len(fit.read_panel(path, death=None, end=None)) == 2
     assert len(fit.read_panel(write("id,t\n1,2022-01-01\n"))) == 1

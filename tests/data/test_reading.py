@@ -210,7 +210,7 @@ def test_deaths_in_hospital_are_known_whichever_columns_are_read(tmp_path, name,
     table = ch.episodes(stays, id="id", start="in", stop="out", death="dead").drop(columns=dropped)
     (table.to_csv if name.endswith("csv") else table.to_parquet)(tmp_path / name, index=False)
     closing = ch.read_panel(tmp_path / name, id="id", time="day", columns=["x"]).closing
-    assert closing.deaths_at_once and not closing.has_end
+    assert closing.follows_at_once("died") and not closing.has_end
 
 
 def test_columns_can_be_carried_as_written(read):

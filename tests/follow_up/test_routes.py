@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import copulahmm_jax as ch
+from copulahmm_jax.model.em import expect
 from tests.follow_up.cohorts import (
     END,
     GAP,
@@ -132,15 +133,6 @@ def test_the_rate_of_death_is_deaths_over_person_time(source):
     assert source != "bladder" or round(float(rate), 5) == 0.00756
 
 
-def test_steps_need_no_gaps_where_deaths_come_as_visits_do():
-    admissions = registry()
-    for table in (
-        stays(admissions),
-        ch.follow_up(admissions, id="id", time="start", death="death", end="end"),
-    ):
-        assert_unbiased(ch.fit(ch.HMM(SCORE, 1, endpoints="died"), panel(table, time="start")))
-
-
 def test_a_blank_covariate_on_an_added_row_is_the_last_one():
     def by_arm(rate):
         rate = ch.linear("arm + score", rate, {"arm[T.placebo]": 0.5, "score": 0.2})
@@ -212,12 +204,24 @@ def _refusals():
             "column 'log_gap'.*Joint of its own",
         ),
         "deaths in hospital": (ch.HMM(gap(), 1, endpoints=TIMED), mixed, "ZeroInflated"),
-        "early deaths": (ch.HMM(SCORE, 1, endpoints="died"), early, "sooner.*margin for 'gap'"),
-        "yearly steps": (ch.HMM(SCORE, 1, endpoints="died"), yearly, "sooner.*ContinuousTime"),
-        "rates without an end": (ch.HMM(SCORE, 1, endpoints="died", **timed), flags, "Give `end`"),
+        "early deaths": (
+            ch.HMM(SCORE, 1, endpoints="died"),
+            early,
+            "only counts steps.*margin for 'gap'",
+        ),
+        "yearly steps": (
+            ch.HMM(SCORE, 1, endpoints="died"),
+            yearly,
+            "only counts steps.*ContinuousTime",
+        ),
+        "rates without an end": (
+            ch.HMM(SCORE, 1, endpoints="died", **timed),
+            flags,
+            "Give `death` and `end`",
+        ),
         "gaps beside rates": (
             ch.HMM(gap(), 1, endpoints=TIMED, **timed),
-            stays(registry()),
+            stays(registry(20)),
             "Take the column out",
         ),
         "role lost": (ch.HMM(SCORE, 1, endpoints="dead", **timed), renamed, "censored='censored'"),
@@ -230,6 +234,24 @@ def test_a_biased_route_is_refused_with_the_line_to_write(case):
     model, table, message = _refusals()[case]
     with pytest.raises(ch.DataError, match=message):
         ch.fit(model, ch.prepare(model, panel(table, time="start")))
+
+
+def test_viterbi_training_does_not_take_an_open_step_for_survived():
+    data = panel(stays(registry(300)))
+    hard, soft = (ch.fit(truth(), data, solver=solver) for solver in (ch.ViterbiEM(), ch.EM()))
+    assert_allclose(hard.model.transitions.matrix, soft.model.transitions.matrix, atol=1e-4)
+
+
+def test_a_hard_e_step_follows_the_best_path_up_to_an_open_step():
+    model, gaps = two_states(), np.array([12.0, 25])
+    data = ch.Panel.from_frame({"gap": [np.nan, *gaps], "died": [0] * 3, "censored": [0, 0, 1]})
+    rates, matrix = 1 / np.array([30, 5, 40]), np.asarray(model.transitions.matrix)[:2]
+    ends = matrix * np.exp(-rates * gaps[1])
+    paths = np.c_[[0.6, 0.4]] * matrix[:, :2] * rates[:2] * np.exp(-rates[:2] * gaps[0])
+    i, j = np.unravel_index((paths * ends.sum(1)).argmax(), (2, 2))
+    found = expect(model, ch.prepare(model, data), hard=True)
+    assert_allclose(found.log_likelihood, np.log(paths[i, j] * ends[j].sum()))
+    assert_allclose(found.visits, np.eye(3)[[i, j]].sum(0) + ends[j] / ends[j].sum())
 
 
 def test_a_cohort_cut_by_until_can_be_forecast_but_not_fitted():

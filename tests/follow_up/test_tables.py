@@ -88,9 +88,10 @@ def test_the_role_survives_a_file(name, source, tmp_path):
         path, index=False
     )
     direct, read = panel(table, time="start"), ch.read_panel(path, id="id", time="start")
-    assert direct.roles["censored"] == "censored" and direct.closing == read.closing
-    assert direct.closing.deaths_at_once == (source in ("flags", "visits"))
-    assert direct.closing.has_end == (source in ("dates", "end alone"))
+    for data in (direct, read, read.subset([0])):
+        assert data.roles["censored"] == "censored"
+        assert data.closing.follows_at_once("died") == (source in ("flags", "visits"))
+        assert data.closing.has_end == (source in ("dates", "end alone"))
     assert_array_equal(read.censored | read.deaths, ~read.goes_on)
 
 
@@ -115,6 +116,18 @@ def test_the_role_can_be_named_or_declined():
     named = panel(renamed.rename(columns={"censored": "lost"}), censored="lost")
     assert_array_equal(named.subset([1]).censored, [False, True])
     assert not named.until(4).censored.any()
+
+
+@pytest.mark.parametrize("change", ["years", "rounded stays", "blank stays", "no stays"])
+def test_a_flag_of_death_ends_its_stay_however_the_times_are_rewritten(change):
+    table = ch.episodes(registry(40, in_hospital=1), **NAMES, death="expired")
+    table = {
+        "years": table.assign(day=table.day / 365.25),
+        "rounded stays": table.assign(stay=table.stay // 1),
+        "blank stays": table.assign(stay=table.stay.mask(table.died.shift(-1) == 1)),
+        "no stays": table.drop(columns="stay"),
+    }[change]
+    assert panel(table).closing.follows_at_once("died") and not panel(table).closing.has_end
 
 
 def test_the_added_rows_need_no_weight():
