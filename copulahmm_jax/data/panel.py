@@ -74,16 +74,8 @@ class Panel:
     _cache: dict[Hashable, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        masks = (self.given, self.censored, self.outlived)
-        for array in (
-            self.ids,
-            self.weight,
-            self.subject,
-            self.order,
-            self.time,
-            self.state,
-            *masks,
-        ):
+        per_row = (self.subject, self.order, self.time, self.state, self.given, self.censored)
+        for array in (self.ids, self.weight, *per_row, self.outlived):
             if array is not None:
                 _read_only(array)
 

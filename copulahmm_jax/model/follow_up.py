@@ -43,11 +43,11 @@ def check_rows(model: HMM, panel: Panel) -> None:
 
 def check_unbiased(model: HMM, panel: Panel) -> None:
     """Raise if the model can score the panel, but its estimates from it would be biased."""
-    has_rates = model.transitions.is_timed and model.endpoints
     if panel.outlived is not None:
         _check_cut(model, panel)
-    if has_rates:
+    if model.transitions.is_timed and model.endpoints:
         _check_time_at_risk(model, panel)
+        _check_no_open_gap(model, panel)
     if panel.closing is None:
         _check_unclaimed(model, panel)
         return
@@ -59,8 +59,6 @@ def check_unbiased(model: HMM, panel: Panel) -> None:
         _check_zeros(panel, endpoint, panel.closing.column)
         if not model.transitions.is_timed:
             _check_open_steps(model, panel, endpoint, is_open)
-    if has_rates:
-        _check_no_open_gap(model, panel, is_open)
 
 
 def gap_note(model: HMM, panel: Panel) -> str | None:
@@ -301,10 +299,10 @@ def _check_open_steps(model: HMM, panel: Panel, endpoint: Endpoint, is_open: Mas
     )
 
 
-def _check_no_open_gap(model: HMM, panel: Panel, is_open: Mask) -> None:
+def _check_no_open_gap(model: HMM, panel: Panel) -> None:
     """Raise if a chain in continuous time would take an open gap to end in a visit."""
     for column, cells in open_cells(model, panel).items():
-        if (cells & is_open).any():
+        if cells.any() and (cells & ~holds_visit(model, panel)).any():
             raise DataError(
                 f"Under ContinuousTime an open {column!r} cannot end in an endpoint, so the gaps "
                 "would come out too long. Take the column out of the model, which reads the time "

@@ -224,6 +224,11 @@ def _refusals():
             stays(registry(20)),
             "Take the column out",
         ),
+        "gaps beside rates, without the role": (
+            ch.HMM(gap(), 1, endpoints=ch.Endpoint("dead", emission=gap()), **timed),
+            renamed,
+            "Take the column out",
+        ),
         "role lost": (ch.HMM(SCORE, 1, endpoints="dead", **timed), renamed, "censored='censored'"),
         "misspelt endpoint": (ch.HMM(SCORE, 1, endpoints=["died", "dies"]), flags, "no column"),
     }
