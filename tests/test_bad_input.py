@@ -213,6 +213,7 @@ import numpy as np
 y = np.array(json.load(sys.stdin))
 fit = ch.fit(ch.HMM(ch.Joint({"y": ch.Normal()}), 2), ch.Panel.from_arrays(y, [100] * 4, ["y"]))
 assert fit.converged, fit.warnings
+assert "pandas" not in sys.modules
 assert {leaf.dtype.name for leaf in jax.tree.leaves(fit.model)} == {"float32"}
 print([fit.log_likelihood, *fit.model.emission.margins["y"].loc.tolist()])
 """

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from copulahmm_jax.data.column import Column
+from copulahmm_jax.data.spelling import folded
 from copulahmm_jax.data.table import Table
 from copulahmm_jax.errors import DataError
 
@@ -49,6 +50,9 @@ def negligible(times: Float[np.ndarray, " rows"]) -> float:
 
 
 def optional_column(table: Table, name: str) -> Column | None:
+    # Wording the error for an absent column would import pandas.
+    if folded(name) not in map(folded, table.sources):
+        return None
     try:
         return table[name]
     except DataError:
