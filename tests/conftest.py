@@ -12,6 +12,7 @@ from copulahmm_jax.numerics.compiling import compiler_options
 OPTIMISED = {"test_large", "test_long", "test_scaled", "test_reference", "test_demo", "test_normal"}
 # These files are marked slow as a whole.
 SLOW = {"test_docs", "test_notebooks", "test_variants", "test_reference", "test_reference_clinical"}
+SLOW |= {"test_transforms", "test_structures", "test_devices", "test_selection", "test_demo"}
 # The longest files start first, so that the workers finish together.
 LONGEST = {"test_variants", "test_docs", "test_families", "test_transforms", "test_structures"}
 

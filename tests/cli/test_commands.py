@@ -239,7 +239,8 @@ def test_no_output_goes_over_an_input(manual, commands, fit, run):
 
 def test_each_fold_of_a_cross_validation_is_kept_apart(manual, started):
     panel = ch.read_panel(manual / "visits.csv", id="patient", time="admitted")
-    models = {1: ch.HMM(ch.Joint({"stay": ch.LogNormal()}), 1, endpoints="died")}
+    emission = ch.Joint({"stay": ch.LogNormal()})
+    models = {1: ch.HMM(emission, 1, transitions=ch.ContinuousTime(), endpoints="died")}
     options = {"criterion": "cv", "folds": 2, "checkpoint": {}}
     first, again = (ch.select(models, panel, **options).table for _ in range(2))
     assert len(started) == len(options["checkpoint"]) == 3
