@@ -1,226 +1,41 @@
 """Hidden Markov models for multivariate patient histories."""
 
+# The public names are listed in api.py. They load on first use, since importing JAX takes seconds
+# and `copulahmm --help` must not wait for it.
+
+import importlib.util
 import os
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-import jax
+import wrapt
 
-from copulahmm_jax import datasets, inference, plot
-from copulahmm_jax.analysis import Bootstrap, GoodnessOfFit, bootstrap, goodness_of_fit, residuals
-from copulahmm_jax.analysis.comparison import Comparison, compare_solvers
-from copulahmm_jax.analysis.forecasting import forecast
-from copulahmm_jax.analysis.hoeffding import hoeffding_test
-from copulahmm_jax.analysis.occupancy import prevalence
-from copulahmm_jax.analysis.ratios import hazard_ratios, odds_ratios
-from copulahmm_jax.analysis.selection import Selection, select
-from copulahmm_jax.analysis.summaries import (
-    endpoint_probabilities,
-    sojourn,
-    time_in_states,
-    time_to_endpoint,
-    transition_probabilities,
-)
-from copulahmm_jax.chains import (
-    AbstractInitial,
-    AbstractTransitions,
-    ContinuousTime,
-    Initial,
-    Transitions,
-)
-from copulahmm_jax.copulas import (
-    AbstractCopula,
-    ClaytonCopula,
-    FrankCopula,
-    GaussianCopula,
-    GumbelCopula,
-    JoeCopula,
-    PositiveFrankCopula,
-    Rotated,
-    StudentTCopula,
-)
-from copulahmm_jax.data import read_panel, read_table
-from copulahmm_jax.data.episodes import episodes
-from copulahmm_jax.data.follow_up import follow_up
-from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions import (
-    AbstractEmission,
-    Gated,
-    Joint,
-    Missingness,
-    MultivariateNormal,
-    Product,
-)
-from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.fitting import (
-    EM,
-    IFM,
-    AbstractSolver,
-    Anderson,
-    Direct,
-    GradientEM,
-    MinibatchEM,
-    QuasiNewton,
-    Squarem,
-    StepInfo,
-    ViterbiEM,
-)
-from copulahmm_jax.fitting.fit import fit
-from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.fitting.starts import initialize
-from copulahmm_jax.margins import (
-    AbstractMargin,
-    Bernoulli,
-    Beta,
-    Categorical,
-    Censored,
-    Exponential,
-    FromTFP,
-    Gamma,
-    LogNormal,
-    NegativeBinomial,
-    Normal,
-    Poisson,
-    Rounded,
-    StudentT,
-    Weibull,
-    ZeroInflated,
-)
-from copulahmm_jax.model.batches import batches
-from copulahmm_jax.model.decoding import filtered, sample_states, smoothed, viterbi
-from copulahmm_jax.model.em import e_step, em_step, m_step
-from copulahmm_jax.model.hmm import HMM, Endpoint
-from copulahmm_jax.model.likelihood import log_likelihood
-from copulahmm_jax.model.prepared import prepare
-from copulahmm_jax.model.reorder import reorder_states
-from copulahmm_jax.model.simulation import simulate
-from copulahmm_jax.parameters.constraints import (
-    correlation,
-    positive,
-    positive_vector,
-    real,
-    real_vector,
-    simplex,
-    unit_interval,
-)
-from copulahmm_jax.parameters.jacobian import log_jacobian
-from copulahmm_jax.parameters.linear import linear
-from copulahmm_jax.parameters.network import network
-from copulahmm_jax.parameters.part import parameter
-from copulahmm_jax.parameters.specs import fixed, shared
-from copulahmm_jax.reports import report
-from copulahmm_jax.storage import load, save
 
-# No module makes an array when it is imported, so this comes in time.
-if "JAX_ENABLE_X64" not in os.environ:
-    jax.config.update("jax_enable_x64", True)
+@wrapt.when_imported("jax")
+def _enable_float64(jax: ModuleType) -> None:
+    """Turn on 64-bit floats: now if JAX is loaded, and otherwise at the end of its import."""
+    if "JAX_ENABLE_X64" not in os.environ:
+        jax.config.update("jax_enable_x64", True)
 
-__all__ = [
-    "EM",
-    "HMM",
-    "IFM",
-    "AbstractCopula",
-    "AbstractEmission",
-    "AbstractInitial",
-    "AbstractMargin",
-    "AbstractSolver",
-    "AbstractTransitions",
-    "Anderson",
-    "Bernoulli",
-    "Beta",
-    "Bootstrap",
-    "Categorical",
-    "Censored",
-    "ClaytonCopula",
-    "Comparison",
-    "ContinuousTime",
-    "DataError",
-    "Direct",
-    "Endpoint",
-    "Exponential",
-    "Fit",
-    "FrankCopula",
-    "FromTFP",
-    "Gamma",
-    "Gated",
-    "GaussianCopula",
-    "GoodnessOfFit",
-    "GradientEM",
-    "GumbelCopula",
-    "Initial",
-    "JoeCopula",
-    "Joint",
-    "LogNormal",
-    "MinibatchEM",
-    "Missingness",
-    "ModelError",
-    "MultivariateNormal",
-    "NegativeBinomial",
-    "Normal",
-    "Panel",
-    "Poisson",
-    "PositiveFrankCopula",
-    "Product",
-    "QuasiNewton",
-    "Rotated",
-    "Rounded",
-    "Selection",
-    "Squarem",
-    "StepInfo",
-    "StudentT",
-    "StudentTCopula",
-    "Transitions",
-    "ViterbiEM",
-    "Weibull",
-    "ZeroInflated",
-    "batches",
-    "bootstrap",
-    "compare_solvers",
-    "correlation",
-    "datasets",
-    "e_step",
-    "em_step",
-    "endpoint_probabilities",
-    "episodes",
-    "filtered",
-    "fit",
-    "fixed",
-    "follow_up",
-    "forecast",
-    "goodness_of_fit",
-    "hazard_ratios",
-    "hoeffding_test",
-    "inference",
-    "initialize",
-    "linear",
-    "load",
-    "log_jacobian",
-    "log_likelihood",
-    "m_step",
-    "network",
-    "odds_ratios",
-    "parameter",
-    "plot",
-    "positive",
-    "positive_vector",
-    "prepare",
-    "prevalence",
-    "read_panel",
-    "read_table",
-    "real",
-    "real_vector",
-    "reorder_states",
-    "report",
-    "residuals",
-    "sample_states",
-    "save",
-    "select",
-    "shared",
-    "simplex",
-    "simulate",
-    "smoothed",
-    "sojourn",
-    "time_in_states",
-    "time_to_endpoint",
-    "transition_probabilities",
-    "unit_interval",
-    "viterbi",
-]
+
+if TYPE_CHECKING:
+    from copulahmm_jax import api
+    from copulahmm_jax.api import *  # noqa: F403
+
+    __all__ = []
+    __all__ += api.__all__
+else:
+
+    def __getattr__(name: str) -> object:
+        if name.isidentifier() and (name == "__all__" or not name.startswith("_")):
+            if importlib.util.find_spec(f"{__name__}.{name}"):
+                return importlib.import_module(f"{__name__}.{name}")
+            api = importlib.import_module(f"{__name__}.api")
+            for public in ["__all__", *api.__all__]:
+                globals().setdefault(public, getattr(api, public))
+            if name in globals():
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *(name for name in globals() if name[:2] == "__")})

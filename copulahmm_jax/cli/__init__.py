@@ -1,5 +1,5 @@
-"""The work behind the `copulahmm` command, whose options are in `copulahmm_cli`."""
+"""The `copulahmm` command. Help and usage errors need only modules that do not import JAX."""
 
-from copulahmm_cli import main
+from copulahmm_jax.cli.app import main
 
 __all__ = ["main"]

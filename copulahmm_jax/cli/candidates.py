@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 import copulahmm_jax as ch
-from copulahmm_cli.exits import Exit, Misuse
-from copulahmm_cli.options import Chain
-from copulahmm_cli.plan import COPULAS, FAMILIES, Margin, Plan
+from copulahmm_jax.cli.exits import Exit, Misuse
+from copulahmm_jax.cli.options import Chain
+from copulahmm_jax.cli.plan import COPULAS, FAMILIES, Margin, Plan
 from copulahmm_jax.data.closing import DIED
 from copulahmm_jax.data.design import Design
 from copulahmm_jax.margins import AbstractMargin

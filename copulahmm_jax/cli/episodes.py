@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import copulahmm_jax as ch
-from copulahmm_cli.options import Admissions, Reading
+from copulahmm_jax.cli.options import Admissions, Reading
 from copulahmm_jax.cli.output import check_outputs, drafts
 from copulahmm_jax.cli.tables import write_csv
 from copulahmm_jax.cli.terminal import say, show

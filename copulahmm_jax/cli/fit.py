@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import copulahmm_jax as ch
-from copulahmm_cli.exits import UNCONVERGED, Exit
-from copulahmm_cli.options import Reading, Search
-from copulahmm_cli.plan import Plan
 from copulahmm_jax.analysis.uncertainty import point_estimates
 from copulahmm_jax.cli.candidates import candidates, columns_of
+from copulahmm_jax.cli.exits import UNCONVERGED, Exit
+from copulahmm_jax.cli.options import Reading, Search
 from copulahmm_jax.cli.output import FIT_FILES as FILES
 from copulahmm_jax.cli.output import check_outputs, drafts, older_results
+from copulahmm_jax.cli.plan import Plan
 from copulahmm_jax.cli.tables import Visits, read_visits, side_by_side, state_table, write_csv
 from copulahmm_jax.cli.terminal import progress, say, show, warn, write
 from copulahmm_jax.cli.unfinished import Unfinished

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from copulahmm_cli.exits import Exit
+from copulahmm_jax.cli.exits import Exit
 from copulahmm_jax.storage import files
 
 FIT_FILES = ("model.json", "parameters.csv", "states.csv", "report.html")

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 
 import copulahmm_jax as ch
-from copulahmm_cli.exits import Exit
-from copulahmm_cli.options import Forecasts, Keys, Reading
-from copulahmm_cli.plan import assigned, horizons
+from copulahmm_jax.cli.exits import Exit
+from copulahmm_jax.cli.options import Forecasts, Keys, Reading
 from copulahmm_jax.cli.output import check_outputs, drafts
+from copulahmm_jax.cli.plan import assigned, horizons
 from copulahmm_jax.cli.tables import read_visits, state_table, write_csv
 from copulahmm_jax.cli.terminal import say, warn
 from copulahmm_jax.data.closing import CENSORED, DIED

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from copulahmm_cli.exits import Exit
 from copulahmm_jax.cli import terminal
 from copulahmm_jax.cli.cache import is_cache_fault, keep_compiled_code
+from copulahmm_jax.cli.exits import Exit
 from copulahmm_jax.cli.wording import in_options
 from copulahmm_jax.errors import DataError, ModelError
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Int
 
 import copulahmm_jax as ch
-from copulahmm_cli.options import Reading
+from copulahmm_jax.cli.options import Reading
 from copulahmm_jax.data.files.numbers import literal
 from copulahmm_jax.data.provenance import Precedent
 from copulahmm_jax.data.visits import Roles, panel_with_roles, read_with_roles

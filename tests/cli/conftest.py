@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from copulahmm_cli import main
+from copulahmm_jax.cli import main
 
 PAGE = Path(__file__).parents[2] / "docs" / "command-line.md"
 ODD_IDS = ["007", "7", "Zoë", "=1+1", "<script>", "$x_$", "-5", 'a,"b"']

@@ -317,8 +317,7 @@ def test_the_demo_leaves_no_report_of_the_model_that_it_replaces(run, monkeypatc
 
 
 PAUSING = """
-import copulahmm_cli
-from copulahmm_jax.cli import predict, tables
+from copulahmm_jax.cli import main, predict, tables
 
 def write_and_wait(table, path):
     tables.write_csv(table, path)
@@ -326,7 +325,7 @@ def write_and_wait(table, path):
     input()
 
 predict.write_csv = write_and_wait
-copulahmm_cli.main()
+main()
 """
 
 

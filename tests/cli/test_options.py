@@ -13,8 +13,7 @@ import pandas as pd
 import pytest
 
 import copulahmm_jax as ch
-from copulahmm_cli import plan
-from copulahmm_jax.cli import cache
+from copulahmm_jax.cli import cache, plan
 
 VISITS = """id,day,gap,stay,age,ward,died,open
 a,0,,2,70,A,0,0
@@ -216,7 +215,7 @@ def test_no_exception_gives_a_traceback(error, code, message, run, monkeypatch):
 
 
 def test_help_does_not_load_jax():
-    code = "import sys, copulahmm_cli; copulahmm_cli.main(); sys.exit('jax' in sys.modules)"
+    code = "import sys, copulahmm_jax.cli as cli; cli.main(); sys.exit('jax' in sys.modules)"
     result = subprocess.run([sys.executable, "-c", code, "fit", "--help"], capture_output=True)
     assert result.returncode == 0 and b"--after-visit" in result.stdout
 
@@ -225,7 +224,7 @@ def test_help_does_not_load_jax():
 def test_the_command_reserves_no_gpu_memory_unless_told_to(given, used):
     name = "XLA_PYTHON_CLIENT_PREALLOCATE"
     settings = {key: value for key, value in (os.environ | {name: given}).items() if value}
-    code = f"import os, copulahmm_cli; copulahmm_cli.main(); print(os.environ[{name!r}])"
+    code = f"import os, copulahmm_jax.cli as cli; cli.main(); print(os.environ[{name!r}])"
     output = subprocess.check_output([sys.executable, "-c", code, "--version"], env=settings)
     assert output.decode().split()[-1] == used
 

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from copulahmm_cli.exits import Misuse
-from copulahmm_cli.options import Chain, Covariates, Forecasts, Measures, Roles
+from copulahmm_jax.cli.exits import Misuse
+from copulahmm_jax.cli.options import Chain, Covariates, Forecasts, Measures, Roles
 
 # Each name's class in copulahmm_jax.
 FAMILIES = {

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 from cyclopts import App, CycloptsError, Parameter
 
-from copulahmm_cli import options
-from copulahmm_cli.exits import CRASHED, FAILED, MISUSED, Exit, Misuse
-from copulahmm_cli.options import FORECASTS, OUTPUT, NoCache, Quiet, Seed
-from copulahmm_cli.plan import horizons, make_plan
+from copulahmm_jax.cli import options
+from copulahmm_jax.cli.exits import CRASHED, FAILED, MISUSED, Exit, Misuse
+from copulahmm_jax.cli.options import FORECASTS, OUTPUT, NoCache, Quiet, Seed
+from copulahmm_jax.cli.plan import horizons, make_plan
 
 
 def _version() -> str:

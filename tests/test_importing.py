@@ -1,0 +1,34 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import copulahmm_jax as ch
+
+
+def _output(code, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_ENABLE_X64"}
+    command = [sys.executable, "-c", code]
+    return subprocess.check_output(command, env=environment | variables, text=True).split()
+
+
+@pytest.mark.parametrize("modules", ["copulahmm_jax, jax.numpy", "jax.numpy, copulahmm_jax"])
+def test_floats_have_64_bits_in_either_order_and_children_inherit_no_variable(modules):
+    code = f"import os, {modules}; print(jax.numpy.asarray(1.0).dtype, os.getenv('JAX_ENABLE_X64'))"
+    assert _output(code) == ["float64", "None"]
+
+
+def test_the_variable_can_ask_for_32_bits():
+    code = "import copulahmm_jax, jax; print(jax.numpy.asarray(1.0).dtype)"
+    assert _output(code, JAX_ENABLE_X64="0") == ["float32"]
+
+
+def test_a_star_import_as_the_first_use_gives_every_public_name():
+    names = _output("from copulahmm_jax import *; print(*dir())")
+    assert {name for name in names if not name.startswith("_")} == set(ch.__all__)
+
+
+def test_dir_lists_the_public_names_and_others_are_missing():
+    assert {name for name in dir(ch) if not name.startswith("_")} == set(ch.__all__)
+    assert not any(hasattr(ch, name) for name in ("Hmm", "_hidden", "a.b"))
