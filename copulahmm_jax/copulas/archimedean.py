@@ -11,12 +11,16 @@ from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from copulahmm_jax.copulas.base import AbstractBlockCopula, TailDependence, spike_penalty
 from copulahmm_jax.copulas.corners import log_box
 from copulahmm_jax.copulas.generators import nothing
 from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
+from copulahmm_jax.copulas.sampling import (
+    Random,
+    array_module,
+)
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.margins.base import Flags, PerState
 from copulahmm_jax.numerics.compiling import compiled
@@ -24,8 +28,7 @@ from copulahmm_jax.numerics.forwards import differentiated_forwards
 from copulahmm_jax.numerics.gaussian import singular_share
 from copulahmm_jax.numerics.hazards import log_add, logit_tails
 from copulahmm_jax.numerics.logspace import Values, log_diff_exp
-
-HostValues = Float[np.ndarray, " rows"]
+from copulahmm_jax.parameters.constraints import AnyArray
 
 
 class AbstractArchimedean(AbstractBlockCopula):
@@ -51,7 +54,7 @@ class AbstractArchimedean(AbstractBlockCopula):
 
     @staticmethod
     @abc.abstractmethod
-    def draw_log_frailty(rng: np.random.Generator, strength: HostValues) -> HostValues:
+    def draw_log_frailty(rng: Random, strength: AnyArray) -> AnyArray:
         """The logarithm of a draw from the law whose Laplace transform is the generator."""
 
     def log_density(self, tables: Patterns, ranks: Ranks) -> OnRows:
@@ -74,16 +77,15 @@ class AbstractArchimedean(AbstractBlockCopula):
         constraint = self.stored("theta").layout.constraint
         return self.started(theta=constraint.value(jnp.log(self.moderate / 4)))
 
-    def draw(
-        self, rng: np.random.Generator, states: Int[np.ndarray, " rows"], d: int
-    ) -> Float[np.ndarray, "rows d"]:
-        strength = np.asarray(_strength(self), float)[states]
-        log_frailty = self.draw_log_frailty(rng, np.maximum(strength, np.finfo(float).eps))
-        log_t = np.log(rng.standard_exponential((len(states), d))) - log_frailty[:, None]
+    def draw(self, rng: Random, states: Int[np.ndarray, " rows"], d: int) -> AnyArray:
+        xp = array_module(rng)
+        strength = xp.asarray(_strength(self), float)[states]
+        log_frailty = self.draw_log_frailty(rng, xp.maximum(strength, xp.finfo(float).eps))
+        log_t = xp.log(rng.standard_exponential((len(states), d))) - log_frailty[:, None]
         # Tables of about one size share a compiled function.
         padding = (0, round_up(max(len(states), 1), 1) - len(states)), (0, 0)
-        padded = (np.pad(each, padding) for each in (strength[:, None], log_t))
-        return np.exp(np.asarray(_log_cdf(self.generator, *padded), float)[: len(states)])
+        padded = (xp.pad(each, padding) for each in (strength[:, None], log_t))
+        return xp.exp(xp.asarray(_log_cdf(self.generator, *padded), float)[: len(states)])
 
     def penalty(self) -> PerState:
         return spike_penalty(self.strength / self.moderate) * self.is_live("theta")

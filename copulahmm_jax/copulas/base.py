@@ -8,15 +8,21 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray, Scalar
+from jaxtyping import Array, Int, PRNGKeyArray, Scalar
 
 from copulahmm_jax.copulas.plain import Vector, log_mixed_derivative, on_rows
 from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
+from copulahmm_jax.copulas.sampling import (
+    KeyGenerator,
+    Random,
+    array_module,
+)
 from copulahmm_jax.copulas.turns import Turns, turns_from_boxes
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
+from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState, inside_unit_interval
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.hazards import logit_tails
+from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.part import Part, expand
 from copulahmm_jax.parameters.term import Prior
 
@@ -114,11 +120,9 @@ class AbstractCopula(Part):
             **{name: own.constraint.value(jnp.zeros(own.shape)) for name, own in layouts.items()}
         )
 
-    def draw(
-        self, rng: np.random.Generator, states: Int[np.ndarray, " rows"], d: int
-    ) -> Float[np.ndarray, "rows d"]:
-        """Uniform ranks."""
-        return np.asarray(_samples(self, states, rng.integers(2**31), d), float)
+    def draw(self, rng: Random, states: Int[np.ndarray, " rows"], d: int) -> AnyArray:
+        """Return `[rows, d]` uniform ranks, for rows in these states."""
+        return array_module(rng).asarray(_samples(self, states, rng.integers(2**31), d), float)
 
     def penalty(self) -> PerState | float:
         """What one pseudo-row adds to the objective; at most 0."""
@@ -157,6 +161,15 @@ class AbstractBlockCopula(AbstractCopula):
         alone = jax.tree.map(lambda leaf: leaf[None], self)
         ranks = Ranks(dict(enumerate(points)), {}, None)
         return alone.log_density(alone.tabulate(None), ranks)[0, 0]
+
+    @abc.abstractmethod
+    def draw(self, rng: Random, states: Int[np.ndarray, " rows"], d: int) -> AnyArray:
+        """Return `[rows, d]` uniform ranks, as arrays of the kind that `rng` draws."""
+
+    def sample(self, key: PRNGKeyArray, d: int) -> Vector:
+        alone = jax.tree.map(lambda leaf: leaf[None], self)
+        u = alone.draw(KeyGenerator(key), np.zeros(1, int), d)
+        return inside_unit_interval(jnp.asarray(u[0]))
 
 
 class AbstractSufficientCopula(AbstractBlockCopula):

@@ -9,10 +9,15 @@ from jaxtyping import Array, Float, Int
 
 from copulahmm_jax.copulas.base import AbstractBlockCopula
 from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
+from copulahmm_jax.copulas.sampling import (
+    Random,
+    array_module,
+)
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
 from copulahmm_jax.numerics import gaussian, triangular
 from copulahmm_jax.numerics.box import Box, Matrices, Vectors, far_end
 from copulahmm_jax.parameters import constraints
+from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.part import Learned, parameter
 
 # Up to this many columns, fused derivatives beat matrix products.
@@ -112,10 +117,12 @@ class AbstractElliptical(AbstractBlockCopula):
     def start(self) -> Self:
         return self.started(correlation=jnp.eye(self.is_live("correlation").shape[-1]))
 
-    def draw_scores(
-        self, rng: np.random.Generator, states: Int[np.ndarray, " rows"]
-    ) -> Float[np.ndarray, "rows d"]:
-        return gaussian.draw(rng, np.linalg.cholesky(np.asarray(self.correlation, float)), states)
+    def draw_scores(self, rng: Random, states: Int[np.ndarray, " rows"]) -> AnyArray:
+        """Return `[rows, d]` normal draws with the correlation of each row's state."""
+        xp = array_module(rng)
+        factor = xp.linalg.cholesky(xp.asarray(self.correlation, float))
+        noise = rng.standard_normal((len(states), factor.shape[-1]))
+        return xp.stack([(row[states] * noise).sum(1) for row in factor.swapaxes(0, 1)], 1)
 
     def penalty(self) -> PerState:
         live = self.is_live("correlation")

@@ -5,14 +5,19 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import polygamma
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from copulahmm_jax.copulas import densities, generators
-from copulahmm_jax.copulas.archimedean import AbstractArchimedean, HostValues
+from copulahmm_jax.copulas.archimedean import AbstractArchimedean
 from copulahmm_jax.copulas.base import TailDependence
 from copulahmm_jax.copulas.constraints import at_least_one, at_least_zero, signed
 from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
+from copulahmm_jax.copulas.sampling import (
+    Random,
+    array_module,
+)
 from copulahmm_jax.margins.base import AbstractMargin, PerState
+from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
 from copulahmm_jax.parameters.regression import at_centre, with_intercepts
@@ -40,8 +45,9 @@ class ClaytonCopula(AbstractArchimedean):
         return super().tail_dependence._replace(lower=2 ** (-1 / self.strength))
 
     @staticmethod
-    def draw_log_frailty(rng: np.random.Generator, strength: HostValues) -> HostValues:
-        return _draw_log_gamma(rng, 1 / strength) + np.log(strength)
+    def draw_log_frailty(rng: Random, strength: AnyArray) -> AnyArray:
+        xp = array_module(rng)
+        return _draw_log_gamma(rng, 1 / strength) + xp.log(strength)
 
 
 class GumbelCopula(AbstractArchimedean):
@@ -65,12 +71,14 @@ class GumbelCopula(AbstractArchimedean):
         return super().tail_dependence._replace(upper=2 - 2 ** (1 / self.theta))
 
     @staticmethod
-    def draw_log_frailty(rng: np.random.Generator, strength: HostValues) -> HostValues:
+    def draw_log_frailty(rng: Random, strength: AnyArray) -> AnyArray:
+        xp = array_module(rng)
         # A positive stable law, by Kanter's representation.
-        alpha, angle = 1 / (1 + strength), np.pi * (1 - rng.random(len(strength)))
-        ratio = np.sin(strength * alpha * angle) / rng.standard_exponential(len(strength))
-        log_sines = np.log(np.sin(alpha * angle)) - np.log(np.sin(angle)) / alpha
-        return log_sines + strength * np.log(ratio)
+        alpha, angle = 1 / (1 + strength), xp.pi * (1 - rng.random(len(strength)))
+        ratio = xp.sin(strength * alpha * angle) / rng.standard_exponential(len(strength))
+        # In float32 the angle can round past pi.
+        log_sines = xp.log(abs(xp.sin(alpha * angle))) - xp.log(abs(xp.sin(angle))) / alpha
+        return log_sines + strength * xp.log(abs(ratio))
 
 
 class JoeCopula(AbstractArchimedean):
@@ -97,9 +105,12 @@ class JoeCopula(AbstractArchimedean):
         return super().tail_dependence._replace(upper=2 - 2 ** (1 / self.theta))
 
     @staticmethod
-    def draw_log_frailty(rng: np.random.Generator, strength: HostValues) -> HostValues:
+    def draw_log_frailty(rng: Random, strength: AnyArray) -> AnyArray:
+        xp = array_module(rng)
         # Sibuya's law is geometric, with a chance of success drawn from Beta(1/θ, 1 - 1/θ).
-        success, failure = _draw_log_gamma(rng, np.stack([strength**0, strength]) / (1 + strength))
+        success, failure = _draw_log_gamma(
+            rng, xp.stack([strength**0, strength]) / (1 + strength[None])
+        )
         return _draw_log_geometric(rng, success - failure)
 
 
@@ -150,17 +161,18 @@ class FrankCopula(AbstractArchimedean):
     def start(self) -> Self:
         return self.started(theta=jnp.zeros(()))
 
-    def draw(
-        self, rng: np.random.Generator, states: Int[np.ndarray, " rows"], d: int
-    ) -> Float[np.ndarray, "rows d"]:
+    def draw(self, rng: Random, states: Int[np.ndarray, " rows"], d: int) -> AnyArray:
+        xp = array_module(rng)
         u = super().draw(rng, states, d)
-        return np.where((np.asarray(self.theta)[states, None] < 0) & (np.arange(d) == 0), 1 - u, u)
+        is_negative = xp.asarray(self.theta)[states, None] < 0
+        return xp.where(is_negative & (np.arange(d)[None] == 0), 1 - u, u)
 
     @staticmethod
-    def draw_log_frailty(rng: np.random.Generator, strength: HostValues) -> HostValues:
+    def draw_log_frailty(rng: Random, strength: AnyArray) -> AnyArray:
+        xp = array_module(rng)
         # The logarithmic law is geometric, with a chance of success of exp(-θ U).
         exponent = strength * (1 - rng.random(len(strength)))
-        return _draw_log_geometric(rng, -exponent - np.log(-np.expm1(-exponent)))
+        return _draw_log_geometric(rng, -exponent - xp.log(-xp.expm1(-exponent)))
 
 
 class PositiveFrankCopula(FrankCopula):
@@ -180,13 +192,15 @@ def _unit_rule(count: int) -> tuple[np.ndarray, np.ndarray]:
     return (nodes + 1) / 2, weights / 2
 
 
-def _draw_log_gamma(rng: np.random.Generator, shape: np.ndarray) -> np.ndarray:
+def _draw_log_gamma(rng: Random, shape: AnyArray) -> AnyArray:
     """The draw itself underflows at a small shape."""
-    return np.log(rng.standard_gamma(shape + 1)) - rng.standard_exponential(shape.shape) / shape
+    xp = array_module(rng)
+    return xp.log(rng.standard_gamma(shape + 1)) - rng.standard_exponential(shape.shape) / shape
 
 
-def _draw_log_geometric(rng: np.random.Generator, logit: HostValues) -> HostValues:
+def _draw_log_geometric(rng: Random, logit: AnyArray) -> AnyArray:
     """The log of the number of trials up to the first success, which may not fit in a float."""
-    log_rate = np.where(logit < -30, logit, np.log(np.logaddexp(0, np.maximum(logit, -30))))
-    log_wait = np.log(rng.standard_exponential(len(logit))) - log_rate
-    return np.where(log_wait > 30, log_wait, np.log1p(np.floor(np.exp(np.minimum(log_wait, 30)))))
+    xp = array_module(rng)
+    log_rate = xp.where(logit < -30, logit, xp.log(xp.logaddexp(0, xp.maximum(logit, -30))))
+    log_wait = xp.log(rng.standard_exponential(len(logit))) - log_rate
+    return xp.where(log_wait > 30, log_wait, xp.log1p(xp.floor(xp.exp(xp.minimum(log_wait, 30)))))

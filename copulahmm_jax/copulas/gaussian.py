@@ -11,11 +11,16 @@ from jaxtyping import Array, Float, Int, Scalar
 from copulahmm_jax.copulas.base import AbstractSufficientCopula, TailDependence
 from copulahmm_jax.copulas.elliptical import AbstractElliptical, Tables, interval_ends
 from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
+from copulahmm_jax.copulas.sampling import (
+    Random,
+    normal_cdf,
+)
 from copulahmm_jax.copulas.turns import Turns, normal_turns
 from copulahmm_jax.margins.base import AbstractMargin, PerState
 from copulahmm_jax.numerics import gaussian
 from copulahmm_jax.numerics.box import log_normal_box
 from copulahmm_jax.numerics.normal import LOG_ROOT_TWO_PI, normal_score
+from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.term import Prior, ascend, no_data
 
 
@@ -84,9 +89,5 @@ class GaussianCopula(AbstractElliptical, AbstractSufficientCopula):
         where = (weight > 0)[:, None, None] | bool(stored.layout.ties)
         return ascend(self.replace(correlation=stored.with_value(guess, where)), objective)
 
-    def draw(
-        self, rng: np.random.Generator, states: Int[np.ndarray, " rows"], d: int
-    ) -> Float[np.ndarray, "rows d"]:
-        from scipy.special import ndtr
-
-        return ndtr(self.draw_scores(rng, states))
+    def draw(self, rng: Random, states: Int[np.ndarray, " rows"], d: int) -> AnyArray:
+        return normal_cdf(self.draw_scores(rng, states))

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -141,7 +142,7 @@ class Frank(NamedTuple):
     def log_tails(self, log_t: Values) -> Tails:
         log_scaled, log_gap, log_rest = self._pieces(log_t)
         logs = log_scaled - log_gap, log_rest + log_exprel(self.strength)
-        log_cdf, log_survival = log_log1p_over(self.strength, jnp.stack(logs))
+        log_cdf, log_survival = jax.vmap(log_log1p_over, (None, 0))(self.strength, jnp.stack(logs))
         return log_cdf, log_survival
 
     def log_derivative(self, log_t: Values, order: Order, highest: int) -> Values:

@@ -11,9 +11,14 @@ from jaxtyping import Array, Float, Int
 
 from copulahmm_jax.copulas.base import AbstractBlockCopula, AbstractCopula, TailDependence
 from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
+from copulahmm_jax.copulas.sampling import (
+    Random,
+    array_module,
+)
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
 from copulahmm_jax.numerics.hazards import logit_tails
+from copulahmm_jax.parameters.constraints import AnyArray
 
 
 class Rotated(AbstractBlockCopula):
@@ -94,11 +99,9 @@ class Rotated(AbstractBlockCopula):
     def start(self) -> Self:
         return self.replace(copula=self.copula.start())
 
-    def draw(
-        self, rng: np.random.Generator, states: Int[np.ndarray, " rows"], d: int
-    ) -> Float[np.ndarray, "rows d"]:
+    def draw(self, rng: Random, states: Int[np.ndarray, " rows"], d: int) -> AnyArray:
         u = self.copula.draw(rng, states, d)
-        return np.where(self.flip, 1 - u, u)
+        return array_module(rng).where(np.atleast_2d(self.flip), 1 - u, u)
 
     def penalty(self) -> PerState | float:
         return self.copula.penalty()

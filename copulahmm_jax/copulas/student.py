@@ -10,18 +10,24 @@ from typing import Self
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Float, Int, Scalar
+from jaxtyping import Int, Scalar
 
 from copulahmm_jax.copulas.base import TailDependence, spike_penalty
 from copulahmm_jax.copulas.constraints import degrees_of_freedom
 from copulahmm_jax.copulas.elliptical import AbstractElliptical, Sides, Tables, interval_ends
 from copulahmm_jax.copulas.ranks import OnRows, Ranks
+from copulahmm_jax.copulas.sampling import (
+    Random,
+    array_module,
+    student_cdf,
+)
 from copulahmm_jax.margins.base import Flags, PerState
 from copulahmm_jax.numerics.box import Vectors, log_gamma_mixed_box
 from copulahmm_jax.numerics.elementary import log1p
 from copulahmm_jax.numerics.logspace import Values
 from copulahmm_jax.numerics.stirling import stirling_remainder
 from copulahmm_jax.numerics.student import angle_log_tails, log_cosh, student_angle
+from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.part import Learned, parameter
 
 STARTING_DF = 8.0
@@ -75,14 +81,12 @@ class StudentTCopula(AbstractElliptical):
     def start(self) -> Self:
         return super().start().started(df=jnp.asarray(STARTING_DF))
 
-    def draw(
-        self, rng: np.random.Generator, states: Int[np.ndarray, " rows"], d: int
-    ) -> Float[np.ndarray, "rows d"]:
-        from scipy.special import stdtr
-
-        df = np.asarray(self.df, float)[states, None]
-        scale = np.sqrt(df / np.maximum(rng.chisquare(df), np.finfo(float).tiny ** 0.5))
-        return stdtr(df, self.draw_scores(rng, states) * scale)
+    def draw(self, rng: Random, states: Int[np.ndarray, " rows"], d: int) -> AnyArray:
+        xp = array_module(rng)
+        df = xp.asarray(self.df, float)[states, None]
+        chi_squared = 2 * rng.standard_gamma(df / 2)
+        scale = xp.sqrt(df / xp.maximum(chi_squared, xp.finfo(float).tiny ** 0.5))
+        return student_cdf(df, self.draw_scores(rng, states) * scale)
 
     def penalty(self) -> PerState:
         return super().penalty() + self.is_live("df") * spike_penalty(1 / self.df)

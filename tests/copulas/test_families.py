@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import copulahmm_jax as ch
+from copulahmm_jax.parameters.part import expand
 from tests.copulas import oracles
 from tests.copulas.oracles import MISSING, joined, log_chances
 
@@ -142,18 +143,27 @@ def sample(name, state):
     return build(name, 3).draw(np.random.default_rng(state), np.full(PAIRS, state), 3)
 
 
+@functools.cache
+def traced_samples(name):
+    keys = jax.random.split(jax.random.key(0), PAIRS)
+    by_key = jax.vmap(lambda one, key: one.sample(key, 3), (None, 0))
+    with jax.numpy_rank_promotion("raise"):
+        return np.asarray(jax.jit(jax.vmap(by_key, (0, None)))(expand(build(name, 3)), keys))
+
+
 def first_pair(by_state):
     return np.asarray(by_state)[:, 0, 1] if by_state.ndim > 1 else np.asarray(by_state)
 
 
 @every_family
-def test_samples_have_the_masses_and_kendalls_tau(name):
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_samples_have_the_masses_and_kendalls_tau(name, is_traced):
     edges = special.logit([0, 0.1, 0.5, 0.9, 1])
     sides = [*pairwise(edges)]
     masses = np.exp(of_triples(build(name, 3), [[MISSING, a, b] for a in sides for b in sides]))
     tau = first_pair(jax.jit(lambda copula: copula.kendall_tau)(build(name, 3)))
     for state, expected in enumerate(masses * PAIRS):
-        u = sample(name, state)
+        u = traced_samples(name)[state] if is_traced else sample(name, state)
         counts = np.histogram2d(*u[:, 1:].T, [special.expit(edges)] * 2)[0].ravel()
         assert stats.chi2.sf(((counts - expected) ** 2 / (expected + 1)).sum(), 15) > 1e-3
         assert stats.kstest(u[:, 0], "uniform").pvalue > 1e-3
