@@ -38,7 +38,7 @@ def quantiles(
     margin: AbstractMargin, states: Int[Array | np.ndarray, " rows"], u: AnyArray
 ) -> Array:
     by_row = jax.tree.map(lambda leaf: leaf[states], expand(margin))
-    return jax.vmap(lambda one, u: one.sample(u))(by_row, u)
+    return jax.vmap(lambda one, u: one.from_uniform(u))(by_row, u)
 
 
 class AbstractColumn(AbstractLeaf, AbstractFactor):

@@ -1,13 +1,13 @@
 """What a margin must provide, and what it may."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, Scalar
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Scalar
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.margins.roots import continuous_quantile, discrete_quantile
@@ -24,6 +24,9 @@ Flags = Bool[Array | np.ndarray, " states"] | bool
 PerState = Float[Array, " states"]
 Column = Float[np.ndarray, " rows"]
 Tails = tuple[Scalar, Scalar]
+Values = Float[Array, "*shape"]
+# 1 where the true value is above the cell's, -1 where it is at most the cell's, and else 0.
+Sides = Int[Array, "*shape"]
 # Cells that a margin cannot score, and what to tell the user about them.
 Fault = tuple[Bool[np.ndarray, " rows"], str]
 _NORMAL_QUARTILE_RANGE = 1.349
@@ -55,8 +58,12 @@ class AbstractMargin(Part):
             return discrete_quantile(self.log_tails, self.support, self.spacing, u)
         return continuous_quantile(self.log_prob, self.log_tails, self.support, u)
 
-    def sample(self, u: Scalar) -> Scalar:
-        """A draw, from a uniform one."""
+    def sample(self, key: PRNGKeyArray) -> Scalar:
+        """Return one random value."""
+        return self.from_uniform(inside_unit_interval(jax.random.uniform(key)))
+
+    def from_uniform(self, u: Scalar) -> Scalar:
+        """Return a random value, given a uniform one."""
         return self.quantile(u)
 
     def normal_score(self, y: Scalar) -> Scalar:
@@ -152,6 +159,17 @@ class AbstractMargin(Part):
         """The columns of a table that reads back as `values`."""
         return {column: values}
 
+    def from_arrays(self, columns: Mapping[str, Array], column: str) -> tuple[Values, Sides | None]:
+        """Return what `read` and `sides` do, from float arrays that may be traced.
+
+        NaN is missing. Nothing is checked: a value need not lie in the support.
+        """
+        return jnp.asarray(columns[column], float), None
+
+    def to_arrays(self, value: Values, column: str) -> dict[str, Array]:
+        """Return the arrays that `from_arrays` reads back as `value`."""
+        return {column: value}
+
     def faults(self, values: Column, in_copula: bool) -> Sequence[Fault]:
         """The cells that it cannot score: first those outside the support, then any others."""
         name, (low, high) = type(self).__name__, self.support
@@ -244,6 +262,12 @@ class AbstractMargin(Part):
 @jax.jit  # One trace serves the penalty, its gradient and the checks.
 def _quantiles(margin: AbstractMargin, u: Float[Array, " n"]) -> Float[Array, "states n"]:
     return jax.vmap(jax.vmap(lambda one, u: one.quantile(u), (None, 0)), (0, None))(margin, u)
+
+
+def inside_unit_interval(u: Array) -> Array:
+    """Return uniform draws moved off 0 and 1, to which they can round and where quantiles fail."""
+    eps = jnp.finfo(u.dtype).epsneg
+    return jnp.clip(u, eps / 2, 1 - eps)
 
 
 def is_off_grid(values: Column, step: float) -> Bool[np.ndarray, " rows"]:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.margins.base import Fault, PerState
+from copulahmm_jax.margins.base import Fault, PerState, Values
 from copulahmm_jax.margins.exponential_family import AbstractExponentialFamily
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.numerics.sums import ratio
@@ -17,8 +17,6 @@ from copulahmm_jax.parameters.constraints import smallest_probability, unit_inte
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
 from copulahmm_jax.parameters.term import Prior, no_data
-
-Values = Float[Array, "*shape"]
 
 
 class Bernoulli(AbstractExponentialFamily):
@@ -33,7 +31,8 @@ class Bernoulli(AbstractExponentialFamily):
         return 1.0
 
     def log_prob(self, y: Scalar) -> Scalar:
-        return jnp.where(y == 0, *log_masses(self.coordinates("probs")))
+        no, yes = log_masses(self.coordinates("probs"))
+        return jnp.where(y == 0, no, jnp.where(y == 1, yes, -jnp.inf))
 
     def log_tails(self, y: Scalar) -> tuple[Scalar, Scalar]:
         no, yes = log_masses(self.coordinates("probs"))

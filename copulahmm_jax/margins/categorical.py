@@ -1,6 +1,6 @@
 """One of several levels."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import equinox as eqx
@@ -13,7 +13,7 @@ from copulahmm_jax.data.levels import have_own_order, in_declared_order, levels_
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show_some
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.margins.base import Column, Fault, PerState, Tails
+from copulahmm_jax.margins.base import Column, Fault, PerState, Tails, Values
 from copulahmm_jax.margins.exponential_family import AbstractExponentialFamily
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.numerics.logspace import log1mexp, logsumexp
@@ -98,6 +98,26 @@ class Categorical(AbstractExponentialFamily):
         import pandas as pd
 
         return {column: pd.Series(self.levels).to_numpy()[values.astype(int)]}
+
+    def _numeric_levels(self) -> Float[np.ndarray, " levels"]:
+        """Return the number that stands for each level in an array: itself, or else its code."""
+        if self.levels is None:
+            raise ModelError("Arrays need a Categorical that has `levels`. Give them, or fit it.")
+        has_text = any(isinstance(level, str) for level in self.levels)
+        return np.array(range(len(self.levels)) if has_text else self.levels, float)
+
+    def from_arrays(self, columns: Mapping[str, Array], column: str) -> tuple[Values, None]:
+        """Return each value's code. One that is no level gets -1, whose probability is 0."""
+        values, levels = jnp.asarray(columns[column], float), self._numeric_levels()
+        order = np.argsort(levels)
+        places = jnp.searchsorted(levels[order], values, method="compare_all")
+        codes = jnp.asarray(order).at[places].get(mode="clip")
+        codes = jnp.where(jnp.asarray(levels)[codes] == values, codes, -1)
+        return jnp.where(jnp.isnan(values), jnp.nan, codes.astype(float)), None
+
+    def to_arrays(self, value: Values, column: str) -> dict[str, Array]:
+        levels = jnp.asarray(self._numeric_levels())
+        return {column: jnp.where(jnp.isnan(value), value, levels[value.astype(int)])}
 
     def faults(self, values: Column, in_copula: bool) -> Sequence[Fault]:
         return []

@@ -1,14 +1,16 @@
 """Values that are known only to lie beyond a bound."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int, Scalar
+from jaxtyping import Array, Int, Scalar
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.margins.base import AbstractMargin, Column
+from copulahmm_jax.margins.base import AbstractMargin, Column, Sides, Values
 from copulahmm_jax.margins.wrapper import AbstractWrapper
 
 
@@ -79,3 +81,20 @@ class Censored(AbstractWrapper):
     def write(self, values: Column, column: str) -> dict[str, Any]:
         flags = {flag: np.zeros(len(values), int) for flag in self._flags.values()}
         return super().write(values, column) | flags
+
+    def from_arrays(self, columns: Mapping[str, Array], column: str) -> tuple[Values, Sides]:
+        """Return the values and their sides. A cell that a table would refuse has probability 0."""
+        values, _ = self.margin.from_arrays(columns, column)
+        sides, is_invalid = jnp.zeros(values.shape, jnp.int8), values < min(self.support[0], 0)
+        for side, name in self._flags.items():
+            flag = jnp.asarray(columns[name])
+            is_invalid |= (flag != 0) & ((flag != 1) | (sides != 0))
+            sides = jnp.where(flag == 1, side, sides)
+        is_seen = ~jnp.isnan(values)
+        # Traced code cannot raise, so such a cell is read as lying above infinity.
+        sides = jnp.where(is_seen, jnp.where(is_invalid, 1, sides), 0)
+        return jnp.where(is_seen & is_invalid, jnp.inf, values), sides
+
+    def to_arrays(self, value: Values, column: str) -> dict[str, Array]:
+        flags = dict.fromkeys(self._flags.values(), jnp.zeros_like(value))
+        return self.margin.to_arrays(value, column) | flags

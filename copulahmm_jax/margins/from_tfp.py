@@ -141,7 +141,7 @@ class AbstractFromTFP(AbstractMargin):
         other = log1mexp(tail)
         return jnp.where(is_upper, other, tail), jnp.where(is_upper, tail, other)
 
-    def sample(self, u: Scalar) -> Scalar:
+    def from_uniform(self, u: Scalar) -> Scalar:
         if self._has("log_cdf", self.interior):
             return self.quantile(u)
         key = jax.random.wrap_key_data(jnp.resize(jnp.atleast_1d(u).view(jnp.uint32), (2,)))

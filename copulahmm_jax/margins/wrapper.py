@@ -1,6 +1,6 @@
 """A margin that changes a few things about another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -8,7 +8,16 @@ from jaxtyping import Array, Float, Int, Scalar
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.margins.base import AbstractMargin, Column, Fault, Flags, PerState, Tails
+from copulahmm_jax.margins.base import (
+    AbstractMargin,
+    Column,
+    Fault,
+    Flags,
+    PerState,
+    Sides,
+    Tails,
+    Values,
+)
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.part import parameters_of
@@ -107,6 +116,12 @@ class AbstractWrapper(AbstractMargin):
 
     def write(self, values: Column, column: str) -> dict[str, Any]:
         return self.margin.write(values, column)
+
+    def from_arrays(self, columns: Mapping[str, Array], column: str) -> tuple[Values, Sides | None]:
+        return self.margin.from_arrays(columns, column)
+
+    def to_arrays(self, value: Values, column: str) -> dict[str, Array]:
+        return self.margin.to_arrays(value, column)
 
     def faults(self, values: Column, in_copula: bool) -> Sequence[Fault]:
         return self.margin.faults(values, in_copula)

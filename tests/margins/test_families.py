@@ -13,7 +13,7 @@ from scipy import special, stats
 import copulahmm_jax as ch
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.emissions.column import quantiles
-from copulahmm_jax.parameters.part import map_parameters, named_parameters
+from copulahmm_jax.parameters.part import expand, map_parameters, named_parameters
 from tests.margins.table import TABLE
 
 # Every array has this length, so that each function of a margin compiles once.
@@ -135,8 +135,19 @@ def table(truth):
 
 
 @every_margin
-def test_samples_follow_the_law(name, table):
-    y = table[name][table.state == 0].to_numpy(float)
+def test_simulated_values_follow_the_distribution(name, table):
+    assert_distributed_as(name, table[name][table.state == 0].to_numpy(float))
+
+
+@pytest.mark.parametrize("name", ["Normal", "Poisson", "Weibull"])
+def test_samples_from_keys_follow_the_distribution(name):
+    keys = jax.random.split(jax.random.key(0), SIZE)
+    by_key = jax.vmap(lambda one, key: one.sample(key), (None, 0))
+    y = jax.jit(jax.vmap(by_key, (0, None)))(expand(two_states(name)), keys)
+    assert_distributed_as(name, np.asarray(y[0]))
+
+
+def assert_distributed_as(name, y):
     mass, cdf, _ = np.exp(evaluate(name, y)[0])
     is_atom = (TABLE[name].density is None) | (y == 0)
     ranks = cdf - is_atom * mass * np.random.default_rng(0).random(len(y))
