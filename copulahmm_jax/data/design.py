@@ -5,19 +5,31 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
 
 from copulahmm_jax.data.column import Column
-from copulahmm_jax.data.covariates import LEVELS_OF, Covariates
-from copulahmm_jax.data.formula import MAX_TERMS, columns_of, parse
+from copulahmm_jax.data.covariates import (
+    LEVELS_OF,
+    UNKNOWN_REFERENCE,
+    ArrayCovariates,
+    LevelCodes,
+    TableCovariates,
+    column_of,
+    written_in,
+)
+from copulahmm_jax.data.formula import MAX_TERMS, Name, columns_of, parse, walk
 from copulahmm_jax.data.levels import Level
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.data.places import Places, show_some
-from copulahmm_jax.data.transforms import State
+from copulahmm_jax.data.places import show_some
+from copulahmm_jax.data.terms import multiply_out
+from copulahmm_jax.data.transforms import Basis, State, Values, is_number, namespace
 from copulahmm_jax.errors import DataError, ModelError
+
+Json = TypeVar("Json")
 
 _COLLINEAR = 1e-12
 """The share of a term's variance that the terms before it must leave unexplained."""
@@ -25,10 +37,11 @@ _COLLINEAR = 1e-12
 
 @dataclass(frozen=True)
 class Design:
-    """How rows of a table become terms. It is hashable, to be a static field of a model.
+    """How covariates become *terms*, the columns of a design matrix.
 
-    `centres` and `scales` are coarse, so that similar cohorts give equal designs and share
-    compiled code. They are for the model to use: `matrix` and `at` give raw values.
+    A design is hashable, to be a static field of a model. Its `centres` and `scales` are coarse,
+    so that similar cohorts give equal designs and share compiled code. They are for the model to
+    use: `matrix`, `at` and `evaluate` give the terms in the user's units.
     """
 
     formula: str | None
@@ -42,7 +55,7 @@ class Design:
 
     @classmethod
     def of(cls, formula: str) -> "Design":
-        """An unlearned design from a formula such as "age + sex + bs(bmi, df=4)"."""
+        """Return an unlearned design from a formula such as "age + sex + bs(bmi, df=4)"."""
         if not isinstance(formula, str):
             raise ModelError(
                 f"A formula must be text such as 'age + sex', not {type(formula).__name__}."
@@ -51,7 +64,7 @@ class Design:
 
     @classmethod
     def of_columns(cls, columns: str | Iterable[str]) -> "Design":
-        """An unlearned design of numeric or yes/no columns, which may be constant or collinear."""
+        """Return an unlearned design of numeric or yes/no columns, with no check of their rank."""
         names = (columns,) if isinstance(columns, str) else tuple(map(str, columns))
         if not 0 < len(names) <= MAX_TERMS or len(set(names)) < len(names):
             raise ModelError(
@@ -72,7 +85,7 @@ class Design:
     def learn(
         self, panel: Panel, rows: Int[np.ndarray, " read"], names: Sequence[str] | None = None
     ) -> "Design":
-        """The design with its levels, knots and scales taken from these sorted positions.
+        """Return the design with its levels, knots and scales taken from these sorted rows.
 
         `names` are the terms that the user wrote coefficients for. They become the design's
         names, and the data need not tell them apart.
@@ -96,7 +109,7 @@ class Design:
     def matrix(
         self, panel: Panel, rows: Int[np.ndarray, " read"]
     ) -> Float[np.ndarray, "rows terms"]:
-        """The raw terms of every row in sorted order, with 0 off `rows`. It is read-only."""
+        """Return the read-only design matrix in sorted row order, with 0 outside `rows`."""
         rows = _positions(panel, rows)
 
         def build() -> np.ndarray:
@@ -108,18 +121,16 @@ class Design:
         return panel.cached((self, hashlib.sha256(rows.tobytes()).digest()), build)
 
     def at(
-        self, values: Mapping[str, Any], names: Sequence[str] | None = None
+        self, values: Mapping[str, ArrayLike], names: Sequence[str] | None = None
     ) -> Float[np.ndarray, " terms"]:
-        """The raw terms for one value of each of `columns`. Other keys are ignored."""
-        if missing := [name for name in self.columns if name not in values]:
-            raise DataError(f"Give a value for every covariate. Missing: {show_some(missing)}.")
+        """Return the terms for one value of each of `columns`. Other keys are ignored."""
+        self._check_present(values)
 
         def cell(name: str) -> Column:
             value = np.asarray(values[name])
             if value.ndim:
                 raise DataError(f"Give one value for {name!r}, not {value.size}.")
-            array = value.reshape(1) if value.dtype.kind in "biufmM" else value.astype(object)[None]
-            return Column(name, array, None, Places(np.arange(1), None))
+            return column_of(name, value[None])
 
         try:
             if self.is_learned:
@@ -128,21 +139,83 @@ class Design:
         except DataError as error:
             raise DataError(str(error).replace("Row 0, column", "Covariate", 1)) from None
 
+    def evaluate(
+        self,
+        columns: Mapping[str, Values],
+        names: Sequence[str] | None = None,
+        codes: LevelCodes | None = None,
+    ) -> Basis:
+        """Return the terms of arrays of covariates, along a new last axis.
+
+        JAX arrays may be traced and differentiated. A value that `matrix` would refuse, such as
+        NaN or an unknown level, gives terms that are not finite.
+
+        Args:
+            columns: Arrays of one shape, coded as by `coded_columns`. Other keys are ignored.
+            names: For a design that is not learned, the terms that the coefficients name.
+            codes: The `level_codes` of all the designs that read these arrays, if there are others.
+        """
+        self._check_present(columns)
+        design = self._as_written(names)
+        xp = namespace(*(columns[name] for name in self.columns))
+        arrays = xp.broadcast_arrays(*(xp.asarray(columns[name], float) for name in self.columns))
+        terms = dict(zip(self.columns, arrays, strict=True))
+        if self.formula is not None:
+            formula, codes = parse(self.formula), codes or level_codes([design])
+            covariates = ArrayCovariates(dict(design.levels), dict(design.states), terms, codes)
+            with np.errstate(all="ignore"):
+                terms = multiply_out(formula, covariates.factors(formula))
+        ordered = [terms[name] for name in self.names or self._checked_names(terms, names)]
+        return xp.stack(ordered, -1) if ordered else xp.zeros(0)
+
+    def coded_columns(
+        self,
+        panel: Panel,
+        rows: Int[np.ndarray, " read"] | None = None,
+        names: Sequence[str] | None = None,
+        codes: LevelCodes | None = None,
+    ) -> dict[str, Float[np.ndarray, " rows"]]:
+        """Return the design's columns in sorted row order, as the floats that `evaluate` reads.
+
+        Levels become their `level_codes`. The cells at `rows` must be present and valid, and the
+        others become NaN. Without `rows`, only the missing cells become NaN.
+        """
+        design = self._as_written(names)
+        codes = codes or level_codes([design])
+        categorical = {name for name, _ in design.column_levels()} - design._numeric_columns()
+
+        def coded(name: str) -> np.ndarray:
+            read = _positions(panel, slice(None) if rows is None else rows)
+            if rows is None:
+                read = read[~panel.cells(name, read).blank]
+            cells = panel.cells(name, read)
+            table = TableCovariates({}, {}, lambda _: cells, len(read))
+            values = np.full(panel.n_rows, np.nan)
+            for column, levels in design.column_levels():
+                if column == name:
+                    numbers = np.array([codes[name][level] for level in levels])
+                    values[read] = numbers[table.positions(name, levels)]
+            if name not in categorical:
+                values[read] = table.numbers(name)
+            return values
+
+        return {name: coded(name) for name in self.columns}
+
     def of_cells(
         self, cells: Callable[[str], Column], n_rows: int
     ) -> Float[np.ndarray, "rows terms"]:
-        """The raw terms of the rows that `cells` gives for each column."""
+        """Return the terms of the rows that `cells` gives for each column."""
         if self.names is None:
             raise ModelError("These covariates have not met data yet. Fit the model first.")
         return _stack(self._terms(cells, n_rows)[1], self.names, n_rows)
 
-    def to_json(self) -> dict[str, Any]:
-        """Lists, text and numbers from which `from_json` makes an equal design."""
+    def to_json(self) -> dict[str, object]:
+        """Return the lists, text and numbers from which `from_json` makes an equal design."""
         return {key: _nested(list, value) for key, value in asdict(self).items()}
 
     @classmethod
-    def from_json(cls, node: Any) -> "Design":
-        """The design of `to_json`. Its formula is checked, and nothing in it is run."""
+    def from_json(cls, node: object) -> "Design":
+        """Return the design that `to_json` wrote. Its formula is checked, and never run."""
         try:
             if not isinstance(node, dict) or node.keys() != {field.name for field in fields(cls)}:
                 raise ModelError("its fields are not those of a design")
@@ -152,12 +225,45 @@ class Design:
             raise ModelError(f"The stored covariates are damaged: {error}") from error
         return design
 
+    def _check_present(self, values: Mapping[str, object]) -> None:
+        if missing := [name for name in self.columns if name not in values]:
+            raise DataError(f"Give a value for every covariate. Missing: {show_some(missing)}.")
+
+    def _as_written(self, names: Sequence[str] | None) -> "Design":
+        """Return the design if it is learned, and else with what its formula spells out."""
+        if self.is_learned or self.formula is None:
+            return self
+        levels, states = written_in(parse(self.formula), names or ())
+        return replace(self, levels=tuple(levels.items()), states=tuple(states.items()))
+
+    def _numeric_columns(self) -> set[str]:
+        """Return the columns that some term reads as numbers."""
+        if self.formula is None:
+            return set(self.columns)
+        levels, factors = dict(self.levels), parse(self.formula).factors
+        parts = (part for text in factors.keys() - levels.keys() for part in walk(factors[text]))
+        return {part.column for part in parts if isinstance(part, Name)}
+
+    def _checked_names(self, terms: Iterable[str], names: Sequence[str] | None) -> tuple[str, ...]:
+        """Return the names of the terms, in the order of the coefficients if those have `names`."""
+        if names is not None and sorted(names) != sorted(terms):
+            raise ModelError(
+                f"The coefficients are for [{show_some(names, MAX_TERMS)}], but the terms of "
+                f"{self.formula or self.columns!r} are [{show_some(terms, MAX_TERMS)}]. Give one "
+                "coefficient for each term."
+            )
+        return tuple(terms if names is None else names)
+
     def _terms(
-        self, cells: Callable[[str], Column], n_rows: int, **learning: Any
-    ) -> tuple["Design", dict[str, np.ndarray]]:
-        """The terms by name, and the design with any levels and states that they added."""
-        covariates = Covariates(
-            cache(cells), n_rows, dict(self.levels), dict(self.states), **learning
+        self,
+        cells: Callable[[str], Column],
+        n_rows: int,
+        learning: bool = False,
+        named: Sequence[str] = (),
+    ) -> tuple["Design", dict[str, Values]]:
+        """Return the design with any levels and states that it has learned, and the terms."""
+        covariates = TableCovariates(
+            dict(self.levels), dict(self.states), cache(cells), n_rows, learning, named
         )
         if self.formula is None:
             return self, {name: covariates.numbers(name) for name in self.columns}
@@ -169,19 +275,14 @@ class Design:
         self, cells: Callable[[str], Column], n_rows: int, names: Sequence[str] | None
     ) -> tuple["Design", np.ndarray]:
         design, terms = self._terms(cells, n_rows, learning=True, named=names or ())
-        names = tuple(terms if names is None else names)
-        if sorted(names) != sorted(terms):
-            raise ModelError(
-                f"The coefficients are for [{show_some(names, MAX_TERMS)}], but the terms of "
-                f"{self.formula or self.columns!r} are [{show_some(terms, MAX_TERMS)}]. Give one "
-                "coefficient for each term."
-            )
-        scalings = [_coarse_scaling(terms[name]) for name in names]
+        names = self._checked_names(terms, names)
+        scalings = [_coarse_scaling(np.asarray(terms[name])) for name in names]
         centres, scales = (tuple(pair[i] for pair in scalings) for i in (0, 1))
         design = replace(design, names=names, centres=centres, scales=scales)
         return design, _stack(terms, names, n_rows)
 
     def _check_rank(self, matrix: Float[np.ndarray, "read terms"]) -> None:
+        """Refuse a term that is constant, or a linear function of the terms before it."""
         names = np.array(self.names, object)
         constant = [text for text, levels in self.levels if len(levels) < 2]
         if constant := constant or [
@@ -205,6 +306,7 @@ class Design:
                 )
 
     def _check_stored(self) -> None:
+        """Refuse a design from a file if its fields do not agree with its formula."""
         bare = Design.of_columns(self.columns) if self.formula is None else Design.of(self.formula)
         if self.names is None or self.columns != bare.columns:
             if self != bare:
@@ -215,21 +317,45 @@ class Design:
         if not (
             all(type(x) is tuple for x in (self.names, self.levels, self.states, *levels.values()))
             and len(self.names) == len(self.centres) == len(self.scales)
-            and all(_is_finite(x) for x in (*self.centres, *self.scales, *numbers))
+            and all(is_number(x) for x in (*self.centres, *self.scales, *numbers))
             and all(scale > 0 for scale in self.scales)
-            and all(type(x) in (str, bool) or _is_finite(x) for v in levels.values() for x in v)
+            and all(type(x) in (str, bool) or is_number(x) for v in levels.values() for x in v)
         ):
             raise ModelError("its centres, scales, levels or knots are not valid")
-        no_cells = Column("", np.empty(0), None, Places(np.arange(0), None))
-        if sorted(self._terms(lambda _: no_cells, 0)[1]) != sorted(self.names):
+        if sorted(self._terms(lambda name: column_of(name, []), 0)[1]) != sorted(self.names):
             raise ModelError("its terms are not those of its formula and levels")
 
 
-def _positions(panel: Panel, rows: Any) -> Int[np.ndarray, " read"]:
+def level_codes(designs: Iterable[Design]) -> LevelCodes:
+    """Return, for each categorical column of the designs, the number that stands for each level.
+
+    Numeric levels stand for themselves, and so does text that some term reads as a number. Other
+    text is coded 0, 1, ... in the order in which the designs learned it.
+    """
+    levels_of: dict[str, dict[Level, None]] = {}
+    numeric: set[str] = set()
+    for design in designs:
+        numeric |= design._numeric_columns()
+        for name, levels in design.column_levels():
+            levels_of.setdefault(name, {}).update(dict.fromkeys(levels))
+
+    def numbers(name: str, levels: list[Level]) -> Iterable[float]:
+        has_text = any(isinstance(level, str) and level != UNKNOWN_REFERENCE for level in levels)
+        if has_text and name not in numeric:
+            return map(float, range(len(levels)))
+        return column_of(name, levels).parsed_with_words.tolist()
+
+    return {
+        name: dict(zip(levels, numbers(name, list(levels)), strict=True))
+        for name, levels in levels_of.items()
+    }
+
+
+def _positions(panel: Panel, rows: np.ndarray | slice) -> Int[np.ndarray, " read"]:
     return np.arange(panel.n_rows)[rows]
 
 
-def _stack(terms: dict[str, np.ndarray], names: Sequence[str], n_rows: int) -> np.ndarray:
+def _stack(terms: dict[str, Values], names: Sequence[str], n_rows: int) -> np.ndarray:
     return np.array([terms[name] for name in names]).reshape(len(names), n_rows).T
 
 
@@ -238,16 +364,15 @@ def _is_constant(x: Float[np.ndarray, " read"]) -> bool:
 
 
 def _coarse_scaling(x: Float[np.ndarray, " read"]) -> tuple[float, float]:
-    """A centre and a scale: the scale is a power of two, and the centre a multiple of it."""
+    """Return a centre and a scale. The scale is a power of two, and the centre its multiple."""
     size = np.abs(x).max() or 1.0
     spread = size if _is_constant(x) else size * (x / size).std()
     scale = 2.0 ** min(round(math.log2(spread)), 1023)
     return round((x / scale).mean()) * scale, scale
 
 
-def _is_finite(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
-
-
-def _nested(kind: type, value: Any) -> Any:
-    return kind(_nested(kind, v) for v in value) if isinstance(value, list | tuple) else value
+def _nested(kind: type, value: Json) -> Json:
+    """Return the value with all its lists and tuples, at any depth, turned into this `kind`."""
+    if not isinstance(value, list | tuple):
+        return value
+    return cast(Json, kind(_nested(kind, item) for item in value))

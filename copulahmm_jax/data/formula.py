@@ -5,12 +5,16 @@ import math
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from copulahmm_jax.data.transforms import TRANSFORMS
+from copulahmm_jax.data.levels import Level
+from copulahmm_jax.data.transforms import TRANSFORMS, Option
 from copulahmm_jax.errors import ModelError
+
+if TYPE_CHECKING:
+    from formulaic.parser import types as syntax
 
 MAX_TERMS = 200
 _MAX_CHARACTERS = 4000
@@ -54,12 +58,12 @@ class Factor(NamedTuple):
     """`C(column)`: a column of levels, whatever its type."""
 
     column: str
-    levels: tuple[Any, ...] | None
-    reference: Any
+    levels: tuple[Level, ...] | None = None
+    reference: Level | None = None
 
 
-class Is(NamedTuple):
-    """`column == "level"`."""
+class Equals(NamedTuple):
+    """The comparison `column == "level"`."""
 
     column: str
     level: str
@@ -77,43 +81,49 @@ class Transform(NamedTuple):
 
     name: str
     argument: "Expression"
-    options: dict[str, Any]
+    options: dict[str, Option]
     key: str
 
 
-Expression = float | Name | Factor | Is | Apply | Transform
+Expression = float | Name | Factor | Equals | Apply | Transform
 
 
 class Formula(NamedTuple):
-    """Each term is a product of factors, which go by their text."""
+    """A parsed formula. Each term is a product of factors, which are known by their text."""
 
     terms: tuple[tuple[str, ...], ...]
     factors: dict[str, Expression]
 
     @property
     def columns(self) -> tuple[str, ...]:
-        found = (column for factor in self.factors.values() for column in columns_of(factor))
-        return tuple(dict.fromkeys(found))
+        """The columns that the formula reads, each once."""
+        columns = (column for factor in self.factors.values() for column in columns_of(factor))
+        return tuple(dict.fromkeys(columns))
 
 
 class _Refusal(Exception):
-    pass
+    """Why a formula is outside the grammar."""
+
+
+def walk(expression: Expression) -> Iterator[Expression]:
+    """Yield an expression and all the expressions inside it."""
+    yield expression
+    match expression:
+        case Transform():
+            yield from walk(expression.argument)
+        case Apply():
+            for argument in expression.arguments:
+                yield from walk(argument)
 
 
 def columns_of(expression: Expression) -> Iterator[str]:
-    match expression:
-        case Name() | Factor() | Is():
-            yield expression.column
-        case Transform():
-            yield from columns_of(expression.argument)
-        case Apply():
-            for argument in expression.arguments:
-                yield from columns_of(argument)
+    """Yield the columns that an expression reads."""
+    return (part.column for part in walk(expression) if isinstance(part, Name | Factor | Equals))
 
 
 @lru_cache(maxsize=256)
 def parse(formula: str) -> Formula:
-    """The terms of `formula`, without the intercept. Anything outside the grammar is refused."""
+    """Return the terms of `formula` without the intercept. Refuse anything outside the grammar."""
     from formulaic.errors import FormulaicError
 
     try:
@@ -144,7 +154,7 @@ def _parse(formula: str) -> Formula:
         raise _Refusal("its brackets do not match") from None
     if _expansion(tree) > _MAX_EXPANSION:
         raise _too_many_terms()
-    terms: list[Any] = list(formulaic.SimpleFormula.from_spec(right_side))
+    terms = list(formulaic.SimpleFormula.from_spec(right_side))
     if not terms or str(terms[0]) != "1":
         raise _Refusal("the baseline is the intercept and cannot be removed. Drop '0 +' or '- 1'")
     if len(terms) > MAX_TERMS + 1 or max(len(term.factors) for term in terms) > _MAX_INTERACTION:
@@ -162,11 +172,14 @@ def _too_many_terms() -> _Refusal:
     )
 
 
-def _expansion(node: Any) -> int:
-    """A bound on the terms that formulaic would make, found without making them."""
-    if not hasattr(node, "operator"):
+def _expansion(node: object) -> int:
+    """Return a bound on the number of terms that formulaic would make, without making them."""
+    from formulaic.parser.types import ASTNode
+
+    if not isinstance(node, ASTNode):
         return 1
-    sizes = [_expansion(argument) for argument in node.args]
+    arguments = list(node.args)
+    sizes = [_expansion(argument) for argument in arguments]
     match node.operator.symbol:
         case "+" | "-" | "/" | "in":
             size = sum(sizes)
@@ -174,8 +187,8 @@ def _expansion(node: Any) -> int:
             size = math.prod(sizes)
         case "*":
             size = math.prod(sizes) + sum(sizes)
-        case "**" | "^" if str(node.args[1]) in map(str, range(1, _MAX_INTERACTION + 1)):
-            size = sizes[0] ** int(str(node.args[1]))
+        case "**" | "^" if str(arguments[1]) in map(str, range(1, _MAX_INTERACTION + 1)):
+            size = sizes[0] ** int(str(arguments[1]))
         case "**" | "^":
             raise _Refusal(f"a power of terms must be a whole number up to {_MAX_INTERACTION}")
         case symbol:
@@ -185,17 +198,17 @@ def _expansion(node: Any) -> int:
     return size
 
 
-def _factor(factor: Any) -> Expression:
+def _factor(factor: "syntax.Factor") -> Expression:
     if factor.eval_method.value == "lookup":
         return Name(factor.expr)
-    reader = _Reader(factor.expr)
-    expression = reader.read(reader.root, depth=0)
+    parser = _FactorParser(factor.expr)
+    expression = parser.read(parser.root, depth=0)
     if not any(columns_of(expression)):
         raise _Refusal(f"{factor.expr} names no column. Write arithmetic as I(2 * age)")
     return expression
 
 
-class _Reader:
+class _FactorParser:
     """Turns the Python syntax of one factor into an `Expression`."""
 
     def __init__(self, text: str):
@@ -203,13 +216,14 @@ class _Reader:
         self.quoted: dict[str, str] = {}
         self.root = ast.parse(_QUOTED.sub(self._alias, text).strip(), mode="eval").body
 
-    def _alias(self, found: re.Match[str]) -> str:
-        if found[1]:
-            return found[1]
+    def _alias(self, match: re.Match[str]) -> str:
+        """Return an identifier that stands for a back-quoted name. A string stays as it is."""
+        if match[1]:
+            return match[1]
         alias = f"_{len(self.quoted)}"
         while alias in self.text:
             alias += "_"
-        self.quoted[alias] = found[2]
+        self.quoted[alias] = match[2]
         return alias
 
     def _name(self, node: ast.expr) -> str:
@@ -228,6 +242,7 @@ class _Reader:
         )
 
     def read(self, node: ast.expr, depth: int) -> Expression:
+        """Return the expression of a syntax node that lies `depth` levels below the factor."""
         if depth > _MAX_DEPTH:
             raise _Refusal(f"a term is nested more than {_MAX_DEPTH} deep")
 
@@ -241,7 +256,7 @@ class _Reader:
                 name = Name(self._name(node))
                 return name if depth else Apply(np.positive, (name,))
             case ast.Compare(left, [ast.Eq() | ast.NotEq() as op], [ast.Constant(str(level))]):
-                return Apply(_OPERATORS[type(op)], (Is(self._name(left), level), 1.0))
+                return Apply(_OPERATORS[type(op)], (Equals(self._name(left), level), 1.0))
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
                 type(op) in _OPERATORS
             ):
@@ -262,7 +277,7 @@ class _Reader:
                     return Transform(name, self.read(first, depth + 1), options, key)
         raise self._unknown()
 
-    def _literal(self, node: ast.expr) -> Any:
+    def _literal(self, node: ast.expr) -> Option:
         match node:
             case ast.Constant(str() | int() | float() as value):
                 return value
@@ -272,12 +287,17 @@ class _Reader:
                 return tuple(map(self._literal, items))
         raise self._unknown()
 
+    def _level(self, node: ast.expr) -> Level:
+        if isinstance(level := self._literal(node), tuple):
+            raise _Refusal(f"in {self.text}, a level must be a number or text")
+        return level
+
     def _options(
         self, name: str, rest: list[ast.expr], keywords: list[ast.keyword]
-    ) -> dict[str, Any]:
+    ) -> dict[str, Option]:
         checks = TRANSFORMS[name].options
-        given = [*zip(checks, rest, strict=False), *((k.arg, k.value) for k in keywords)]
-        options = {str(option): self._literal(node) for option, node in given}
+        written = [*zip(checks, rest, strict=False), *((k.arg, k.value) for k in keywords)]
+        options = {str(option): self._literal(node) for option, node in written}
         if len(options) != len(rest) + len(keywords) or options.keys() - checks.keys():
             raise _Refusal(
                 f"{name} takes a column and these options: {', '.join(checks) or 'none'}"
@@ -294,13 +314,13 @@ class _Reader:
             *((k.arg, k.value) for k in keywords),
         ]:
             match option, node:
-                case "levels", ast.List() | ast.Tuple():
-                    levels = self._literal(node)
+                case "levels", ast.List(items) | ast.Tuple(items):
+                    levels = tuple(map(self._level, items))
                 case "contrasts", (
                     ast.Call(coding, [base], [])
                     | ast.Call(coding, [], [ast.keyword("base" | "reference", base)])
                 ) if self._name(coding) in ("contr.treatment", "Treatment"):
-                    reference = self._literal(base)
+                    reference = self._level(base)
                 case _:
                     raise _Refusal(
                         "C takes a column, levels=[...] and contr.treatment(reference level)"

@@ -1,36 +1,59 @@
 """Functions of a covariate that learn from the data: centring, polynomials and splines.
 
-Each is `learn(x, **options) -> state` and `apply(x, state, **options)`, over formulaic's own.
+Each is a pair: `learn(x, **options) -> state` on the host, and `apply(x, state, **options)` on
+NumPy or JAX arrays of any shape. They give the same values as formulaic's functions of those names.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import lru_cache
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple, Union
 
 import numpy as np
 from jaxtyping import Float
 
+if TYPE_CHECKING:
+    from jax import Array
+    from scipy.interpolate import BSpline
+
+Values = Union[Float[np.ndarray, "*shape"], 'Float[Array, "*shape"]']
+Basis = Union[Float[np.ndarray, "*shape functions"], 'Float[Array, "*shape functions"]']
+Observed = Float[np.ndarray, " rows"]
 State = tuple[tuple[float, ...], ...]
-Values = Float[np.ndarray, " rows"]
-Basis = Float[np.ndarray, "rows functions"]
+Option = str | int | float | tuple["Option", ...]
+"""A literal in a formula."""
 
 
 class Check(NamedTuple):
-    holds: Callable[[Any], bool]
+    """The test that an option's value must pass, and its description for an error message."""
+
+    holds: Callable[[Option], bool]
     wanted: str
 
 
 class Recipe(NamedTuple):
+    """One transform: how it learns its state, how it applies it, and the options that it takes."""
+
     learn: Callable[..., State]
-    apply: Callable[..., Values | Basis]
+    apply: Callable[..., Values]
     options: dict[str, Check]
     """In the order in which they may be given by position."""
     is_basis: bool = False
+    """Whether the result has several functions, along a new last axis."""
     needs_data: Callable[..., bool] = lambda **options: True
+    """Whether, under these options, the state depends on the data."""
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
+def namespace(*arrays: object) -> ModuleType:
+    """Return `jax.numpy` if any of the arrays is JAX's, and else `numpy`. JAX is not imported."""
+    spaces = (getattr(array, "__array_namespace__", lambda: np)() for array in arrays)
+    return next((space for space in spaces if space is not np), np)
+
+
+def is_number(value: object) -> bool:
+    """Return whether the value is a finite Python int or float, and no bool."""
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def _whole(least: int, most: int) -> Check:
@@ -40,7 +63,7 @@ def _whole(least: int, most: int) -> Check:
     )
 
 
-def _learn_scale(x: Values) -> State:
+def _learn_scale(x: Observed) -> State:
     if not np.ptp(x):
         raise ValueError("the column is constant")
     return ((float(x.mean()), float(x.std(ddof=1))),)
@@ -56,73 +79,113 @@ def _center(x: Values, state: State) -> Values:
     return x - mean
 
 
-def _learn_poly(x: Values, degree: int = 1, raw: bool = False) -> State:
+def _learn_poly(x: Observed, degree: int = 1, raw: bool = False) -> State:
     from formulaic.transforms import poly
 
     if raw:
         return ()
     if len(np.unique(x)) <= degree:
         raise ValueError(f"degree {degree} needs more than {degree} distinct values")
-    state: dict[str, Any] = {}
+    state: dict[str, dict[int, float]] = {}
     poly(x, degree, _state=state)
     return tuple(tuple(float(v) for _, v in sorted(state[k].items())) for k in ("alpha", "norms2"))
 
 
 def _poly(x: Values, state: State, degree: int = 1, raw: bool = False) -> Basis:
-    from formulaic.transforms import poly
+    """Return the powers of `x` if `raw`, and else polynomials orthonormal on the learned data.
 
-    learned = {} if raw else dict(zip(("alpha", "norms2"), state, strict=True))
-    return np.asarray(poly(x, degree, raw, _state=learned))
+    The monic ones follow p[k+1] = (x - a[k]) p[k] - (n[k] / n[k-1]) p[k-1], where n[k] = Σ p[k]².
+    """
+    xp = namespace(x)
+    if raw:
+        return xp.stack([x**power for power in range(1, degree + 1)], -1)
+    centres, norms = state
+    monic = [xp.ones_like(x), x - centres[0]]
+    for k in range(1, degree):
+        monic.append((x - centres[k]) * monic[k] - norms[k] / norms[k - 1] * monic[k - 1])
+    return xp.stack([monic[k] / math.sqrt(norms[k]) for k in range(1, degree + 1)], -1)
 
 
-def _learn_bs(x: Values, degree: int = 3, **options: Any) -> State:
+class _Spline(NamedTuple):
+    """Basis functions as piecewise polynomials, which are straight lines beyond the outer knots.
+
+    A cubic's own continuation would soon run away.
+    """
+
+    knots: Float[np.ndarray, " knots"]
+    coefficients: Float[np.ndarray, "powers knots+1 functions"]
+    """Highest power first, about the knot on a piece's left; the first piece's is on its right."""
+
+    @staticmethod
+    def of(spline: "BSpline", knots: Float[np.ndarray, " knots"]) -> "_Spline":
+        origins = np.append(knots[0], knots)
+        taylor = np.stack([spline(origins, nu=k) / math.factorial(k) for k in range(spline.k + 1)])
+        taylor[2:, [0, -1]] = 0
+        return _Spline(knots, taylor[::-1])
+
+    def __call__(self, x: Values) -> Basis:
+        xp = namespace(x)
+        piece = xp.searchsorted(self.knots, x, side="right")
+        offset = (x - xp.take(np.append(self.knots[0], self.knots), piece))[..., None]
+        basis = xp.take(self.coefficients[0], piece, axis=0)
+        for coefficient in self.coefficients[1:]:
+            basis *= offset
+            basis += xp.take(coefficient, piece, axis=0)
+        return basis
+
+
+def _learn_bs(x: Observed, degree: int = 3, **options: Option) -> State:
     from formulaic.transforms import basis_spline
 
-    state: dict[str, Any] = {}
+    state: dict[str, list[float]] = {}
     basis_spline(x, degree=degree, extrapolation="clip", _state=state, **options)
     return (tuple(map(float, state["knots"][degree:-degree])),)
 
 
-def _bs(x: Values, state: State, degree: int = 3, **_: Any) -> Basis:
-    """B-splines, continued as straight lines: a cubic's own continuation soon runs away."""
+@lru_cache(maxsize=256)
+def _b_spline(state: State, degree: int) -> _Spline:
+    """Return the B-splines on these knots, less the first, which the baseline stands for."""
     from scipy.interpolate import BSpline
 
     knots = _checked_knots(*state)
-    spline = BSpline(np.pad(knots, degree, "edge"), np.eye(len(knots) + degree - 1)[:, 1:], degree)
-    inside = np.clip(x, knots[0], knots[-1])
-    basis, beyond = spline(inside), x != inside
-    basis[beyond] += (x - inside)[beyond, None] * spline(inside[beyond], nu=1)
-    return basis
+    functions = np.eye(len(knots) + degree - 1)[:, 1:]
+    return _Spline.of(BSpline(np.pad(knots, degree, "edge"), functions, degree), knots)
 
 
-def _learn_cr(x: Values, **options: Any) -> State:
+def _learn_cr(x: Observed, **options: Option) -> State:
     from formulaic.transforms import natural_cubic_spline
 
     # Uncentred, the functions add up to 1 and repeat the baseline.
-    state: dict[str, Any] = {}
+    state: dict[str, np.ndarray] = {}
     natural_cubic_spline(x, _state=state, **options | {"constraints": "center"})
     return tuple(map(float, state["knots"])), tuple(map(float, state["constraints"][0]))
 
 
-def _cr(x: Values, state: State, **_: Any) -> Basis:
-    from formulaic.transforms import natural_cubic_spline
+@lru_cache(maxsize=256)
+def _natural_spline(state: State) -> _Spline:
+    """Return a basis of the natural cubic splines whose mean over the learned data is 0.
 
-    knots, centring = state
-    learned = {"knots": _checked_knots(knots), "constraints": np.array([centring])}
-    basis = natural_cubic_spline(x, lower_bound=knots[0], upper_bound=knots[-1], _state=learned)
-    return np.column_stack(list(basis.values()))
+    Such a spline is given by its values at the knots, and a QR decomposition finds the values that
+    meet the constraint (Wood, Generalized Additive Models, 2006, chapter 4).
+    """
+    from scipy.interpolate import make_interp_spline
+
+    positions, means = state
+    knots = _checked_knots(positions)
+    at_knots = np.linalg.qr(np.array(means)[:, None], mode="complete").Q[:, 1:]
+    return _Spline.of(make_interp_spline(knots, at_knots, bc_type="natural"), knots)
 
 
 def _checked_knots(knots: tuple[float, ...]) -> Float[np.ndarray, " knots"]:
     if not 2 <= len(knots) <= 2 + _MAX_KNOTS or (np.diff(knots) <= 0).any():
         raise ValueError("its knots and bounds are not distinct and in ascending order")
-    return np.array(knots)
+    return np.array(knots, float)
 
 
 _MAX_KNOTS = 50
-_NUMBER = Check(_is_number, "a number")
+_NUMBER = Check(is_number, "a number")
 _KNOTS = Check(
-    lambda value: type(value) is tuple and len(value) <= _MAX_KNOTS and all(map(_is_number, value)),
+    lambda value: type(value) is tuple and len(value) <= _MAX_KNOTS and all(map(is_number, value)),
     f"a list of at most {_MAX_KNOTS} numbers",
 )
 _SIZE = {"df": _whole(1, _MAX_KNOTS), "knots": _KNOTS}
@@ -140,14 +203,14 @@ TRANSFORMS = {
     ),
     "bs": Recipe(
         _learn_bs,
-        _bs,
+        lambda x, state, degree=3, **_: _b_spline(state, degree)(x),
         {**_SIZE, "degree": _whole(1, 5), **_BOUNDS},
         is_basis=True,
         needs_data=lambda **options: "df" in options or not options.keys() >= _BOUNDS.keys(),
     ),
     "cr": Recipe(
         _learn_cr,
-        _cr,
+        lambda x, state, **_: _natural_spline(state)(x),
         {**_SIZE, **_BOUNDS, "constraints": Check(lambda value: value == "center", "'center'")},
         is_basis=True,
     ),

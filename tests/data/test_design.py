@@ -3,12 +3,14 @@
 import json
 
 import formulaic
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 
 from copulahmm_jax import DataError, ModelError, Panel
-from copulahmm_jax.data.design import Design
+from copulahmm_jax.data.design import Design, level_codes
 
 EVERY = np.arange(60)
 
@@ -43,6 +45,7 @@ def learned(formula, frame=None, names=None):
         "sex:age + C(stage)",
         "(age + sex + C(stage))**2",
         "sex / age",
+        "sex:C(stage) + poly(age, 2):C(stage):C(acute)",
         "log(`blood pressure`) + `blood pressure` + I(age**2 / 100) + np.sqrt(age)",
         "center(age):sex + I(scale(age) ** 2)",
         "bs(age, df=5) + poly(stage, 2) + poly(`blood pressure`, degree=2, raw=True)",
@@ -213,3 +216,106 @@ def test_plain_columns_may_have_any_name():
     design = Design.of_columns(["flag", "a`b + c"]).learn(panel, [0, 1])
     np.testing.assert_array_equal(design.matrix(panel, [1]), [[0, 0], [1, 5]])
     assert Design.from_json(design.to_json()) == design
+
+
+def coded(design, frame, **options):
+    return design.coded_columns(Panel.from_frame(frame, id="id"), **options)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "age * sex + smoker + acute",
+        "sex:C(stage) + (age + `blood pressure`)**2",
+        "log(age) + I(age**2 / 100 - 2**-1) + sqrt(age):tanh(age / 50) + I(age**0.3) + abs(age)",
+        "I(minimum(age, 60.5) * (age > 55)) + I(maximum(sin(age), cos(age))) + exp(-age / 9)",
+        "center(age):sex + I(scale(age) ** 2) + poly(`blood pressure`, 4)",
+        "bs(age, df=6):sex + poly(stage, 2, raw=True)",
+        "bs(age, knots=[60], degree=1) + bs(log(`blood pressure`), df=6, degree=5)",
+        "cr(age, df=4) + cr(`blood pressure`, knots=[120])",
+        "C(sex, contr.treatment('M')) + I(sex == 'M'):age + I(stage != '2') + C(acute)",
+        "C(smoker) + smoker:age + C(stage, levels=[3, 1, 2]) + stage:age",
+        "C(numeral) + I(numeral):age + grade",
+    ],
+)
+def test_traced_arrays_give_the_terms_of_a_table_and_their_derivatives(formula):
+    extra = {
+        "numeral": lambda f: (f.stage * 10).astype(str),
+        "grade": lambda f: pd.Categorical(f.id % 3, [2, 0, 1]),
+    }
+    design, _ = learned(formula, cohort(**extra))
+    new = cohort(1, age=np.linspace(20.1, 110, 60), **extra)  # Also beyond the knots.
+    expected = design.matrix(Panel.from_frame(new, id="id"), EVERY).reshape(20, 3, -1)
+    columns = {name: values.reshape(20, 3) for name, values in coded(design, new).items()}
+
+    def at_age(age):
+        return design.evaluate(columns | {"age": age})
+
+    age = columns["age"]
+    with jax.numpy_rank_promotion("raise"):
+        terms, slopes = jax.jit(lambda age: jax.jvp(at_age, (age,), (jnp.ones_like(age),)))(age)
+    np.testing.assert_allclose(terms, expected, rtol=1e-12, atol=1e-12)
+    np.testing.assert_allclose(at_age(age), expected, rtol=1e-12, atol=1e-12)
+    differences = (at_age(age + 1e-5) - at_age(age - 1e-5)) / 2e-5
+    np.testing.assert_allclose(slopes, differences, rtol=1e-6, atol=1e-7)
+
+
+def test_arrays_hold_numeric_levels_by_value_and_text_by_code():
+    design, _ = learned("C(stage) + sex + I(age > 60)")
+    terms = design.evaluate(
+        {"stage": jnp.array([3, 1, 0]), "sex": [1, 0.5, 0], "age": [np.nan, 70, 50]}
+    )
+    expected = [[0, 1, 1, np.nan], [0, 0, np.nan, 1], [np.nan, np.nan, 0, 0]]
+    np.testing.assert_array_equal(terms, expected)
+    with pytest.raises(DataError, match="Missing: 'age'"):
+        design.evaluate({"stage": 1, "sex": 0})
+    long_codes = learned("C(site)", cohort(site=2**60 + EVERY % 2))[0]
+    with pytest.raises(ModelError, match="cannot be told apart"):
+        long_codes.evaluate({"site": 0.0})
+
+
+def test_whole_powers_have_second_derivatives_at_zero():
+    design = Design.of("I(x**1) + I(x**2) + poly(x, 3, raw=True)")
+    curvature = jax.jit(jax.hessian(lambda x: design.evaluate({"x": x})))(0.0)
+    np.testing.assert_array_equal(curvature, [0, 2, 0, 2, 0])
+
+
+def test_designs_that_order_the_levels_differently_share_one_coding():
+    pairs = [learned(formula) for formula in ("sex", "C(sex, contr.treatment('M'))")]
+    codes = level_codes(design for design, _ in pairs)
+    assert codes == {"sex": {"F": 0, "M": 1}}
+    columns = coded(pairs[1][0], cohort(), codes=codes)
+    for design, matrix in pairs:
+        np.testing.assert_array_equal(design.evaluate(columns, codes=codes), matrix)
+
+
+def test_coded_columns_are_sorted_and_checked_where_they_are_read():
+    design, _ = learned("age + sex")
+    frame = cohort()
+    frame.loc[4, "sex"] = None
+    panel = Panel.from_frame(frame[::-1], id="id")
+    expected = frame.sex.map({"F": 0, "M": 1}).to_numpy()[::-1][panel.order]
+    np.testing.assert_array_equal(design.coded_columns(panel)["sex"], expected)
+    with pytest.raises(DataError, match=r"Subject 1, row 55, column 'sex'.*is missing"):
+        design.coded_columns(panel, EVERY)
+    frame.loc[4, "sex"] = "m"
+    with pytest.raises(DataError, match=r"Subject 1, row 4, column 'sex'.*has not seen"):
+        coded(design, frame)
+    assert np.isnan(coded(design, frame, rows=EVERY[5:])["sex"][:5]).all()
+
+
+def test_a_design_that_spells_everything_out_needs_no_table():
+    formula = "C(sex, levels=['M', 'F']) * bs(age, knots=[60], lower_bound=50, upper_bound=70)"
+    names = learned(formula)[0].names[::-1]
+    design = Design.of(formula)
+    terms = design.evaluate(coded(design, cohort(), names=names), names)
+    np.testing.assert_allclose(terms, learned(formula, names=names)[1], atol=1e-12)
+    with pytest.raises(ModelError, match="Give one coefficient for each term"):
+        design.evaluate({"sex": 0, "age": 60}, names[1:])
+    np.testing.assert_array_equal(Design.of_columns(["b", "a"]).evaluate({"a": 1, "b": 2}), [2, 1])
+
+
+@pytest.mark.parametrize("formula", ["x", "C(x)", "I(x == 'M')", "scale(x)", "bs(x, df=4)"])
+def test_arrays_cannot_stand_in_for_a_table_that_was_never_seen(formula):
+    with pytest.raises(ModelError, match=r"The term .*x.* from a table.*initialize\(model, panel"):
+        Design.of(formula).evaluate({"x": jnp.zeros(3)}, ["x[T.M]"])
