@@ -1,14 +1,14 @@
 """The one import of TensorFlow Probability, which only `FromTFP` needs."""
 
 import functools
-from typing import Any
+from types import ModuleType
 
 import jax
 
 
 @functools.cache
-def tfp() -> Any:
-    """TensorFlow Probability's JAX substrate. Hand it arrays: it takes Python floats as float32."""
+def tfp() -> ModuleType:
+    """Return TensorFlow Probability's JAX substrate. Give it arrays: it reads floats as float32."""
     try:
         # First use may be inside `jit`, and arrays made by the import must outlive that trace.
         with jax.ensure_compile_time_eval():

@@ -1,24 +1,23 @@
-r"""The tails and quantiles of the unit-rate gamma law, with derivatives of any order.
+r"""The tails and quantiles of the unit-rate gamma distribution, with derivatives of any order.
 
 Below $x = a + 1$ a continued fraction gives $P(a, x)$, and above it another gives $Q(a, x)$.
-We call that one the direct tail; the other is its complement.
+That one is the *direct* tail, and the other is its complement (DLMF 8.9).
 """
 
 import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import ndtri
 
+from copulahmm_jax.numerics.elementary import broadcast_floats
+from copulahmm_jax.numerics.forwards import chain_rule, differentiated_forwards
 from copulahmm_jax.numerics.logspace import (
     Mask,
     Values,
     ValuesLike,
-    as_floats,
-    chain_rule,
     exp_where,
     log1mexp,
     safe_log,
@@ -27,18 +26,18 @@ from copulahmm_jax.numerics.stirling import SERIES, SERIES_FROM, stirling_series
 
 _REMAINDER_AT_10 = sum(c / 10 ** (2 * k + 1) for k, c in enumerate(reversed(SERIES)))
 # Enough for a concentration of 1e9; an optimiser's wild step must not stall the loop.
-_MOST_TERMS = 16_000
-_MOST_STEPS = 30
+_MAX_TERMS = 16_000
+_MAX_STEPS = 30
 
 
 @jax.jit
 def gamma_log_tails(concentration: ValuesLike, x: ValuesLike) -> tuple[Values, Values]:
-    r"""$\log P(a, x)$ and $\log Q(a, x)$, where $P = \int_0^x t^{a-1} e^{-t} dt / \Gamma(a)$.
+    r"""Return $\log P$ and $\log(1 - P)$, where $P = \int_0^x t^{a-1} e^{-t} dt / \Gamma(a)$.
 
     Each is accurate in its own tail, also where the tail itself underflows. The cost grows as
     the cube root of the largest concentration $a$ in the batch.
     """
-    a, x = as_floats(concentration, x)
+    a, x = broadcast_floats(concentration, x)
     at_end = (x <= 0) | (x == jnp.inf)
     lower = _is_lower(a, x)
     x = jnp.where(at_end, 1e-3, x)
@@ -49,8 +48,8 @@ def gamma_log_tails(concentration: ValuesLike, x: ValuesLike) -> tuple[Values, V
 
 @jax.jit
 def gamma_quantile(concentration: ValuesLike, u: ValuesLike) -> Values:
-    r"""The $x$ with $P(a, x) = u$."""
-    return _quantile(*as_floats(concentration, u))
+    r"""Return the $x$ with $P(a, x) = u$."""
+    return _quantile(*broadcast_floats(concentration, u))
 
 
 def _is_lower(a: Values, x: Values) -> Mask:
@@ -58,7 +57,7 @@ def _is_lower(a: Values, x: Values) -> Mask:
 
 
 def _log_poisson_term(a: Values, x: Values, log_x: Values, log_a: Values) -> Values:
-    r"""$\log(x^a e^{-x} / \Gamma(a + 1))$, free of cancellation at large and at tiny $a$."""
+    r"""Return $\log(x^a e^{-x} / \Gamma(a + 1))$, without cancellation at large or tiny $a$."""
     large = a >= SERIES_FROM
     gap = jnp.where(large, (x - a) / a, 0.0)
     close = jnp.abs(gap) < 0.4
@@ -82,7 +81,7 @@ def _log_poisson_term(a: Values, x: Values, log_x: Values, log_a: Values) -> Val
 
 
 def _continued_fraction(a: Values, x: Values) -> Values:
-    r"""$F_1$, where $F_k = b_k + c_k / F_{k+1}$.
+    r"""Return $F_1$, where $F_k = b_k + c_k / F_{k+1}$.
 
     Lower tail: $b_k = a - x + k$ and $c_k = kx$, so that $F_1 = x^{a+1} e^{-x} / \gamma(a+1, x)$.
     Upper tail: $b_k = x - a + 2k - 1$, $c_k = k(a - k)$ and $F_1 = x^a e^{-x} / \Gamma(a, x)$.
@@ -96,12 +95,12 @@ def _continued_fraction(a: Values, x: Values) -> Values:
     if jnp.finfo(x.dtype).bits < 64:
         depth = 0.6 * depth
     depth = jnp.max(jnp.where(depth > 0, jax.lax.stop_gradient(depth), 0.0), initial=1.0)
-    depth = jnp.ceil(jnp.minimum(depth, _MOST_TERMS))
+    depth = jnp.ceil(jnp.minimum(depth, _MAX_TERMS))
 
     b_start, b_step = jnp.where(lower, a - x, x - a - 1), jnp.where(lower, 1.0, 2.0)
     c_start = jnp.where(lower, x, a)
 
-    def add_term(state):
+    def add_term(state: tuple[Values, Values]) -> tuple[Values, Values]:
         k, fraction = state
         return k - 1, b_start + k * b_step + k * (c_start - k * (b_step - 1)) / fraction
 
@@ -111,7 +110,7 @@ def _continued_fraction(a: Values, x: Values) -> Values:
 
 @jax.jit
 def _tail_and_slope(a: Values, x: Values, log_x: Values) -> tuple[Values, Values]:
-    r"""The log of the direct tail, and its derivative in $\log x$."""
+    r"""Return the log of the direct tail, and its derivative in $\log x$."""
     lower = _is_lower(a, x)
     fraction = _continued_fraction(a, x)
     log_a = jnp.log(a)
@@ -121,38 +120,24 @@ def _tail_and_slope(a: Values, x: Values, log_x: Values) -> tuple[Values, Values
     return _log_poisson_term(a, x, log_x, log_a) + factor, slope
 
 
-def _differentiated_forwards(function: Callable) -> Callable:
-    r"""Let an elementwise `function(a, x, log_x)` with a loop be differentiated in any mode.
-
-    Its partial derivatives are found in forward mode, once for all tangents, so reverse mode
-    never meets the loop. The tangent of `x` is read from `log_x` alone, since derivatives in
-    $\log x$ do not overflow near 0.
-    """
-
-    def with_partials(a, x, log_x):
-        zero, one = jnp.zeros_like(a), jnp.ones_like(a)
-        directions = jnp.stack([one, zero]), jnp.stack([zero, x]), jnp.stack([zero, one])
-        push = jax.vmap(lambda *t: jax.jvp(function, (a, x, log_x), t), out_axes=(None, 0))
-        return push(*directions)
-
-    def rule(primals, tangents):
-        values, partials = _differentiated_forwards(with_partials)(*primals)
-
-        def combine(partial):
-            in_a, in_log_x = (jnp.broadcast_to(t, partial.shape[1:]) for t in tangents[::2])
-            return partial[0] * in_a + partial[1] * in_log_x
-
-        return values, jax.tree.map(combine, partials)
-
-    wrapped = jax.custom_jvp(function)
-    wrapped.defjvp(rule)
-    return wrapped
+def _tied(x: Values, log_x: Values) -> Values:
+    r"""Return `x`, with its derivatives taken from `log_x`: those do not overflow near 0."""
+    return x * jnp.exp(log_x - jax.lax.stop_gradient(log_x))
 
 
-@_differentiated_forwards
+@differentiated_forwards
+def _tail_and_slope_in_x(a: Values, x: Values, log_x: Values) -> tuple[Values, Values]:
+    """Return `_tail_and_slope` in a form that has derivatives in any mode. `x` has no tangent."""
+    return _tail_and_slope(a, _tied(x, log_x), log_x)
+
+
+@differentiated_forwards
 def _tail_and_both_slopes(a: Values, x: Values, log_x: Values) -> tuple[Values, Values, Values]:
-    r"""The log of the direct tail, and its derivatives in $a$ and in $\log x$."""
-    at_x = functools.partial(_tail_and_slope, x=x, log_x=log_x)
+    r"""Return the log of the direct tail, and its derivatives in $a$ and in $\log x$.
+
+    `x` has no tangent.
+    """
+    at_x = functools.partial(_tail_and_slope, x=_tied(x, log_x), log_x=log_x)
     (value, in_log_x), (in_a, _) = jax.jvp(at_x, (a,), (jnp.ones_like(a),))
     return value, in_a, in_log_x
 
@@ -167,15 +152,15 @@ def _log_direct_tail_jvp(primals, tangents):
     a_tangent, _, log_x_tangent = tangents
     if isinstance(log_x_tangent, SymbolicZero):
         log_x_tangent = jnp.zeros_like(primals[0])
-    if isinstance(a_tangent, SymbolicZero):  # As for a Poisson law, whose count is data.
-        value, slope = _differentiated_forwards(_tail_and_slope)(*primals)
+    if isinstance(a_tangent, SymbolicZero):  # As for a Poisson margin, whose count is data.
+        value, slope = _tail_and_slope_in_x(*primals)
         return chain_rule(value, [slope], [log_x_tangent])
     value, *slopes = _tail_and_both_slopes(*primals)
     return chain_rule(value, slopes, [a_tangent, log_x_tangent])
 
 
 def _log_quantile_guess(a: Values, u: Values) -> Values:
-    r"""The larger of Wilson and Hilferty's approximation and the root of $x^a / a! = u$."""
+    r"""Return the larger of Wilson and Hilferty's (1931) guess and the root of $x^a / a! = u$."""
     cube_root = 1 - 1 / (9 * a) + ndtri(u) / (3 * jnp.sqrt(a))
     near_zero = (jnp.log(u) + jax.lax.lgamma(a + 1)) / a
     return jnp.maximum(jnp.log(a) + 3 * jnp.log(jnp.maximum(cube_root, 0)), near_zero)
@@ -183,7 +168,7 @@ def _log_quantile_guess(a: Values, u: Values) -> Values:
 
 @jax.custom_jvp
 def _quantile(a: Values, u: Values) -> Values:
-    r"""Halley's method on the log of the smaller tail, which is concave in $\log x$."""
+    r"""Solve by Halley's method on the log of the smaller tail, which is concave in $\log x$."""
     at_end = (u == 0) | (u == 1)
     inside = jnp.where(at_end, 0.5, u)
     wants_lower = inside < 0.5
@@ -197,15 +182,15 @@ def _quantile(a: Values, u: Values) -> Values:
         is_direct = _is_lower(a, x) == wants_lower
         tail = jnp.where(is_direct, direct, log1mexp(direct))
         slope = jnp.where(is_direct, direct_slope, -direct_slope * jnp.exp(direct - tail))
-        newton, bend = (target - tail) / slope, a - x - slope
+        newton, curvature = (target - tail) / slope, a - x - slope
         # The upper tail falls as exp(-x), so a long step up in log x would overshoot by far.
-        step = jnp.minimum(newton / jnp.clip(1 + newton * bend / 2, 0.5, 2), 1)
-        # The error after a step is about the cube of the step, in units of the law's width.
+        step = jnp.minimum(newton / jnp.clip(1 + newton * curvature / 2, 0.5, 2), 1)
+        # The error after a step is about the cube of the step, in standard deviations.
         close = eps ** (1 / 3) / (2 + 2 * jnp.sqrt(a)) + 4 * eps * jnp.abs(log_x)
         return log_x + step, jnp.any(jnp.abs(step) > close), count + 1
 
     start = _log_quantile_guess(a, inside), jnp.array(True), 0
-    log_x = jax.lax.while_loop(lambda s: s[1] & (s[2] < _MOST_STEPS), improve, start)[0]
+    log_x = jax.lax.while_loop(lambda s: s[1] & (s[2] < _MAX_STEPS), improve, start)[0]
     return jnp.where(at_end, jnp.where(u == 0, 0, jnp.inf), jnp.exp(log_x))
 
 

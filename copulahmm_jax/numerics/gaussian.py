@@ -1,7 +1,7 @@
 """Multivariate normal densities with missing cells. Vectors are lists of [states, rows] arrays."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,23 +15,27 @@ from copulahmm_jax.numerics.sums import (
     stored,
     weighted_moments,
 )
-from copulahmm_jax.numerics.sweep import sweep
+from copulahmm_jax.numerics.triangular import sweep
 
 Vectors = Sequence[Float[Array, "states rows"]]
 
 
 class Conditionals(NamedTuple):
-    """For each pattern of seen cells, the law of the unseen ones given them."""
+    """For each missingness pattern, the distribution of the missing cells given the seen ones."""
 
     fill: Float[Array, "states d d patterns"]
+    """The matrix that keeps a vector's seen cells and puts conditional means in the others."""
     covariance: Float[Array, "states d d patterns"]
+    """The conditional covariance of the missing cells, with 0 for the seen ones."""
     log_det: Float[Array, "states patterns"]
+    """The log determinant of the seen cells' covariance."""
     n_seen: Float[Array, " patterns"]
 
 
 def condition(
     covariance: Float[Array, "states d d"], seen: Bool[Array, "patterns d"]
 ) -> Conditionals:
+    """Return the conditionals of a centred normal vector under each pattern of seen cells."""
     swept, log_det = sweep(covariance[:, None], seen)
     swept, seen = jnp.moveaxis(swept, 1, -1), seen.T
     identity = jnp.eye(len(seen))[..., None]
@@ -44,7 +48,7 @@ def condition(
 
 @jax.custom_jvp
 def _log_det(known: Array, covariance: Array, inverses: Array) -> Float[Array, "states patterns"]:
-    """`known`, with a derivative that need not follow the sweep for every direction."""
+    """Return `known`, with the derivative tr(Σ⁻¹ dΣ), which is cheaper than the sweep's."""
     return known
 
 
@@ -54,10 +58,10 @@ def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, A
 
 
 class Gaps(NamedTuple):
-    """Which cells a block's rows have seen.
+    """The missingness patterns of a block's rows.
 
-    With few patterns, `pattern` numbers each row's in a table that serves all blocks. With many, a
-    table would grow with the data, so each row brings its own `seen` instead.
+    With few patterns, `pattern` is each row's index in a table that serves all blocks. With many,
+    that table would grow with the data, so each row has its own mask `seen` instead.
     """
 
     pattern: Int[Array, "*blocks rows"] | None
@@ -66,38 +70,43 @@ class Gaps(NamedTuple):
     def conditionals(
         self, covariance: Float[Array, "states d d"], table: Conditionals | None
     ) -> Conditionals:
+        """Return the shared `table`, or the conditionals of each row if there is none."""
         if self.seen is not None:
             return condition(covariance, self.seen)
         assert table is not None
         return table
 
     def by_row(self, by_pattern: Float[Array, "*batch patterns"]) -> Float[Array, "*batch rows"]:
+        """Return for each row the value of its pattern."""
         return by_pattern if self.pattern is None else gather(by_pattern, self.pattern)
 
     def by_column(self, patterns: Bool[Array, "patterns d"] | None) -> Bool[Array, "d rows"]:
-        """Which rows have seen each column."""
+        """Return where each column is seen."""
         seen = patterns if self.seen is None else self.seen
         assert seen is not None
         return self.by_row(seen.T)
 
 
-def complete(residuals: Vectors, given: Conditionals, gaps: Gaps) -> Vectors:
-    """Put conditional means in the unseen cells, which may hold any finite value.
+def complete(residuals: Vectors, conditionals: Conditionals, patterns: Gaps) -> Vectors:
+    """Put conditional means in the missing cells, which may hold any finite value.
 
-    The quadratic form of the completed vector is then that of the seen cells' own law.
+    The quadratic form of the completed vector is then that of the seen cells' marginal.
     """
 
     def fill() -> Array:
-        each = enumerate(residuals)
-        return jnp.asarray(sum(gaps.by_row(given.fill[:, :, j]) * r[:, None] for j, r in each))
+        parts = (
+            patterns.by_row(conditionals.fill[:, :, j]) * r[:, None]
+            for j, r in enumerate(residuals)
+        )
+        return jnp.asarray(sum(parts))
 
-    return list(jnp.unstack(stored(fill, given.n_seen), axis=1))
+    return list(jnp.unstack(stored(fill, conditionals.n_seen), axis=1))
 
 
 def squared_distance(
     residuals: Vectors, whitener: Float[Array, "states d d"]
 ) -> Float[Array, "states rows"]:
-    """|W r|² for a lower triangular W."""
+    """Return |W r|² for a lower triangular W."""
     if len(residuals) > UNROLL_LIMIT:
         return ((whitener @ jnp.stack(residuals, 1)) ** 2).sum(1)
     whitened = (
@@ -111,42 +120,45 @@ def squared_distance(
 def least_distance(
     seen: Vectors, completed: Vectors, whitener: Float[Array, "states d d"]
 ) -> Float[Array, "states rows"]:
-    """`squared_distance(completed, whitener)`, with cheap derivatives in many directions.
+    """Return `squared_distance(completed, whitener)`, with cheap derivatives in many directions.
 
-    The conditional means minimise the distance, so only the `seen` cells' moves change it.
+    The conditional means minimise the distance, so its derivative in them is 0.
     """
     return squared_distance(completed, whitener)
 
 
 @least_distance.defjvp
-def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    (_, completed, whitener), (moves, _, turn) = primals, tangents
+def _(
+    primals: tuple[Vectors, Vectors, Array], tangents: tuple[Vectors, Vectors, Array]
+) -> tuple[Array, Array]:
+    (_, completed, whitener), (d_seen, _, d_whitener) = primals, tangents
     vectors = jnp.stack(jnp.broadcast_arrays(*completed), 1)
     twice = 2 * whitener @ vectors
     slopes, (first, second, _) = whitener.mT @ twice, distinct_pairs(len(completed))
-    by_turn = jnp.einsum("kq,kqr->kr", turn[:, first, second], twice[:, first] * vectors[:, second])
-    by_moves = sum(slopes[:, j] * move for j, move in enumerate(moves))
-    return least_distance(*primals), by_turn + by_moves
+    products = twice[:, first] * vectors[:, second]
+    from_whitener = jnp.einsum("kq,kqr->kr", d_whitener[:, first, second], products)
+    from_seen = sum(slopes[:, j] * d_cell for j, d_cell in enumerate(d_seen))
+    return least_distance(*primals), from_whitener + from_seen
 
 
 def expected_moments(
     weights: Float[Array, "states rows"],
     completed: Vectors,
-    given: Conditionals | None,
-    gaps: Gaps | None,
+    conditionals: Conditionals | None,
+    patterns: Gaps | None,
 ) -> tuple[Float[Array, " states"], Float[Array, "states d"], Float[Array, "states d d"]]:
-    """Σ w, E Σ w r and E Σ w r r' over the unseen cells, on the rows that have seen any."""
-    if given is None or gaps is None:
+    """Return Σ w, E Σ w r and E Σ w r rᵀ given the seen cells, over the rows that have any."""
+    if conditionals is None or patterns is None:
         return weighted_moments(weights, completed)
-    weights = weights * gaps.by_row(given.n_seen > 0)
+    weights = weights * patterns.by_row(conditionals.n_seen > 0)[None]
     weight, total, scatter = weighted_moments(weights, completed)
-    if gaps.pattern is not None:
-        weights = jax.ops.segment_sum(weights.T, gaps.pattern, len(given.n_seen)).T
-    return weight, total, scatter + jnp.einsum("kijp,kp->kij", given.covariance, weights)
+    if patterns.pattern is not None:
+        weights = jax.ops.segment_sum(weights.T, patterns.pattern, len(conditionals.n_seen)).T
+    return weight, total, scatter + jnp.einsum("kijp,kp->kij", conditionals.covariance, weights)
 
 
 def singular_share() -> float:
-    """A column with less of its variance left unexplained is a function of the others."""
+    """Return the unexplained share of variance below which a column is a function of others."""
     return float(jnp.finfo(float).eps) ** 0.6
 
 
@@ -155,6 +167,6 @@ def draw(
     factor: Float[np.ndarray, "states d d"],
     states: Int[np.ndarray, " rows"],
 ) -> Float[np.ndarray, "rows d"]:
-    """Centred draws with each row's covariance `factor @ factor.T`."""
+    """Draw centred normal rows with the covariance `factor @ factor.T` of each row's state."""
     draws = rng.standard_normal((len(states), factor.shape[-1]))
     return np.stack([(row[states] * draws).sum(1) for row in factor.swapaxes(0, 1)], 1)

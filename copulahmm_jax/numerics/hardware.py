@@ -9,16 +9,18 @@ HAS_OLD_EMITTERS = jax.__version_info__ < (0, 11)
 
 
 class Tuning(NamedTuple):
+    """The block sizes and code forms for one kind of device."""
+
     # Rows times states in a block of data.
     block_size: int
     # How many steps of a scan are written out. An accelerator's host issues each trip of a loop.
     unroll: int
-    # Sequences of `cut_from_rows` are cut in time if they fill fewer lanes than `cut_below_lanes`.
+    # Sequences of `cut_from_rows` are cut into chunks if they fill fewer than `cut_below_lanes`.
     cut_from_rows: int
     cut_below_lanes: int
     cut_up_to_states: int
     longest_piece: int
-    # Whether the pieces are joined in a logarithmic number of rounds, which is more work in all.
+    # Whether the chunks are joined by a parallel scan, in fewer rounds but with more work in all.
     joins_in_parallel: bool
     # Rows times states times runs in one batch of solver runs; 0 to take runs one at a time.
     batch_size: int
@@ -57,6 +59,7 @@ def platform() -> str:
 
 
 def tuning() -> Tuning:
+    """Return the tuning for the current platform."""
     return CPU if platform() == "cpu" else ACCELERATOR
 
 

@@ -1,6 +1,7 @@
-r"""Probabilities as $\log(-\log p)$, which keeps its digits however near p is to 0 or 1.
+r"""Probabilities as log cumulative hazards, $\log(-\log p)$, and the functions that they need.
 
-All of these are smooth through the points where their plain formulas are 0/0.
+That scale keeps its digits however near p is to 0 or 1. All of these functions are smooth
+through the points where their plain formulas are 0/0.
 """
 
 import math
@@ -8,7 +9,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from copulahmm_jax.numerics.elementary import log, log1p, polynomial
+from copulahmm_jax.numerics.elementary import log, log1p, polynomial, same_rank
 from copulahmm_jax.numerics.logspace import Mask, Values, log1mexp
 
 # The logarithms of a probability and of its complement.
@@ -21,20 +22,21 @@ _EXPREL_SERIES = (1 / 181440, -1 / 2880, 1 / 24)
 
 
 def larger_and_gap(a: Values, b: Values) -> tuple[Values, Values]:
-    """max(a, b) and |a - b|, whose derivatives agree with each other where a = b."""
+    """Return max(a, b) and |a - b|, with derivatives that agree with each other where a = b."""
+    a, b = same_rank(a, b)
     return jnp.where(a >= b, a, b), jnp.where(a >= b, a - b, b - a)
 
 
 @jax.jit
 def log_add(a: Values, b: Values) -> Values:
-    r"""$\log(e^a + e^b)$ for finite arguments."""
+    r"""Return $\log(e^a + e^b)$ for finite arguments."""
     larger, gap = larger_and_gap(a, b)
     return larger + log1p(jnp.exp(-gap))
 
 
 @jax.jit
 def log_exprel(x: Values) -> Values:
-    r"""$\log((e^x - 1) / x)$."""
+    r"""Return $\log((e^x - 1) / x)$."""
     is_small = jnp.abs(x) < SMALL
     small, size = jnp.where(is_small, x, 0), jnp.where(is_small, 1, jnp.abs(x))
     series = small * (0.5 + small * polynomial(_EXPREL_SERIES, small * small))
@@ -42,7 +44,8 @@ def log_exprel(x: Values) -> Values:
 
 
 def _log1p_over(rate: Values, log_x: Values) -> tuple[Mask, Values]:
-    """`log1p_over`, but divided by x where the mask is set."""
+    """Return where rate * x is small, and `log1p_over`, which is divided by x there."""
+    rate, log_x = same_rank(rate, log_x)
     log_rate = log(jnp.where(rate > 0, rate, jnp.finfo(rate.dtype).tiny))
     is_small = log_rate + log_x < math.log(SMALL)
     series = polynomial(_LOG1P_SERIES, rate * jnp.exp(jnp.where(is_small, log_x, 0)) * is_small)
@@ -52,20 +55,22 @@ def _log1p_over(rate: Values, log_x: Values) -> tuple[Mask, Values]:
 
 @jax.jit
 def log1p_over(rate: Values, log_x: Values) -> Values:
-    """log1p(rate x) / rate, for rate ≥ 0."""
+    """Return log1p(rate x) / rate, for rate ≥ 0."""
     is_small, factor = _log1p_over(rate, log_x)
     return factor * jnp.exp(jnp.where(is_small, log_x, 0))
 
 
 @jax.jit
 def log_log1p_over(rate: Values, log_x: Values) -> Values:
+    """Return the logarithm of `log1p_over`, also where x underflows."""
     is_small, factor = _log1p_over(rate, log_x)
     return log(factor) + jnp.where(is_small, log_x, 0)
 
 
 @jax.jit
 def log_hazard(log_p: Values, log_complement: Values) -> Values:
-    r"""$\log(-\log p)$, from the smaller of p and 1 - p, which must be finite."""
+    r"""Return $\log(-\log p)$ from the smaller of log p and log(1 - p), which must be finite."""
+    log_p, log_complement = same_rank(log_p, log_complement)
     is_high = log_complement < log_p
     q = jnp.exp(jnp.where(is_high, log_complement, -1))
     is_tiny = q < jnp.finfo(q.dtype).eps ** 0.5
@@ -76,20 +81,20 @@ def log_hazard(log_p: Values, log_complement: Values) -> Values:
 
 @jax.jit
 def hazard_tails(y: Values) -> Tails:
-    """The inverse of `log_hazard`."""
+    """Return log p and log(1 - p) from the `log_hazard` of p."""
     hazard = jnp.exp(y)
     is_tiny = hazard < jnp.finfo(y.dtype).eps ** 0.5
     return -hazard, jnp.where(is_tiny, y - hazard / 2, log1mexp(jnp.where(is_tiny, -1, -hazard)))
 
 
 def complement_hazard(y: Values) -> Values:
-    """`log_hazard` of 1 - p, from that of p."""
+    """Return the `log_hazard` of 1 - p, from that of p."""
     return log_hazard(*hazard_tails(y)[::-1])
 
 
 @jax.jit
 def logit_tails(logit: Values) -> Tails:
-    """The tails of the probability with this logit, which may be infinite."""
+    """Return log p and log(1 - p) from the logit of p, which may be infinite."""
     is_high = logit >= 0
     distance = jnp.where(is_high, logit, -logit)
     larger = -log1p(jnp.exp(-distance))

@@ -1,52 +1,33 @@
-"""Arithmetic on logarithms of probabilities, and the helpers that give it safe derivatives.
+"""Arithmetic on logarithms of probabilities, with safe derivatives.
 
 A result of -inf is an ordinary value here: every derivative of it is 0, never NaN.
 """
 
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from copulahmm_jax.numerics.elementary import log, log_or_log1p
+from copulahmm_jax.numerics.elementary import Values, broadcast_floats, log, log_or_log1p
+from copulahmm_jax.numerics.forwards import chain_rule
 
-Values = Float[Array, "*shape"]
 ValuesLike = Float[ArrayLike, "..."]
 Mask = Bool[Array, "*shape"]
 
 
-def as_floats(*arguments: ArrayLike) -> list[Values]:
-    """The arguments as arrays of one shape and one floating type."""
-    dtype = jnp.result_type(*arguments, float)
-    arrays = [jnp.asarray(argument, dtype) for argument in arguments]
-    shape = jnp.broadcast_shapes(*(array.shape for array in arrays))
-    return [jnp.broadcast_to(array, shape) for array in arrays]
-
-
 def exp_where(condition: Mask, exponent: Values) -> Values:
-    """`exp(exponent)` where `condition` holds, and elsewhere 0 with zero derivatives.
+    """Return `exp(exponent)` where `condition` holds, and elsewhere 0 with zero derivatives.
 
-    Slopes are written this way, not as quotients: a quotient's derivative squares the divisor,
+    Derivatives are written this way because a quotient's own derivative squares the divisor,
     which overflows in the tails and turns a zero tangent into NaN.
     """
     return jnp.exp(jnp.where(condition, exponent, -jnp.inf))
 
 
-def chain_rule(
-    value: Values, slopes: Sequence[Values], tangents: Sequence[Values]
-) -> tuple[Values, Values]:
-    """What a `custom_jvp` rule returns: `value`, and the sum of slope times tangent."""
-    # Without the barrier XLA's CPU back end recomputes the slopes for every tangent.
-    value, slopes = jax.lax.optimization_barrier((value, slopes))
-    first, *rest = (slope * tangent for slope, tangent in zip(slopes, tangents, strict=True))
-    return value, sum(rest, first)
-
-
 def safe_log(x: ValuesLike) -> Values:
-    r"""$\log x$, which at 0 is -inf with zero derivatives."""
-    return _safe_log(*as_floats(x))
+    r"""Return $\log x$, which at 0 is -inf with zero derivatives."""
+    return _safe_log(*broadcast_floats(x))
 
 
 @jax.custom_jvp
@@ -63,8 +44,12 @@ def _safe_log_jvp(primals, tangents):
 
 
 def log1mexp(x: ValuesLike) -> Values:
-    r"""$\log(1 - e^x)$ for $x \le 0$."""
-    return _log1mexp(*as_floats(x))
+    r"""Return $\log(1 - e^x)$ for $x \le 0$.
+
+    It switches between `expm1` and `log1p` at $-\log 2$ (Mächler, 2012, "Accurately computing
+    log(1 - exp(-|a|))").
+    """
+    return _log1mexp(*broadcast_floats(x))
 
 
 @jax.custom_jvp
@@ -80,8 +65,8 @@ def _log1mexp_jvp(primals, tangents):
 
 
 def log_diff_exp(a: ValuesLike, b: ValuesLike) -> Values:
-    r"""$\log(e^a - e^b)$, and -inf where $a \le b$: an empty interval has no mass."""
-    a, b = as_floats(a, b)
+    r"""Return $\log(e^a - e^b)$, and -inf where $a \le b$: an empty interval has no mass."""
+    a, b = broadcast_floats(a, b)
     empty = a <= b
     return jnp.where(empty, -jnp.inf, a + _log1mexp(jnp.where(empty, -1.0, b - a)))
 
@@ -89,8 +74,8 @@ def log_diff_exp(a: ValuesLike, b: ValuesLike) -> Values:
 def logsumexp(
     x: Float[Array, "..."], axis: int | tuple[int, ...] | None = None
 ) -> Float[Array, "..."]:
-    r"""$\log \sum e^x$ along `axis`; -inf with zero derivatives when every entry is -inf."""
-    (x,) = as_floats(x)
+    r"""Return $\log \sum e^x$ along `axis`, and -inf with zero derivatives if all are -inf."""
+    (x,) = broadcast_floats(x)
     largest = jnp.max(jax.lax.stop_gradient(x), axis, keepdims=True, initial=-jnp.inf)
     shifted = jnp.where(jnp.isfinite(largest), x - largest, 0.0)
     return jnp.squeeze(largest, axis) + jnp.log(jnp.sum(jnp.exp(shifted), axis))
@@ -99,11 +84,13 @@ def logsumexp(
 def log_interval(
     lower_tails: tuple[ValuesLike, ValuesLike], upper_tails: tuple[ValuesLike, ValuesLike]
 ) -> Values:
-    r"""$\log(F_{upper} - F_{lower})$ from each end's $(\log F, \log(1 - F))$.
+    r"""Return $\log(F_{upper} - F_{lower})$ from each end's $(\log F, \log(1 - F))$.
 
     The difference is taken in the nearer tail, where it does not cancel.
     """
-    lower_cdf, lower_survival, upper_cdf, upper_survival = as_floats(*lower_tails, *upper_tails)
+    lower_cdf, lower_survival, upper_cdf, upper_survival = broadcast_floats(
+        *lower_tails, *upper_tails
+    )
     from_below = upper_cdf < lower_survival
     return log_diff_exp(
         jnp.where(from_below, upper_cdf, lower_survival),

@@ -1,4 +1,4 @@
-r"""The standard normal law in log space.
+r"""The standard normal distribution in log space.
 
 Everything rests on the hazard $h(x) = \phi(x) / \Phi(-x)$ for $x \ge 0$, which is smooth and
 close to $x$, so that tails and their derivatives neither underflow nor cancel.
@@ -9,15 +9,9 @@ import math
 import jax
 import jax.numpy as jnp
 
-from copulahmm_jax.numerics.elementary import polynomial
-from copulahmm_jax.numerics.logspace import (
-    Mask,
-    Values,
-    ValuesLike,
-    as_floats,
-    chain_rule,
-    exp_where,
-)
+from copulahmm_jax.numerics.elementary import broadcast_floats, polynomial, same_rank
+from copulahmm_jax.numerics.forwards import chain_rule
+from copulahmm_jax.numerics.logspace import Mask, Values, ValuesLike, exp_where
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 # This many standard deviations on, the density has fallen by more than a float can show.
@@ -55,7 +49,7 @@ _SCORE_DENOMINATOR = (
 @jax.custom_jvp
 @jax.jit
 def _hazard_excess(x: Values) -> Values:
-    r"""$h(x) - x$ for finite $x \ge 0$."""
+    r"""Return $h(x) - x$ for finite $x \ge 0$."""
     reciprocal = 1 / (4 + x)
     return reciprocal * polynomial(_HAZARD_EXCESS, 8 * reciprocal - 1)
 
@@ -77,8 +71,8 @@ def _negate_where(condition: Mask, x: Values) -> Values:
 
 @jax.jit
 def normal_log_tails(z: ValuesLike) -> tuple[Values, Values]:
-    r"""$\log \Phi(z)$ and $\log \Phi(-z)$, each accurate relative to its own size."""
-    (z,) = as_floats(z)
+    r"""Return $\log \Phi(z)$ and $\log \Phi(-z)$, each accurate relative to its own size."""
+    (z,) = broadcast_floats(z)
     below = z < 0
     smaller, larger, _ = _tails_and_excess(_negate_where(below, z))
     return jnp.where(below, smaller, larger), jnp.where(below, larger, smaller)
@@ -86,7 +80,7 @@ def normal_log_tails(z: ValuesLike) -> tuple[Values, Values]:
 
 @jax.custom_jvp
 def _tails_and_excess(x: Values) -> tuple[Values, Values, Values]:
-    r"""$\log \Phi(-x)$, $\log \Phi(x)$ and $h(x) - x$ for $x \ge 0$."""
+    r"""Return $\log \Phi(-x)$, $\log \Phi(x)$ and $h(x) - x$ for $x \ge 0$."""
     excess = _hazard_excess(x)
     scaled_hazard = math.sqrt(2 * math.pi) * (x + excess)
     # The square of a short number is exact, so the exponential does not magnify its rounding.
@@ -110,15 +104,15 @@ def _tails_and_excess_jvp(primals, tangents):
 
 @jax.jit
 def normal_score(log_cdf: ValuesLike, log_survival: ValuesLike) -> Values:
-    r"""$\Phi^{-1}(F)$ from the smaller of $\log F$ and $\log(1 - F)$."""
-    log_cdf, log_survival = as_floats(log_cdf, log_survival)
+    r"""Return $\Phi^{-1}(F)$ from the smaller of $\log F$ and $\log(1 - F)$."""
+    log_cdf, log_survival = broadcast_floats(log_cdf, log_survival)
     above = log_survival <= log_cdf
     return _negate_where(~above, _tail_distance(jnp.where(above, log_survival, log_cdf)))
 
 
 @jax.custom_jvp
 def _tail_distance(log_tail: Values) -> Values:
-    r"""The $x \ge 0$ with $\log \Phi(-x)$ = `log_tail`; square roots cost less than a logarithm."""
+    r"""Return the $x \ge 0$ with $\log \Phi(-x)$ = `log_tail`, from square roots alone."""
     # No smaller tail exceeds 1/2. The bound only keeps a masked cell's placeholder finite.
     root = jnp.sqrt(jnp.maximum(-log_tail, 0.6))
     argument = jax.lax.rsqrt(jnp.sqrt(root)) - 0.5
@@ -138,12 +132,13 @@ def _tail_distance_jvp(primals, tangents):
 
 @jax.jit
 def scaled_normal_interval(lower: Values, width: Values, upper: Values) -> tuple[Values, Values]:
-    r"""`(anchor, length)` with $\Phi(upper) - \Phi(lower) = \phi(anchor) \cdot length$.
+    r"""Return `(anchor, length)` with $\Phi(upper) - \Phi(lower) = \phi(anchor) \cdot length$.
 
     The anchor lies in the interval, near its densest point, so the length is of ordinary size
     however far out the interval is. The ends must be finite. `width` is `upper - lower`: a
     caller that has shifted a narrow interval knows it better than the subtraction would.
     """
+    lower, width, upper = same_rank(lower, width, upper)
     reflected = lower + upper < 0
     near = jnp.where(reflected, -upper, lower)
     far = jnp.where(reflected, -lower, upper)
@@ -187,8 +182,8 @@ def bring_within_reach(end: Values, densest: Values) -> Values:
 
 @jax.jit
 def log_normal_interval(lower: ValuesLike, upper: ValuesLike) -> Values:
-    r"""$\log(\Phi(upper) - \Phi(lower))$. Ends may be infinite; an empty interval gives -inf."""
-    lower, upper = as_floats(lower, upper)
+    r"""Return $\log(\Phi(upper) - \Phi(lower))$, or -inf if empty. The ends may be infinite."""
+    lower, upper = broadcast_floats(lower, upper)
     densest = jnp.clip(0.0, lower, upper)
     empty = (upper <= lower) | (densest * densest == jnp.inf)
     lower = jnp.where(empty, 0.0, bring_within_reach(lower, densest))
@@ -197,6 +192,7 @@ def log_normal_interval(lower: ValuesLike, upper: ValuesLike) -> Values:
 
 
 def _interval_and_slopes(lower: Values, upper: Values) -> tuple[Values, list[Values]]:
+    """Return the log probability of a finite interval, and its derivatives in the two ends."""
     anchor, length = scaled_normal_interval(lower, upper - lower, upper)
     log_length = jnp.log(length)
 

@@ -14,7 +14,7 @@ Tree = TypeVar("Tree")
 
 
 class Packed(eqx.Module, Generic[Tree]):
-    """The leaves of a pytree, end to end as floats, and what is needed to take them apart."""
+    """The leaves of a pytree concatenated as floats, with the shapes and types to restore them."""
 
     vector: Float[Array | np.ndarray, "*batch size"]
     structure: Hashable = eqx.field(static=True)

@@ -1,32 +1,43 @@
-r"""The probability of a box under a standard bivariate normal law.
+r"""The probability of a box under a standard bivariate normal distribution.
 
 For $\rho \ge 0$ write $X = aU + bV$ and $Y = aU - bV$, with $U$ and $V$ independent standard
 normals, $a^2 = (1 + \rho)/2$ and $b^2 = (1 - \rho)/2$. Given $V$, the box is an interval of $U$
 whose ends move with slope $b/a \le 1$. So the integrand over $V$ stays gentle as $\rho$ nears 1,
-unlike that over $X$, and one fixed rule serves every correlation.
+unlike that over $X$, and one fixed rule serves every correlation. A box with a narrow side, as
+from whole days or another fine grid, takes a faster Taylor series.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import custom_vmap
 
-from copulahmm_jax.numerics.logspace import Mask, Values, ValuesLike, as_floats, chain_rule
+from copulahmm_jax.numerics.elementary import broadcast_floats, log
+from copulahmm_jax.numerics.forwards import chain_rule
+from copulahmm_jax.numerics.logspace import Mask, Values, ValuesLike
 from copulahmm_jax.numerics.normal import (
     LOG_ROOT_TWO_PI,
     bring_within_reach,
     scaled_normal_interval,
 )
-from copulahmm_jax.numerics.strip import by_series
+from copulahmm_jax.numerics.sums import stored
 
 Interval = tuple[Values, Values]
+OfBoxes = Callable[..., list[Values]]
 
 # For each width of float: Gauss-Legendre nodes in each of the four panels, and how far the
 # log density falls below its peak before the rest of the box is left out.
 _DOUBLE_RULE = (20, 31.0)
 _SINGLE_RULE = (10, 17.0)
+
+_SERIES_ORDER = 14
+# The boxes on which the series fails are gathered in batches of this size.
+_PATCH_SIZE = 32
+# On fewer boxes than this the series saves less time than it takes to compile.
+_MIN_BOXES_FOR_SERIES = 1024
 
 
 @jax.jit
@@ -37,12 +48,12 @@ def log_normal_rectangle(
     upper2: ValuesLike,
     correlation: ValuesLike,
 ) -> Values:
-    r"""$\log P(lower_1 < X \le upper_1, lower_2 < Y \le upper_2)$, for $|\rho| < 1$.
+    r"""Return $\log P(lower_1 < X \le upper_1, lower_2 < Y \le upper_2)$, for $|\rho| < 1$.
 
     Ends may be infinite, and an empty box gives -inf. In float64 the error is below
     1e-11 + 1e-14 |log P| for any width, up to $|\rho| = 0.9999$.
     """
-    lower1, upper1, lower2, upper2, correlation = as_floats(
+    lower1, upper1, lower2, upper2, correlation = broadcast_floats(
         lower1, upper1, lower2, upper2, correlation
     )
     x, y = _densest_point((lower1, upper1), (lower2, upper2), correlation)
@@ -63,13 +74,13 @@ def _conditional_variance(correlation: Values) -> Values:
 
 
 def _squared_distance(x: Values, y: Values, correlation: Values) -> Values:
-    """Mahalanobis's, from the origin."""
+    """Return the squared Mahalanobis distance of (x, y) from the origin."""
     return x * x + (y - correlation * x) ** 2 / _conditional_variance(correlation)
 
 
 @jax.jit
 def _densest_point(first: Interval, second: Interval, correlation: Values) -> tuple[Values, Values]:
-    """The box's point of highest density, without derivatives.
+    """Return the box's point of highest density, without derivatives.
 
     One of its coordinates is as near 0 as the box allows, and the other as near its regression.
     """
@@ -86,7 +97,7 @@ def _densest_point(first: Interval, second: Interval, correlation: Values) -> tu
 def _by_quadrature(
     lower1: Values, upper1: Values, lower2: Values, upper2: Values, correlation: Values
 ) -> Values:
-    """For finite ends in order."""
+    """Return log P by Gauss-Legendre quadrature over V, for finite ends with lower < upper."""
     mirrored = correlation < 0
     lower2, upper2 = jnp.where(mirrored, -upper2, lower2), jnp.where(mirrored, -lower2, upper2)
     correlation = jnp.abs(correlation)
@@ -101,7 +112,7 @@ def _by_quadrature(
     radius = jnp.sqrt(squared_radius)
 
     def highest_v(lower: Values, upper: Values) -> Values:
-        """Of the points within `radius` whose aU + bV lies between the two ends."""
+        """Return the largest V within `radius` at which aU + bV lies between the two ends."""
         level = jnp.clip(b * radius, lower, upper)
         return b * level + a * jnp.sqrt(jnp.maximum(squared_radius - level * level, 0.0))
 
@@ -113,14 +124,15 @@ def _by_quadrature(
     stop = jnp.minimum(b * (top - peak_v), 0.5 * ((upper1 - x) - (lower2 - y)))
 
     def corner_shift(end1: Values, end2: Values) -> Values:
-        """A corner beyond `radius` slides along its steeper edge to where that edge fades out.
+        """Return the shift at a corner, where one panel should end and the next begin.
 
-        Such an edge acts on a thin layer of the integrand, which needs a panel to itself.
+        A corner beyond `radius` slides along its steeper edge to where that edge fades out. Such
+        an edge acts on a thin layer of the integrand, which needs a panel to itself.
         """
         along_x = jnp.abs(x) > jnp.abs(y)
-        held, sliding = jnp.where(along_x, end2, end1), jnp.where(along_x, end1, end2)
-        half_chord = 2 * a * b * jnp.sqrt(jnp.maximum(squared_radius - held * held, 0.0))
-        centre = correlation * held
+        fixed, sliding = jnp.where(along_x, end2, end1), jnp.where(along_x, end1, end2)
+        half_chord = 2 * a * b * jnp.sqrt(jnp.maximum(squared_radius - fixed * fixed, 0.0))
+        centre = correlation * fixed
         sliding = jnp.clip(sliding, centre - half_chord, centre + half_chord)
         end1, end2 = jnp.where(along_x, sliding, end1), jnp.where(along_x, end2, sliding)
         return 0.5 * ((end1 - x) - (end2 - y))
@@ -135,7 +147,7 @@ def _by_quadrature(
     lower1, upper1, lower2, upper2 = lower1 - x, upper1 - x, lower2 - y, upper2 - y
 
     def relative_density(shift: Values) -> Values:
-        """The integrand, over the density at the peak."""
+        """Return the integrand divided by the density at the peak."""
         lower = jnp.maximum(lower1 - shift, lower2 + shift)
         upper = jnp.minimum(upper1 - shift, upper2 + shift)
         width = jnp.minimum(upper1 - lower2 - 2 * shift, upper2 - lower1 + 2 * shift)
@@ -150,10 +162,10 @@ def _by_quadrature(
     nodes, weights = np.polynomial.legendre.leggauss(node_count)
     rule = jnp.asarray(np.stack([(nodes + 1) / 2, weights / 2], axis=1), correlation.dtype)
 
-    def add_panel(total, panel):
+    def add_panel(total: Values, panel: tuple[Values, Values]) -> tuple[Values, Values | None]:
         origin, length = panel
 
-        def add_node(total, node):
+        def add_node(total: Values, node: Values) -> tuple[Values, None]:
             return total + node[1] * length * relative_density(origin + node[0] * length), None
 
         return jax.lax.scan(add_node, total, rule)
@@ -165,7 +177,7 @@ def _by_quadrature(
 
 
 def _is_remote(squared_distance: Values) -> Mask:
-    """Whether rounding in a log density is so large that ratios of densities lose their digits."""
+    """Return whether log densities are so large that ratios of densities lose their digits."""
     return squared_distance * jnp.finfo(squared_distance.dtype).eps > 1e-3
 
 
@@ -176,7 +188,7 @@ def _with_slopes(log_rectangle: Callable[..., Values], *box: Values) -> list[Val
 
 @jax.custom_jvp
 def _log_rectangle(*box: Values) -> Values:
-    return by_series(lambda *box: [_by_quadrature(*box)], 1)(*box)[0]
+    return _by_series(lambda *box: [_by_quadrature(*box)], 1)(*box)[0]
 
 
 @_log_rectangle.defjvp
@@ -187,7 +199,7 @@ def _log_rectangle_jvp(primals, tangents):
 
 @jax.custom_jvp
 def _value_and_slopes(*box: Values) -> list[Values]:
-    return by_series(functools.partial(_with_slopes, _by_quadrature), 6)(*box)
+    return _by_series(functools.partial(_with_slopes, _by_quadrature), 6)(*box)
 
 
 @_value_and_slopes.defjvp
@@ -204,7 +216,7 @@ def _slopes(
     upper2: Values,
     correlation: Values,
 ) -> list[Values]:
-    """The derivatives of `value` in the other five arguments."""
+    """Return the derivatives of `value` in the other five arguments."""
     first, second = (lower1, upper1), (lower2, upper2)
     remote = _is_remote(-2 * value)
     log_mass = jnp.where(remote, jnp.inf, value)
@@ -219,7 +231,7 @@ def _slopes(
 def _edge_slopes(
     log_mass: Values, first: Interval, second: Interval, correlation: Values
 ) -> list[Values]:
-    """An end moves the probability by the density integrated along its edge."""
+    """Return the derivatives of log P in the ends: each edge's integrated density, over P."""
     ends = jnp.stack([*first, *second])
     lower = jnp.stack([second[0], second[0], first[0], first[0]])
     upper = jnp.stack([second[1], second[1], first[1], first[1]])
@@ -236,8 +248,9 @@ def _edge_slopes(
 def _corner_slope(
     log_mass: Values, first: Interval, second: Interval, correlation: Values
 ) -> Values:
-    r"""The correlation moves it by the alternating sum of the corners' densities (Plackett).
+    r"""Return the derivative of log P in the correlation.
 
+    That of P is the alternating sum of the corners' densities (Plackett, 1954, Biometrika 41).
     Relative to the densest corner that sum is $1 - e^A - e^B + e^{A + B + C}$, which cancels for
     a narrow box unless it is written $(e^A - 1)(e^B - 1) + e^{A + B}(e^C - 1)$.
     """
@@ -276,7 +289,7 @@ def _corner_slope(
 def _remote_slopes(
     remote: Mask, first: Interval, second: Interval, correlation: Values
 ) -> list[Values]:
-    """The derivatives of the log density at the densest point where `remote`, and elsewhere 0."""
+    """Return the log density's derivatives at the densest point where `remote`, and else 0."""
     x, y = _densest_point(first, second, correlation)
     on_edge = [remote & (x == end) for end in first] + [remote & (y == end) for end in second]
     x = jnp.where(on_edge[0], first[0], jnp.where(on_edge[1], first[1], 0.0))
@@ -288,3 +301,107 @@ def _remote_slopes(
     in_x, in_y = (coupling * y - x) / variance, (coupling * x - y) / variance
     in_ends = (in_x, in_x, in_y, in_y)
     return [*(jnp.where(*pair, 0.0) for pair in zip(on_edge, in_ends, strict=True)), in_x * in_y]
+
+
+def _by_series(quadrature: OfBoxes, count: int) -> OfBoxes:
+    """Return a function that tries `log_strip`, and `quadrature` only on the boxes where it fails.
+
+    Both give the log probability and then its derivatives, of which `count` results are kept.
+    """
+
+    @custom_vmap
+    def of_boxes(*box: Values) -> list[Values]:
+        if box[0].size < _MIN_BOXES_FOR_SERIES:
+            return quadrature(*box)
+        flat = [entry.ravel() for entry in box]
+        converged, results = log_strip(flat)
+        results = _patched(results[:count], converged, quadrature, flat)
+        return [result.reshape(box[0].shape) for result in results]
+
+    @of_boxes.def_vmap
+    def _(size: int, is_batched: Sequence[bool], *box: Values) -> tuple[list[Values], list[bool]]:
+        pairs = zip(box, is_batched, strict=True)
+        batched = [
+            entry if has_axis else jax.lax.broadcast(entry, (size,)) for entry, has_axis in pairs
+        ]
+        return of_boxes(*batched), [True] * count
+
+    return of_boxes
+
+
+def log_strip(box: Sequence[Values]) -> tuple[Mask, list[Values]]:
+    r"""Return where a Taylor series converged, and log P with its derivatives in the five entries.
+
+    Along the box's narrower side, let $g(u)$ be the density integrated across the box, and $e_c(u)$
+    and $e_d(u)$ the density on its two long edges. Then $g' = -ug - \rho(e_d - e_c)$ and
+    $e_d' = -e_d (u - \rho d) / (1 - \rho^2)$, so their coefficients follow by arithmetic alone.
+    """
+    *ends, correlation = box
+    is_swapped = ends[3] - ends[2] < ends[1] - ends[0]
+
+    def swapped(four: Sequence[Values]) -> list[Values]:
+        return [jnp.where(is_swapped, four[j - 2], four[j]) for j in range(4)]
+
+    a, b, c, d = (stored(lambda j=j: swapped(ends)[j], correlation) for j in range(4))
+    x, half = (a + b) / 2, (b - a) / 2
+    variance = (1 - correlation) * (1 + correlation)
+    precision = jax.lax.rsqrt(variance)
+    lower, upper = ((end - correlation * x) * precision for end in (c, d))
+    anchor, length = scaled_normal_interval(lower, (d - c) * precision, upper)
+    # XLA's CPU back end repeats any work but a division for each use, so long sums end in one.
+    height = precision / length
+    curvature = (half * precision) ** 2
+
+    def along_edge(end: Values, score: Values) -> list[Values]:
+        first = jnp.exp(-0.5 * (score - anchor) * (score + anchor)) * height
+        rate = half * precision**2 * (x - correlation * end)
+        return _taylor(first, rate, curvature, lambda _: 0.0)
+
+    on_c, on_d = along_edge(c, lower), along_edge(d, upper)
+    across = _taylor(
+        jnp.ones_like(x), half * x, half**2, lambda k: correlation * half * (on_d[k] - on_c[k])
+    )
+    # On a wider box, an edge whose first terms are all small could still matter.
+    converged = (abs(across[-1]) + abs(across[-2]) < jnp.finfo(x.dtype).eps ** 0.7) & (
+        curvature < 0.25
+    )
+    scale = jnp.where(converged, 1, 0) / (2 * half * _mean(across))
+    value = -log(scale * height * jnp.sqrt(variance)) - (x * x + anchor * anchor) / 2
+    even, odd = sum(across[2::2], across[0]), sum(across[3::2], across[1])
+    in_ends = swapped([odd - even, odd + even, -2 * half * _mean(on_c), 2 * half * _mean(on_d)])
+    slopes = [scale * slope for slope in (*in_ends, 2 * (sum(on_d[1::2]) - sum(on_c[1::2])))]
+    return (scale > 0) & (scale < jnp.inf), [value - 2 * LOG_ROOT_TWO_PI, *slopes]
+
+
+def _taylor(
+    first: Values, rate: Values, curvature: Values, source: Callable[[int], Values | float]
+) -> list[Values]:
+    """Return the Taylor coefficients of f, where f' = -(rate + curvature t) f - source."""
+    terms = [jnp.zeros_like(first), first]
+    for k in range(_SERIES_ORDER):
+        terms.append((rate * terms[-1] + curvature * terms[-2] + source(k)) * (-1 / (k + 1)))
+    return terms[1:]
+
+
+def _mean(terms: Sequence[Values]) -> Values:
+    """Return the mean of a power series over t from -1 to 1."""
+    return sum((terms[k] * (1 / (k + 1)) for k in range(2, _SERIES_ORDER + 1, 2)), terms[0])
+
+
+def _patched(
+    results: list[Values], converged: Mask, quadrature: OfBoxes, arguments: Sequence[Values]
+) -> list[Values]:
+    """Return `results`, with `quadrature(*arguments)` run only where they did not converge."""
+
+    def patch_all(results: list[Values]) -> list[Values]:
+        counts = jnp.cumsum(~converged, dtype=jnp.int32)
+
+        def patch(batch: Values, results: list[Values]) -> list[Values]:
+            wanted = jnp.minimum(batch * _PATCH_SIZE + jnp.arange(1, _PATCH_SIZE + 1), counts[-1])
+            places = jnp.searchsorted(counts, wanted.astype(counts.dtype))
+            patches = quadrature(*(argument[places] for argument in arguments))
+            return [old.at[places].set(new) for old, new in zip(results, patches, strict=True)]
+
+        return jax.lax.fori_loop(0, (counts[-1] + _PATCH_SIZE - 1) // _PATCH_SIZE, patch, results)
+
+    return jax.lax.cond(converged.all(), list, patch_all, results)

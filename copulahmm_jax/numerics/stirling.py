@@ -6,7 +6,7 @@ import operator
 import jax
 import jax.numpy as jnp
 
-from copulahmm_jax.numerics.elementary import polynomial
+from copulahmm_jax.numerics.elementary import polynomial, same_rank
 from copulahmm_jax.numerics.logspace import Values
 from copulahmm_jax.numerics.normal import LOG_ROOT_TWO_PI
 
@@ -16,13 +16,14 @@ SERIES_FROM = 10
 
 
 def stirling_series(z: Values) -> Values:
+    r"""Return $\sum_k B_{2k} / (2k (2k - 1) z^{2k - 1})$ to seven terms (DLMF 5.11.1)."""
     reciprocal = 1 / z
     return reciprocal * polynomial(SERIES, reciprocal * reciprocal)
 
 
 @jax.jit
 def stirling_remainder(z: Values) -> Values:
-    r"""$\log \Gamma(z) - (z - \frac12) \log z + z - \frac12 \log 2\pi$, for any $z > 0$."""
+    r"""Return $\log \Gamma(z) - (z - \frac12) \log z + z - \frac12 \log 2\pi$, for any $z > 0$."""
     is_small = z < SERIES_FROM
     small = jnp.where(is_small, z, 1.0)
     shifted = small + SERIES_FROM
@@ -35,7 +36,8 @@ def stirling_remainder(z: Values) -> Values:
 
 
 def beta_remainder(a: Values, b: Values) -> Values:
-    r"""$\log B(a, b) - a \log \frac{a}{a + b} - b \log \frac{b}{a + b}$."""
+    r"""Return $\log B(a, b) - a \log \frac{a}{a + b} - b \log \frac{b}{a + b}$."""
+    a, b = same_rank(a, b)
     remainders = stirling_remainder(jnp.stack(jnp.broadcast_arrays(a, b, a + b)))
     return (
         LOG_ROOT_TWO_PI + jnp.log(1 / a + 1 / b) / 2 + remainders[0] + remainders[1] - remainders[2]
@@ -43,4 +45,6 @@ def beta_remainder(a: Values, b: Values) -> Values:
 
 
 def log_beta(a: Values, b: Values) -> Values:
+    r"""Return $\log B(a, b)$, accurately also where one argument is huge."""
+    a, b = same_rank(a, b)
     return beta_remainder(a, b) - a * jnp.log1p(b / a) - b * jnp.log1p(a / b)

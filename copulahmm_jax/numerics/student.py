@@ -1,4 +1,4 @@
-r"""Student's t law in log space, with derivatives of any order.
+r"""Student's t distribution in log space, with derivatives of any order.
 
 The work is done on the *angle* $u$, with $t = \sqrt\nu \sinh u$. Its density is
 $\cosh^{-\nu} u / B(\nu / 2, 1 / 2)$, which is log-concave, and it stays finite where $t$ overflows.
@@ -10,27 +10,27 @@ import jax
 import jax.numpy as jnp
 
 from copulahmm_jax.numerics.beta import direct_fraction
-from copulahmm_jax.numerics.elementary import log1p
-from copulahmm_jax.numerics.forwards import differentiated_forwards, floats
-from copulahmm_jax.numerics.logspace import Values, ValuesLike, chain_rule, log1mexp, safe_log
+from copulahmm_jax.numerics.elementary import floats, log1p, same_rank
+from copulahmm_jax.numerics.forwards import chain_rule, differentiated_forwards
+from copulahmm_jax.numerics.logspace import Values, ValuesLike, log1mexp, safe_log
 from copulahmm_jax.numerics.normal import normal_score
 from copulahmm_jax.numerics.stirling import log_beta
 
-_MOST_STEPS = 30
+_MAX_STEPS = 30
 
 
 @jax.jit
 def student_log_tails(df: ValuesLike, t: ValuesLike) -> tuple[Values, Values]:
-    r"""$\log F(t)$ and $\log(1 - F(t))$, each accurate in its own tail."""
+    r"""Return $\log F(t)$ and $\log(1 - F(t))$, each accurate in its own tail."""
     df, t = floats(df, t)
     at_end = jnp.isinf(t)
-    angle = angle_of(df, jnp.where(at_end, 0.0, t))
+    angle = _angle_of(df, jnp.where(at_end, 0.0, t))
     return angle_log_tails(df, jnp.where(at_end, t, angle))
 
 
 @jax.jit
 def student_quantile(df: ValuesLike, log_cdf: ValuesLike, log_survival: ValuesLike) -> Values:
-    """The inverse of `student_log_tails`. Past the largest float it is infinite, with slope 0."""
+    """Invert `student_log_tails`. Past the largest float t is infinite, with zero derivatives."""
     df, log_cdf, log_survival = floats(df, log_cdf, log_survival)
     angle = student_angle(df, log_cdf, log_survival)
     overflows = jnp.abs(angle) + jnp.log1p(df) / 2 > math.log(jnp.finfo(df.dtype).max)
@@ -39,6 +39,8 @@ def student_quantile(df: ValuesLike, log_cdf: ValuesLike, log_survival: ValuesLi
 
 
 def student_log_density(df: Values, t: Values) -> Values:
+    """Return the log density at t, also where t² overflows."""
+    df, t = same_rank(df, t)
     ratio = jnp.abs(t) * jax.lax.rsqrt(df)
     is_far = ratio > 1e8  # Its square could overflow.
     near = log1p(jnp.where(is_far, 0.0, t) ** 2 * (1 / df)) / 2
@@ -46,21 +48,24 @@ def student_log_density(df: Values, t: Values) -> Values:
     return -(df + 1) * log_cosh - jnp.log(df) / 2 - _log_normaliser(df)
 
 
-def angle_of(df: Values, t: Values) -> Values:
+def _angle_of(df: Values, t: Values) -> Values:
+    """Return arcsinh(t / √df)."""
     ratio = t * jax.lax.rsqrt(df)
-    # The slope of arcsinh squares its argument.
+    # The derivative of arcsinh squares its argument.
     is_far = jnp.abs(ratio) > 1e8
     far = jnp.sign(ratio) * (safe_log(jnp.abs(jnp.where(is_far, ratio, 1.0))) + math.log(2))
     return jnp.where(is_far, far, jnp.arcsinh(jnp.where(is_far, 0.0, ratio)))
 
 
 def log_cosh(u: Values) -> Values:
-    r"""$\log \cosh u$, which for an angle is $\frac12 \log(1 + t^2 / \nu)$."""
+    r"""Return $\log \cosh u$, which for an angle is $\frac12 \log(1 + t^2 / \nu)$."""
     return _hyperbolic(jnp.where(u < 0, -u, u))[0]
 
 
 @jax.jit
 def angle_log_tails(df: Values, angle: Values) -> tuple[Values, Values]:
+    """Return `student_log_tails` at the t that has this angle."""
+    df, angle = same_rank(df, angle)
     below, at_end = angle < 0, jnp.isinf(angle)
     smaller, _ = _upper_tail(df, jnp.where(at_end, 0.0, jnp.where(below, -angle, angle)))
     smaller = jnp.where(at_end, -jnp.inf, smaller)
@@ -70,7 +75,8 @@ def angle_log_tails(df: Values, angle: Values) -> tuple[Values, Values]:
 
 @jax.jit
 def student_angle(df: Values, log_cdf: Values, log_survival: Values) -> Values:
-    """The inverse of `angle_log_tails`. It is finite wherever both tails are."""
+    """Invert `angle_log_tails`. The angle is finite wherever both log tails are."""
+    df, log_cdf, log_survival = same_rank(df, log_cdf, log_survival)
     above = log_survival <= log_cdf
     # No smaller tail exceeds 1/2. The bound only keeps a masked cell's placeholder finite.
     smaller = jnp.where(above, log_survival, log_cdf)
@@ -85,7 +91,7 @@ def _log_normaliser(df: Values) -> Values:
 
 
 def _hyperbolic(u: Values) -> tuple[Values, Values, Values]:
-    """log cosh, tanh and sech², for u that is not far below 0."""
+    """Return log cosh, tanh and sech², for u that is not far below 0."""
     less_one = jnp.expm1(-2 * u)
     tanh, is_small = -less_one / (2 + less_one), u < 1
     logged = jnp.log1p(jnp.where(is_small, -tanh * tanh, less_one / 2))
@@ -95,7 +101,7 @@ def _hyperbolic(u: Values) -> tuple[Values, Values, Values]:
 @differentiated_forwards
 @jax.jit
 def _upper_tail(df: Values, u: Values) -> tuple[Values, Values]:
-    """The log probability beyond the angle u, and the hazard there."""
+    """Return the log probability beyond the angle u, and the hazard there."""
     logged, tanh, sech_squared = _hyperbolic(u)
     log_density = -df * logged - _log_normaliser(df)
     fraction, is_tail = direct_fraction(df / 2, jnp.full_like(df, 0.5), sech_squared, tanh * tanh)
@@ -107,8 +113,8 @@ def _upper_tail(df: Values, u: Values) -> tuple[Values, Values]:
 
 @jax.custom_jvp
 def _distance(df: Values, log_tail: Values) -> Values:
-    """The angle beyond which the log probability is `log_tail`, by Halley's method."""
-    # Wallace's approximation, solved for the angle.
+    """Return the angle beyond which the log probability is `log_tail`, by Halley's method."""
+    # Wallace's (1959) normal approximation, solved for the angle.
     logged = (normal_score(0.0, log_tail) * (8 * df + 3) / (8 * df + 1)) ** 2 / (2 * df)
     start = logged + jnp.log1p(jnp.sqrt(-jnp.expm1(-2 * logged)))
     # The error after a step is about the cube of the step.
@@ -118,13 +124,13 @@ def _distance(df: Values, log_tail: Values) -> Values:
         u, _, count = state
         value, hazard = _upper_tail(df, u)
         newton = (value - log_tail) / hazard
-        bend = jnp.maximum(hazard - df * jnp.tanh(u), 0)
-        step = newton / jnp.clip(1 + newton * bend / 2, 0.5, 2)
+        curvature = jnp.maximum(hazard - df * jnp.tanh(u), 0)
+        step = newton / jnp.clip(1 + newton * curvature / 2, 0.5, 2)
         moving = jnp.abs(step) > close * jnp.minimum(u + 1 / hazard, 1 + 100 * close**2 * u)
         return jnp.maximum(u + step, u / 4), jnp.any(moving), count + 1
 
     state = start, jnp.array(True), 0
-    return jax.lax.while_loop(lambda s: s[1] & (s[2] < _MOST_STEPS), improve, state)[0]
+    return jax.lax.while_loop(lambda s: s[1] & (s[2] < _MAX_STEPS), improve, state)[0]
 
 
 @_distance.defjvp

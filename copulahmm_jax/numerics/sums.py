@@ -1,9 +1,8 @@
-"""Weighted sums over the rows of a block, each in a single pass over memory."""
+"""Sums and other reductions over the rows of a block, in forms that XLA runs in one pass."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from copulahmm_jax.numerics.elementary import same_rank
 from copulahmm_jax.numerics.hardware import HAS_OLD_EMITTERS, tuning
 
 # Up to this size XLA's fused loops beat its matrix products on a CPU; past it they compile slowly.
@@ -33,6 +33,7 @@ def _sums_along(terms: Sequence[Array], axis: int) -> list[Array]:
 
 @jax.custom_jvp
 def _row_sums(terms: Sequence[Float[Array, "*batch rows"]]) -> Float[Array, "*batch terms"]:
+    """Return the sum of each term over its rows."""
     if not tuning().has_cpu_forms:
         # A GPU's variadic reduction takes shared memory for each term, and soon has none left.
         return jnp.stack([term.sum(-1) for term in terms], -1)
@@ -47,25 +48,27 @@ def _row_sums(terms: Sequence[Float[Array, "*batch rows"]]) -> Float[Array, "*ba
 
 
 @_row_sums.defjvp
-def _row_sums_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _row_sums_jvp(
+    primals: tuple[Sequence[Array]], tangents: tuple[Sequence[Array]]
+) -> tuple[Array, Array]:
     # The built-in rule for a variadic reduction unrolls a tree of slices.
     return _row_sums(*primals), jnp.stack(tangents[0], -2).sum(-1)
 
 
 def weighted_sums(
-    weights: Float[Array, "states rows"], terms: Sequence[Any]
+    weights: Float[Array, "states rows"], terms: Sequence[Array | float]
 ) -> Float[Array, "states terms"]:
-    """Σ w t for each term, a number or an array that broadcasts against the weights."""
-    return _row_sums([weights * term for term in terms])
+    """Return Σ w t for each term, a number or an array that broadcasts against the weights."""
+    return _row_sums([jnp.multiply(*same_rank(weights, jnp.asarray(term))) for term in terms])
 
 
 def totals(arrays: Sequence[Float[Array, "steps lanes"]]) -> Float[Array, " arrays"]:
-    """The sum of each array."""
+    """Return the sum of each array."""
     return _row_sums(arrays).sum(0)
 
 
 def distinct_pairs(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows and columns of a symmetric matrix's lower triangle, and each entry's place in it."""
+    """Return a lower triangle's rows and columns, and each symmetric entry's index among them."""
     first, second = np.tril_indices(size)
     place = np.zeros((size, size), int)
     place[first, second] = place[second, first] = np.arange(len(first))
@@ -76,12 +79,11 @@ def weighted_moments(
     weights: Float[Array, "states rows"],
     vectors: Sequence[Float[Array, "states rows"]] | Float[Array, "d states rows"],
 ) -> tuple[Float[Array, " states"], Float[Array, "states d"], Float[Array, "states d d"]]:
-    """Σ w, Σ w v and Σ w v v', for v given entry by entry."""
+    """Return Σ w, Σ w v and Σ w v vᵀ, for v given entry by entry."""
     size = 1 + len(vectors)
     if size > UNROLL_LIMIT:
-        stacked = jnp.concatenate([jnp.ones_like(weights)[None], jnp.asarray(vectors)]).swapaxes(
-            0, 1
-        )
+        stacked = jnp.concatenate([jnp.ones_like(weights)[None], jnp.asarray(vectors)])
+        stacked = stacked.swapaxes(0, 1)
         sums = (weights[:, None] * stacked) @ stacked.mT
     else:
         vectors = [jnp.ones_like(weights), *vectors]
@@ -95,32 +97,35 @@ def weighted_moments(
 def outer_sum(
     left: Float[Array, "steps k lanes"], right: Float[Array, "steps k lanes"]
 ) -> Float[Array, "k k"]:
-    """Σ left rightᵀ over steps and lanes."""
+    """Return Σ left rightᵀ over steps and lanes."""
     if left.shape[1] > UNROLL_LIMIT:
         return (left @ right.mT).sum(0)
     return _row_sums([left * right[:, j, None] for j in range(right.shape[1])]).sum(0)
 
 
 def fold(combine: Callable[[Array, Array], Array], x: Array, axis: int) -> Array:
-    """A reduction over a short axis, written out so that it fuses."""
+    """Reduce over a short axis, written out so that it fuses with its neighbours."""
     return functools.reduce(combine, jnp.unstack(x, axis=axis))
 
 
-def over_middle(combine: Callable, x: Float[Array, "a b rows"]) -> Float[Array, "a 1 rows"]:
-    """A reduction over a short middle axis, on which XLA's own is slow."""
+def over_middle(
+    combine: Callable[[Array, Array], Array], x: Float[Array, "a b rows"]
+) -> Float[Array, "a 1 rows"]:
+    """Reduce over a short middle axis, on which XLA's own reduction is slow."""
     return stored(lambda: fold(combine, x, 1)[:, None], x)
 
 
 def stored(compute: Callable[[], Array], source: Array) -> Array:
-    """`compute()`, which reads `source`, made once for all its readers.
+    """Return `compute()`, written to memory once for all its readers.
 
     A branch is the one boundary across which XLA's CPU back end does not recompute a result.
+    This one tests `source`, an input of `compute`, for NaN, so that XLA cannot remove it.
     """
     if not tuning().has_cpu_forms:
         return compute()
     shape = jax.eval_shape(compute)
-    is_lost = jnp.isnan(source.ravel()[0].astype(float))
-    return lax.cond(is_lost, lambda: jnp.full_like(shape, jnp.nan), compute)
+    is_nan = jnp.isnan(source.ravel()[0].astype(float))
+    return lax.cond(is_nan, lambda: jnp.full_like(shape, jnp.nan), compute)
 
 
 def row_totals(x: Float[Array, "states rows"]) -> Float[Array, " states"]:
@@ -129,11 +134,12 @@ def row_totals(x: Float[Array, "states rows"]) -> Float[Array, " states"]:
 
 
 def ratio(numerator: Float[Array, "*shape"], denominator: Float[Array, "*shape"]) -> Array:
-    """numerator / denominator, and 0 where a non-negative denominator is all but zero."""
-    is_sound = denominator > jnp.finfo(float).tiny ** 0.45
-    return jnp.where(is_sound, numerator / jnp.where(is_sound, denominator, 1), 0)
+    """Return numerator / denominator, and 0 where the non-negative denominator is nearly zero."""
+    numerator, denominator = same_rank(numerator, denominator)
+    is_positive = denominator > jnp.finfo(float).tiny ** 0.45
+    return jnp.where(is_positive, numerator / jnp.where(is_positive, denominator, 1), 0)
 
 
 def gather(table: Float[Array, "*batch size"], index: Array) -> Float[Array, "*batch rows"]:
-    """`table[..., index]` for indices known to be in range."""
+    """Return `table[..., index]` for indices known to be in range."""
     return table.at[..., index].get(mode="promise_in_bounds", wrap_negative_indices=False)

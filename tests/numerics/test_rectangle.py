@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from copulahmm_jax.numerics import strip
 from copulahmm_jax.numerics.normal import log_normal_interval
-from copulahmm_jax.numerics.rectangle import log_normal_rectangle
+from copulahmm_jax.numerics.rectangle import log_normal_rectangle, log_strip
 
 inf = np.inf
 BOXES = np.array(
@@ -109,7 +108,7 @@ def test_many_boxes_by_series_equal_few_by_quadrature():
     rng, count = np.random.default_rng(1), 450 * len(BOXES)
     correlation = np.tanh(rng.normal(0, 1.5, count))
     boxes = np.stack([*random_intervals(rng, count), *random_intervals(rng, count), correlation], 1)
-    assert 0.4 < np.mean(jax.jit(lambda box: strip.log_strip(box)[0])(boxes.T.clip(-70, 70))) < 0.9
+    assert 0.4 < np.mean(jax.jit(lambda box: log_strip(box)[0])(boxes.T.clip(-70, 70))) < 0.9
     found, slopes = jax.device_get(jax.jit(jax.vmap(jax.value_and_grad(of_box)))(boxes))
     exact, expected = (np.concatenate([*map(f, np.split(boxes, 450))]) for f in (value, gradient))
     assert_allclose(found, exact, rtol=1e-13, atol=1e-11)
