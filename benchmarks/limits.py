@@ -60,7 +60,7 @@ def rates() -> dict[str, float]:
 def describe(function: Callable, model, data, seconds: float) -> str:
     """Work per row, and the time taken over the time of the scarcest resource."""
     work = count(jax.make_jaxpr(function)(model, data).jaxpr)
-    work["bytes"] = sum(leaf.nbytes for leaf in jax.tree.leaves(data.groups))
+    work["bytes"] = sum(leaf.nbytes for leaf in jax.tree.leaves(data.objective.groups))
     rows, least = data.source.panel.n_rows, max(work[name] / rate for name, rate in rates().items())
     each = ", ".join(f"{work[name] / rows:,.0f} {name}" for name in rates())
     return f"{each}; {seconds / least:.0f}x the limit"

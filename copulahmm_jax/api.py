@@ -81,10 +81,9 @@ from copulahmm_jax.margins import (
     ZeroInflated,
 )
 from copulahmm_jax.model.batches import batches
-from copulahmm_jax.model.decoding import filtered, sample_states, smoothed, viterbi
+from copulahmm_jax.model.decoding import filtered, log_likelihood, sample_states, smoothed, viterbi
 from copulahmm_jax.model.em import e_step, em_step, m_step
 from copulahmm_jax.model.hmm import HMM, Endpoint
-from copulahmm_jax.model.likelihood import log_likelihood
 from copulahmm_jax.model.prepared import prepare
 from copulahmm_jax.model.reorder import reorder_states
 from copulahmm_jax.model.simulation import simulate

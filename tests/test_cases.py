@@ -128,7 +128,7 @@ def test_memory_follows_the_rows_and_not_the_longest_subject():
     probs = (loc + 1) / 55
     model = ch.HMM(ch.Joint({"y": ch.Normal(loc, 1)}), 10, probs, np.tile(probs, (10, 1)))
     data = ch.prepare(model, ch.Panel.from_arrays(y, lengths, ["y"]))
-    assert data.n_cells < 1.5 * len(y)
+    assert data.objective.n_cells < 1.5 * len(y)
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(data)) < 34e6
     expected = np.log(stats.norm.pdf(y, loc) @ probs).sum()
     assert_allclose(ch.log_likelihood(model, data), expected, rtol=1e-12)

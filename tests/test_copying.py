@@ -106,7 +106,7 @@ def test_a_copy_of_prepared_data_scores_alike(data, options, copied):
 def test_a_copy_of_prepared_data_suits_every_kind_of_part(name):
     model = model_of(load(name))
     found = COPIERS["pickle"](ch.prepare(model, panel(name)))
-    for group in found.groups:
+    for group in found.objective.groups:
         group.check_suits(model)
     assert found.ids.tolist() == panel(name).ids.tolist()
 

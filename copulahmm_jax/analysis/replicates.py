@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Int
 
@@ -30,19 +29,15 @@ def resampler(model: HMM, data: Prepared) -> Draw:
         raise DataError('One subject cannot be resampled. Use bootstrap(fit, kind="parametric").')
     # Laid out with each subject's number for its weight, the blocks say whose each cell is.
     numbered = prepare(model, replace(panel, weight=np.arange(1.0, panel.n_subjects + 1)))
-    if data.placement != numbered.placement:
+    if data.executor != numbered.executor:
         data = prepare(model, panel)
-    put = jax.device_put if data.placement.chunk is None else np.asarray
-    owners = [np.asarray(group.blocks.weight).astype(np.int32) for group in numbered.groups]
+    owners = [np.asarray(blocks.weight).astype(np.int32) for blocks in numbered.objective.blocks]
 
     def draw(rng: np.random.Generator) -> Prepared:
         weights = rng.multinomial(copies.sum(), copies / copies.sum()) * panel.weight / copies
         by_number = np.append(0.0, weights)
-        groups = [
-            replace(group, blocks=group.blocks._replace(weight=put(by_number[owner])))
-            for group, owner in zip(data.groups, owners, strict=True)
-        ]
-        return replace(data, groups=groups, subject_weights=jax.device_put(weights))
+        by_cell = data.executor.place([by_number[owner] for owner in owners])
+        return replace(data, objective=data.objective.with_weights(by_cell))
 
     return draw
 

@@ -1,23 +1,23 @@
 """One-step pseudo-residuals, and Rosenblatt's transform across columns."""
 
-import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from copulahmm_jax.emissions.questions import Step, answers, steps_of
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.model.blocks import Task, read_emissions
+from copulahmm_jax.model.blocks import Block, Group, combine
 from copulahmm_jax.model.chain import Chain
 from copulahmm_jax.model.decoding import decode, posteriors
+from copulahmm_jax.model.executor import Task
 from copulahmm_jax.model.hmm import HMM, check_complete
-from copulahmm_jax.model.layout import Block, Group
 from copulahmm_jax.model.prepared import Data, Prepared, for_prediction
-from copulahmm_jax.model.rows import predict_task
+from copulahmm_jax.model.rows import Filter
 from copulahmm_jax.numerics.draws import draw_categories
 
 if TYPE_CHECKING:
@@ -81,8 +81,8 @@ def cell_ranges(
     """In the panel's own order, so that no draw depends on the order of the user's table."""
     panel = data.source.panel
     # A finished step is taken given its kind, a visit or an entry, so an open one draws its kind.
-    by_kind = data.row_shown is not None and len(model.emissions()) > 1
-    ranges = np.asarray(decode(_task(steps, by_kind), model, data)[0], float)[panel.order]
+    by_kind = data.rows.shown is not None and len(model.emissions()) > 1
+    ranges = np.asarray(decode(Rosenblatt(steps, by_kind), model, data)[0], float)[panel.order]
     rows, kinds = np.arange(panel.n_rows), 0
     if by_kind:
         states = draw_categories(rng, np.asarray(posteriors(model, data), float), panel.order)
@@ -107,35 +107,29 @@ def log_ranks(ranges: Ranges, rng: np.random.Generator) -> tuple[ByColumn, ByCol
         )
 
 
-@functools.cache
-def _task(steps: tuple[Step, ...], by_kind: bool) -> Task:
-    """With `by_kind`, the hidden states are mixed apart from each endpoint."""
+@dataclass(frozen=True)
+class Rosenblatt(Task):
+    """The `Ranges` of each row. `by_kind` mixes the hidden states apart from each endpoint."""
 
-    def task(model: HMM, group: Group) -> Any:
-        predict, factors = predict_task(model, group), model.factors()
+    steps: tuple[Step, ...]
+    by_kind: bool
 
-        def one(block: Block, number: Array) -> tuple[Array, Array]:
-            def combined(shares: list[Array]) -> Array:
-                readers: Any = [lambda _, own=own: (own, None) for own in shares]
-                return read_emissions(model, readers, block.encoded)[0]
-
-            predicted, log_terms = predict(block, number)
-            each = enumerate(zip(factors, group.shared, block.encoded.cells, strict=True))
-            shares = [
-                answers(factor, n, shared, cells, steps) for n, (factor, shared, cells) in each
-            ]
-            by_state = jax.vmap(jax.vmap(combined))(shares)
-            log_weights = _log_weights(model, group, block, predicted)
-            terms = jnp.where(log_weights > -jnp.inf, by_state + log_weights, -jnp.inf)
-            kinds = jnp.split(terms, np.arange(model.n_states, terms.shape[2]) if by_kind else 1, 2)
-            mixed = jnp.stack([jax.nn.logsumexp(kind, 2) for kind in kinds])
-            ranges = mixed[:, :, :3] - mixed[:, :, 3:]
-            by_step = ranges.reshape(*ranges.shape[:3], *block.weight.shape)
-            return jnp.moveaxis(by_step, 3, 0), log_terms
-
-        return one
-
-    return task
+    def on_block(
+        self, model: HMM, group: Group, tables: PyTree, block: Block, argument: None
+    ) -> tuple[Array, Array]:
+        predicted, log_terms = Filter(predicts=True).on_block(model, group, tables, block, None)
+        factors = enumerate(zip(model.factors(), group.shared, block.encoded.cells, strict=True))
+        shares = [answers(f, n, shared, cells, self.steps) for n, (f, shared, cells) in factors]
+        by_state = jax.vmap(jax.vmap(lambda logs: combine(model, block.encoded, logs)[0]))(shares)
+        log_weights = _log_weights(model, group, block, predicted)[None, None]
+        terms = jnp.where(log_weights > -jnp.inf, by_state + log_weights, -jnp.inf)
+        kinds = jnp.split(
+            terms, np.arange(model.n_states, terms.shape[2]) if self.by_kind else 1, 2
+        )
+        mixed = jnp.stack([jax.nn.logsumexp(kind, 2) for kind in kinds])
+        ranges = mixed[:, :, :3] - mixed[:, :, 3:]
+        by_step = ranges.reshape(*ranges.shape[:3], *block.weight.shape)
+        return jnp.moveaxis(by_step, 3, 0), log_terms
 
 
 def _log_weights(

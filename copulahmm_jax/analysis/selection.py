@@ -83,7 +83,7 @@ def select(
     panel = panel_of(data)
     models = {name: for_fitting(model, panel) for name, model in models.items()}
     if isinstance(data, Prepared):
-        fit_options.setdefault("devices", data.placement.devices or None)
+        fit_options.setdefault("devices", data.executor.devices or None)
     groups = assign_folds(panel, folds, fit_options.get("seed", 0)) if criterion == "cv" else None
     outcomes = fit_together(models, panel, **fit_options)
     fits = {name: each for name, each in outcomes.items() if isinstance(each, Fit)}

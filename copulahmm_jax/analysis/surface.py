@@ -5,16 +5,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Scalar
+from jaxtyping import Bool, Float
 
-from copulahmm_jax.model import em, metric
-from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Prepared
-from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import parameters_of
-from copulahmm_jax.parameters.term import Prior
 
 Vector = Float[np.ndarray, " free"]
 
@@ -72,15 +68,5 @@ class Surface(Space):
         self.data = data
 
     def __call__(self, point: Vector) -> tuple[float, Vector]:
-        model = self.at(point)
-        value, gradient = _score(model, em.expect(model, self.data), self.data.priors)
-        return float(value), np.asarray(gradient, float)
-
-
-@compiled
-def _score(model: HMM, statistics: Statistics, priors: list[Prior]) -> tuple[Scalar, Array]:
-    # Fisher's identity: the gradient is that of the complete-data objective under the posterior.
-    gradient = jnp.concatenate(
-        jax.tree.leaves(jax.grad(metric.expected)(model, statistics, priors))
-    )
-    return statistics.log_likelihood + em.penalty(model, priors), gradient
+        value, gradient = self.data.objective.value_and_grad(self.at(point))
+        return float(value), np.concatenate(jax.device_get(jax.tree.leaves(gradient)), dtype=float)

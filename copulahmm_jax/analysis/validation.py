@@ -13,8 +13,8 @@ from copulahmm_jax.fitting.checkpoint import section
 from copulahmm_jax.fitting.neighbours import fit_together
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.model.covariates import with_designs, with_levels
+from copulahmm_jax.model.decoding import log_likelihood
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.likelihood import log_likelihood
 from copulahmm_jax.parameters.regression import regressions_of
 
 BySubject = Float[np.ndarray, " subjects"]

@@ -1,33 +1,33 @@
 """What an initial law and a transition law provide."""
 
 import abc
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, Scalar
+from jaxtyping import Array, Bool, Float, Int, PyTree, Scalar
 
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.numerics.sums import row_totals
 from copulahmm_jax.parameters.part import map_parameters, parameters_of
 from copulahmm_jax.parameters.term import AbstractTerm, Preconditioner, Prior, ascend
 
-# A law, and the function that turns the likelihood's gradient in it into statistics. An initial law
-# is in logs, [hidden] or [hidden, rows]. Transitions are one matrix of logs, or for each row the
-# probabilities of the step out of it, [states, states, rows].
-Reading = tuple[Array, Callable[[Array], Any]]
-
 
 class Steps(NamedTuple):
     """For each row of a panel, the step that leaves it."""
 
-    is_taken: Bool[np.ndarray, " rows"]
-    gap: Float[np.ndarray, " rows"]
-    is_entry: Bool[np.ndarray, " rows"]
+    is_taken: Bool[np.ndarray, "*rows"]
+    gap: Float[np.ndarray, "*rows"]
+    is_entry: Bool[np.ndarray, "*rows"]
     """Whether it enters an endpoint at a known time."""
     n_hidden: int
+
+    def at(self, index: Int[np.ndarray, "blocks rows"]) -> "Steps":
+        """Return the steps out of the rows at `index`. None leaves the padding, which is at -1."""
+        is_row = index >= 0
+        is_taken, is_entry = self.is_taken[index] & is_row, self.is_entry[index] & is_row
+        return Steps(is_taken, np.where(is_row, self.gap[index], 0), is_entry, self.n_hidden)
 
 
 class AbstractChainLaw(AbstractTerm):
@@ -64,6 +64,14 @@ class AbstractTransitions(AbstractChainLaw):
     # Whether a step takes the time between its rows, and not one tick.
     is_timed: ClassVar[bool] = False
 
+    @property
+    def emission_states(self) -> tuple[int, ...] | None:
+        """For each state of the chain, the model's state whose emission it has.
+
+        A chain with phases or classes has more states than the model. None means the same ones.
+        """
+        return None
+
     @abc.abstractmethod
     def log_matrix(self) -> Float[Array, "states states"]:
         """Log probabilities of one step, over the hidden states and then the endpoints."""
@@ -94,11 +102,23 @@ class AbstractTransitions(AbstractChainLaw):
     def start(self, is_open: Bool[Array, " hidden"], uniforms: Array, spread: Any) -> Self:
         return self.at_origin()
 
-    def encode(self, steps: Steps, index: Int[np.ndarray, "blocks rows"]) -> Any:
+    def encode(self, steps: Steps) -> PyTree:
+        """Return the arrays that `forward` reads, given steps of shape [blocks, rows]."""
         return None
 
-    def read(self, cells: Any) -> Reading:
-        return self.log_matrix(), lambda counts: counts
+    def forward(self, cells: PyTree) -> tuple[Float[Array, "states states *rows"], PyTree]:
+        """Return one block's transitions, and whatever `statistics` will need.
+
+        They are one matrix of logs or, for each row, the probabilities of the step out of it.
+        """
+        return self.log_matrix(), None
+
+    def statistics(self, saved: PyTree, gradient: Float[Array, "states states *rows"]) -> PyTree:
+        """Return the sufficient statistics, given the log-likelihood's gradient in `forward`.
+
+        The gradient in a matrix of logs is the expected number of each move.
+        """
+        return gradient
 
     def objective(self, statistics: Any, prior: Prior) -> Scalar:
         return expected_log(statistics, self.log_matrix())
@@ -125,8 +145,15 @@ class AbstractInitial(AbstractChainLaw):
     def start(self) -> Self:
         return self.at_origin()
 
-    def read(self, cells: Any, transitions: AbstractTransitions) -> Reading:
-        return self.log_initial(), row_totals
+    def forward(
+        self, cells: PyTree, transitions: AbstractTransitions
+    ) -> tuple[Float[Array, "hidden *rows"], PyTree]:
+        """Return a block's log initial probabilities, and whatever `statistics` will need."""
+        return self.log_initial(), None
+
+    def statistics(self, saved: PyTree, weights: Float[Array, "hidden rows"]) -> PyTree:
+        """Return the sufficient statistics, given the posterior weights of the first rows."""
+        return row_totals(weights)
 
     def objective(self, statistics: Any, prior: Prior) -> Scalar:
         return expected_log(statistics, self.log_initial())

@@ -1,13 +1,14 @@
 """A chain that moves at any time, and is seen at the rows' times."""
 
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, Scalar
+from jaxtyping import Array, Bool, Float, Scalar
 
-from copulahmm_jax.chains.base import Reading, Steps, expected_log
+from copulahmm_jax.chains.base import Steps, expected_log
 from copulahmm_jax.chains.matrix import AbstractMatrixLaw
 from copulahmm_jax.chains.regressed import Events
 from copulahmm_jax.numerics.exponential import Matrices, exponential_and_adjoint, product
@@ -66,13 +67,10 @@ class ContinuousTime(AbstractMatrixLaw):
         n_exits = np.maximum(allowed.sum(1, keepdims=True), 1)
         return self.started(rates=(0.5 + uniforms.reshape(allowed.shape)) / (4 * spread * n_exits))
 
-    def encode(self, steps: Steps, index: Int[np.ndarray, "blocks rows"]) -> Gaps:
-        time: Any = np.where(index >= 0, steps.gap[index], 0)
-        if steps.n_hidden == len(self.is_live("rates")):
-            return Gaps(time, None)
+    def encode(self, steps: Steps) -> Gaps:
         is_endpoint = np.arange(len(self.is_live("rates"))) >= steps.n_hidden
-        entries: Any = (steps.is_entry[index] & (index >= 0))[:, None] & is_endpoint[:, None]
-        return Gaps(time, entries)
+        entries = steps.is_entry[:, None] & is_endpoint[None, :, None]
+        return Gaps(cast(Array, steps.gap), cast(Array, entries) if is_endpoint.any() else None)
 
     def events(self, predictors: Float[Array, "states states rows"], cells: Gaps) -> Events:
         rates = jnp.exp(predictors)
@@ -84,14 +82,14 @@ class ContinuousTime(AbstractMatrixLaw):
 
         return matrices, count
 
-    def read(self, cells: Gaps) -> Reading:
-        matrices, follow = _steps(jnp.exp(self.log_matrix()), cells)
+    def forward(self, cells: Gaps) -> tuple[Matrices, tuple[Matrices, Callable]]:
+        matrices, to_jumps = _steps(jnp.exp(self.log_matrix()), cells)
+        return matrices, (matrices, to_jumps)
 
-        def summarise(slope: Matrices) -> Jumps:
-            jumps, exposure = follow(slope)
-            return Jumps(jumps, exposure, (slope * matrices).sum((1, 2)))
-
-        return matrices, summarise
+    def statistics(self, saved: tuple[Matrices, Callable], gradient: Matrices) -> Jumps:
+        matrices, to_jumps = saved
+        jumps, exposure = to_jumps(gradient)
+        return Jumps(jumps, exposure, (gradient * matrices).sum((1, 2)))
 
     def objective(self, statistics: Jumps, prior: Prior) -> Scalar:
         at_risk = (jnp.exp(self.log_matrix()) * statistics.exposure).sum()

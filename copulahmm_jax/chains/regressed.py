@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from copulahmm_jax.chains.base import Reading
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.numerics.sums import distinct_pairs
 from copulahmm_jax.parameters.linear import Linear, linear
@@ -61,19 +60,21 @@ class RegressedLaw(AbstractScoredTerm):
 
     law: Any
 
-    def read(self, cells: LawCells, *_: Any) -> Reading:
+    def forward(self, cells: LawCells, *_: object) -> tuple[Array, tuple[Terms, Callable]]:
         (regression,) = regressions_of(expand(self.law))
         is_possible = (regression.layout.held != 0)[..., None]
         predictors = jnp.where(is_possible, regression.predictors(cells.terms), -jnp.inf)
         table, count = self.law.events(predictors, cells.own)
-        sums: Any = _linear_sums if isinstance(regression, Linear) else _sums
+        return table, (cells.terms, count)
 
-        def summarise(slope: Array) -> Counted:
-            observed, expected = (c.reshape(len(c), -1, c.shape[-1]) for c in count(slope))
-            weight, *rest = sums(regression, cells.terms, observed, expected)
-            return Counted(weight, weight[:, None] * self.position(), *rest)
-
-        return table, summarise
+    def statistics(self, saved: tuple[Terms, Callable], gradient: Array) -> Counted:
+        (regression,), (terms, count) = regressions_of(expand(self.law)), saved
+        observed, expected = (c.reshape(len(c), -1, c.shape[-1]) for c in count(gradient))
+        if isinstance(regression, Linear):
+            weight, *rest = _linear_sums(regression, terms, observed, expected)
+        else:
+            weight, *rest = _sums(regression, terms, observed, expected)
+        return Counted(weight, weight[:, None] * self.position(), *rest)
 
     def is_sure(self, following: Any, statistics: Counted) -> Bool[Array, ""] | bool:
         # A predictor's move x gains (O - E)x - E x² φ(x), where φ(x) = (eˣ - 1 - x) / x² rises.

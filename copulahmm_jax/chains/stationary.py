@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Scalar
 
-from copulahmm_jax.chains.base import AbstractInitial, AbstractTransitions, Reading, expected_log
+from copulahmm_jax.chains.base import AbstractInitial, AbstractTransitions, expected_log
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.numerics.logspace import logsumexp
 from copulahmm_jax.parameters.regression import regressions_of
@@ -82,8 +82,8 @@ class Stationary(AbstractInitial):
             raise ModelError("A stationary law has values only as `initial` of a complete model.")
         return jnp.log(self.probs)
 
-    def read(self, cells: None, transitions: AbstractTransitions) -> Reading:
-        return self.log_law(transitions), lambda first: first.sum(1)
+    def forward(self, cells: None, transitions: AbstractTransitions) -> tuple[Array, None]:
+        return self.log_law(transitions), None
 
     def objective(self, statistics: Any, prior: Prior) -> Scalar:
         return jnp.zeros(())

@@ -4,7 +4,7 @@ An emission is a tree whose leaves are *factors*. A factor scores some columns o
 its own statistics and M-step; the tree only routes rows to factors and combines their densities.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -12,7 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Scalar
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import ModelError
@@ -25,8 +25,6 @@ MAX_COLUMNS = 200
 OnRows = Float[Array, "states rows"]
 # Positions in a panel, block by block; -1 marks a cell whose density nobody reads.
 Index = Int[np.ndarray, "blocks rows"]
-# A log density, and the function that turns posterior weights into statistics.
-Reading = tuple[OnRows, Callable[[OnRows], Any]]
 
 
 class Visits(NamedTuple):
@@ -89,10 +87,18 @@ class AbstractEmission(AbstractOnColumns):
         """What `combine` needs, by block, and the rows of each factor."""
         return None, [index]
 
-    def combine(self, routing: Any, readings: Iterator[Reading]) -> Reading:
-        """One block's reading, from the next of the factors' readings. Statistics form a list."""
-        log_density, summarise = next(readings)
-        return log_density, lambda weights: [summarise(weights)]
+    @property
+    def n_factors(self) -> int:
+        """The length of `factors()`."""
+        return 1
+
+    def combine(self, routing: PyTree, log_probs: Sequence[OnRows]) -> tuple[OnRows, PyTree]:
+        """Return a block's log densities, given its factors', and what `distribute` needs."""
+        return log_probs[0], None
+
+    def distribute(self, routing: PyTree, saved: PyTree, weights: OnRows) -> list[OnRows]:
+        """Return the posterior weights of each factor's rows, given those of the block's rows."""
+        return [weights]
 
     def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         """One array for each column."""
@@ -113,6 +119,31 @@ class AbstractEmission(AbstractOnColumns):
     def contexts(self) -> list[str]:
         """For each factor, the rows that it is restricted to, in words; empty for all rows."""
         return [""] * len(self.factors())
+
+
+def combine_each(
+    emissions: Sequence[AbstractEmission], routings: Sequence[PyTree], log_probs: Sequence[OnRows]
+) -> tuple[list[OnRows], list[PyTree]]:
+    """Return the results of `combine` for each emission, given all their factors' log densities."""
+    combined, saved, start = [], [], 0
+    for emission, routing in zip(emissions, routings, strict=True):
+        stop = start + emission.n_factors
+        log_density, for_distribute = emission.combine(routing, log_probs[start:stop])
+        combined.append(log_density)
+        saved.append(for_distribute)
+        start = stop
+    return combined, saved
+
+
+def distribute_each(
+    emissions: Sequence[AbstractEmission],
+    routings: Sequence[PyTree],
+    saved: Sequence[PyTree],
+    weights: Sequence[OnRows],
+) -> list[OnRows]:
+    """Return the weights of all the emissions' factors, given each emission's."""
+    arguments = zip(emissions, routings, saved, weights, strict=True)
+    return [share for emission, *rest in arguments for share in emission.distribute(*rest)]
 
 
 def check_emission(candidate: Any, role: str) -> None:

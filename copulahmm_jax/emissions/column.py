@@ -14,16 +14,11 @@ from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as columns
 from copulahmm_jax.emissions import terms
-from copulahmm_jax.emissions.base import Index, OnRows, Reading, Visits
+from copulahmm_jax.emissions.base import Index, OnRows, Visits
 from copulahmm_jax.emissions.cells import ABOVE, AT_MOST, Cells, ColumnTable, Levels
-from copulahmm_jax.emissions.factor import (
-    AbstractFactor,
-    AbstractLeaf,
-    AbstractScoredFactor,
-    Positions,
-    Reader,
-)
+from copulahmm_jax.emissions.factor import AbstractFactor, AbstractLeaf, Positions
 from copulahmm_jax.emissions.questions import margin_turns
+from copulahmm_jax.emissions.scored import AbstractScoredFactor
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
 from copulahmm_jax.margins.exponential_family import AbstractExponentialFamily
 from copulahmm_jax.margins.spread import Spread
@@ -85,7 +80,7 @@ class AbstractColumn(AbstractLeaf, AbstractFactor):
     def _terms(self) -> Any:
         return terms.log_probs_and_tails if self.margin.is_censored else terms.log_probs
 
-    def tabulate(self, shared: Levels) -> ColumnTable:
+    def precompute(self, shared: Levels) -> ColumnTable:
         return columns.tabulate_column(self._terms, columns.by_state(self.margin), shared)
 
     def log_density(self, tables: ColumnTable, cells: Cells) -> OnRows:
@@ -97,7 +92,7 @@ class AbstractColumn(AbstractLeaf, AbstractFactor):
         return cells.masked(jnp.where(cells.kinds == AT_MOST, log_cdf, exact_or_above))
 
     def turns(self, shared: Levels, cells: Cells, order: Sequence[str]) -> Turns:
-        through = self.log_density(self.tabulate(shared), cells)
+        through = self.log_density(self.precompute(shared), cells)
         return margin_turns(columns.by_state(self.margin), shared, cells, through)
 
     def start(self, cells: Cells, shared: Levels, weights: OnRows, spread: Spread) -> Self:
@@ -137,18 +132,17 @@ class Sums(NamedTuple):
 class ExactColumn(AbstractColumn):
     margin: AbstractExponentialFamily  # pyright: ignore[reportIncompatibleVariableOverride]
 
-    def reader(self, shared: Levels) -> Reader:
-        tables, margin = self.tabulate(shared), expand(self.margin)
+    def precompute_forward(self, shared: Levels) -> tuple[ColumnTable, Levels]:
+        return self.precompute(shared), shared
 
-        def read(cells: Cells) -> Reading:
-            def summarise(weights: OnRows) -> Sums:
-                y = cells.values if shared is None else shared[cells.values]
-                weight, *totals = margin.sums(y, cells.masked(weights))
-                return Sums(weight, totals)
+    def forward(self, tables: tuple[ColumnTable, Levels], cells: Cells) -> tuple[OnRows, Cells]:
+        table, levels = tables
+        decoded = cells if levels is None else cells._replace(values=levels[cells.values])
+        return self.log_density(table, cells), decoded
 
-            return self.log_density(tables, cells), summarise
-
-        return read
+    def statistics(self, saved: Cells, weights: OnRows) -> Sums:
+        weight, *totals = expand(self.margin).sums(saved.values, saved.masked(weights))
+        return Sums(weight, totals)
 
     def objective(self, statistics: Sums, prior: Prior) -> Scalar:
         penalty = prior.rows * self.penalty(prior.spread)

@@ -7,24 +7,25 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
-from copulahmm_jax.copulas.base import AbstractCopula, AbstractSufficientCopula, Ranks
+from copulahmm_jax.copulas.base import AbstractCopula, AbstractSufficientCopula
+from copulahmm_jax.copulas.ranks import Ranks
 from copulahmm_jax.copulas.turns import Turns
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as columns
 from copulahmm_jax.emissions import repeats, terms
-from copulahmm_jax.emissions.base import Index, OnRows, Reading, Visits
+from copulahmm_jax.emissions.base import Index, OnRows, Visits
 from copulahmm_jax.emissions.cells import ABOVE, AT_MOST, ZERO, Cells, ColumnTable, Levels
 from copulahmm_jax.emissions.column import AbstractColumn
 from copulahmm_jax.emissions.factor import (
     AbstractLeaf,
-    AbstractScoredFactor,
+    Collector,
+    Gradient,
     Positions,
-    Reader,
-    Scorer,
     labelled_entries,
 )
+from copulahmm_jax.emissions.scored import AbstractScoredFactor, ForwardGradient, RowScores
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.numerics.gaussian import Gaps
@@ -146,21 +147,33 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
         ]
         return Tables(tables, expanded.copula, expanded.copula.tabulate(shared.patterns))
 
-    def tabulate(self, shared: Shared) -> Tables | Float[Array, "distinct states"]:
+    def precompute(self, shared: Shared) -> Tables | Float[Array, "distinct states"]:
         tables = self.tables(shared)
         if shared.distinct is None:
             return tables
         return repeats.score_distinct(lambda rows: self.log_density(tables, rows), shared.distinct)
 
-    def scorer(self, shared: Shared) -> Scorer:
-        score = super().scorer(shared._replace(distinct=None))
-        return score if shared.distinct is None else repeats.scored_once(score, shared.distinct)
-
-    def gradient_reader(self, shared: Shared) -> Reader:
+    def precompute_forward(self, shared: Shared) -> PyTree:
+        """Where rows repeat, return the log density and the scores of each distinct row."""
+        tables = super().precompute_forward(shared._replace(distinct=None))
         if shared.distinct is None:
-            return super().gradient_reader(shared)
+            return tables
+
+        def stacked(rows: Rows) -> Float[Array, "1+p states rows"]:
+            log_density, scores = self.scores(tables, rows)
+            return jnp.concatenate([log_density[None], scores])
+
+        return repeats.score_distinct(stacked, shared.distinct)
+
+    def scores(self, tables: PyTree, cells: Rows | Cells) -> tuple[OnRows, RowScores]:
+        if isinstance(cells, Rows):
+            return super().scores(tables, cells)
+        stacked = repeats.look_up(tables, cells)
+        return stacked[0], stacked[1:]
+
+    def gradient_collector(self, shared: Shared) -> Collector:
         # Reverse mode would go back through all the distinct rows for every block.
-        return repeats.forward_gradient_reader(self, self.scorer(shared))
+        return Gradient(self) if shared.distinct is None else ForwardGradient(self)
 
     def margins_and_ranks(self, tables: Tables, cells: Rows) -> tuple[Any, Ranks]:
         """What the margins add to the copula's log density, and every column's ranks."""
@@ -239,16 +252,23 @@ class MarginStage(Part):
 
     factor: Coupled
 
-    def reader(self, shared: Shared) -> Reader:
+    def precompute_forward(self, shared: Shared) -> tuple[list[PyTree], Shared]:
         members = zip(self.factor.members, shared.levels, strict=True)
-        readers = [member.reader(levels) for member, levels in members]
+        return [member.precompute_forward(levels) for member, levels in members], shared
 
-        def read(cells: Rows | Cells) -> Reading:
-            each = zip(readers, shared.spelled_out(cells).columns, strict=True)
-            readings = [read(column) for read, column in each]
-            return readings[0][0], lambda weights: [each(weights) for _, each in readings]
+    def forward(
+        self, tables: tuple[list[PyTree], Shared], cells: Rows | Cells
+    ) -> tuple[OnRows, list[PyTree]]:
+        by_member, shared = tables
+        members = zip(
+            self.factor.members, by_member, shared.spelled_out(cells).columns, strict=True
+        )
+        log_probs, saved = zip(*(m.forward(table, c) for m, table, c in members), strict=True)
+        return jnp.asarray(sum(log_probs)), list(saved)
 
-        return read
+    def statistics(self, saved: list[PyTree], weights: OnRows) -> list[PyTree]:
+        members = zip(self.factor.members, saved, strict=True)
+        return [member.statistics(column, weights) for member, column in members]
 
     def maximise(self, statistics: list[Any], prior: Prior) -> Coupled:
         each = zip(self.factor.members, statistics, prior.spread, strict=True)
@@ -266,17 +286,23 @@ class CopulaStage(Part):
         is_enough = self.factor.is_continuous and isinstance(copula, AbstractSufficientCopula)
         return copula if is_enough else None  # pyright: ignore[reportReturnType]
 
-    def reader(self, shared: Shared) -> Reader:
-        factor, copula = self.factor, self._sufficient()
-        if copula is None:
-            return factor.reader(shared)
-        tables = factor.tables(shared)
+    def precompute_forward(self, shared: Shared) -> PyTree:
+        if self._sufficient() is None:
+            return self.factor.precompute_forward(shared)
+        return self.factor.tables(shared), shared
 
-        def read(cells: Rows | Cells) -> Reading:
-            margins, ranks = factor.margins_and_ranks(tables, shared.spelled_out(cells))
-            return margins, lambda w: copula.statistics(tables.copula_tables, ranks, w)
+    def forward(self, tables: PyTree, cells: Rows | Cells) -> tuple[OnRows, PyTree]:
+        if self._sufficient() is None:
+            return self.factor.forward(tables, cells)
+        tables, shared = tables
+        margins, ranks = self.factor.margins_and_ranks(tables, shared.spelled_out(cells))
+        return margins, (tables.copula_tables, ranks)
 
-        return read
+    def statistics(self, saved: PyTree, weights: OnRows) -> PyTree:
+        if (copula := self._sufficient()) is None:
+            return self.factor.statistics(saved, weights)
+        tables, ranks = saved
+        return copula.statistics(tables, ranks, weights)
 
     def maximise(self, statistics: Any, prior: Prior) -> Coupled:
         factor, copula = self.factor, self._sufficient()

@@ -2,41 +2,48 @@
 
 import abc
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, Scalar
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from copulahmm_jax.copulas.turns import Turns
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import AbstractEmission, AbstractOnColumns, Index, OnRows, Reading
+from copulahmm_jax.emissions.base import AbstractEmission, AbstractOnColumns, Index, OnRows
 from copulahmm_jax.margins.base import Flags, PerState
-from copulahmm_jax.numerics.sums import ratio, weighted_moments
-from copulahmm_jax.parameters.network import weight_curvature
 from copulahmm_jax.parameters.part import (
-    expand,
     map_parameters,
     named_parameters,
     parameters_of,
 )
 from copulahmm_jax.parameters.regression import regressions_of
-from copulahmm_jax.parameters.scoring import AbstractScoredTerm, Scores
-from copulahmm_jax.parameters.term import AbstractTerm, Prior
+from copulahmm_jax.parameters.term import AbstractTerm
 from copulahmm_jax.parameters.treedef import TreeDef
 from copulahmm_jax.parameters.vectors import (
-    along_coordinates,
-    dimensionless,
-    moved,
     no_damping,
-    stack,
 )
 
 Positions = Int[np.ndarray, " rows"]
-Reader = Callable[[Any], Reading]
-# From a block's cells to their log density, and its slope along each coordinate.
-Scorer = Callable[[Any], tuple[OnRows, Float[Array, "p states rows"]]]
+
+
+class Collector(Protocol):
+    """What an E-step runs for one factor: log densities first, and then sums under the posterior.
+
+    A factor is the collector of its own sufficient statistics.
+    """
+
+    def precompute_forward(self, shared: PyTree) -> PyTree:
+        """Return the tables that `forward` needs, computed once for all blocks."""
+        ...
+
+    def forward(self, tables: PyTree, cells: PyTree) -> tuple[OnRows, PyTree]:
+        """Return one block's log densities, and whatever `statistics` will need."""
+        ...
+
+    def statistics(self, saved: PyTree, weights: OnRows) -> PyTree:
+        """Return sums over the block's rows under the posterior `weights`. They add over blocks."""
+        ...
 
 
 class AbstractFactor(AbstractOnColumns, AbstractTerm):
@@ -53,25 +60,27 @@ class AbstractFactor(AbstractOnColumns, AbstractTerm):
         """`cells`, with blocks on their first axis, and `shared`."""
 
     @abc.abstractmethod
-    def tabulate(self, shared: Any) -> Any:
+    def precompute(self, shared: Any) -> Any:
         """All that `log_density` needs of the parameters, computed once for all blocks."""
 
     @abc.abstractmethod
     def log_density(self, tables: Any, cells: Any) -> OnRows: ...
 
+    def precompute_forward(self, shared: PyTree) -> PyTree:
+        """Return the tables that `forward` needs, computed once for all blocks."""
+        return self.precompute(shared)
+
+    def forward(self, tables: PyTree, cells: PyTree) -> tuple[OnRows, PyTree]:
+        """Return one block's log densities, and whatever `statistics` will need."""
+        return self.log_density(tables, cells), cells
+
     @abc.abstractmethod
-    def reader(self, shared: Any) -> Reader:
-        """The function that reads one block's cells. Its statistics add over blocks."""
+    def statistics(self, saved: PyTree, weights: OnRows) -> PyTree:
+        """Return the block's sufficient statistics under the posterior `weights`."""
 
-    def gradient_reader(self, shared: Any) -> Reader:
-        """Its statistic is the gradient of the weighted log density, in the factor's own form."""
-        tables, to_parameters = jax.vjp(lambda factor: factor.tabulate(shared), self)
-
-        def read(cells: Any) -> Reading:
-            log_density, to_tables = jax.vjp(lambda tables: self.log_density(tables, cells), tables)
-            return log_density, lambda weights: to_parameters(*to_tables(weights))[0]
-
-        return read
+    def gradient_collector(self, shared: PyTree) -> Collector:
+        """Return the collector whose statistic is the gradient of the weighted log density."""
+        return Gradient(self)
 
     @abc.abstractmethod
     def start(self, cells: Any, shared: Any, weights: OnRows, spread: Any) -> Self:
@@ -167,51 +176,34 @@ class AbstractLeaf(AbstractEmission):
         return [self]
 
 
-class AbstractScoredFactor(AbstractScoredTerm, AbstractFactor):
-    """A factor without a closed form. Its M-step is a scoring step, which the caller checks."""
+class Density(NamedTuple):
+    """Collects a factor's log densities, and no statistics."""
 
-    def scorer(self, shared: Any) -> Scorer:
-        expanded = expand(self)
-        tables, slopes = along_coordinates(
-            lambda step: moved(expanded, step).tabulate(shared), jnp.zeros_like(expanded.position())
-        )
+    factor: AbstractFactor
 
-        def score(cells: Any) -> tuple[OnRows, Float[Array, "p states rows"]]:
-            def push(slope: Any) -> tuple[OnRows, OnRows]:
-                return jax.jvp(lambda t: self.log_density(t, cells), (tables,), (slope,))
+    def precompute_forward(self, shared: PyTree) -> PyTree:
+        return self.factor.precompute(shared)
 
-            return jax.vmap(push, out_axes=(None, 0))(slopes)
+    def forward(self, tables: PyTree, cells: PyTree) -> tuple[OnRows, None]:
+        return self.factor.log_density(tables, cells), None
 
-        return score
+    def statistics(self, saved: None, weights: OnRows) -> None:
+        return None
 
-    def reader(self, shared: Any) -> Reader:
-        position, score = expand(self).position(), self.scorer(shared)
 
-        def read(cells: Any) -> Reading:
-            log_density, scores = score(cells)
+class Gradient(NamedTuple):
+    """Collects the gradient of a factor's weighted log density, by reverse mode."""
 
-            def summarise(weights: OnRows) -> Scores:
-                weights = weights * self.seen(cells)
-                sums = weighted_moments(weights, jnp.where(weights > 0, scores, 0))
-                return Scores(sums[0], sums[0][:, None] * position, sums[1], sums[2])
+    factor: AbstractFactor
 
-            return log_density, summarise
+    def precompute_forward(self, shared: PyTree) -> tuple[PyTree, Callable]:
+        return jax.vjp(lambda factor: factor.precompute(shared), self.factor)
 
-        return read
+    def forward(self, tables: tuple[PyTree, Callable], cells: PyTree) -> tuple[OnRows, PyTree]:
+        values, to_parameters = tables
+        log_density, to_tables = jax.vjp(lambda at: self.factor.log_density(at, cells), values)
+        return log_density, (to_tables, to_parameters)
 
-    def objective(self, statistics: Scores, prior: Prior) -> Scalar:
-        penalty = (prior.rows * self.penalty(prior.spread)).sum()
-        return super().objective(statistics, prior) + penalty
-
-    def information(self, statistics: Scores, prior: Prior) -> Float[Array, "states p p"]:
-        weight, _, gradient, information = statistics
-        is_bounded = dimensionless(self)
-        # Far from the maximum the scores share a large mean m, and their squares overstate the
-        # curvature by about m. The factor tends to 1 as the gradient vanishes.
-        mean = abs(ratio(gradient, weight[:, None])) * is_bounded
-        shared = ratio(mean * abs(gradient), jnp.diagonal(information, axis1=1, axis2=2))
-        overstated = 1 + (shared * mean).max(1, keepdims=True, initial=0)
-        # A penalty is about exponential in twice a coordinate, which bounds its curvature.
-        penalty = (prior.rows * (2 - 4 * self.penalty(prior.spread)))[:, None] * is_bounded
-        ridge = penalty + stack(self, self.damping()) / overstated + weight_curvature(self)
-        return information / overstated[..., None] + ridge[..., None] * np.eye(ridge.shape[1])
+    def statistics(self, saved: tuple[Callable, Callable], weights: OnRows) -> AbstractFactor:
+        to_tables, to_parameters = saved
+        return to_parameters(*to_tables(weights))[0]

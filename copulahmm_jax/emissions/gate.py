@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from copulahmm_jax.copulas.turns import Turns
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import Index, OnRows
-from copulahmm_jax.emissions.factor import AbstractFactor, Positions, Reader
+from copulahmm_jax.emissions.factor import AbstractFactor, Positions
 from copulahmm_jax.emissions.questions import gate_turns
 from copulahmm_jax.margins.base import PerState
 from copulahmm_jax.numerics.sums import gather
@@ -39,12 +39,11 @@ class AbstractGate(AbstractCounts, AbstractFactor):
         codes = panel.codes(self.column, self.levels)
         return {self.column: np.where(codes >= 0, codes, np.nan)}
 
-    def tabulate(self, shared: None) -> ByBranch:
+    def precompute(self, shared: None) -> ByBranch:
         return self.log_probs
 
-    def reader(self, shared: None) -> Reader:
-        log_probs = self.log_probs
-        return lambda _: (log_probs, lambda counts: counts)
+    def statistics(self, saved: None, weights: ByBranch) -> ByBranch:
+        return weights
 
     def turns(self, shared: None, cells: Any, order: Sequence[str]) -> Turns:
         return Turns(*(self.log_density(each, cells) for each in gate_turns(self.log_probs)))

@@ -1,13 +1,13 @@
 """An observed column that picks the emission."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, PyTree
 
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.data.panel import Panel
@@ -15,10 +15,11 @@ from copulahmm_jax.emissions.base import (
     AbstractEmission,
     Index,
     OnRows,
-    Reading,
     Visits,
     check_distinct,
     check_emission,
+    combine_each,
+    distribute_each,
 )
 from copulahmm_jax.emissions.gate import ByBranch, Gate, RowGate
 from copulahmm_jax.errors import ModelError
@@ -43,6 +44,24 @@ class Routing(NamedTuple):
     slots: Int[Array, "*blocks ways rows"]
     sources: list[Int[Array, "*blocks listed"]]
     branches: list[Any]
+
+    @property
+    def places(self) -> list[Int[Array, "*blocks listed"]]:
+        """`sources`, with the padding at row 0."""
+        return [jnp.maximum(sources, 0) for sources in self.sources]
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether some row may have come from several branches."""
+        return self.slots.shape[-2] > 1
+
+
+class Mixed(NamedTuple):
+    """The log density of each branch's rows jointly with the gate, and that of the block's rows."""
+
+    joint: list[OnRows]
+    log_density: OnRows
+    branches: list[PyTree]
 
 
 class Gated(AbstractEmission):
@@ -141,42 +160,39 @@ class Gated(AbstractEmission):
             routing = routing._replace(slots=slots.min(1, keepdims=True) % sum(widths))
         return routing, indices
 
-    def combine(self, routing: Routing, readings: Iterator[Reading]) -> Reading:
-        log_probs, summarise_gate = next(readings)
-        each = zip(self.branches.values(), routing.branches, strict=True)
-        branches = [branch.combine(own, readings) for branch, own in each]
-        by_branch = jnp.split(log_probs, len(branches), 1)
-        places = [jnp.maximum(sources, 0) for sources in routing.sources]
+    @property
+    def n_factors(self) -> int:
+        return 1 + sum(branch.n_factors for branch in self.branches.values())
+
+    def combine(self, routing: Routing, log_probs: Sequence[OnRows]) -> tuple[OnRows, Mixed]:
+        gate, *others = log_probs
+        branches, saved = combine_each([*self.branches.values()], routing.branches, others)
+        by_branch = jnp.split(gate, len(branches), 1)
         if self._varies:
-            by_branch = list(map(gather, by_branch, places))
-        terms = [density + own for (density, _), own in zip(branches, by_branch, strict=True)]
-        is_mixed = len(routing.slots) > 1
-        if is_mixed:
-            joined = jnp.concatenate([*terms, jnp.full((len(log_probs), 1), -jnp.inf)], 1)
+            by_branch = list(map(gather, by_branch, routing.places))
+        joint = [branch + chance for branch, chance in zip(branches, by_branch, strict=True)]
+        if routing.is_mixed:
+            joined = jnp.concatenate([*joint, jnp.full((len(gate), 1), -jnp.inf)], 1)
             log_density = logsumexp(gather(joined, routing.slots), axis=1)
         else:
-            log_density = gather(jnp.concatenate(terms, 1), routing.slots[0])
+            log_density = gather(jnp.concatenate(joint, 1), routing.slots[0])
+        return log_density, Mixed(joint, log_density, saved)
 
-        def summarise(weights: OnRows) -> list[Any]:
-            shares = []
-            for term, sources, cells in zip(terms, routing.sources, places, strict=True):
-                share = jnp.where(sources >= 0, gather(weights, cells), 0)
-                if is_mixed:
-                    is_possible = (share != 0) & (term > -jnp.inf)
-                    share *= exp_where(is_possible, term - gather(log_density, cells))
-                shares.append(share)
-            counts = [
-                jnp.zeros_like(weights).at[:, cells].add(share)
-                if self._varies
-                else share.sum(1, keepdims=True)
-                for share, cells in zip(shares, places, strict=True)
-            ]
-            own = [
-                s for (_, each), share in zip(branches, shares, strict=True) for s in each(share)
-            ]
-            return [summarise_gate(jnp.concatenate(counts, 1)), *own]
-
-        return log_density, summarise
+    def distribute(self, routing: Routing, saved: Mixed, weights: OnRows) -> list[OnRows]:
+        shares, counts = [], []
+        for joint, sources, rows in zip(saved.joint, routing.sources, routing.places, strict=True):
+            share = jnp.where(sources >= 0, gather(weights, rows), 0)
+            if routing.is_mixed:
+                is_possible = (share != 0) & (joint > -jnp.inf)
+                share *= exp_where(is_possible, joint - gather(saved.log_density, rows))
+            shares.append(share)
+            if self._varies:
+                counts.append(jnp.zeros_like(weights).at[:, rows].add(share))
+            else:
+                counts.append(share.sum(1, keepdims=True))
+        branches = [*self.branches.values()]
+        in_branches = distribute_each(branches, routing.branches, saved.branches, shares)
+        return [jnp.concatenate(counts, 1), *in_branches]
 
     def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         import pandas as pd

@@ -11,15 +11,10 @@ from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.data.closing import GAP
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import Blank, Index, OnRows, Reading, Visits, check_distinct
+from copulahmm_jax.emissions.base import Blank, Index, OnRows, Visits, check_distinct
 from copulahmm_jax.emissions.cells import Cells, Levels, encode_column
-from copulahmm_jax.emissions.factor import (
-    AbstractFactor,
-    AbstractLeaf,
-    AbstractScoredFactor,
-    Positions,
-    Reader,
-)
+from copulahmm_jax.emissions.factor import AbstractFactor, AbstractLeaf, Positions
+from copulahmm_jax.emissions.scored import AbstractScoredFactor
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import PerState
 from copulahmm_jax.margins.bernoulli import expected_log_mass, fit_odds, log_masses
@@ -236,7 +231,7 @@ class AbstractAbsence(AbstractFactor):
         n_seen: Any = None if is_whole else seen[:, index].swapaxes(0, 1)
         return Rows(clock, n_blank, n_seen), levels
 
-    def tabulate(self, shared: Levels) -> Any:
+    def precompute(self, shared: Levels) -> Any:
         law = expand(self.law)
         return (law, None) if shared is None else (None, law.log_masses(shared))
 
@@ -279,22 +274,14 @@ class Tally(NamedTuple):
 class CountedAbsence(AbstractAbsence):
     """Without a slope every probability is free, so the link does not matter: shares maximise."""
 
-    def reader(self, shared: Levels) -> Reader:
-        tables, n_visits = self.tabulate(shared), self.law.is_live("chances").shape[-1]
-
-        def read(cells: Rows) -> Reading:
-            def summarise(weights: OnRows) -> Tally:
-                if n_visits == 1:
-                    sums = (weighted_sums(weights, [*c])[..., None] for c in self._counts(cells))
-                else:
-                    zeros = jnp.zeros(self.law.is_live("chances").shape)
-                    at = zeros.at[..., cells.clock.values.astype(int)]
-                    sums = (at.add(weights[:, None] * count) for count in self._counts(cells))
-                return Tally(weights.sum(1), *sums)
-
-            return self.log_density(tables, cells), summarise
-
-        return read
+    def statistics(self, saved: Rows, weights: OnRows) -> Tally:
+        shape, counts = self.law.is_live("chances").shape, self._counts(saved)
+        if shape[-1] == 1:
+            sums = (weighted_sums(weights, [*count[:, None]])[..., None] for count in counts)
+        else:
+            by_visit = jnp.zeros(shape).at[..., saved.clock.values.astype(int)]
+            sums = (by_visit.add(weights[:, None] * count[None]) for count in counts)
+        return Tally(weights.sum(1), *sums)
 
     def objective(self, statistics: Tally, prior: Prior) -> Scalar:
         return expected_log_mass(self.law.coordinates("chances"), *statistics[1:]).sum()

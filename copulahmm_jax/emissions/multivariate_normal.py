@@ -1,6 +1,5 @@
 """The Gaussian family with modified Cholesky covariances."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,9 +14,9 @@ from jaxtyping import Array, Bool, Float, Scalar
 from copulahmm_jax.copulas.turns import Turns, normal_turns
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as encoding
-from copulahmm_jax.emissions.base import Index, OnRows, Reading, Visits, check_distinct
+from copulahmm_jax.emissions.base import Index, OnRows, Visits, check_distinct
 from copulahmm_jax.emissions.cholesky import factorise
-from copulahmm_jax.emissions.factor import AbstractFactor, AbstractLeaf, Positions, Reader
+from copulahmm_jax.emissions.factor import AbstractFactor, AbstractLeaf, Positions
 from copulahmm_jax.margins.base import PerState, weighted_mean_and_variance
 from copulahmm_jax.margins.normal import Normal
 from copulahmm_jax.margins.spread import COLLAPSED_WIDTH, SMALLEST_WIDTH, Spread
@@ -49,6 +48,15 @@ class Tables(NamedTuple):
     log_det: Float[Array, "states 1"]
     covariance: Matrix
     given: gaussian.Conditionals | None
+
+
+class Residuals(NamedTuple):
+    """Each column's distance from each state's `loc`, with missing cells at their expectation."""
+
+    columns: list[OnRows]
+    loc: Vector
+    given: gaussian.Conditionals | None
+    gaps: gaussian.Gaps | None
 
 
 class Moments(NamedTuple):
@@ -152,13 +160,13 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
     def _whitener(self) -> Matrix:
         return self.t_factor * jnp.exp(-self.coordinates("d_factor") / 2)[..., None]
 
-    def tabulate(self, shared: Patterns) -> Tables:
+    def precompute(self, shared: Patterns) -> Tables:
         covariance = _covariance(self.t_factor, self.d_factor)
         given = None if shared is None else gaussian.condition(covariance, shared)
         log_det = self.coordinates("d_factor").sum(1, keepdims=True)
         return Tables(self.loc, self._whitener(), log_det, covariance, given)
 
-    def _read(self, tables: Tables, cells: Rows) -> Reading:
+    def forward(self, tables: Tables, cells: Rows) -> tuple[OnRows, Residuals]:
         residuals = [y - tables.loc[:, j, None] for j, y in enumerate(cells.values)]
         gaps, given = cells.gaps, None
         if gaps is None:
@@ -167,23 +175,21 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
             given = gaps.conditionals(tables.covariance, tables.given)
             residuals = gaussian.complete(residuals, given, gaps)
             normaliser = gaps.by_row(given.log_det + given.n_seen * math.log(math.tau))
+        distance = gaussian.squared_distance(residuals, tables.whitener)
+        return -(normaliser + distance) / 2, Residuals([*residuals], tables.loc, given, gaps)
 
-        def summarise(weights: OnRows) -> Moments:
-            weight, total, scatter = gaussian.expected_moments(weights, residuals, given, gaps)
-            return Moments(weight, weight[:, None] * tables.loc, total, scatter)
-
-        return -(normaliser + gaussian.squared_distance(residuals, tables.whitener)) / 2, summarise
+    def statistics(self, saved: Residuals, weights: OnRows) -> Moments:
+        residuals, loc, given, gaps = saved
+        weight, total, scatter = gaussian.expected_moments(weights, residuals, given, gaps)
+        return Moments(weight, weight[:, None] * loc, total, scatter)
 
     def log_density(self, tables: Tables, cells: Rows) -> OnRows:
-        return self._read(tables, cells)[0]
+        return self.forward(tables, cells)[0]
 
     def turns(self, shared: Patterns, cells: Rows, order: Sequence[str]) -> Turns:
         centred = cells.values[:, None] - self.loc.T[..., None]
-        covariance, places = self.tabulate(None).covariance, [*map(self.columns.index, order)]
+        covariance, places = self.precompute(None).covariance, [*map(self.columns.index, order)]
         return normal_turns(centred, covariance, cells.gaps, shared, places)
-
-    def reader(self, shared: Patterns) -> Reader:
-        return functools.partial(self._read, self.tabulate(shared))
 
     def _expected(self, weight: PerState | float, scatter: Matrix) -> PerState:
         whitener, log_det = self._whitener(), self.coordinates("d_factor").sum(1)

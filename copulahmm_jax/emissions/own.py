@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import AbstractEmission, Index, OnRows
-from copulahmm_jax.emissions.factor import AbstractScoredFactor, Positions
+from copulahmm_jax.emissions.factor import Positions
+from copulahmm_jax.emissions.scored import AbstractScoredFactor
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.parameters.part import expand, map_parameters, named_parameters, parameters_of
 from copulahmm_jax.parameters.term import ascend
@@ -53,7 +54,7 @@ class OwnFactor(AbstractScoredFactor):
         cells: Any = np.where(seen, values[:, index], filler[:, None, None]), seen
         return Rows(*(array.swapaxes(0, 1) for array in cells)), None
 
-    def tabulate(self, shared: None) -> AbstractEmission:
+    def precompute(self, shared: None) -> AbstractEmission:
         return expand(self.emission)
 
     def log_density(self, tables: AbstractEmission, cells: Rows) -> OnRows:
@@ -74,7 +75,7 @@ class OwnFactor(AbstractScoredFactor):
         origin = map_parameters(lambda p: p.forgotten().at_origin(), self)
 
         def objective(factor: Self) -> Array:
-            return (weights * factor.log_density(factor.tabulate(None), cells)).sum()
+            return (weights * factor.log_density(factor.precompute(None), cells)).sum()
 
         found = iter(parameters_of(ascend(origin, objective)))
         return map_parameters(lambda p: (p, next(found))[p.free is None], self)

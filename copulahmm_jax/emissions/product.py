@@ -1,21 +1,23 @@
 """Emissions that are independent given the state."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, PyTree
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import (
     AbstractEmission,
     Index,
-    Reading,
+    OnRows,
     Visits,
     check_distinct,
     check_emission,
+    combine_each,
+    distribute_each,
 )
 from copulahmm_jax.margins.base import PerState
 
@@ -41,12 +43,16 @@ class AbstractProduct(AbstractEmission):
         routes = [part.route(panel, index) for part in self.parts()]
         return [routing for routing, _ in routes], [own for _, each in routes for own in each]
 
-    def combine(self, routing: list[Any], readings: Iterator[Reading]) -> Reading:
-        parts = [p.combine(own, readings) for p, own in zip(self.parts(), routing, strict=True)]
-        log_density = jnp.asarray(sum(density for density, _ in parts))
-        return log_density, lambda weights: [
-            s for _, summarise in parts for s in summarise(weights)
-        ]
+    @property
+    def n_factors(self) -> int:
+        return sum(part.n_factors for part in self.parts())
+
+    def combine(self, routing: list[PyTree], log_probs: Sequence[OnRows]) -> tuple[OnRows, PyTree]:
+        by_part, saved = combine_each(self.parts(), routing, log_probs)
+        return jnp.asarray(sum(by_part)), saved
+
+    def distribute(self, routing: list[PyTree], saved: PyTree, weights: OnRows) -> list[OnRows]:
+        return distribute_each(self.parts(), routing, saved, [weights] * len(routing))
 
     def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         return {k: v for part in self.parts() for k, v in part.draw(rng, visits).items()}

@@ -48,7 +48,7 @@ def answers(
         turns = factor.turns(shared, cells, own)
         through = turns.through
     else:
-        through = factor.log_density(factor.tabulate(shared), cells)[None]
+        through = factor.log_density(factor.precompute(shared), cells)[None]
     so_far, found = jnp.zeros_like(through[0]), []
     for step in steps:
         sides = [so_far] * 3

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float
 from copulahmm_jax.copulas.turns import Turns
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import Index, OnRows
-from copulahmm_jax.emissions.factor import AbstractFactor, AbstractScoredFactor, Positions
+from copulahmm_jax.emissions.factor import AbstractFactor, Positions
+from copulahmm_jax.emissions.scored import AbstractScoredFactor
 from copulahmm_jax.margins.base import Flags, PerState
 from copulahmm_jax.numerics.gaussian import Gaps
 from copulahmm_jax.parameters.part import expand, parameters_of
@@ -47,12 +48,12 @@ class Regressed(AbstractScoredFactor):
         terms = [encode_terms(each, panel, index) for each in regressions_of(self)]
         return Rows(cells, terms), shared
 
-    def tabulate(self, shared: Any) -> tuple[AbstractFactor, Any]:
+    def precompute(self, shared: Any) -> tuple[AbstractFactor, Any]:
         return expand(self.factor), shared
 
     def log_density(self, tables: tuple[AbstractFactor, Any], cells: Rows) -> OnRows:
         factor, shared = tables
-        return self._by_row(lambda f, own: f.log_density(f.tabulate(shared), own), factor, cells)
+        return self._by_row(lambda f, own: f.log_density(f.precompute(shared), own), factor, cells)
 
     @property
     def has_cdf(self) -> bool:

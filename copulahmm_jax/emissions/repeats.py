@@ -11,10 +11,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from copulahmm_jax.data.packing import round_up
-from copulahmm_jax.emissions.base import OnRows, Reading
 from copulahmm_jax.emissions.cells import ROWS_PER_LEVEL, Cells
-from copulahmm_jax.emissions.factor import AbstractScoredFactor, Reader, Scorer
-from copulahmm_jax.numerics.sums import stored, weighted_sums
+from copulahmm_jax.numerics.sums import stored
 
 # The most values and slopes in the table of distinct rows.
 MAX_NUMBERS = 1 << 24
@@ -67,31 +65,3 @@ def score_distinct(function: Callable[[Any], Array], distinct: Any) -> Float[Arr
 def look_up(table: Float[Array, "n ..."], cells: Cells) -> Float[Array, "... rows"]:
     rows = table.at[cells.values].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return jnp.moveaxis(lax.optimization_barrier(rows), 0, -1)
-
-
-def scored_once(score: Scorer, distinct: Any) -> Scorer:
-    def stacked(rows: Any) -> Array:
-        log_density, scores = score(rows)
-        return jnp.concatenate([log_density[None], scores])
-
-    table = score_distinct(stacked, distinct)
-
-    def from_table(cells: Cells) -> tuple[OnRows, Array]:
-        found = look_up(table, cells)
-        return found[0], found[1:]
-
-    return from_table
-
-
-def forward_gradient_reader(factor: AbstractScoredFactor, score: Scorer) -> Reader:
-    _, to_parameters = jax.vjp(lambda factor: factor.position(), factor)
-
-    def read(cells: Cells) -> Reading:
-        log_density, scores = score(cells)
-        # Where a state cannot emit a row its weight is 0, and its score need not be finite.
-        scores = list(jnp.where(log_density > -jnp.inf, scores, 0))
-        return log_density, lambda weights: to_parameters(
-            weighted_sums(weights, scores) if scores else jnp.zeros((len(weights), 0))
-        )[0]
-
-    return read

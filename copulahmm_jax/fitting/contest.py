@@ -12,13 +12,11 @@ from copulahmm_jax.fitting.progress import Report
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Run, Settings, advance_together, in_batches
 from copulahmm_jax.fitting.starts import check_estimable, forgotten, sized_for, start_from
-from copulahmm_jax.model import hosts
 from copulahmm_jax.model.decoding import closing_weights, decode
-from copulahmm_jax.model.em import expect
 from copulahmm_jax.model.hmm import HMM, check_model
 from copulahmm_jax.model.prepared import Prepared, prepare
 from copulahmm_jax.model.reorder import in_standard_order, interchangeable, take_states
-from copulahmm_jax.model.rows import viterbi_task
+from copulahmm_jax.model.rows import Viterbi
 from copulahmm_jax.parameters.part import named_parameters, parameters_of
 
 # The steps after which starts are dropped. On small data steps are cheap, so they all go further.
@@ -192,7 +190,7 @@ class Contest:
         visits = (np.asarray(run.statistics.visits) - closing_weights(run.model, self.data)).clip(0)
         objective, passes, seconds = map(list, zip(*run.history, strict=True))
         log_joint = functools.partial(_viterbi_log_joint, run.model, self.data)
-        if self.data.placement.spans_hosts:  # Later, one process alone might ask for it.
+        if self.data.executor.spans_hosts:  # Later, one process alone might ask for it.
             log_joint = functools.partial(float, log_joint())
         return Fit(
             model=take_states(run.model, order),
@@ -228,7 +226,7 @@ class Contest:
 
 def _pseudo_rows(run: Run, order: np.ndarray) -> list[np.ndarray] | None:
     """The penalty in force at the end, with the hidden states in this order."""
-    rows = [np.asarray(prior.rows) for prior in run.data.priors[2:]]
+    rows = [np.asarray(prior.rows) for prior in run.data.objective.priors.emission]
     if not any(own.any() for own in rows):
         return None
     hidden = len(run.model.emission.factors())
@@ -237,7 +235,7 @@ def _pseudo_rows(run: Run, order: np.ndarray) -> list[np.ndarray] | None:
 
 def _viterbi_log_joint(model: HMM, data: Prepared) -> float:
     """Given the rows that are conditioned on, if any."""
-    joint = float(np.asarray(decode(viterbi_task, model, data)[1], float).sum())
-    joint = sum(hosts.exchange(joint)) if data.placement.spans_hosts else joint
-    given = expect(model, data).given if data.has_given else None
+    joint = float(np.asarray(decode(Viterbi(), model, data)[1], float).sum())
+    joint = float(data.executor.over_hosts(np.array(joint)))
+    given = data.objective.e_step(model).given if data.objective.given else None
     return joint if given is None else joint - float(given.log_likelihood)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.objective import Priors
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.linear import Slope
 from copulahmm_jax.parameters.parameter import Parameter
@@ -44,11 +45,10 @@ class Health(NamedTuple):
 
 
 @compiled
-def examine(model: HMM, statistics: Statistics | None, priors: list[Prior]) -> Health:
-    each = [
-        _examine(factor, None if statistics is None else statistics.terms[place], priors[place])
-        for place, factor in enumerate(model.factors(), 2)
-    ]
+def examine(model: HMM, statistics: Statistics | None, priors: Priors) -> Health:
+    factors = model.factors()
+    sums = [None] * len(factors) if statistics is None else statistics.emission
+    each = [_examine(*row) for row in zip(factors, sums, priors.emission, strict=True)]
     return jax.tree.map(lambda *by_factor: jnp.concatenate(by_factor), *each)
 
 
@@ -110,7 +110,7 @@ def rewound(model: HMM, start: HMM, units: list[np.ndarray], has_given: bool = F
         else jax.tree.map(functools.partial(rewind, states=states), now, then, is_leaf=is_parameter)
         for now, then, states in zip(model.factors(), start.factors(), units, strict=True)
     ]
-    return model.with_terms([*model.terms()[:2], *factors])
+    return model.with_factors(factors)
 
 
 def lost_states(model: HMM, statistics: Statistics, health: Health, spiked: np.ndarray) -> int:
@@ -133,8 +133,8 @@ def describe(
     names = {state: f"State {number}" for number, state in enumerate(order)}
     names |= {i: f"Endpoint {e.column!r}" for i, e in enumerate(model.endpoints, model.n_states)}
     visits = np.asarray(statistics.visits)
-    moves: Any = model.terms()[1]
-    departures = np.asarray(moves.departures(statistics.terms[1]))
+    moves: Any = model.initial_law.chain_term(model.transitions)
+    departures = np.asarray(moves.departures(statistics.transitions))
     can_move = np.zeros(len(visits), bool)
     if model.transitions.has_state_axes:
         can_move = stored_in(model.transitions)[0].layout.slots.max(1) >= 0

@@ -8,8 +8,8 @@ from copulahmm_jax.fitting.relocation import relocate
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.fitting.solvers.base import AbstractSolver
+from copulahmm_jax.model.executor import Devices
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.placement import Devices
 from copulahmm_jax.model.prepared import Data, for_fitting, prepare
 
 

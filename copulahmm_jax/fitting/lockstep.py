@@ -5,7 +5,6 @@ Each run pauses by itself at the first step on which the host may have something
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -18,14 +17,15 @@ from copulahmm_jax.fitting import degeneracy
 from copulahmm_jax.fitting.degeneracy import Health
 from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton, Search, advance
 from copulahmm_jax.model import em
+from copulahmm_jax.model.encoding import block_cells
+from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.layout import Group, block_cells
+from copulahmm_jax.model.objective import Objective, Priors
 from copulahmm_jax.model.prepared import Prepared
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.hardware import tuning
 from copulahmm_jax.numerics.packed import Packed
 from copulahmm_jax.parameters.part import layouts_of
-from copulahmm_jax.parameters.term import Prior
 
 MOST_STEPS = 64
 # The most starts that a default fit has.
@@ -36,7 +36,7 @@ class Request(NamedTuple):
     """A run's state, and when it is to pause."""
 
     search: Search
-    priors: list[Prior]
+    priors: Priors
     steps: Int[ArrayLike, ""]
     # It pauses once the solver expects to gain fewer nats than this,
     least_gain: Float[ArrayLike, ""]
@@ -60,23 +60,27 @@ def width(model: HMM, data: Prepared, solver: object) -> int:
 
     It does not depend on how many there are, so that a whole fit compiles its step once.
     """
-    size, placement = tuning().batch_size, data.placement
-    if not size or type(solver) is not QuasiNewton or placement.is_spread or placement.chunk:
+    size, executor = tuning().batch_size, data.executor
+    if not size or type(solver) is not QuasiNewton or executor.is_spread or executor.is_streamed:
         return 0
     cells = min(size // len(model.state_names), block_cells(model, data.source.panel))
     entries = sum(layout.live.size for layout in layouts_of(model))
-    return int(np.clip(min(cells // data.n_cells, size // (solver.memory * entries)), 1, MOST_RUNS))
+    return int(
+        np.clip(
+            min(cells // data.objective.n_cells, size // (solver.memory * entries)), 1, MOST_RUNS
+        )
+    )
 
 
 def blank_search(solver: QuasiNewton, model: HMM, data: Prepared) -> Search:
     """Return the state before the first pass over the data, without making that pass."""
-    shapes = _statistics.eval_shape(model, data.groups)
+    shapes = _statistics.eval_shape(model, data.objective)
     return solver.blank(model, jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes))
 
 
 @jax.jit
-def _statistics(model: HMM, groups: list[Group]) -> em.Statistics:
-    return em.expect(model, Prepared.of_blocks(groups, []))
+def _statistics(model: HMM, objective: Objective) -> Statistics:
+    return objective.e_step(model)
 
 
 def take_steps(
@@ -87,27 +91,25 @@ def take_steps(
     packed = [Packed.of(request) for request in (*requests, *idle)]
     places = [min(place, len(packed) - 1) for place in range(width)]
     batch = packed[0].holding(np.stack([each.vector for each in packed])[places])
-    weights = [[g.blocks.weight for g in data[place % len(data)].groups] for place in places]
-    outcomes = jax.device_get(_take_steps(batch, weights, data[0].groups, solver.em_steps))
+    weights = [[b.weight for b in data[place % len(data)].objective.blocks] for place in places]
+    outcomes = jax.device_get(_take_steps(batch, weights, data[0].objective, solver.em_steps))
     return [outcomes.holding(vector).unpack() for vector in outcomes.vector[: len(requests)]]
 
 
 @compiled
 def _take_steps(
-    requests: Packed[Request], weights: list[list[Array]], groups: list[Group], em_steps: int
+    requests: Packed[Request], weights: list[list[Array]], objective: Objective, em_steps: int
 ) -> Packed[Outcome]:
     def one(packed: Packed[Request], weights: list[Array]) -> Packed[Outcome]:
         request = packed.unpack()
-        each = zip(groups, weights, strict=True)
-        own = [replace(group, blocks=group.blocks._replace(weight=w)) for group, w in each]
-        return Packed.of(_until_pause(request, own, em_steps))
+        return Packed.of(_until_pause(request, objective.with_weights(weights), em_steps))
 
     return jax.vmap(one)(requests, [jnp.stack(each) for each in zip(*weights, strict=True)])
 
 
-def _until_pause(request: Request, groups: list[Group], em_steps: int) -> Outcome:
+def _until_pause(request: Request, objective: Objective, em_steps: int) -> Outcome:
     def step(outcome: Outcome) -> Outcome:
-        statistics = _statistics(outcome.search.trial, groups)
+        statistics = _statistics(outcome.search.trial, objective)
         search, remaining = advance(outcome.search, statistics, request.priors, em_steps)
         best = search.best
         health = degeneracy.examine(best.model, best.statistics, request.priors)

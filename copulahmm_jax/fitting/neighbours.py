@@ -15,8 +15,8 @@ from copulahmm_jax.fitting.progress import Report, reporting, silent
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Run, Settings
 from copulahmm_jax.fitting.transplant import is_cut_from, is_nested, kind, transplant
+from copulahmm_jax.model.executor import Devices, Executor
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.placement import Devices, Placement
 from copulahmm_jax.model.prepared import prepare
 
 # Closed states cost time on every pass, which on more rows than this outweighs compiling again.
@@ -45,7 +45,7 @@ def fit_together(
     check_restarts(restarts)
     if checkpoint is not None and isinstance(restarts, Sequence):
         raise ModelError("A search with a checkpoint takes a count as restarts, not a list.")
-    settings, placement = Settings(**options), Placement.of(devices)
+    settings, placement = Settings(**options), Executor.of(devices)
     if placement.spans_hosts:
         raise ModelError("select does not run across hosts. Call fit on each model, and compare.")
     outcomes: dict[Hashable, Any] = {}
@@ -119,7 +119,7 @@ def _stand_in(model: HMM, models: Mapping[Hashable, HMM], panel: Panel, restarts
 
 def _exchange(
     by_name: dict[Hashable, Contest],
-    placement: Placement,
+    placement: Executor,
     report: Report,
     checkpoint: Checkpoint | None,
 ) -> None:

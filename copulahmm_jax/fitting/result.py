@@ -161,7 +161,7 @@ class Fit:
     def with_data(self, data: Data) -> "Fit":
         """A loaded fit with the data that it was made on, which its uncertainty needs."""
         prepared = prepare(self.model, data)
-        found = float(em.expect(self.model, prepared).log_likelihood)
+        found = float(prepared.objective.e_step(self.model).log_likelihood)
         if not abs(found - self.log_likelihood) < 1e-3 + 10 * em.rounding_noise(found):
             raise DataError(
                 f"These are not the data of this fit: their log-likelihood is {found:,.3f}, and "

@@ -17,17 +17,16 @@ from copulahmm_jax.fitting.solvers.base import (
     StepInfo,
     check_solver,
     is_monotone,
-    penalised,
     take_step,
 )
 from copulahmm_jax.fitting.solvers.plain import EM
 from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
 from copulahmm_jax.model import em, metric, search_space
-from copulahmm_jax.model.cores import stop_if_cancelled
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Prepared
 from copulahmm_jax.model.rows import check_possible
+from copulahmm_jax.model.threads import stop_if_cancelled
 from copulahmm_jax.numerics.compiling import compiled
 
 # So many quiet steps in a row are convergence, and so many without gain are a stall.
@@ -76,7 +75,7 @@ class Run:
     health: Health | None = None
 
     def __post_init__(self) -> None:
-        is_open, states = self.plain_data.groups[0].is_open, degeneracy.unit_states(self.model)
+        is_open, states = self.plain_data.objective.is_open, degeneracy.unit_states(self.model)
         self.open_units = (
             np.ones(len(states), bool) if is_open is None else np.asarray(is_open)[states]
         )
@@ -148,10 +147,12 @@ class Run:
         """With the statistics and the objective of the very model that it ends on."""
         is_scored = isinstance(self.solver, QuasiNewton) and self.history
         if self.status != "failed" and not is_scored:
-            self.statistics = em.expect(self.model, self.data)
-            self.health = degeneracy.examine(self.model, self.statistics, self.data.priors)
+            self.statistics = self.data.objective.e_step(self.model)
+            self.health = degeneracy.examine(
+                self.model, self.statistics, self.data.objective.priors
+            )
             self.passes += 1
-            objective = penalised(self.model, self.statistics, self.data)
+            objective = self.data.objective.value_from(self.model, self.statistics)
             self.history.append((float(objective), self.passes, self.seconds))
             if not np.isfinite(self.objective):
                 self.status = "failed"
@@ -172,7 +173,9 @@ class Run:
         steps = min(min(until, self.settings.max_iter) - self.steps, to_stall, lockstep.MOST_STEPS)
         watched = self.open_units & ~self.penalised & (not self.settings.penalty)
         least_gain = float(max(near, self.settings.tol))
-        return lockstep.Request(self.state, self.data.priors, int(steps), least_gain, watched)
+        return lockstep.Request(
+            self.state, self.data.objective.priors, int(steps), least_gain, watched
+        )
 
     def record_steps(self, outcome: lockstep.Outcome, seconds: float) -> None:
         """Take in several steps, of which only the last can call for a decision."""
@@ -192,7 +195,7 @@ class Run:
         if not self.history:  # `init` may pass over the data, so it is timed and runs on any core.
             self.state = self.solver.init(self.model, self.data, jax.random.key(self.settings.seed))
         model, state, info = take_step(self.solver, self.model, self.state, self.data)
-        health = degeneracy.examine(model, info.statistics, self.data.priors)
+        health = degeneracy.examine(model, info.statistics, self.data.objective.priors)
         jax.block_until_ready(info.objective)
         self.record(model, state, info, health, time.perf_counter() - began)
 
@@ -216,7 +219,7 @@ class Run:
 
     def _fail(self, before: HMM) -> None:
         if self.steps == 1:
-            check_possible(before, self.data, em.expect(before, self.data).log_likelihood)
+            check_possible(before, self.data, self.data.objective.e_step(before).log_likelihood)
         self.model, self.status = before, "failed"
 
     def _judge(self, before: HMM, health: Health) -> None:
@@ -227,7 +230,7 @@ class Run:
         if spiked.any() and self.settings.penalty is None:
             units = degeneracy.by_factor(before, spiked)
             self.model = degeneracy.rewound(
-                before, self.start, units, has_given=self.data.has_given
+                before, self.start, units, has_given=bool(self.data.objective.given)
             )
             self.penalised = self.penalised | spiked
             self._begin()
@@ -247,10 +250,10 @@ class Run:
         self.status = "converged"
         if not (self.model.transitions.is_timed and is_monotone(self.solver)):
             return
-        statistics = em.expect(self.model, self.data)
+        statistics = self.data.objective.e_step(self.model)
         self.passes += 1
-        revived, was_stuck = metric.revived(self.model, statistics, self.data.priors)
-        offset = float(penalised(self.model, statistics, self.data)) - self.objective
+        revived, was_stuck = metric.revived(self.model, statistics, self.data.objective.priors)
+        offset = float(self.data.objective.value_from(self.model, statistics)) - self.objective
         if was_stuck and abs(offset) < CLEAR_GAIN:
             self.model = revived
             self._begin()

@@ -10,11 +10,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from copulahmm_jax.model import hosts
-from copulahmm_jax.model.blocks import read_emissions
+from copulahmm_jax.model.blocks import combine, distribute
 from copulahmm_jax.model.covariates import with_designs, with_levels
 from copulahmm_jax.model.encoding import Sample
 from copulahmm_jax.model.follow_up import check_unbiased
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.objective import Priors
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
 from copulahmm_jax.numerics.compiling import compiled, is_tracing
 from copulahmm_jax.parameters.layout import Layout
@@ -22,7 +23,6 @@ from copulahmm_jax.parameters.network import Weights
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import map_parameters, parameters_of, stored_in
 from copulahmm_jax.parameters.regression import at_centre, map_regressions, with_intercepts
-from copulahmm_jax.parameters.term import Prior
 
 LLOYD_ROUNDS = 8
 
@@ -44,18 +44,19 @@ def initialize(model: HMM, data: Data, key: PRNGKeyArray) -> HMM:
 
 def start_from(model: HMM, data: Prepared, key: Any, guide: HMM) -> HMM:
     """Complete `model`, with the clusters matched to the values given in `guide`."""
-    is_open = data.groups[0].is_open
-    start = _start(model, guide, data.sample, data.priors, is_open, key)
-    return hosts.from_first(start) if data.placement.spans_hosts else start
+    is_open = data.objective.is_open
+    start = _start(model, guide, data.sample, data.objective.priors, is_open, key)
+    return hosts.from_first(start) if data.executor.spans_hosts else start
 
 
 def sized_for(model: HMM, data: Prepared) -> HMM:
     """`model` with the sizes that only the data can tell, such as the number of visits."""
-    model = with_levels(model, data.source.panel)
-    data.groups[0].check_suits(model)
+    if data.host is not None:
+        model = with_levels(model, data.host.panel)
+    data.objective.groups[0].check_suits(model)
     model = with_designs(model, data.designs)
-    each = zip(model.factors(), data.priors[2:], strict=True)
-    return model.with_terms([*model.terms()[:2], *(f.sized_for(p.spread) for f, p in each)])
+    each = zip(model.factors(), data.objective.priors.emission, strict=True)
+    return model.with_factors([factor.sized_for(prior.spread) for factor, prior in each])
 
 
 def forgotten(model: HMM) -> HMM:
@@ -65,7 +66,7 @@ def forgotten(model: HMM) -> HMM:
 
 def check_estimable(model: HMM, data: Prepared) -> None:
     """Across hosts, the starts come from process 0, so its rows are the ones that must suffice."""
-    spans_hosts = data.placement.spans_hosts
+    spans_hosts = data.executor.spans_hosts
     with hosts.together() if spans_hosts else contextlib.nullcontext():
         check_unbiased(model, data.source.panel)
         for factor, rows in zip(model.factors(), data.source.factor_rows, strict=True):
@@ -78,7 +79,7 @@ def _start(
     model: HMM,
     guide: HMM,
     sample: Sample,
-    priors: list[Prior],
+    priors: Priors,
     is_open: Array | None,
     key: PRNGKeyArray,
 ) -> HMM:
@@ -102,24 +103,22 @@ def _start(
     weights = jnp.where(allowed.all(0), clusters, allowed)
     laws = [model.initial_law, model.transitions]
     initial, transitions = at_centre(laws)
-    chain = [initial.start(), transitions.start(is_open, for_moves, priors[1].spread)]
+    chain = [initial.start(), transitions.start(is_open, for_moves, priors.transitions.spread)]
     chain = map_regressions(lambda each: each.without_effect(), with_intercepts(laws, chain))
     return model.with_terms([*chain, *_start_factors(model, sample, priors, weights)])
 
 
 def _start_factors(
-    model: HMM, sample: Sample, priors: list[Prior], weights: Float[Array, "states rows"]
+    model: HMM, sample: Sample, priors: Priors, weights: Float[Array, "states rows"]
 ) -> list[Any]:
     encoded = jax.tree.map(lambda array: array[0], sample.encoded)
     factors = model.factors()
-    # With flat densities, reading a block hands each factor the weights of its own rows.
-    readers = [
-        lambda cells, f=factor: (jnp.zeros((f.n_states, f.n_rows(cells))), lambda own: own)
-        for factor in factors
-    ]
-    _, distribute = read_emissions(model, readers, encoded)
-    shares = distribute(jnp.concatenate([weights, sample.allowed[model.n_states :]]))
-    each = zip(factors, encoded.cells, sample.shared, shares, priors[2:], strict=True)
+    # Flat densities share a row evenly among the branches that may have emitted it.
+    cells = zip(factors, encoded.cells, strict=True)
+    _, saved = combine(model, encoded, [jnp.zeros((f.n_states, f.n_rows(c))) for f, c in cells])
+    weights = jnp.concatenate([weights, sample.allowed[model.n_states :]])
+    shares = distribute(model, encoded, saved, weights)
+    each = zip(factors, encoded.cells, sample.shared, shares, priors.emission, strict=True)
     return [f.start(cells, shared, share, prior.spread) for f, cells, shared, share, prior in each]
 
 
@@ -175,7 +174,7 @@ def _timing_cost(
 
 
 def _likeness_cost(
-    model: HMM, sample: Sample, priors: list[Prior], clusters: Float[Array, "states rows"]
+    model: HMM, sample: Sample, priors: Priors, clusters: Float[Array, "states rows"]
 ) -> Float[Array, "states clusters"]:
     """How unlike each state's given values and known rows each cluster is."""
     allowed = sample.allowed[: model.n_states]

@@ -73,7 +73,7 @@ def transplant(
     shares = np.ones(len(target.state_names))
     shares[: target.n_states] = np.pad(1 / copies, (0, target.n_states - len(states)))
     least = smallest_probability()
-    n_chain = len(parameters_of(target.terms()[:2]))
+    n_chain = len(parameters_of(target.chain_terms()))
     for chain, layout in enumerate(layouts_of(target)[:n_chain]):
         if not isinstance(layout.constraint, Simplex | Rates):
             continue

@@ -16,6 +16,7 @@ def smooth(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothin
 
     def redo(by_state: Array) -> Smoothing:
         same = block._replace(log_emissions=by_state.swapaxes(0, 1))
+        same = same if matrices is None else same.with_matrices(matrices)
         return smooth_in_log_space(same, weights, matrices)
 
     is_certified = scaled.for_whole_batch(doubt < 32 * jnp.finfo(doubt.dtype).eps)
@@ -27,25 +28,39 @@ def likelihood(block: Lane, weights: Weights, matrices: Matrices = None) -> Scal
 
     def redo() -> Scalar:
         lanes = block if matrices is None else block.with_matrices(matrices)
-        return (log_space.over_lanes(log_space.forward, lanes).log_evidence * weights).sum()
+        return likelihood_in_log_space(lanes, weights)
 
     total, is_exact = scaled.likelihood(block, weights, matrices)
     return lax.cond(scaled.for_whole_batch(is_exact), lambda: total, redo)
 
 
+def weighted(log_terms: Weights, weights: Weights) -> Weights:
+    """Return the product, in which an impossible row of weight 0 counts for nothing."""
+    return jnp.where((weights == 0) & (log_terms == -jnp.inf), 0, log_terms) * weights
+
+
+def likelihood_in_log_space(block: Lane, weights: Weights) -> Scalar:
+    """Return the weighted log-likelihood of a block, by the recursion that defines it."""
+    return weighted(log_space.over_lanes(log_space.forward, block).log_evidence, weights).sum()
+
+
 def smooth_in_log_space(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:
+    """Return what `smooth` does, by the recursions that define it.
+
+    They read the block's own log transitions. The gradient is the expected counts over `matrices`.
+    """
+
     def one(lane: Lane, weights: Float[Array, " steps"]):
         seen = log_space.forward(lane)
         posteriors = log_space.backward(lane, seen, weights if matrices is None else None)
-        return (seen.log_evidence * weights).sum(), *posteriors
+        return weighted(seen.log_evidence, weights).sum(), *posteriors
 
-    block = block if matrices is None else block.with_matrices(matrices)
     log_likelihood, smoothed, pairs = log_space.over_lanes(one, block, weights)
     if matrices is None:
-        slope = pairs.sum(-1)
+        gradient = pairs.sum(-1)
     else:
-        slope = _over(jnp.moveaxis(pairs, 0, 2) * weights, matrices)
-    return Smoothing(log_likelihood.sum(), smoothed, _weighted(smoothed, weights), slope)
+        gradient = _divided(jnp.moveaxis(pairs, 0, 2) * weights[None, None], matrices)
+    return Smoothing(log_likelihood.sum(), smoothed, _by_state(smoothed, weights), gradient)
 
 
 def best_path(block: Lane) -> tuple[Int[Array, "steps lanes"], Float[Array, "steps lanes"]]:
@@ -56,20 +71,20 @@ def best_path(block: Lane) -> tuple[Int[Array, "steps lanes"], Float[Array, "ste
 def follow_best_path(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:
     """What `smooth` gives, if Viterbi's path were certain. The likelihood is that path's."""
     path, terms = best_path(block)
-    is_in = (path[:, None] == jnp.arange(len(block.log_initial))[:, None]).astype(terms.dtype)
+    is_in = (path[:, None] == jnp.arange(len(block.log_initial))[None, :, None]).astype(terms.dtype)
     leaving = is_in * jnp.where(block.last, 0, weights)[:, None]
     if matrices is None:
-        slope = outer_sum(leaving[:-1], is_in[1:])
+        gradient = outer_sum(leaving[:-1], is_in[1:])
     else:
-        slope = _over(outer_pairs(leaving, is_in), matrices)
-    return Smoothing((terms * weights).sum(), is_in, _weighted(is_in, weights), slope)
+        gradient = _divided(outer_pairs(leaving, is_in), matrices)
+    return Smoothing(weighted(terms, weights).sum(), is_in, _by_state(is_in, weights), gradient)
 
 
-def _weighted(
+def _by_state(
     smoothed: Float[Array, "steps states lanes"], weights: Weights
 ) -> Float[Array, "states rows"]:
-    return (smoothed.swapaxes(0, 1) * weights).reshape(-1, weights.size)
+    return (smoothed.swapaxes(0, 1) * weights[None]).reshape(-1, weights.size)
 
 
-def _over(counts: Array, matrices: Array) -> Array:
+def _divided(counts: Array, matrices: Array) -> Array:
     return counts / jnp.where(matrices > 0, matrices, 1)

@@ -38,11 +38,16 @@ def transfers(pieces: Lane, matrices: scaled.Matrices) -> Transfers:
     return lax.cond(
         scaled.for_whole_batch(is_exact),
         lambda: Transfers(safe_log(passed), safe_log(total)),
-        lambda: _in_log_space(pieces, lambda terms: logsumexp(jnp.stack(terms), 0)),
+        lambda: transfers_in_log_space(pieces),
     )
 
 
-def best_transfers(pieces: Lane, matrices: scaled.Matrices) -> Transfers:
+def transfers_in_log_space(pieces: Lane) -> Transfers:
+    """Return what `transfers` does, by the recursion that defines it."""
+    return _in_log_space(pieces, lambda terms: logsumexp(jnp.stack(terms), 0))
+
+
+def best_transfers(pieces: Lane) -> Transfers:
     """The same along the best paths."""
     return _in_log_space(pieces, functools.partial(functools.reduce, jnp.maximum))
 
@@ -53,12 +58,12 @@ def _in_log_space(pieces: Lane, add: Callable[[list[Array]], Array]) -> Transfer
     def move(seen: Array, row: Array | int) -> Array:
         moves = pieces.log_transitions
         moves = moves[..., None] if moves.ndim == 2 else moves[row]
-        moves = jnp.where(pieces.first[row + 1], 0, moves)
-        return add([seen[:, k, None] + moves[k] for k in range(states)])
+        moves = jnp.where(pieces.first[row + 1][None, None], 0, moves)
+        return add([seen[:, k, None] + moves[k][None] for k in range(states)])
 
-    start = jnp.log(jnp.eye(states))[..., None] + pieces.log_emissions[0]
+    start = jnp.log(jnp.eye(states))[..., None] + pieces.log_emissions[:1]
     seen = lax.fori_loop(
-        0, steps - 2, lambda row, seen: move(seen, row) + pieces.log_emissions[row + 1], start
+        0, steps - 2, lambda row, seen: move(seen, row) + pieces.log_emissions[row + 1][None], start
     )
     return Transfers(move(seen, steps - 2), add(list(jnp.unstack(seen, axis=1))))
 
@@ -88,10 +93,10 @@ def _propagate(
 
     def double(products: Array, reach: Array) -> tuple[Array, None]:
         earlier = products[..., jnp.maximum(pieces - reach, 0)]
-        joined = rescaled(add(earlier[:, :, None] + products, 1), (0, 1))
-        return jnp.where(depth >= reach, joined, products), None
+        joined = rescaled(add(earlier[:, :, None] + products[None], 1), (0, 1))
+        return jnp.where(depth[None, None] >= reach, joined, products), None
 
-    products = jnp.where(depth > 0, jnp.roll(jnp.moveaxis(matrices, 0, -1), 1, -1), 0)
+    products = jnp.where(depth[None, None] > 0, jnp.roll(jnp.moveaxis(matrices, 0, -1), 1, -1), 0)
     reaches = 2 ** jnp.arange((len(pieces) - 1).bit_length())
     return add(lax.scan(double, products, reaches)[0], 0).T
 
@@ -125,12 +130,12 @@ def pinned(by_piece: Transfers, starts: Starts, key: PRNGKeyArray | None = None)
     # Tracing back is a product of matrices that each pick one first state for each last one.
     pieces, states = jnp.arange(len(starts)), jnp.arange(before.shape[1])
     choices = (before[..., None] + passed).argmax(1)
-    picks = jnp.where(choices[:, None] == states[:, None], 0.0, -jnp.inf)
-    picks = picks.at[-1].add(jnp.where(states == 0, 0, -jnp.inf))
+    picks = jnp.where(choices[:, None] == states[None, :, None], 0.0, -jnp.inf)
+    picks = picks.at[-1].add(jnp.where(states[None] == 0, 0, -jnp.inf))
     end = _backwards(picks, pieces < 0, jnp.max).argmax(1)
     start = choices[pieces, end]
     onward = passed[pieces, start, end] - finite(total[pieces, start])
     # What the move into a ghost costs is counted on the row that the ghost stands for.
     entry = jnp.where(starts, 0, jnp.roll(onward, 1))
-    is_chosen = jnp.stack([start, end], 1)[..., None] == jnp.arange(before.shape[1])
+    is_chosen = jnp.stack([start, end], 1)[..., None] == states[None, None]
     return jnp.where(is_chosen, jnp.stack([entry, jnp.zeros_like(entry)], 1)[..., None], -jnp.inf)

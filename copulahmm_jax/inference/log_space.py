@@ -87,7 +87,7 @@ def backward(
 
     def step(carry, row):
         (log_ratio, total), (index, filtered, predicted, last, weight) = carry, row
-        pairs = filtered[:, None] + lane.step_from(index) + log_ratio
+        pairs = filtered[:, None] + lane.step_from(index) + log_ratio[None]
         smoothed = jnp.where(last, filtered, logsumexp(pairs, axis=1))
         pairs = jnp.exp(jnp.where(last, -jnp.inf, pairs))
         log_ratio = smoothed - finite(predicted)

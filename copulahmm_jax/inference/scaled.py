@@ -28,13 +28,13 @@ _MOST_UNROLLED = 8
 class Smoothing(NamedTuple):
     """`weighted` is `smoothed` times the rows' weights, laid out as the densities are.
 
-    `slope` is the gradient in `Matrices`, or in the one log matrix: the moves' counts.
+    `gradient` is the gradient in `Matrices`, or in the one log matrix: the moves' counts.
     """
 
     log_likelihood: Scalar
     smoothed: Float[Array, "steps states lanes"]
     weighted: Float[Array, "states rows"]
-    slope: Float[Array, "states states *cells"]
+    gradient: Float[Array, "states states *cells"]
 
 
 class _Seen(NamedTuple):
@@ -48,6 +48,11 @@ class _Seen(NamedTuple):
 
 def _at(array: Array, step: Array | int, axis: int) -> Array:
     return lax.dynamic_index_in_dim(array, step, axis, False, allow_negative_indices=False)
+
+
+def _like(array: Array, other: Array) -> Array:
+    """Return `array` with leading axes of length 1, up to the rank of `other`."""
+    return lax.expand_dims(array, range(other.ndim - array.ndim))
 
 
 def _at_least(x: Array, floor: float) -> Array:
@@ -108,28 +113,32 @@ class _Recursion(NamedTuple):
         if self.moves.ndim == vectors.ndim == 2 and not self.is_unrolled:
             return (self.moves if axis else self.moves.T) @ vectors
         parts = enumerate(jnp.unstack(self._matrices_at(step), axis=axis))
-        return jnp.asarray(sum(part * vectors[..., k, None, :] for k, part in parts))
+        return jnp.asarray(
+            sum(_like(part, vectors) * vectors[..., k, None, :] for k, part in parts)
+        )
 
     def weigh(self, predicted: Array, step: Array | int) -> tuple[Array, Array]:
         """The joint probabilities, and the log of the factor taken out of them."""
         log_emission = _at(self.log_emissions, step, 1)
         held = lax.stop_gradient(log_emission)
         shift = fold(jnp.maximum, held, 0) if self.is_unrolled else held.max(0)
-        joint = _at_least(predicted * jnp.exp(log_emission - shift), self.floor)
-        return jnp.where((predicted > 0) & (log_emission > -jnp.inf), joint, 0), shift
+        density = _like(jnp.exp(log_emission - shift[None]), predicted)
+        joint = _at_least(predicted * density, self.floor)
+        is_possible = (predicted > 0) & _like(log_emission > -jnp.inf, predicted)
+        return jnp.where(is_possible, joint, 0), shift
 
     def forward(self, keep: Callable[[_Seen], Any]) -> Any:
         """What `keep` takes from each step."""
 
         def advance(filtered: Array, step: Array) -> tuple[Array, Any]:
             first = _at(self.first, step, 0)
-            predicted = jnp.where(first, self.initial, self.move(filtered, step - 1, 0))
+            predicted = jnp.where(first[None], self.initial, self.move(filtered, step - 1, 0))
             joint, shift = self.weigh(predicted, step)
             evidence = self.total(joint)
             scale = 1 / _at_least(evidence, self.floor / 2)
             # Reading `joint` stops XLA writing it over `predicted`, which it does not vectorise.
             predicted = jnp.where(joint > 0, _at_least(predicted, self.floor), 1)
-            return joint * scale, keep(_Seen(joint, predicted, scale, log(evidence) + shift))
+            return joint * scale[None], keep(_Seen(joint, predicted, scale, log(evidence) + shift))
 
         zeros = jnp.zeros_like(self.log_emissions[:, 0])
         return _over_steps(advance, zeros, len(self.first))[1]
@@ -152,10 +161,19 @@ def _both_ways(
         joint, predicted, scale, ends, weight = (
             _at(each, step, 0) for each in (seen.joint, seen.predicted, seen.scale, last, weights)
         )
-        ratio = joint * scale * jnp.where(ends, 1, recursion.move(ratio, step, 1)) / predicted
+        ratio = (
+            joint
+            * scale[None]
+            * jnp.where(ends[None], 1, recursion.move(ratio, step, 1))
+            / predicted
+        )
         # Merging the steps with the lanes afterwards would cost a division for each index.
         weighted = lax.dynamic_update_slice_in_dim(
-            weighted, ratio * predicted * weight, step * lanes, 1, allow_negative_indices=False
+            weighted,
+            ratio * predicted * weight[None],
+            step * lanes,
+            1,
+            allow_negative_indices=False,
         )
         return (ratio, weighted), ratio
 
@@ -176,10 +194,10 @@ def smooth(
     def finish() -> Smoothing:
         leaving = seen.joint * (jnp.where(block.last, 0, weights) * seen.scale)[:, None]
         if matrices is None:
-            slope = outer_sum(leaving[:-1], ratio[1:]) * recursion.moves
+            gradient = outer_sum(leaving[:-1], ratio[1:]) * recursion.moves
         else:
-            slope = outer_pairs(leaving, ratio)
-        return Smoothing(log_likelihood, ratio * seen.predicted, weighted, slope)
+            gradient = outer_pairs(leaving, ratio)
+        return Smoothing(log_likelihood, ratio * seen.predicted, weighted, gradient)
 
     return finish, lax.stop_gradient(jnp.where(jnp.isfinite(log_likelihood), doubt, jnp.inf))
 
@@ -199,7 +217,7 @@ def likelihood(block: Lane, weights: Weights, matrices: Matrices) -> tuple[Scala
 
 def outer_pairs(leaving: Array, entering: Array) -> Float[Array, "states states steps lanes"]:
     following = jnp.roll(entering, -1, 0)
-    return leaving.swapaxes(0, 1)[:, None] * following.swapaxes(0, 1)
+    return leaving.swapaxes(0, 1)[:, None] * following.swapaxes(0, 1)[None]
 
 
 def transfers(pieces: Lane, matrices: Matrices) -> tuple[Array, Array, Array]:
@@ -216,7 +234,8 @@ def transfers(pieces: Lane, matrices: Matrices) -> tuple[Array, Array, Array]:
         return joint, 1 / _at_least(total, recursion.floor / 2), raised
 
     def advance(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        filtered, is_padding = state[0] * state[1], _at(recursion.first, step, 0)
+        filtered = state[0] * state[1][None, None]
+        is_padding = _at(recursion.first, step, 0)[None, None]
         predicted = jnp.where(is_padding, filtered, recursion.move(filtered, step - 1, 0))
         joint, scale, raised = weigh(predicted, step)
         return joint, scale, raised + state[2]
@@ -225,9 +244,9 @@ def transfers(pieces: Lane, matrices: Matrices) -> tuple[Array, Array, Array]:
     joint, scale, raised = lax.fori_loop(
         1, steps - 1, advance, weigh(identity, 0), unroll=unroll_for(steps)
     )
-    filtered = joint * scale
+    filtered = joint * scale[None, None]
     total, onward = filtered.sum(1), recursion.move(filtered, steps - 2, 0)
-    passed = jnp.where(pieces.first[-1], total[:, None], onward)
+    passed = jnp.where(pieces.first[None, -1:], total[:, None], onward)
     is_raised = (passed > 0) & (passed < recursion.floor)
     return passed, total, ~raised.any() & ~is_raised.any()
 

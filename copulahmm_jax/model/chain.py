@@ -1,110 +1,172 @@
-"""The chain's part in one block: its laws, and what the endpoints' flags say."""
+"""The hidden chain on one block: its arrays, and what the endpoints' flags say about its states."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PyTree, Scalar
 
 from copulahmm_jax.emissions.base import OnRows
 from copulahmm_jax.inference.blocks import best_path
 from copulahmm_jax.inference.log_space import Lane, finite
-from copulahmm_jax.inference.scaled import Matrices
-from copulahmm_jax.model.blocks import density_reader, read_emissions
+from copulahmm_jax.inference.scaled import Matrices, Smoothing
+from copulahmm_jax.model.blocks import Block, Group
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.layout import Block, Group
 from copulahmm_jax.numerics.logspace import logsumexp, safe_log
 
-OnCells = Float[Array, "steps states lanes"]
+ByStep = Float[Array, "steps states lanes"]
 
 
 class Chain(NamedTuple):
-    """`log_first` is the initial law where it differs by row; `log_initial` is then flat."""
+    """The initial and transition arrays of one block, and the emission state of each chain state.
+
+    Where the initial distribution differs by row, or sequences are cut in time, it is `log_first`,
+    which is added to the first rows' log densities. `log_initial` is then flat.
+    """
 
     block: Block
-    leaving: Bool[Array, "kinds states"] | None
-    n_hidden: int
     log_initial: Float[Array, " states"]
-    log_first: OnCells | None
-    # One matrix of logs, or `Matrices`.
-    moves: Float[Array, "states states *cells"]
-    # From the posterior weights and the likelihood's gradient in `moves`, two terms' statistics.
-    summarise: Callable[[OnRows, Array], list[Any]]
+    log_first: ByStep | None
+    # One matrix of logs or, for each row, the probabilities of the step out of it.
+    transitions: Float[Array, "states states *cells"]
+    # For each state of the chain, the model's state that it stands for; None if they are the same.
+    emission_states: Int[np.ndarray, " states"] | None
+    is_endpoint: Bool[np.ndarray, " states"]
+    # As in `StateMasks`, over the chain's states.
+    leaving: Bool[Array, "kinds states"] | None
+    # What the initial distribution and the transitions kept for their statistics.
+    saved: tuple[PyTree, PyTree]
+    temperature: Scalar | None = None
 
     @staticmethod
-    def of(model: HMM, group: Group, block: Block) -> "Chain":
-        first_cells, step_cells = block.chain
-        initial, transitions, hidden = model.initial_law, model.transitions, model.n_states
-        log_law, summarise_first = initial.term().read(first_cells, transitions)
-        moves, summarise_moves = transitions.term().read(step_cells)
-        shape, size = moves.shape, len(moves)
-
-        def summarise(weights: OnRows, slope: Array) -> list[Any]:
-            first = summarise_first(weights[:hidden] * block.starts)
-            return [first, initial.chain_statistics(first, summarise_moves(slope.reshape(shape)))]
-
-        log_initial, log_first = (
-            jnp.pad(log_law, _padding(log_law, size), constant_values=-jnp.inf),
-            None,
+    def of(model: HMM, group: Group, block: Block, temperature: Scalar | None = None) -> "Chain":
+        """Return the chain of `model` at the block's covariates and times."""
+        log_initial, for_initial = model.initial_law.term().forward(
+            block.initial, model.transitions
         )
-        if moves.ndim > 2:
-            moves = moves.reshape(size, size, *block.weight.shape)
-        elif group.is_open is not None:
-            log_initial, moves = (
-                jnp.where(group.is_open, a, -jnp.inf) for a in (log_initial, moves)
-            )
-        if log_law.ndim > 1:
-            log_initial, log_first = jnp.zeros(size), _by_step(log_initial, block)
+        transitions, for_transitions = model.transitions.term().forward(block.transitions)
+        size, log_first, leaving, is_open = len(transitions), None, group.leaving, group.is_open
+        states = model.transitions.emission_states
+        states = None if states is None else np.array(states)
+        if states is not None:
+            leaving, is_open = jax.tree.map(lambda mask: mask[..., states], (leaving, is_open))
+        padding = [(0, size - len(log_initial))] + [(0, 0)] * (log_initial.ndim - 1)
+        log_initial = jnp.pad(log_initial, padding, constant_values=-jnp.inf)
+        if transitions.ndim > 2:
+            transitions = transitions.reshape(size, size, *block.weight.shape)
+        elif is_open is not None:
+            log_initial = jnp.where(is_open, log_initial, -jnp.inf)
+            transitions = jnp.where(is_open[None], transitions, -jnp.inf)
+        if log_initial.ndim > 1:
+            log_initial, log_first = jnp.zeros(size), by_step(log_initial, block)
         elif group.is_cut:
-            log_initial, log_first = jnp.zeros(size), log_initial[:, None]
-        return Chain(block, group.leaving, hidden, log_initial, log_first, moves, summarise)
+            log_initial, log_first = jnp.zeros(size), log_initial[None, :, None]
+        is_endpoint = (np.arange(size) if states is None else states) >= model.n_states
+        saved = for_initial, for_transitions
+        return Chain(
+            block,
+            log_initial,
+            log_first,
+            transitions,
+            states,
+            is_endpoint,
+            leaving,
+            saved,
+            temperature,
+        )
 
     @property
     def matrices(self) -> Matrices:
-        return None if self.moves.ndim == 2 else self.moves
+        """Each row's transition probabilities, or None if one matrix serves all rows."""
+        return None if self.transitions.ndim == 2 else self.transitions
 
-    def lanes(self, log_density: OnRows) -> Lane:
-        """What each row says by itself, without its `after_visit` flags."""
+    def tempered(self, log_values: Array) -> Array:
+        """Return log probabilities divided by the temperature, if there is one."""
+        if self.temperature is None:
+            return log_values
+        is_possible = log_values > -jnp.inf
+        divided = jnp.where(is_possible, log_values, 0) / self.temperature
+        return jnp.where(is_possible, divided, log_values)
+
+    def lanes(self, log_density: OnRows, hindsight: bool = True) -> Lane:
+        """Return the input of the recursions, given the log density in each of the model's states.
+
+        Without `hindsight`, a row holds only what it says by itself, and no `after_visit` flag.
+        """
         block = self.block
         if block.allowed is not None:
             log_density = jnp.where(block.allowed, log_density, -jnp.inf)
+        if self.emission_states is not None:
+            log_density = log_density[self.emission_states]
         # Padding borrows its values, which must not make it impossible.
-        by_state = jnp.where(block.weight > 0, log_density.reshape(-1, *block.weight.shape), 0)
-        log_emissions, first = by_state.swapaxes(0, 1), block.first
+        by_state = jnp.where(
+            block.is_present[None], log_density.reshape(-1, *block.weight.shape), 0
+        )
+        log_emissions, first = self.tempered(by_state.swapaxes(0, 1)), block.first
         if self.log_first is not None:
             log_emissions, first = log_emissions + self.initial_terms(), first.at[0].set(True)
-        lanes = Lane(self.log_initial, self.moves, log_emissions, first)
-        return lanes if self.matrices is None else lanes.with_matrices(self.matrices)
+        if hindsight and block.records is not None:
+            log_emissions += self.barring_endpoints(block.records[:, 1])
+        lanes = Lane(self.tempered(self.log_initial), self.transitions, log_emissions, first)
+        if hindsight and self.leaving is not None:
+            # Before the last row, the next row already shows how the visit ended.
+            flags = jnp.where(lanes.last[:, None], self.tempered(self.exit_terms()), 0)
+            lanes = lanes._replace(log_emissions=log_emissions + flags)
+        lanes = lanes if self.matrices is None else lanes.with_matrices(self.matrices)
+        return lanes._replace(log_transitions=self.tempered(lanes.log_transitions))
 
-    def initial_terms(self) -> OnCells | float:
-        """What stands in for the initial law, where that differs by row or a sequence is cut."""
+    def initial_terms(self) -> ByStep | float:
+        """Return what is added to the log densities in place of the initial distribution."""
         if self.log_first is None:
             return 0.0
-        first, ends = self.block.first[:, None], self.block.ends
-        terms = jnp.where(first & (self.block.weight[:, None] > 0), self.log_first, 0)
+        is_first, ends = (self.block.first & self.block.is_present)[:, None], self.block.ends
+        terms = jnp.where(is_first, self.tempered(self.log_first), 0)
         if ends is None:
             return terms
-        rows = jnp.arange(len(first))[:, None, None]
-        return terms + jnp.where(rows == 0, ends[0], jnp.where(rows == len(rows) - 1, ends[1], 0))
+        steps = jnp.arange(len(is_first))[:, None, None]
+        after = jnp.where(steps == len(steps) - 1, ends[1:], 0)
+        return terms + jnp.where(steps == 0, ends[:1], after)
 
-    def in_hindsight(self, lanes: Lane) -> Lane:
-        """`lanes` with all that is known once a subject's rows are over."""
-        log_emissions = lanes.log_emissions
-        if self.block.records is not None:
-            log_emissions += self.barring_endpoints(self.block.records[:, 1])
+    def by_emission_state(self, probs: Float[Array, "..."], axis: int) -> Float[Array, "..."]:
+        """Return probabilities over the chain's states as probabilities over the model's."""
+        if self.emission_states is None:
+            return probs
+        states = self.emission_states
+        summed = jax.ops.segment_sum(jnp.moveaxis(probs, axis, 0), states, int(states.max()) + 1)
+        return jnp.moveaxis(summed, 0, axis)
+
+    def as_emission_states(self, path: Int[Array, "steps lanes"]) -> Int[Array, "steps lanes"]:
+        """Return a path through the chain's states as one through the model's."""
+        states = self.emission_states
+        return path if states is None else jnp.asarray(states, path.dtype)[path]
+
+    def statistics(self, model: HMM, posterior: Smoothing) -> tuple[PyTree, PyTree]:
+        """Return the sufficient statistics of the initial distribution and of the transitions."""
+        weights, gradient = posterior.weighted, posterior.gradient
         if self.leaving is not None:
-            # Before the last row, the next row already shows how the visit ended.
-            log_emissions += jnp.where(lanes.last[:, None], self.exit_terms(), 0)
-        return lanes._replace(log_emissions=log_emissions)
+            # The expected moves behind the flags are the gradient of their log probability.
+            _, to_moves = jax.vjp(
+                lambda a: self._replace(transitions=a).exit_terms(), self.transitions
+            )
+            is_last = jnp.roll(self.block.first, -1, 0)[:, None]
+            gradient += to_moves(by_step(weights, self.block) * is_last)[0]
+        if gradient.ndim > 2:
+            gradient = lax.collapse(gradient, 2)
+        initial, (for_initial, for_transitions) = model.initial_law, self.saved
+        first_rows = weights[: int((~self.is_endpoint).sum())] * self.block.starts[None]
+        first = initial.term().statistics(for_initial, first_rows)
+        moves = model.transitions.term().statistics(for_transitions, gradient)
+        return first, initial.chain_statistics(first, moves)
 
     def summing_unfinished(self, lanes: Lane) -> Lane:
         """Return `lanes` in which the best path sums over the ends of a step that is under way."""
         if self.block.unfinished is None:
             return lanes
         moves = lanes.log_transitions
-        onward = jnp.roll(lanes.log_emissions, -1, 0)[:, None]
-        onward += moves[..., None] if moves.ndim == 2 else moves
+        moves = moves[None, ..., None] if moves.ndim == 2 else moves
+        onward = jnp.roll(lanes.log_emissions, -1, 0)[:, None] + moves
         # The recursion adds the best end, so the row before takes the excess of the sum over it.
         excess = finite(logsumexp(onward, axis=2)) - finite(onward.max(2))
         is_before = jnp.roll(self.block.unfinished, -1, 0)[:, None]
@@ -114,47 +176,25 @@ class Chain(NamedTuple):
         """Return `lanes` held to the best path, but for the ends of steps that are under way."""
         assert self.block.unfinished is not None
         path, _ = best_path(self.summing_unfinished(lanes))
-        is_kept = path[:, None] == jnp.arange(len(self.log_initial))[:, None]
+        is_kept = path[:, None] == jnp.arange(len(self.log_initial))[None, :, None]
         is_kept |= self.block.unfinished[:, None]
         return lanes._replace(log_emissions=jnp.where(is_kept, lanes.log_emissions, -jnp.inf))
 
-    def barring_endpoints(self, where: Bool[Array, "steps lanes"]) -> OnCells:
-        is_endpoint = jnp.arange(len(self.log_initial)) >= self.n_hidden
-        return jnp.where(where[:, None] & is_endpoint[:, None], -jnp.inf, 0)
+    def barring_endpoints(self, where: Bool[Array, "steps lanes"]) -> ByStep:
+        """Return -inf for the endpoints in these cells, and 0 elsewhere."""
+        return jnp.where(where[:, None] & self.is_endpoint[None, :, None], -jnp.inf, 0)
 
-    def exit_terms(self) -> OnCells:
-        """The log probability, in each state, of each row's `after_visit` flags."""
+    def exit_terms(self) -> ByStep:
+        """Return the log probability, in each state, of each row's `after_visit` flags."""
         leaving, exits = self.leaving, self.block.exits
         assert leaving is not None and exits is not None
         if self.matrices is None:
-            total = logsumexp(jnp.where(leaving[:, None], self.moves, -jnp.inf), axis=2)
+            total = logsumexp(jnp.where(leaving[:, None], self.transitions[None], -jnp.inf), axis=2)
             return jnp.where(leaving.all(1, keepdims=True), 0, total)[exits].swapaxes(1, 2)
-        total = safe_log((self.moves * leaving.T[:, exits]).sum(1))
-        return jnp.where(leaving.all(1)[exits], 0, total).swapaxes(0, 1)
-
-    def exit_slope(self, weights: OnRows) -> Array:
-        """The gradient in `moves` of the last rows' weighted exit terms."""
-        _, pull_back = jax.vjp(lambda moves: self._replace(moves=moves).exit_terms(), self.moves)
-        last = jnp.roll(self.block.first, -1, 0)
-        return pull_back(_by_step(weights, self.block) * last[:, None])[0]
+        total = safe_log((self.transitions * leaving.T[None, :, exits]).sum(1))
+        return jnp.where(leaving.all(1)[None, exits], 0, total).swapaxes(0, 1)
 
 
-def lane_reader(
-    model: HMM, group: Group, hindsight: bool = True
-) -> Callable[[Block], tuple[Chain, Lane]]:
-    readers = [density_reader(*each) for each in zip(model.factors(), group.shared, strict=True)]
-
-    def read(block: Block) -> tuple[Chain, Lane]:
-        chain = Chain.of(model, group, block)
-        lanes = chain.lanes(read_emissions(model, readers, block.encoded)[0])
-        return chain, chain.in_hindsight(lanes) if hindsight else lanes
-
-    return read
-
-
-def _padding(log_law: Array, size: int) -> list[tuple[int, int]]:
-    return [(0, size - len(log_law))] + [(0, 0)] * (log_law.ndim - 1)
-
-
-def _by_step(by_row: OnRows, block: Block) -> OnCells:
+def by_step(by_row: OnRows, block: Block) -> ByStep:
+    """Return an array over states and rows in the layout of the recursions."""
     return by_row.reshape(-1, *block.weight.shape).swapaxes(0, 1)

@@ -1,24 +1,29 @@
-"""Rows of a panel, as each of a model's factors wants them."""
+"""Encoding a panel's rows as the blocks that one model structure reads."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
-from copulahmm_jax.data.packing import round_up
+from copulahmm_jax.chains.regressed import LawCells
+from copulahmm_jax.data.packing import Cutting, Packing, round_up
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import Index
+from copulahmm_jax.model.blocks import Block, Encoded, Group, signature
+from copulahmm_jax.model.executor import Executor
 from copulahmm_jax.model.fates import Fates, flags_visits
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.numerics.hardware import tuning
+from copulahmm_jax.parameters.part import Part, layouts_of
+from copulahmm_jax.parameters.regression import encode_terms, regressions_of
+
+# The work on a block takes up to about this many bytes for each row and state.
+BYTES_A_CELL = 2000
+# No array of a block is to be larger than this many times its log densities.
+WIDEST_ARRAY = 16
+
 
 SAMPLE_ROWS = 4096
-
-
-class Encoded(NamedTuple):
-    """By block: the routing of each emission, and the cells of each factor."""
-
-    routings: list[Any]
-    cells: list[Any]
 
 
 class Sample(NamedTuple):
@@ -33,29 +38,86 @@ class Sample(NamedTuple):
     visit: Float[Array, " rows"]
     allowed: Bool[Array, "states rows"]
     encoded: Encoded
-    shared: list[Any]
+    shared: list[PyTree]
 
 
-def route(model: HMM, panel: Panel, fates: Fates, index: Index) -> tuple[list[Any], list[Index]]:
-    """Each emission's routing, and each factor's rows."""
-    states = [slice(model.n_states)] + [
-        slice(state, state + 1)
-        for state, endpoint in enumerate(model.endpoints, model.n_states)
-        if endpoint.emission is not None
-    ]
+def block_cells(model: HMM, panel: Panel) -> int:
+    """Return about how many rows a block should hold."""
+    size = int(min(tuning().block_size, Executor().memory / BYTES_A_CELL))
+    states = len(model.state_names)
+    cells = max(size // max(states, 4), 2048)
+    widest = max(factor.row_size(panel) * factor.n_states for factor in model.factors())
+    if model.transitions.is_timed or regressions_of(model.transitions):
+        widest = max(widest, 10 * states**2)
+    return min(cells, max(WIDEST_ARRAY * size // widest, 256))
+
+
+def row_work(model: HMM) -> int:
+    """About what a row costs: a unit for each state, and for each parameter scored row by row."""
+    by_row = [term for term in model.terms() if not term.is_exact]
+    by_row += [model.transitions] if model.transitions.is_timed else []
+    return len(model.state_names) + sum(layout.n_free for layout in layouts_of(by_row))
+
+
+def cutting(model: HMM, fates: Fates) -> Cutting | None:
+    """When cutting in time pays. A row whose evidence reads the one before cannot be cut off."""
+    tuned = tuning()
+    rule = Cutting(tuned.cut_from_rows, tuned.cut_below_lanes, tuned.longest_piece)
+    looks_back = any(each is not None for each in (fates.exits, fates.records, fates.unfinished))
+    return None if looks_back or len(model.state_names) > tuned.cut_up_to_states else rule
+
+
+def lay_out(model: HMM, panel: Panel, fates: Fates, packing: Packing) -> Group:
+    """Return the panel's rows, encoded and in the places that `packing` gives them, on the host."""
+    index, starts = packing.index, packing.first.reshape(len(packing.first), -1)
+    flat, is_row = index.reshape(len(index), -1), index >= 0
+    encoded, shared = encode(model, panel, fates, flat)
+    arrays = {"starts": starts, "weight": panel.weight[panel.subject[index]] * is_row}
+    if fates.allowed is not None:
+        padding = np.arange(len(model.state_names)) < model.n_states
+        allowed = np.where(flat[..., None] >= 0, fates.allowed[flat], padding)
+        arrays["allowed"] = allowed.swapaxes(1, 2)
+    if fates.exits is not None:
+        arrays["exits"] = np.where(is_row, fates.exits[index], 0).astype(np.int32)
+    if fates.records is not None:
+        arrays["records"] = (fates.records[index] & is_row[..., None]).swapaxes(2, 3)
+    if fates.unfinished is not None:
+        arrays["unfinished"] = fates.unfinished[index] & is_row
+
+    def with_terms(part: Part, cells: PyTree, is_read: np.ndarray) -> PyTree:
+        for regression in regressions_of(part):
+            return LawCells(cells, encode_terms(regression, panel, np.where(is_read, flat, -1)))
+        return cells
+
+    steps = fates.steps.at(flat)
+    blocks = Block(
+        encoded=encoded,
+        initial=with_terms(model.initial_law, None, starts),
+        transitions=with_terms(model.transitions, model.transitions.encode(steps), steps.is_taken),
+        **cast(dict[str, Array], arrays),
+    )
+    designs = tuple(regression.design for regression in regressions_of(model))
+    leaving = cast(Array | None, fates.leaving)
+    return Group(blocks, shared, leaving, signature(model), designs, packing.is_cut)
+
+
+def route(model: HMM, panel: Panel, fates: Fates, index: Index) -> tuple[list[PyTree], list[Index]]:
+    """Return each emission's routing, and the rows that each factor scores."""
     routings, indices = [], []
-    for emission, own in zip(model.emissions(), states, strict=True):
-        emits = True if fates.allowed is None else np.asarray(fates.allowed[:, own].any(1))[index]
+    for emission, states in zip(model.emissions(), model.emitting_states(), strict=True):
+        emits = fates.allowed is None or np.asarray(fates.allowed[:, states].any(1))[index]
         routing, by_factor = emission.route(panel, np.where(emits, index, -1))
         routings.append(routing)
         indices += by_factor
     return routings, indices
 
 
-def encode(model: HMM, panel: Panel, fates: Fates, index: Index) -> tuple[Encoded, list[Any]]:
+def encode(model: HMM, panel: Panel, fates: Fates, index: Index) -> tuple[Encoded, list[PyTree]]:
+    """Return the rows at `index` as the factors read them, and what each factor's blocks share."""
     routings, indices = route(model, panel, fates, index)
-    each = [factor.encode(panel, own) for factor, own in zip(model.factors(), indices, strict=True)]
-    return Encoded(routings, [cells for cells, _ in each]), [shared for _, shared in each]
+    factors = zip(model.factors(), indices, strict=True)
+    encoded = [factor.encode(panel, rows) for factor, rows in factors]
+    return Encoded(routings, [cells for cells, _ in encoded]), [shared for _, shared in encoded]
 
 
 def take_sample(model: HMM, panel: Panel, fates: Fates) -> Sample:

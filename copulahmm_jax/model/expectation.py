@@ -1,101 +1,198 @@
-"""One pass of forward-backward over the data, collecting whatever the factors' readers ask for."""
+"""The E-step and the log-likelihood of one block, as tasks for an executor."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from jaxtyping import Array, Float, Scalar
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Scalar
 
-from copulahmm_jax.emissions.factor import Reader
-from copulahmm_jax.inference.blocks import follow_best_path, likelihood, smooth
-from copulahmm_jax.model import hosts
-from copulahmm_jax.model.blocks import Task, read_emissions, sum_blocks
-from copulahmm_jax.model.chain import Chain, lane_reader
+from copulahmm_jax.emissions.factor import AbstractFactor, Collector
+from copulahmm_jax.inference import in_time
+from copulahmm_jax.inference.blocks import (
+    follow_best_path,
+    likelihood,
+    likelihood_in_log_space,
+    smooth,
+    smooth_in_log_space,
+)
+from copulahmm_jax.inference.log_space import Lane
+from copulahmm_jax.inference.scaled import Smoothing
+from copulahmm_jax.model.blocks import Block, Group, combine, distribute, log_densities
+from copulahmm_jax.model.chain import Chain
+from copulahmm_jax.model.executor import Executor, Task
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.layout import Block, Group
-from copulahmm_jax.model.pieces import with_ends
-from copulahmm_jax.model.prepared import Prepared
+from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.sums import row_totals
+
+# Given a factor, what its blocks share and the same factor of another model, what to sum for it.
+Collect = Callable[[AbstractFactor, PyTree, AbstractFactor | None], Collector]
 
 
 class Statistics(NamedTuple):
-    """Sums over subjects, so they add over any split of the data.
+    """Expected sufficient statistics. They are sums over subjects, so they add over any split.
 
-    `terms` follows `model.terms()`: first-row counts, transition counts, then each factor's own.
-    They cover all rows. `given` is the same for the rows that are conditioned on, by themselves,
-    whose log-likelihood has been taken off.
+    `initial`, `transitions` and `emission`, which has an entry for each factor, cover all rows.
+    `given` is the same for the rows that are conditioned on, by themselves, whose log-likelihood
+    has been taken off.
     """
 
     log_likelihood: Scalar
     visits: Float[Array, " states"]
-    terms: list[Any]
+    initial: PyTree
+    transitions: PyTree
+    emission: list[PyTree]
     given: "Statistics | None" = None
 
-
-@functools.cache
-def _task(make_reader: Callable[..., Reader], hard: bool) -> Task:
-    def task(model: HMM, group: Group, *others: HMM):
-        each = zip(model.factors(), group.shared, *(o.factors() for o in others), strict=True)
-        readers = [make_reader(*arguments) for arguments in each]
-
-        def one(block: Block, _: Array) -> Statistics:
-            log_density, summarise = read_emissions(model, readers, block.encoded)
-            chain = Chain.of(model, group, block)
-            lanes = chain.in_hindsight(chain.lanes(log_density))
-            recursion = follow_best_path if hard else smooth
-            if hard and block.unfinished is not None:
-                # Its likeliest end would count every open step as survived.
-                recursion, lanes = smooth, chain.on_best_path(lanes)
-            log_likelihood, _, weights, slope = recursion(lanes, block.weight, chain.matrices)
-            if group.leaving is not None:
-                # The expected moves behind the flags are the gradient of their log probability.
-                slope += chain.exit_slope(weights)
-            terms = [*chain.summarise(weights, slope), *summarise(weights)]
-            return Statistics(log_likelihood, row_totals(weights), terms)
-
-        return one
-
-    return task
+    @property
+    def terms(self) -> list[PyTree]:
+        """The statistics of each of `model.terms()`."""
+        return [self.initial, self.transitions, *self.emission]
 
 
-def collect(
-    make_reader: Callable[..., Reader], model: HMM, data: Prepared, *others: HMM, hard: bool = False
-) -> Statistics:
-    """`make_reader(factor, shared, *the other models' factors)` picks each one's statistics.
+class Options(NamedTuple):
+    """The arrays that an E-step takes besides the model and the data."""
 
-    With `hard`, they and the log-likelihood are those of the Viterbi paths.
-    """
-
-    whole, given = _totals(_task(make_reader, hard), model, data, others, hard)
-    if given is None:
-        return whole
-    return whole._replace(log_likelihood=whole.log_likelihood - given.log_likelihood, given=given)
+    temperature: Scalar | None = None
+    # The model whose factors `Collect` is also given.
+    other: HMM | None = None
 
 
-def _likelihood_task(model: HMM, group: Group):
-    read = lane_reader(model, group)
+def sufficient(factor: AbstractFactor, shared: PyTree, other: AbstractFactor | None) -> Collector:
+    """Collect what the factor's M-step needs."""
+    return factor
 
-    def one(block: Block, _: Array) -> Scalar:
-        chain, lanes = read(block)
+
+def gradients(factor: AbstractFactor, shared: PyTree, other: AbstractFactor | None) -> Collector:
+    """Collect the gradient alone."""
+    return factor.gradient_collector(shared)
+
+
+@dataclass(frozen=True)
+class EStep(Task):
+    """Forward-backward, and the statistics. With `hard`, they are those of the Viterbi paths."""
+
+    collect: Collect = sufficient
+    hard: bool = False
+
+    def precompute(
+        self, model: HMM, group: Group, argument: Options
+    ) -> list[tuple[Collector, PyTree]]:
+        factors, tables = model.factors(), []
+        others = [None] * len(factors) if argument.other is None else argument.other.factors()
+        for factor, shared, other in zip(factors, group.shared, others, strict=True):
+            collector = self.collect(factor, shared, other)
+            tables.append((collector, collector.precompute_forward(shared)))
+        return tables
+
+    def on_block(
+        self,
+        model: HMM,
+        group: Group,
+        tables: list[tuple[Collector, PyTree]],
+        block: Block,
+        argument: Options,
+    ) -> Statistics:
+        log_probs, saved = [], []
+        for (collector, table), cells in zip(tables, block.encoded.cells, strict=True):
+            log_prob, for_statistics = collector.forward(table, cells)
+            log_probs.append(log_prob)
+            saved.append(for_statistics)
+        log_density, routes = combine(model, block.encoded, log_probs)
+
+        chain = Chain.of(model, group, block, argument.temperature)
+        posterior = self._posterior(chain, chain.lanes(log_density))
+
+        weights = chain.by_emission_state(posterior.weighted, 0)
+        by_factor = zip(
+            tables, saved, distribute(model, block.encoded, routes, weights), strict=True
+        )
+        emission = [collector.statistics(kept, share) for (collector, _), kept, share in by_factor]
+        initial, transitions = chain.statistics(model, posterior)
+        return Statistics(
+            posterior.log_likelihood, row_totals(weights), initial, transitions, emission
+        )
+
+    def _posterior(self, chain: Chain, lanes: Lane) -> Smoothing:
+        weights, matrices = chain.block.weight, chain.matrices
+        if self.hard and chain.block.unfinished is None:
+            return follow_best_path(lanes, weights, matrices)
+        if self.hard:  # The likeliest end of an open step would count every one as survived.
+            lanes = chain.on_best_path(lanes)
+        if chain.temperature is not None and matrices is not None:
+            return smooth_in_log_space(lanes, weights, matrices)  # A power of them may underflow.
+        return smooth(lanes, weights, matrices)
+
+
+@dataclass(frozen=True)
+class Likelihood(Task):
+    """The forward recursion alone. `in_log_space`, it can be differentiated in all its inputs."""
+
+    in_log_space: bool = False
+
+    def on_block(
+        self, model: HMM, group: Group, tables: PyTree, block: Block, argument: Options
+    ) -> Scalar:
+        chain = Chain.of(model, group, block)
+        lanes = chain.lanes(log_densities(model, tables, block.encoded))
+        if self.in_log_space:
+            return likelihood_in_log_space(lanes, block.weight)
         return likelihood(lanes, block.weight, chain.matrices)
 
-    return one
+
+@dataclass(frozen=True)
+class Transfer(Task):
+    """The transfer matrix of each piece of a cut sequence, and whether the piece is a first one."""
+
+    best: bool
+
+    def on_block(
+        self, model: HMM, group: Group, tables: PyTree, block: Block, argument: Scalar | None
+    ) -> tuple[in_time.Transfers, Bool[Array, " lanes"]]:
+        chain = Chain.of(model, group, block, argument)
+        lanes = chain.lanes(log_densities(model, tables, block.encoded))
+        if self.best:
+            return in_time.best_transfers(lanes), block.first[0]
+        if argument is not None and chain.matrices is not None:
+            return in_time.transfers_in_log_space(lanes), block.first[0]
+        return in_time.transfers(lanes, chain.matrices), block.first[0]
 
 
-def score(model: HMM, data: Prepared) -> Scalar:
-    """The log-likelihood alone, from the forward recursion."""
-    whole, given = _totals(_likelihood_task, model, data)
-    return whole if given is None else whole - given
+def with_ends(
+    model: HMM,
+    groups: list[Group],
+    executor: Executor,
+    best: bool = False,
+    key: PRNGKeyArray | None = None,
+    temperature: Scalar | None = None,
+) -> list[Group]:
+    """Return the groups with the messages that let each piece of a cut sequence stand alone.
+
+    They are for posteriors, for the `best` path, or for a path that `key` draws.
+    """
+
+    def with_messages(group: Group, number: int) -> Group:
+        transfers = executor.stack(Transfer(best), model, [group], temperature)
+        ends = _join(transfers, key, number, best)
+        return replace(group, blocks=group.blocks._replace(ends=ends))
+
+    return [with_messages(group, n) if group.is_cut else group for n, group in enumerate(groups)]
 
 
-def _totals(
-    task: Task, model: HMM, data: Prepared, others: tuple[HMM, ...] = (), hard: bool = False
-) -> tuple[Any, Any]:
-    """Over all rows, and over those that are conditioned on, if there are any."""
+@functools.partial(compiled, static_argnames="best")
+def _join(shares: list[PyTree], key: PRNGKeyArray | None, number: int, best: bool) -> Array:
+    """Return `Block.ends`, given the results of `Transfer` for one group."""
 
-    def total(is_given: bool) -> Any:
-        groups = [group for group in data.groups if group.is_given == is_given]
-        own = sum_blocks(task, model, with_ends(model, groups, hard), *others)
-        return hosts.total(own, model) if data.placement.spans_hosts else own
+    def by_piece(*results: Array) -> Array:
+        return jnp.concatenate(
+            [jnp.moveaxis(r, -1, 1).reshape(-1, *r.shape[1:-1]) for r in results]
+        )
 
-    return total(False), total(True) if data.has_given else None
+    pieces, starts = jax.tree.map(by_piece, *shares)
+    # The blocks' own streams count up from 0, so the groups' count down.
+    key = None if key is None else jax.random.fold_in(key, ~jnp.uint32(number))
+    is_path = best or key is not None
+    ends = in_time.pinned(pieces, starts, key) if is_path else in_time.informed(pieces, starts)
+    return jnp.moveaxis(ends.reshape(-1, shares[0][1].shape[-1], *ends.shape[1:]), 1, -1)

@@ -172,13 +172,27 @@ class HMM(Part):
         """The hidden states' emission, then those of the endpoints that have one."""
         return [self.emission, *(e.emission for e in self.endpoints if e.emission is not None)]
 
+    def emitting_states(self) -> list[slice]:
+        """Return the states that each of `emissions()` covers."""
+        endpoints = enumerate(self.endpoints, self.n_states)
+        scored = [slice(state, state + 1) for state, e in endpoints if e.emission is not None]
+        return [slice(self.n_states), *scored]
+
     def factors(self) -> list[AbstractFactor]:
         return [as_term(f) for emission in self.emissions() for f in emission.factors()]
 
-    def terms(self) -> list[AbstractTerm]:
-        """The parts of EM's objective. They hold all the parameters, in the leaves' order."""
+    def chain_terms(self) -> list[AbstractTerm]:
+        """Return the terms of EM's objective for the initial distribution and the transitions."""
         initial = self.initial_law
-        return [initial.term(), initial.chain_term(self.transitions), *self.factors()]
+        return [initial.term(), initial.chain_term(self.transitions)]
+
+    def terms(self) -> list[AbstractTerm]:
+        """Return the terms of EM's objective. They hold all parameters, in the leaves' order."""
+        return [*self.chain_terms(), *self.factors()]
+
+    def with_factors(self, factors: Sequence[AbstractFactor]) -> Self:
+        """Return the model with the parameters of these factors, and its own chain."""
+        return self.with_terms([*self.chain_terms(), *factors])
 
     def with_terms(self, terms: Sequence[Any]) -> Self:
         return with_parameters(self, parameters_of(terms))

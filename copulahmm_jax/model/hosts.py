@@ -11,7 +11,7 @@ import numpy as np
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.model.cores import is_in_parallel
+from copulahmm_jax.model.threads import is_in_parallel
 from copulahmm_jax.numerics.compiling import is_traced
 from copulahmm_jax.parameters.part import Tree
 

@@ -6,16 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int, Scalar
+from jaxtyping import Int
 
 from copulahmm_jax.model import search_space
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.objective import Priors, expected, expected_by_term
 from copulahmm_jax.model.search_space import Point
 from copulahmm_jax.numerics.compiling import compiled
-from copulahmm_jax.parameters.network import weight_penalty
 from copulahmm_jax.parameters.part import layouts_of, parameters_of
-from copulahmm_jax.parameters.term import Prior
 
 # The largest unit of a log, an angle or a Fisher z, however little the data say about it.
 LARGEST_UNIT = 4.0
@@ -23,23 +22,7 @@ LARGEST_UNIT = 4.0
 CLEARLY_MORE = 1.0
 
 
-def expected(model: HMM, statistics: Statistics, priors: list[Prior]) -> Scalar:
-    """At the model that gave the statistics, its gradient is the penalised likelihood's."""
-    total = jnp.asarray(sum(_by_term(model.terms(), statistics, priors)))
-    # With given rows, the penalty on a network's weights has cancelled, but is to count once.
-    return total if statistics.given is None else total + weight_penalty(model)
-
-
-def _by_term(terms: list[Any], statistics: Statistics, priors: list[Prior]) -> list[Scalar]:
-    each = zip(terms, statistics.terms, priors, strict=True)
-    whole = [term.objective(own, prior) for term, own, prior in each]
-    if statistics.given is None:
-        return whole
-    given = _by_term(terms, statistics.given, [p._replace(rows=0 * p.rows) for p in priors])
-    return [own - taken_off for own, taken_off in zip(whole, given, strict=True)]
-
-
-def gradient(model: HMM, point: Point, statistics: Statistics, priors: list[Prior]) -> Point:
+def gradient(model: HMM, point: Point, statistics: Statistics, priors: Priors) -> Point:
     """Of the penalised likelihood at `point`, which is `model`'s. Tied entries have one each."""
     slope = jax.grad(
         lambda point: expected(search_space.expanded_at_point(model, point), statistics, priors)
@@ -48,7 +31,7 @@ def gradient(model: HMM, point: Point, statistics: Statistics, priors: list[Prio
 
 
 @compiled
-def scoring_move(model: HMM, statistics: Statistics, priors: list[Prior]) -> Point:
+def scoring_move(model: HMM, statistics: Statistics, priors: Priors) -> Point:
     """The gradient over the complete-data information: to first order, a step of EM.
 
     A term far from its closed form, as on the way into a spike, has the wrong information there.
@@ -59,7 +42,7 @@ def scoring_move(model: HMM, statistics: Statistics, priors: list[Prior]) -> Poi
     maximised, precondition = at_maximum(model, statistics, priors)
     move = search_space.bounded(model, precondition(slope))
     closed, stepped = (
-        jnp.stack(_by_term(terms, statistics, priors))
+        jnp.stack(expected_by_term(terms, statistics, priors))
         for terms in (maximised, search_space.moved(model, move).terms())
     )
     owners = search_space.owners(model)
@@ -69,23 +52,23 @@ def scoring_move(model: HMM, statistics: Statistics, priors: list[Prior]) -> Poi
 
 
 @compiled
-def revived(model: HMM, statistics: Statistics, priors: list[Prior]) -> tuple[HMM, Any]:
+def revived(model: HMM, statistics: Statistics, priors: Priors) -> tuple[HMM, Any]:
     """A better model if some rate is stuck so near 0 that its log has no slope, and whether so."""
     slopes = gradient(model, search_space.to_point(model), statistics, priors)
     initial, moves, *factors = model.terms()
     own = search_space.split(model, slopes)[len(parameters_of(initial)) :]
-    moves, was_stuck = moves.revived(statistics.terms[1], own[: len(parameters_of(moves))])
+    moves, was_stuck = moves.revived(statistics.transitions, own[: len(parameters_of(moves))])
     return model.with_terms([initial, moves, *factors]), was_stuck
 
 
 def at_maximum(
-    model: HMM, statistics: Statistics, priors: list[Prior]
+    model: HMM, statistics: Statistics, priors: Priors
 ) -> tuple[list[Any], Callable[[Point], Point]]:
     """The terms after their exact M-steps, and the division by the complete-data information.
 
     A closed form's information is taken at its maximum, where it is positive definite.
     """
-    each = list(zip(model.terms(), statistics.terms, priors, strict=True))
+    each = list(zip(model.terms(), statistics.terms, priors.terms, strict=True))
     maximised = [t.maximise(own, prior) if t.is_exact else t for t, own, prior in each]
     dividers = [t.preconditioner(*own[1:]) for t, own in zip(maximised, each, strict=True)]
 
@@ -101,7 +84,7 @@ def at_maximum(
 
 
 @compiled
-def units(model: HMM, statistics: Statistics, priors: list[Prior]) -> Point:
+def units(model: HMM, statistics: Statistics, priors: Priors) -> Point:
     """For each coordinate, its standard error from one complete row; 0 if it is held or a copy.
 
     In these units the mean log-likelihood has a curvature of about 1, whatever the data's scale.

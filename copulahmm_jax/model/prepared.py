@@ -1,13 +1,14 @@
 """The host-side work, done once: checks, codes and packing."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jax.tree_util import register_dataclass
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from copulahmm_jax.data.closing import CENSORED
 from copulahmm_jax.data.design import Design
@@ -16,13 +17,22 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.spelling import folded
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model import hosts
-from copulahmm_jax.model.cores import Item, Result
+from copulahmm_jax.model.blocks import Group
 from copulahmm_jax.model.covariates import learn_designs, with_designs, with_levels
-from copulahmm_jax.model.encoding import Sample, route, take_sample
+from copulahmm_jax.model.encoding import (
+    Sample,
+    block_cells,
+    cutting,
+    lay_out,
+    route,
+    row_work,
+    take_sample,
+)
+from copulahmm_jax.model.executor import Devices, Executor
 from copulahmm_jax.model.fates import Fates, read_fates
 from copulahmm_jax.model.follow_up import check_rows
 from copulahmm_jax.model.hmm import HMM, check_model
-from copulahmm_jax.model.layout import Group, block_cells, cutting, lay_out, row_work
+from copulahmm_jax.model.objective import Objective, Priors
 from copulahmm_jax.model.open_gaps import (
     censoring_open_gaps,
     holds_visit,
@@ -30,7 +40,7 @@ from copulahmm_jax.model.open_gaps import (
     time_columns,
     with_open_gaps,
 )
-from copulahmm_jax.model.placement import Devices, Placement
+from copulahmm_jax.model.threads import Item, Result
 from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.parameters.term import Prior
 
@@ -44,90 +54,89 @@ class Totals(NamedTuple):
     known_states: list[int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
-    """What stays on the host. All sources are equal, so that `jit` does not specialise on one."""
+    """What stays on the host: the table, and the rows of it that each factor scores."""
 
-    panel: Panel = field(compare=False)
-    factor_rows: list[np.ndarray] = field(compare=False, repr=False)
-    totals: Totals = field(compare=False)
-    # In a minibatch, its subjects' places in the panel.
-    subjects: np.ndarray | slice = field(compare=False, default_factory=lambda: slice(None))
+    panel: Panel
+    factor_rows: list[np.ndarray] = field(repr=False)
+    totals: Totals
 
 
-class Prepared(eqx.Module):
-    """Data laid out for one model structure. It is a pytree, so it passes through `jit`."""
+class RowIndex(NamedTuple):
+    """For each row of the user's table, its place among all blocks' cells, and its subject."""
 
-    groups: list[Group]
-    # For each of the model's terms, the penalty in force: none unless `fit` sets one.
-    priors: list[Prior]
-    sample: Sample
-    # For each row of the user's table, its place among all blocks' cells, and its subject.
-    row_cells: Int[Array, " rows"]
-    row_subjects: Int[Array, " rows"]
-    row_is_given: Bool[Array, " rows"] | None
-    subject_weights: Float[Array, " subjects"]
-    source: Source = eqx.field(static=True)
+    cells: Int[Array, " rows"]
+    subjects: Int[Array, " rows"]
+    is_given: Bool[Array, " rows"] | None = None
     # The row whose state each row shows: its own, or for an unfinished one that of the row before.
-    row_shown: Int[Array, " rows"] | None = None
+    shown: Int[Array, " rows"] | None = None
 
-    if not TYPE_CHECKING:
-        # On small data, equinox's own lookup is a tenth of an iteration.
-        __getattribute__ = object.__getattribute__
+
+@functools.partial(
+    register_dataclass,
+    data_fields=["objective", "sample", "rows", "index"],
+    meta_fields=["is_minibatch"],
+    drop_fields=["host"],
+)
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """Data laid out for one model structure. It is a pytree, so it passes through `jit`.
+
+    Only its arrays do. The table and the ids stay behind, so that no compiled function can keep
+    them alive, or take them for those of other data.
+    """
+
+    objective: Objective
+    sample: Sample
+    rows: RowIndex
+    index: Int[Array, " subjects"]
+    """Each subject's position in the `ids` of the whole data. A minibatch is padded with -1."""
+    is_minibatch: bool = False
+    host: Source | None = None
+
+    @property
+    def source(self) -> Source:
+        if self.host is None:
+            raise DataError(
+                "These data have passed through jit or another JAX transform, which takes their "
+                "arrays and leaves their table and ids. Use the data as `prepare` returned them "
+                "or, for the subjects' positions in `ids`, the array `index`."
+            )
+        return self.host
 
     @property
     def ids(self) -> np.ndarray:
-        return self.source.panel.ids[self.source.subjects]
+        """The subjects' ids, in the order of results by subject."""
+        ids = self.source.panel.ids
+        return ids[(index := np.asarray(self.index))[index >= 0]] if self.is_minibatch else ids
 
     @property
-    def n_cells(self) -> int:
-        return sum(group.blocks.weight.size for group in self.groups)
-
-    @property
-    def placement(self) -> Placement:
-        return self.groups[0].placement
+    def executor(self) -> Executor:
+        return self.objective.executor
 
     @property
     def designs(self) -> tuple[Design, ...]:
         """The levels, knots and scales under which the covariates were encoded."""
-        return self.groups[0].designs
+        return self.objective.groups[0].designs
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        return self.placement.map(function, items)
-
-    @property
-    def has_given(self) -> bool:
-        return self.groups[-1].is_given
+        """Run jobs that pass over these data, side by side where the executor allows it."""
+        return self.executor.map(function, items)
 
     def check_has_rows(self) -> None:
-        """A minibatch keeps its parent's table and totals, which do not describe it."""
-        if self.row_cells is None:
+        """Raise for a minibatch, which keeps its parent's table and totals."""
+        if self.is_minibatch:
             raise DataError(
-                "A minibatch gives totals only. To fit it, or for results by row or subject, pass "
-                "`panel.subset(batch.ids)`."
+                "A minibatch gives totals, and the log-likelihood of each subject. To fit it, or "
+                "for results by row, pass `panel.subset(batch.ids)`."
             )
 
-    @staticmethod
-    def of_blocks(groups: list[Group], priors: list[Prior]) -> "Prepared":
-        """All that an iteration needs. Its shapes are rounded, and it keeps no table alive."""
-        unused: Any = None
-        return Prepared(groups, priors, unused, unused, unused, unused, unused, unused)
-
     def with_open_states(self, is_open: Bool[np.ndarray, " states"]) -> "Prepared":
-        """The same data, on which only these states can be entered.
+        return replace(self, objective=self.objective.with_open_states(is_open))
 
-        A model then behaves as a smaller one, so that several sizes share one compiled graph.
-        """
-        mask = jax.device_put(is_open)
-        return replace(self, groups=[replace(group, is_open=mask) for group in self.groups])
-
-    def with_penalty(self, rows: list[Any]) -> "Prepared":
-        """The same data, with these pseudo-rows for each factor: a number, or one a state."""
-        each = zip(self.priors[2:], rows, strict=True)
-        priors = [
-            p._replace(rows=np.broadcast_to(own, p.rows.shape).astype(float)) for p, own in each
-        ]
-        return replace(self, priors=self.priors[:2] + jax.device_put(priors))
+    def with_penalty(self, rows: Sequence[Float[ArrayLike, "*states"]]) -> "Prepared":
+        return replace(self, objective=self.objective.with_penalty(rows))
 
 
 Data = Panel | Prepared
@@ -147,7 +156,7 @@ def panel_of(data: Data) -> Panel:
 
 def check_one_host(data: Data, work: str) -> None:
     """For `work` that reads the table, of which each process holds only its own subjects."""
-    if isinstance(data, Prepared) and data.placement.spans_hosts:
+    if isinstance(data, Prepared) and data.executor.spans_hosts:
         raise ModelError(
             f"{work} needs all subjects in one process, but these span several. Gather them into "
             "one Panel, and use it or fit.with_data(panel)."
@@ -175,28 +184,29 @@ def prepare(
         return data
     if memory is not None and not memory > 0:
         raise ModelError(f"memory must be a positive number of bytes, but is {memory!r}.")
-    panel, placement = panel_of(data), Placement.of(devices)
+    panel, executor = panel_of(data), Executor.of(devices)
     if isinstance(data, Prepared) and devices is None:
-        placement = replace(data.placement, chunk=None)
-    if not placement.spans_hosts:
-        return _prepare(model, panel, placement, memory)
+        executor = data.executor
+    if not executor.spans_hosts:
+        return _prepare(model, panel, executor, memory)
 
     hosts.check_subjects_apart(panel)
     # Process 0 learns the formulas' knots and scales, and the columns' spreads, for all.
     with hosts.together():
-        own = _prepare(model, panel, placement, memory) if jax.process_index() == 0 else None
+        own = _prepare(model, panel, executor, memory) if jax.process_index() == 0 else None
     designs = hosts.exchange(own and [design.to_json() for design in own.designs])[0]
     model = with_designs(model, [Design.from_json(design) for design in designs])
     with hosts.together():
-        own = own or _prepare(model, panel, placement, memory)
-    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(own.priors)]
+        own = own or _prepare(model, panel, executor, memory)
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(own.objective.priors)]
     measures = [[*factor.measures()] for factor in model.factors()]
-    hosts.check_agreed([_levels(with_levels(model, panel)), own.has_given, shapes, measures])
+    hosts.check_agreed(
+        [_levels(with_levels(model, panel)), bool(own.objective.given), shapes, measures]
+    )
     rows, subjects, visits, known = zip(*hosts.exchange(own.source.totals), strict=True)
     totals = Totals(sum(rows), sum(subjects), sum(visits), sorted(set().union(*known)))
-    return replace(
-        own, priors=hosts.from_first(own.priors), source=replace(own.source, totals=totals)
-    )
+    objective = replace(own.objective, priors=hosts.from_first(own.objective.priors))
+    return replace(own, objective=objective, host=replace(own.source, totals=totals))
 
 
 def for_fitting(model: HMM, data: Data) -> HMM:
@@ -233,7 +243,12 @@ def _levels(model: HMM) -> list[Any]:
     return [node.levels for node in nodes if hasattr(node, "levels")]
 
 
-def _prepare(model: HMM, panel: Panel, placement: Placement, memory: float | None) -> Prepared:
+def checked(model: HMM, panel: Panel) -> tuple[HMM, Panel, Fates, list[np.ndarray], Priors]:
+    """Check every row against the model, and learn what the model leaves to the data.
+
+    Returns the model with its levels and designs, the panel as the model reads it, the states that
+    each row may be in, the rows that each factor scores, and priors that have no pseudo-rows yet.
+    """
     model = with_levels(model, panel)
     check_rows(model, panel)
     fates = read_fates(model, panel)
@@ -244,38 +259,70 @@ def _prepare(model: HMM, panel: Panel, placement: Placement, memory: float | Non
     model = learn_designs(
         model, panel, [panel.starts, np.flatnonzero(fates.steps.is_taken), *factor_rows]
     )
-    placement = placement.for_work(panel.n_rows * row_work(model))
-    no_rows: Any = np.zeros(0)
-    priors = [Prior(no_rows, None), Prior(no_rows, model.transitions.survey(fates.steps))]
-    for factor, rows in zip(model.factors(), factor_rows, strict=True):
-        priors.append(Prior(np.zeros(factor.n_states), factor.survey(panel, rows)))  # pyright: ignore[reportArgumentType]
-    sample = take_sample(model, panel, fates)
+    factors = zip(model.factors(), factor_rows, strict=True)
+    spreads = [factor.survey(panel, rows) for factor, rows in factors]
+    priors = flat_priors(model, model.transitions.survey(fates.steps), spreads)
+    return model, panel, fates, factor_rows, priors
 
-    groups, placed = _groups(model, panel, fates, placement, is_given=False)
-    row_cells, row_subjects = np.empty((2, panel.n_rows), np.int32)
-    row_cells[panel.order[placed[placed >= 0]]] = np.flatnonzero(placed >= 0)
-    row_subjects[panel.order] = panel.subject
+
+def flat_priors(model: HMM, for_transitions: PyTree, for_factors: Sequence[PyTree]) -> Priors:
+    """Return priors without pseudo-rows, given the summaries of the data that those imitate."""
+
+    def flat(n_states: int, summary: PyTree) -> Prior:
+        return Prior(cast(Array, np.zeros(n_states)), summary)
+
+    factors = zip(model.factors(), for_factors, strict=True)
+    emission = [flat(factor.n_states, summary) for factor, summary in factors]
+    return Priors(flat(0, None), flat(0, for_transitions), emission)
+
+
+def _prepare(model: HMM, panel: Panel, executor: Executor, memory: float | None) -> Prepared:
+    model, panel, fates, factor_rows, priors = checked(model, panel)
+    executor = executor.for_work(panel.n_rows * row_work(model))
+    sample = take_sample(model, panel, fates)
+    groups, placed = _groups(model, panel, fates, executor)
+    given = given_rows(panel)
+    given = [] if given is None else _groups(model, given, read_fates(model, given), executor)[0]
+    rows, totals = _row_index(panel, fates, placed), _totals(model, panel, fates)
+    del fates, placed  # Placing the blocks copies them, which is the peak of memory.
+    objective = Objective(groups, given, priors, executor)
+    blocks = objective.blocks
+    executor = executor.for_size(sum(leaf.nbytes for leaf in jax.tree.leaves(blocks)), memory)
+    objective = replace(objective, executor=executor).with_blocks([None] * len(blocks))
+    index = np.arange(panel.n_subjects, dtype=np.int32)
+    objective, *arrays = jax.device_put((objective, sample, rows, index))
+    objective = objective.with_blocks(executor.place(blocks))
+    return Prepared(objective, *arrays, host=Source(panel, factor_rows, totals))
+
+
+def _row_index(panel: Panel, fates: Fates, placed: Int[np.ndarray, " cells"]) -> RowIndex:
+    """Return the index of the table's rows, given the sorted row that each cell holds."""
+
+    def in_table_order(by_row: np.ndarray) -> Array:
+        reordered = np.empty_like(by_row)
+        reordered[panel.order] = by_row
+        return cast(Array, reordered)
+
+    cells = np.empty(panel.n_rows, np.int32)
+    cells[panel.order[placed[placed >= 0]]] = np.flatnonzero(placed >= 0)
+    rows = RowIndex(cast(Array, cells), in_table_order(panel.subject.astype(np.int32, copy=False)))
+    if panel.given is not None and panel.given.any():
+        rows = rows._replace(is_given=in_table_order(panel.given))
+    if fates.unfinished is not None:
+        shown = panel.order[np.arange(panel.n_rows) - fates.unfinished]
+        rows = rows._replace(shown=in_table_order(shown.astype(np.int32)))
+    return rows
+
+
+def _totals(model: HMM, panel: Panel, fates: Fates) -> Totals:
     is_counted = True if fates.allowed is None else fates.allowed[:, : model.n_states].any(1)
     if panel.is_closing.any():
         is_counted = is_counted & (~panel.is_closing | holds_visit(model, panel))
-    is_given = shown = None
-    if fates.unfinished is not None:
-        shown = np.empty(panel.n_rows, np.int32)
-        shown[panel.order] = panel.order[np.arange(panel.n_rows) - fates.unfinished]
-    if (given := given_rows(panel)) is not None and panel.given is not None:
-        groups += _groups(model, given, read_fates(model, given), placement, is_given=True)[0]
-        is_counted, is_given = is_counted & ~panel.given, np.empty_like(panel.given)
-        is_given[panel.order] = panel.given
-    del fates, indices, placed  # Placing the blocks copies them, which is the peak of memory.
-    size = sum(leaf.nbytes for group in groups for leaf in jax.tree.leaves(group.blocks))
-    groups = [group.placed(placement.within(memory, group.blocks, size)) for group in groups]
-
+    if panel.given is not None:
+        is_counted = is_counted & ~panel.given
     visits = float((panel.weight[panel.subject] * is_counted).sum())
     known = [] if panel.state is None else np.unique(panel.state[panel.state >= 0]).tolist()
-    totals = Totals(panel.n_rows, float(panel.weight.sum()), visits, known)
-    arrays = priors, sample, row_cells, row_subjects, is_given, panel.weight
-    source = Source(panel, factor_rows, totals)
-    return Prepared(groups, *jax.device_put(arrays), source=source, row_shown=jax.device_put(shown))
+    return Totals(panel.n_rows, float(panel.weight.sum()), visits, known)
 
 
 def given_rows(panel: Panel) -> Panel | None:
@@ -284,12 +331,12 @@ def given_rows(panel: Panel) -> Panel | None:
 
 
 def _groups(
-    model: HMM, panel: Panel, fates: Fates, placement: Placement, is_given: bool
-) -> tuple[list[Group], Any]:
-    """The groups, on the host, and the row in each of their cells."""
-    workers = placement.threads * placement.n_devices
+    model: HMM, panel: Panel, fates: Fates, executor: Executor
+) -> tuple[list[Group], Int[np.ndarray, " cells"]]:
+    """Return the groups, on the host, and the sorted row that each of their cells holds."""
+    workers = executor.threads * executor.n_devices
     cells, cut = block_cells(model, panel), cutting(model, fates)
     packings = pack(panel.lengths, cells=cells, workers=workers, cut=cut)
-    packings = [packing.padded(placement.n_devices) for packing in packings]
-    groups = [lay_out(model, panel, fates, each, is_given) for each in packings]
+    packings = [packing.padded(executor.n_devices) for packing in packings]
+    groups = [lay_out(model, panel, fates, packing) for packing in packings]
     return groups, np.concatenate([packing.index.ravel() for packing in packings])

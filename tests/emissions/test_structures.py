@@ -157,7 +157,7 @@ def test_a_pattern_for_nearly_every_row():
     )
     assert ch.em_step(following, data)[1] > log_likelihood
     # No table over patterns, which would be read whole for every block.
-    assert not jax.tree.leaves(data.groups[0].shared)
+    assert not jax.tree.leaves(data.objective.groups[0].shared)
 
 
 def test_held_and_tied_means_move_the_others_as_they_must():
@@ -190,7 +190,7 @@ def test_the_blocks_of_the_information_are_the_whole_of_it_at_a_maximum(structur
     model = ch.HMM(ch.MultivariateNormal(COLUMNS, structure, bands=2), K)
     data = ch.prepare(model, ch.Panel.from_arrays(draw(0.1), [6] * 40))
     model = ch.initialize(model, data, jax.random.key(0))
-    moments, prior = ch.e_step(model, data)[0].terms[2], data.priors[2]
+    moments, prior = ch.e_step(model, data)[0].emission[0], data.objective.priors.emission[0]
 
     @jax.jit
     def both(emission, slopes):

@@ -9,7 +9,7 @@ from copulahmm_jax.fitting.progress import silent
 from copulahmm_jax.fitting.relocation import relocate
 from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.fitting.transplant import transplant
-from copulahmm_jax.model import em
+from copulahmm_jax.model.objective import Objective
 
 CENTRES = [0, 10, 20, 24]
 CHAIN = {"initial": [0.25] * 4, "transitions": 0.6 * np.eye(4) + 0.1}
@@ -40,9 +40,9 @@ def test_a_state_moves_to_where_two_groups_share_one(data, monkeypatch):
     before = contest.result()
     assert before.converged and before.log_likelihood < best.log_likelihood - 50
 
-    expect, calls = em.expect, []
+    expect, calls = Objective.e_step, []
     monkeypatch.setattr(lockstep, "width", lambda *_: 0)  # So that each pass is a call.
-    monkeypatch.setattr(em, "expect", lambda *a: calls.append(0) or expect(*a))
+    monkeypatch.setattr(Objective, "e_step", lambda *a: calls.append(0) or expect(*a))
     relocate(contest, silent)
     fit = contest.result()
     assert fit.converged and fit.log_likelihood == pytest.approx(best.log_likelihood, abs=1e-5)

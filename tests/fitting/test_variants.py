@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import copulahmm_jax as ch
 from copulahmm_jax.fitting.solvers import descent
-from copulahmm_jax.model import blocks
+from copulahmm_jax.model.executor import Executor
 from tests.fitting import by_hand
 
 MAXIMISERS = [ch.EM(), ch.GradientEM(), ch.Squarem(ch.EM()), ch.Anderson(ch.EM())]
@@ -101,8 +101,8 @@ def test_a_second_fit_of_the_same_shapes_compiles_nothing(comparison):
 @pytest.mark.parametrize("solver", [None, ch.GradientEM(), ch.Anderson(ch.IFM())], ids=repr)
 def test_passes_are_the_calls_of_the_engine(solver, data, monkeypatch):
     # Compiled steps hide their calls, so count those that the host makes.
-    calls, shares = [], blocks._shares
-    monkeypatch.setattr(blocks, "_shares", lambda *a, **k: calls.append(1) or shares(*a, **k))
+    calls, shares = [], Executor.sum
+    monkeypatch.setattr(Executor, "sum", lambda *a, **k: calls.append(1) or shares(*a, **k))
     ch.fit(STARTS[0], data, solver=solver, max_iter=1)
     if isinstance(solver, ch.GradientEM):
         evaluate = descent.evaluate

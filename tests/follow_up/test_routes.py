@@ -8,7 +8,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import copulahmm_jax as ch
-from copulahmm_jax.model.em import expect
 from tests.follow_up.cohorts import (
     END,
     GAP,
@@ -254,7 +253,7 @@ def test_a_hard_e_step_follows_the_best_path_up_to_an_open_step():
     ends = matrix * np.exp(-rates * gaps[1])
     paths = np.c_[[0.6, 0.4]] * matrix[:, :2] * rates[:2] * np.exp(-rates[:2] * gaps[0])
     i, j = np.unravel_index((paths * ends.sum(1)).argmax(), (2, 2))
-    found = expect(model, ch.prepare(model, data), hard=True)
+    found = ch.prepare(model, data).objective.e_step(model, hard=True)
     assert_allclose(found.log_likelihood, np.log(paths[i, j] * ends[j].sum()))
     assert_allclose(found.visits, np.eye(3)[[i, j]].sum(0) + ends[j] / ends[j].sum())
 

@@ -29,7 +29,7 @@ def check(log_initial, log_matrix, log_emissions):
         total, moves = total + weight * own.log_likelihood, moves + weight * own.pairwise.sum(0)
         assert_allclose(got.smoothed[rows, :, lane], own.smoothed, atol=1e-10, rtol=0)
     assert_allclose([got.log_likelihood, alone], total, rtol=1e-13, atol=1e-11)
-    assert_allclose(got.slope, moves, atol=1e-10, rtol=0)
+    assert_allclose(got.gradient, moves, atol=1e-10, rtol=0)
 
 
 def random_block(rng, chain_spread, emission_spread):

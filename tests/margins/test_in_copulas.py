@@ -117,7 +117,7 @@ def test_repeated_rows_have_the_gradient_of_their_likelihood():
     model = ch.HMM(emission, 2, [0.5, 0.5], [[0.8, 0.2], [0.3, 0.7]])
     table = oracle.panel(ch.simulate(model, [10] * 30).assign(days=lambda t: np.ceil(t.days)))
     data = ch.prepare(model, table)
-    assert data.groups[0].shared[0].distinct is not None
+    assert data.objective.groups[0].shared[0].distinct is not None
     position, rebuild = ravel_pytree(model)
     evaluate = jax.jit(jax.value_and_grad(lambda x: ch.log_likelihood(rebuild(x), data)))
     steps = 1e-5 * np.eye(len(position))

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import copulahmm_jax as ch
 from copulahmm_jax.fitting import lockstep
-from copulahmm_jax.model.placement import Placement
+from copulahmm_jax.model.executor import Executor
 from copulahmm_jax.numerics import hardware
 from tests.model import host
 
@@ -33,7 +33,7 @@ def assert_trees_close(got, expected, **tolerances):
 def test_a_fit_on_two_devices(one_device):
     model, panel, single = one_device
     fit = ch.fit(model, panel, restarts=2, devices=jax.local_devices()[:2])
-    assert len(fit.data.groups[0].blocks.weight.devices()) == 2
+    assert len(fit.data.objective.groups[0].blocks.weight.devices()) == 2
     assert_allclose(fit.log_likelihood, single.log_likelihood, rtol=1e-9)
     assert_trees_close(fit.model, single.model, atol=1e-6)
     assert_allclose(ch.log_likelihood(fit.model, single.data), single.log_likelihood, rtol=1e-9)
@@ -46,9 +46,9 @@ def test_data_beyond_the_memory_stream_through(devices):
     )
     panel = ch.Panel.from_arrays(np.random.default_rng(0).normal(size=(6000, 6, 1)), None, ["y"])
     data = ch.prepare(model, panel, devices=devices, memory=1e5)
-    (group,) = data.groups
+    (group,) = data.objective.groups
     assert isinstance(group.blocks.weight, np.ndarray)
-    assert len(group.blocks.weight) > 2 * group.placement.chunk
+    assert len(group.blocks.weight) > 2 * data.executor.chunk(group)
     assert_trees_close(ch.e_step(model, data), ch.e_step(model, panel), rtol=1e-10)
     assert_array_equal(ch.viterbi(model, data), ch.viterbi(model, panel))
 
@@ -101,8 +101,8 @@ def test_two_processes_agree_with_one_and_a_death_ends_the_other(one_device, pyt
 
 def test_work_on_the_whole_table_refuses_one_hosts_share_and_a_minibatch(one_device, tmp_path):
     model, _, fit = one_device
-    groups = [replace(group, placement=Placement(spans_hosts=True)) for group in fit.data.groups]
-    spread = replace(fit, data=replace(fit.data, groups=groups))
+    objective = replace(fit.data.objective, executor=Executor(spans_hosts=True))
+    spread = replace(fit, data=replace(fit.data, objective=objective))
     for work in (
         ch.bootstrap,
         ch.goodness_of_fit,
@@ -126,8 +126,8 @@ def test_work_on_the_whole_table_refuses_one_hosts_share_and_a_minibatch(one_dev
 
 def test_a_new_allowance_of_memory_keeps_the_devices(one_device):
     model, panel, _ = one_device
-    placement = ch.prepare(model, ch.prepare(model, panel, devices=2), memory=10).placement
-    assert placement.n_devices == 2 and placement.chunk == 2
+    data = ch.prepare(model, ch.prepare(model, panel, devices=2), memory=10)
+    assert data.executor.n_devices == 2 == data.executor.chunk(data.objective.groups[0])
 
 
 def test_starts_as_a_batch_axis_end_where_they_do_alone(one_device, monkeypatch):

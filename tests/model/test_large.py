@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import copulahmm_jax as ch
-from copulahmm_jax.model import cores, placement
+from copulahmm_jax.model import executor, threads
 from tests import oracle
 
 
@@ -30,10 +30,14 @@ def large():
     table.loc[rng.random(len(table)) < 0.001, "icu"] = np.nan
     table = table.assign(w=1 + table.id % 3).sample(frac=1, random_state=0).reset_index(drop=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(placement, "WORK_FOR_A_THREAD", 40_000)
-        patch.setattr(placement, "n_workers", lambda: 2)
+        patch.setattr(executor, "WORK_FOR_A_THREAD", 40_000)
+        patch.setattr(executor, "n_workers", lambda: 2)
         data = ch.prepare(model, oracle.panel(table))
-    assert sum(len(group.blocks.weight) for group in data.groups) > 2 == data.placement.threads
+    assert (
+        sum(len(group.blocks.weight) for group in data.objective.groups)
+        > 2
+        == data.executor.threads
+    )
     return model, table, data
 
 
@@ -77,7 +81,7 @@ def test_paths_come_back_to_their_own_rows(large):
 
 @pytest.mark.parametrize("call", [ch.log_likelihood, ch.em_step])
 def test_an_error_on_one_thread_stops_the_small_jobs_of_the_others(call, monkeypatch):
-    monkeypatch.setattr(cores, "n_workers", lambda: 2)
+    monkeypatch.setattr(threads, "n_workers", lambda: 2)
     model, outcomes = oracle.model_m(), queue.Queue()
     data, has_begun = ch.prepare(model, oracle.sequences([0, 1, 3])), threading.Event()
 
@@ -94,5 +98,5 @@ def test_an_error_on_one_thread_stops_the_small_jobs_of_the_others(call, monkeyp
             outcomes.put("stopped")
 
     with pytest.raises(KeyboardInterrupt):
-        cores.in_parallel(job, [0, 1])
+        threads.in_parallel(job, [0, 1])
     assert outcomes.get(timeout=120) == "stopped"

@@ -29,7 +29,7 @@ def problem(gap, slope=0.0):
     emission = ch.Joint({"y": ch.Normal(gap * np.arange(3), 1)})
     model = ch.HMM(emission, None, INITIAL, ch.Transitions(matrix))
     data = ch.prepare(model, ch.Panel.from_frame(table, id="id", weight="w"))
-    assert all(group.is_cut for group in data.groups)
+    assert all(group.is_cut for group in data.objective.groups)
 
     density = np.nan_to_num(stats.norm.logpdf(table.y.to_numpy()[:, None], gap * np.arange(3)))
     moves = special.log_softmax(log(MATRIX) + effect * table.x.to_numpy()[:, None, None], 2)
@@ -50,12 +50,12 @@ def test_posteriors_and_best_paths(gap, slope):
     if slope:
         return
     moves = sum(weight * own.pairwise.sum(0) for weight, own in zip(WEIGHTS, whole, strict=True))
-    assert_allclose(statistics.terms[1], moves, rtol=1e-8, atol=1e-9)
+    assert_allclose(statistics.transitions, moves, rtol=1e-8, atol=1e-9)
     assert_allclose(ch.smoothed(model, data), smoothed, atol=1e-9)
     filtered = np.concatenate([own.filtered for own in whole])
     assert_allclose(ch.filtered(model, data), filtered, atol=1e-9)
     assert_allclose(ch.log_likelihood(model, data), total, rtol=1e-12)
-    terms = ch.model.decoding.decode(ch.model.rows.viterbi_task, model, data)[1]
+    terms = ch.model.decoding.decode(ch.model.rows.Viterbi(), model, data)[1]
     assert_allclose(np.sum(terms), log_joint(raw, np.concatenate(paths)), rtol=1e-12)
 
 
@@ -79,8 +79,9 @@ def test_drawn_paths_follow_the_posterior_across_the_cuts():
 
 def test_groups_of_one_shape_draw_their_own_paths():
     model, data, _ = problem(0.05)
-    cells = np.concatenate([data.row_cells, np.asarray(data.row_cells) + data.n_cells])
-    twice = replace(data, groups=2 * data.groups, row_cells=cells)
+    cells = np.concatenate([data.rows.cells, np.asarray(data.rows.cells) + data.objective.n_cells])
+    objective = replace(data.objective, groups=2 * data.objective.groups)
+    twice = replace(data, objective=objective, rows=data.rows._replace(cells=cells))
     one, other = np.split(np.asarray(ch.sample_states(model, twice, jax.random.key(0))), 2)
     assert abs(np.corrcoef(one, other)[0, 1]) < 0.5
 

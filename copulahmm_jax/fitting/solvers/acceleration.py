@@ -48,7 +48,7 @@ class AbstractAccelerated(AbstractSolver):
 
     def _units(self, model: HMM, data: Prepared) -> Point:
         """Lengths are measured in these, so that the columns' scales do not matter."""
-        return metric.units(model, em.expect(model, data), data.priors)
+        return metric.units(model, data.objective.e_step(model), data.objective.priors)
 
     def _step(self, model: HMM, state: Any, data: Prepared) -> Outcome:
         return Outcome(*take_step(self.solver, model, state, data))

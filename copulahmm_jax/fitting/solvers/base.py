@@ -10,7 +10,6 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray, Scalar
 
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.model import em
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
@@ -94,7 +93,7 @@ def check_count(solver: AbstractSolver, name: str, least: int = 1) -> None:
 def without_given(solver: AbstractSolver, model: HMM, data: Data) -> Prepared:
     """The prepared data, for a solver that is defined by closed forms."""
     data = prepare(model, data)
-    if data.has_given:
+    if data.objective.given:
         raise ModelError(
             f"{type(solver).__name__} cannot condition on `given` rows: its closed forms would fit "
             "them too. Use the default solver, EM(), Direct() or MinibatchEM()."
@@ -104,7 +103,7 @@ def without_given(solver: AbstractSolver, model: HMM, data: Data) -> Prepared:
 
 def check_resident(solver: AbstractSolver, data: Prepared) -> None:
     """For a solver that passes over the data inside one compiled call."""
-    if not data.placement.can_trace:
+    if not data.executor.can_trace:
         raise ModelError(
             f"{type(solver).__name__} needs all the data on this process's devices, but they are "
             "streamed or span hosts. Use the default solver, EM(), Squarem() or Anderson()."
@@ -122,19 +121,9 @@ def take_step(solver: Any, model: HMM, state: Any, data: Prepared) -> tuple[HMM,
         raise ModelError(f"{type(solver).__name__}'s step must return (model, state, info).")
     following, state, info = result
     if not isinstance(info, StepInfo):
-        statistics = em.expect(model, data)
-        info = StepInfo(penalised(model, statistics, data), 2, None, statistics)
+        statistics = data.objective.e_step(model)
+        info = StepInfo(data.objective.value_from(model, statistics), 2, None, statistics)
     return following, state, info
-
-
-def penalised(model: HMM, statistics: Statistics, data: Prepared) -> Scalar:
-    """The objective of the model that gave these statistics."""
-    return statistics.log_likelihood + em.penalty(model, data.priors)
-
-
-def blocks_of(data: Prepared) -> Prepared:
-    """`data` for a compiled function, whose cache would otherwise keep the table alive."""
-    return Prepared.of_blocks(data.groups, data.priors)
 
 
 def select(condition: Array, chosen: Tree, other: Tree) -> Tree:

@@ -9,22 +9,15 @@ import optax
 from jaxtyping import Array, Int, PRNGKeyArray, Scalar
 
 from copulahmm_jax.fitting.solvers import descent
-from copulahmm_jax.fitting.solvers.base import (
-    AbstractSolver,
-    StepInfo,
-    blocks_of,
-    check_resident,
-    select,
-)
+from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, check_resident, select
 from copulahmm_jax.fitting.solvers.descent import Chart, Loss, Optimizer, Position
-from copulahmm_jax.model import em, metric, search_space
+from copulahmm_jax.model import metric, search_space
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.likelihood import total_log_likelihood
-from copulahmm_jax.model.prepared import Data, Prepared, prepare
+from copulahmm_jax.model.objective import Objective, Priors, expected, log_prior
+from copulahmm_jax.model.prepared import Data, prepare
 from copulahmm_jax.model.search_space import Point
 from copulahmm_jax.numerics.compiling import compiled
-from copulahmm_jax.parameters.term import Prior
 
 LBFGS = optax.lbfgs(memory_size=30)
 
@@ -57,34 +50,36 @@ class Direct(AbstractSolver):
     def init(self, model: HMM, data: Data, key: PRNGKeyArray) -> Descent:
         data = prepare(model, data)
         check_resident(self, data)
-        statistics = em.expect(model, data)
-        units = metric.units(model, statistics, data.priors)
-        return _begin(self.optimizer or LBFGS, model, statistics, units, data.priors)
+        statistics = data.objective.e_step(model)
+        units = metric.units(model, statistics, data.objective.priors)
+        return _begin(self.optimizer or LBFGS, model, statistics, units, data.objective.priors)
 
     def step(self, model: HMM, state: Descent, data: Data) -> tuple[HMM, Descent, StepInfo]:
-        return _step(self.optimizer or LBFGS, state, blocks_of(prepare(model, data)))
+        return _step(self.optimizer or LBFGS, state, prepare(model, data).objective)
 
 
-def _objective(model: HMM, data: Prepared) -> Scalar:
-    return total_log_likelihood(model, data) + em.penalty(model, data.priors)
+def _objective(model: HMM, objective: Objective) -> Scalar:
+    return objective.value(model)
 
 
 @functools.partial(compiled, static_argnums=0)
 def _begin(
-    optimizer: Optimizer, model: HMM, statistics: Statistics, units: Point, priors: list[Prior]
+    optimizer: Optimizer, model: HMM, statistics: Statistics, units: Point, priors: Priors
 ) -> Descent:
     chart = Chart(model, search_space.to_point(model), units, statistics.visits.sum())
-    here = descent.evaluate(Loss(chart, metric.expected, (statistics, priors)), 0 * units)
+    here = descent.evaluate(Loss(chart, expected, (statistics, priors)), 0 * units)
     here = here._replace(
-        loss=-(statistics.log_likelihood + em.penalty(model, priors)) / chart.n_rows
+        loss=-(statistics.log_likelihood + log_prior(model, priors)) / chart.n_rows
     )
     return Descent(chart, here, descent.begin(optimizer, here.offset), jnp.ones((), int))
 
 
 @functools.partial(compiled, static_argnums=0)
-def _step(optimizer: Optimizer, state: Descent, data: Prepared) -> tuple[HMM, Descent, StepInfo]:
+def _step(
+    optimizer: Optimizer, state: Descent, objective: Objective
+) -> tuple[HMM, Descent, StepInfo]:
     chart, here, optimizer_state, passes = state
-    loss = Loss(chart, _objective, (data,))
+    loss = Loss(chart, _objective, (objective,))
     move, optimizer_state = descent.update(optimizer, loss, here, optimizer_state)
     searches = descent.line_search_steps(optimizer_state)
     value, gradient = (optax.tree.get(optimizer_state, name) for name in ("value", "grad"))

@@ -9,36 +9,32 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Array, Bool, Int, Scalar
+from jaxtyping import Array, Bool, Int, PyTree, Scalar
 
 from copulahmm_jax.copulas.base import AbstractCopula
-from copulahmm_jax.emissions.base import OnRows, Reading
-from copulahmm_jax.emissions.factor import AbstractFactor, Reader
+from copulahmm_jax.emissions.base import OnRows
+from copulahmm_jax.emissions.factor import AbstractFactor, Collector, Density
 from copulahmm_jax.fitting.solvers import descent
 from copulahmm_jax.fitting.solvers.base import (
     AbstractSolver,
     StepInfo,
-    blocks_of,
     check_count,
     check_resident,
-    penalised,
     select,
     without_given,
 )
 from copulahmm_jax.fitting.solvers.descent import Chart, Loss, Optimizer, Position
-from copulahmm_jax.fitting.solvers.ifm import first_stage
+from copulahmm_jax.fitting.solvers.ifm import Staged, first_stage, last_stage
 from copulahmm_jax.model import em, metric, search_space
-from copulahmm_jax.model.blocks import density_reader
-from copulahmm_jax.model.cores import while_loop
-from copulahmm_jax.model.expectation import Statistics, collect
+from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.likelihood import total_log_likelihood
-from copulahmm_jax.model.prepared import Data, Prepared
+from copulahmm_jax.model.objective import Objective, Priors
+from copulahmm_jax.model.prepared import Data
 from copulahmm_jax.model.search_space import Point
+from copulahmm_jax.model.threads import while_loop
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.constraints import Real, UnitLower
 from copulahmm_jax.parameters.part import is_parameter, parameters_of, with_parameters
-from copulahmm_jax.parameters.term import Prior
 
 LBFGS = optax.lbfgs(memory_size=5, linesearch=None)
 # A move is cut to this share of its length until it gains enough, at most so many times.
@@ -85,11 +81,13 @@ class GradientEM(AbstractSolver):
     def step(self, model: HMM, state: None, data: Data) -> tuple[HMM, None, StepInfo]:
         data, optimizer = without_given(self, model, data), self.optimizer or LBFGS
         check_resident(self, data)
-        both = collect(_both_reader, model, data)
-        statistics, chart, starts = _lay_out(model, both, data.priors, self.refine_margins)
-        objective = penalised(model, statistics, data)
+        both = data.objective.e_step(model, _with_closed_forms)
+        statistics, chart, starts = _lay_out(
+            model, both, data.objective.priors, self.refine_margins
+        )
+        objective = data.objective.value_from(model, statistics)
 
-        loss = Loss(chart, _expected, (model, statistics, blocks_of(data)))
+        loss = Loss(chart, _expected, (model, statistics, data.objective))
         starts = [descent.evaluate(loss, offset) for offset in starts[: 1 + self.refine_margins]]
         climb = first = _aimed(
             optimizer, loss, _begin(optimizer, starts[0], starts[-1], self.steps)
@@ -104,26 +102,22 @@ class GradientEM(AbstractSolver):
         passes = 1
         if not all(factor.is_exact for factor in model.factors()):
             passes += len(starts) + climb.evaluations
-        if self.refine_margins and not all(term.is_exact for term in model.terms()[:2]):
+        if self.refine_margins and not all(term.is_exact for term in model.chain_terms()):
 
             def score(trial: HMM) -> Scalar:
-                return total_log_likelihood(trial, data) + em.penalty(trial, data.priors)
+                return data.objective.value(trial)
 
             following, trials = em.shorten(model, following, objective, score)
             passes, is_stuck = passes + trials, is_stuck | (trials > em.MAX_SHORTENINGS)
         return following, None, StepInfo(objective, passes, None, statistics, is_stuck)
 
 
-def _both_reader(factor: AbstractFactor, shared: Any) -> Reader:
-    """The factor's own statistics, and those of its closed forms."""
+def _with_closed_forms(
+    factor: AbstractFactor, shared: PyTree, other: AbstractFactor | None
+) -> Collector:
+    """Collect the factor's own statistics, and those of its closed forms."""
     stage = factor.stages()[0]
-    readers = [factor.reader(shared)] + ([] if stage is factor else [stage.reader(shared)])
-
-    def read(cells: Any) -> Reading:
-        readings = [read(cells) for read in readers]
-        return readings[0][0], lambda weights: tuple(each(weights) for _, each in readings)
-
-    return read
+    return Staged(factor, () if stage is factor else (stage,))
 
 
 def _is_dependence(term: Any) -> list[bool]:
@@ -138,22 +132,16 @@ def _is_dependence(term: Any) -> list[bool]:
 
 @compiled
 def _lay_out(
-    model: HMM, both: Statistics, priors: list[Prior], refines: Bool[Array, ""] | bool
+    model: HMM, both: Statistics, priors: Priors, refines: Bool[Array, ""] | bool
 ) -> tuple[Statistics, Chart, list[Point]]:
     """The model's own statistics, a chart about its closed forms, and the steps' two starts.
 
     The second start has the margins back where they were.
     """
-    own, staged = (
-        both._replace(terms=[*both.terms[:2], *(each[i] for each in both.terms[2:])])
-        for i in (0, -1)
-    )
+    own, staged = both._replace(emission=[stages[0] for stages in both.emission]), last_stage(both)
     is_dependence = [flag for term in model.terms() for flag in _is_dependence(term)]
-    is_inexact = [
-        place >= 2 and not term.is_exact
-        for place, term in enumerate(model.terms())
-        for _ in parameters_of(term)
-    ]
+    is_inexact = [False] * len(parameters_of(model.chain_terms()))
+    is_inexact += [not factor.is_exact for factor in model.factors() for _ in parameters_of(factor)]
     old, new = parameters_of(model), parameters_of(first_stage(model, staged, priors))
     each = zip(is_dependence, old, new, strict=True)
     closed = with_parameters(model, [before if flag else after for flag, before, after in each])
@@ -166,33 +154,53 @@ def _lay_out(
     return own, Chart(closed, origin, units, own.visits.sum()), [jnp.zeros_like(back), back]
 
 
-def _weighted_reader(factor: AbstractFactor, shared: Any, trial: AbstractFactor) -> Reader:
-    """Under `factor`'s posterior, the expected log density of `trial`, and its gradient."""
-    read_density = density_reader(factor, shared)
-    if factor.is_exact:
-        return read_density
+class Trial(NamedTuple):
+    """Collects the expected log density of `trial`, and its gradient, under `factor`'s model."""
 
-    def expected(trial: AbstractFactor, cells: Any, weights: OnRows) -> Scalar:
-        log_density = trial.log_density(trial.tabulate(shared), cells)
-        return (weights * jnp.where(weights > 0, log_density, 0)).sum()
+    factor: AbstractFactor
+    trial: AbstractFactor
 
-    summarise = jax.value_and_grad(expected)
-    return lambda cells: (read_density(cells)[0], functools.partial(summarise, trial, cells))
+    def precompute_forward(self, shared: PyTree) -> tuple[PyTree, PyTree]:
+        return self.factor.precompute(shared), shared
+
+    def forward(self, tables: tuple[PyTree, PyTree], cells: PyTree) -> tuple[OnRows, PyTree]:
+        table, shared = tables
+        return self.factor.log_density(table, cells), (shared, cells)
+
+    def statistics(self, saved: PyTree, weights: OnRows) -> tuple[Scalar, AbstractFactor]:
+        shared, cells = saved
+
+        def total(trial: AbstractFactor) -> Scalar:
+            log_density = trial.log_density(trial.precompute(shared), cells)
+            return (weights * jnp.where(weights > 0, log_density, 0)).sum()
+
+        return jax.value_and_grad(total)(self.trial)
 
 
-def _expected(trial: HMM, model: HMM, statistics: Statistics, data: Prepared) -> Scalar:
-    """The emission's part of EM's objective at `trial`. Only its first derivative is right."""
+def _trials(factor: AbstractFactor, shared: PyTree, other: AbstractFactor | None) -> Collector:
+    return Density(factor) if factor.is_exact or other is None else Trial(factor, other)
+
+
+def _expected(trial: HMM, model: HMM, statistics: Statistics, objective: Objective) -> Scalar:
+    """Return the emission's part of EM's objective at `trial`. It is right to first order."""
     factors, still = trial.factors(), lax.stop_gradient(trial)
-    sums = statistics.terms
+    trials = statistics.emission
     if not all(factor.is_exact for factor in factors):
-        sums = collect(_weighted_reader, model, data, still).terms
+        trials = objective.e_step(model, _trials, other=still).emission
     total = jnp.zeros(())
-    for place, (factor, fixed) in enumerate(zip(factors, still.factors(), strict=True), 2):
-        prior = data.priors[place]
+    by_factor = zip(
+        factors,
+        still.factors(),
+        statistics.emission,
+        trials,
+        objective.priors.emission,
+        strict=True,
+    )
+    for factor, fixed, sums, at_trial, prior in by_factor:
         if factor.is_exact:
-            total += factor.objective(statistics.terms[place], prior)
+            total += factor.objective(sums, prior)
             continue
-        value, gradient = sums[place]
+        value, gradient = at_trial
         tangent = jax.tree.map(lambda g, a, b: (g * (a - b)).sum(), gradient, factor, fixed)
         total += value + sum(jax.tree.leaves(tangent))
         total += (prior.rows * factor.penalty(prior.spread)).sum()

@@ -1,15 +1,17 @@
 """The copula paper's two-stage EM."""
 
-from typing import Any
+from typing import NamedTuple
 
-from copulahmm_jax.emissions.factor import AbstractFactor, Reader
-from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, penalised, without_given
-from copulahmm_jax.model.blocks import density_reader
-from copulahmm_jax.model.expectation import Statistics, collect
+from jaxtyping import PyTree
+
+from copulahmm_jax.emissions.base import OnRows
+from copulahmm_jax.emissions.factor import AbstractFactor, Collector, Density
+from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, without_given
+from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.objective import Priors
 from copulahmm_jax.model.prepared import Data
 from copulahmm_jax.numerics.compiling import compiled
-from copulahmm_jax.parameters.term import Prior
 
 
 class IFM(AbstractSolver):
@@ -22,43 +24,62 @@ class IFM(AbstractSolver):
 
     def step(self, model: HMM, state: None, data: Data) -> tuple[HMM, None, StepInfo]:
         data = without_given(self, model, data)
-        first = collect(_first_stage_reader, model, data)
-        following = first_stage(model, first, data.priors)
+        first = last_stage(data.objective.e_step(model, _margins))
+        following = first_stage(model, first, data.objective.priors)
         has_second = any(factor.stages()[1] is not None for factor in model.factors())
         if has_second:
-            second = collect(_second_stage_reader, model, data, following)
-            following = _second_stage(following, second, data.priors)
-        return following, None, StepInfo(penalised(model, first, data), 1 + has_second)
+            second = last_stage(data.objective.e_step(model, _copulas, other=following))
+            following = _second_stage(following, second, data.objective.priors)
+        return following, None, StepInfo(data.objective.value_from(model, first), 1 + has_second)
 
 
-def _staged(factor: AbstractFactor, stage: Any, shared: Any) -> Reader:
-    """The posterior of `factor`'s model, with the statistics of `stage`."""
-    read_density = density_reader(factor, shared)
-    if stage is None:
-        return read_density
-    read_stage = stage.reader(shared)
-    return lambda cells: (read_density(cells)[0], read_stage(cells)[1])
+class Staged(NamedTuple):
+    """Collects the log densities of `posterior`, with the statistics of each of `stages`."""
+
+    posterior: Collector
+    stages: tuple[Collector, ...]
+
+    def precompute_forward(self, shared: PyTree) -> list[PyTree]:
+        return [part.precompute_forward(shared) for part in (self.posterior, *self.stages)]
+
+    def forward(self, tables: list[PyTree], cells: PyTree) -> tuple[OnRows, list[PyTree]]:
+        parts = zip((self.posterior, *self.stages), tables, strict=True)
+        results = [part.forward(table, cells) for part, table in parts]
+        return results[0][0], [saved for _, saved in results]
+
+    def statistics(self, saved: list[PyTree], weights: OnRows) -> list[PyTree]:
+        """Return the statistics of `posterior`, and then those of the stages."""
+        parts = zip((self.posterior, *self.stages), saved, strict=True)
+        return [part.statistics(kept, weights) for part, kept in parts]
 
 
-def _first_stage_reader(factor: AbstractFactor, shared: Any) -> Reader:
-    return _staged(factor, factor.stages()[0], shared)
+def last_stage(statistics: Statistics) -> Statistics:
+    """Return the statistics of each factor's last stage, given those of `Staged`."""
+    return statistics._replace(emission=[stages[-1] for stages in statistics.emission])
 
 
-def _second_stage_reader(factor: AbstractFactor, shared: Any, updated: AbstractFactor) -> Reader:
-    return _staged(factor, updated.stages()[1], shared)
+def _margins(factor: AbstractFactor, shared: PyTree, other: AbstractFactor | None) -> Collector:
+    return Staged(Density(factor), (factor.stages()[0],))
+
+
+def _copulas(factor: AbstractFactor, shared: PyTree, other: AbstractFactor | None) -> Collector:
+    stage = None if other is None else other.stages()[1]
+    return Staged(Density(factor), () if stage is None else (stage,))
 
 
 @compiled
-def first_stage(model: HMM, statistics: Statistics, priors: list[Prior]) -> HMM:
-    stages = [*model.terms()[:2], *(factor.stages()[0] for factor in model.factors())]
-    each = zip(stages, statistics.terms, priors, strict=True)
+def first_stage(model: HMM, statistics: Statistics, priors: Priors) -> HMM:
+    stages = [*model.chain_terms(), *(factor.stages()[0] for factor in model.factors())]
+    each = zip(stages, statistics.terms, priors.terms, strict=True)
     return model.with_terms([stage.maximise(own, prior) for stage, own, prior in each])
 
 
 @compiled
-def _second_stage(model: HMM, statistics: Statistics, priors: list[Prior]) -> HMM:
-    terms: list[Any] = model.terms()
-    for place, factor in enumerate(model.factors(), 2):
-        if (stage := factor.stages()[1]) is not None:
-            terms[place] = stage.maximise(statistics.terms[place], priors[place])
-    return model.with_terms(terms)
+def _second_stage(model: HMM, statistics: Statistics, priors: Priors) -> HMM:
+    factors = zip(model.factors(), statistics.emission, priors.emission, strict=True)
+    return model.with_factors(
+        [
+            factor if (stage := factor.stages()[1]) is None else stage.maximise(sums, prior)
+            for factor, sums, prior in factors
+        ]
+    )

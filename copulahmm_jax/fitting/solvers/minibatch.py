@@ -1,7 +1,6 @@
 """EM with an M-step after each minibatch of subjects."""
 
 import functools
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -20,12 +19,12 @@ from copulahmm_jax.fitting.solvers.base import (
 )
 from copulahmm_jax.model import em
 from copulahmm_jax.model.batches import batches
+from copulahmm_jax.model.blocks import Block
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.layout import Block, Group
-from copulahmm_jax.model.prepared import Data, Prepared, prepare
+from copulahmm_jax.model.objective import Objective, Priors, log_prior
+from copulahmm_jax.model.prepared import Data, prepare
 from copulahmm_jax.numerics.compiling import compiled
-from copulahmm_jax.parameters.term import Prior
 
 DEFAULT_BATCHES = 16
 # The first average spans this many rows for each parameter, and each epoch's this many times more.
@@ -36,8 +35,8 @@ class Epochs(NamedTuple):
     """The `blocks` of each of the batches' groups, and `table`, have the batches first."""
 
     blocks: list[Block]
-    # What all batches share.
-    groups: list[Group]
+    # The objective of a batch, without its blocks.
+    common: Objective
     # Each batch's latest statistics.
     table: Statistics
     # The share of the batches that the running average spans.
@@ -65,30 +64,28 @@ class MinibatchEM(AbstractSolver):
         data = prepare(model, data)
         check_resident(self, data)
         size = self.batch_size or -(-len(data.ids) // DEFAULT_BATCHES)
-        each = [batch.groups for batch in batches(model, data, size, key)]
-        blocks = [[group.blocks for group in groups] for groups in each]
+        each = [batch.objective for batch in batches(model, data, size, key)]
+        blocks = [objective.blocks for objective in each]
         blocks = jax.tree.map(lambda *arrays: np.stack(arrays), *blocks)
-        table = _blank_table(model, Prepared.of_blocks(each[0], data.priors), len(each))
+        table = _blank_table(model, each[0], len(each))
         span = ROWS_PER_PARAMETER * max(model.n_parameters, 1) / data.source.panel.n_rows
-        common = [replace(group, blocks=None) for group in each[0]]
+        common = each[0].with_blocks([None] * len(blocks))
         fields: Any = blocks, common, table, np.array(span), np.array(True)
         return jax.device_put(Epochs(*fields))
 
     def step(self, model: HMM, state: Epochs, data: Data) -> tuple[HMM, Epochs, StepInfo]:
-        model, changes, info = _epoch(model, state, prepare(model, data).priors)
+        model, changes, info = _epoch(model, state, prepare(model, data).objective.priors)
         return model, state._replace(**changes), info
 
 
 @functools.partial(compiled, static_argnums=2)
-def _blank_table(model: HMM, batch: Prepared, n_batches: int) -> Statistics:
+def _blank_table(model: HMM, batch: Objective, n_batches: int) -> Statistics:
     # Only the shapes are used, so the compiler drops the pass.
-    return jax.tree.map(
-        lambda a: jnp.zeros((n_batches, *a.shape), a.dtype), em.expect(model, batch)
-    )
+    return jax.tree.map(lambda a: jnp.zeros((n_batches, *a.shape), a.dtype), batch.e_step(model))
 
 
 @compiled
-def _epoch(model: HMM, state: Epochs, priors: list[Prior]) -> tuple[HMM, dict[str, Any], StepInfo]:
+def _epoch(model: HMM, state: Epochs, priors: Priors) -> tuple[HMM, dict[str, Any], StepInfo]:
     n_batches = len(state.table.log_likelihood)
     is_incremental = ~state.is_first & (state.span >= 1)
     window = jnp.clip(state.span * n_batches, 1, n_batches)
@@ -101,8 +98,7 @@ def _epoch(model: HMM, state: Epochs, priors: list[Prior]) -> tuple[HMM, dict[st
 
     def visit(carry: tuple[HMM, Statistics, Scalar], batch: tuple[Any, ...]) -> tuple[Any, Any]:
         (model, running, count), (number, blocks, stale) = carry, batch
-        groups = [replace(g, blocks=own) for g, own in zip(state.groups, blocks, strict=True)]
-        own = em.expect(model, Prepared.of_blocks(groups, priors))
+        own = state.common.with_blocks(blocks).e_step(model)
         running = jax.tree.map(lambda old, new: decay * old + new, running, own)
         count = decay * count + 1
         # Scaled to all the data, so that the penalty keeps its weight.
@@ -119,5 +115,5 @@ def _epoch(model: HMM, state: Epochs, priors: list[Prior]) -> tuple[HMM, dict[st
     total = jax.tree.map(lambda by_batch: by_batch.sum(0), table)
     span = jnp.minimum(WIDENING * state.span, 1)
     changes = {"table": table, "span": span, "is_first": jnp.array(False)}
-    info = StepInfo(total.log_likelihood + em.penalty(model, priors), statistics=total)
+    info = StepInfo(total.log_likelihood + log_prior(model, priors), statistics=total)
     return model, changes, info

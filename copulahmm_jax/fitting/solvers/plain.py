@@ -2,7 +2,7 @@
 
 from jaxtyping import Scalar
 
-from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, penalised, without_given
+from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, without_given
 from copulahmm_jax.model import em
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, prepare
@@ -16,7 +16,10 @@ class EM(AbstractSolver):
     def step(self, model: HMM, state: None, data: Data) -> tuple[HMM, None, StepInfo]:
         data = prepare(model, data)
         following, statistics, passes = em.iterate(model, data)
-        objective, is_stuck = penalised(model, statistics, data), passes > 1 + em.MAX_SHORTENINGS
+        objective, is_stuck = (
+            data.objective.value_from(model, statistics),
+            passes > 1 + em.MAX_SHORTENINGS,
+        )
         return following, None, StepInfo(objective, passes, None, statistics, is_stuck)
 
 
@@ -33,11 +36,11 @@ class ViterbiEM(AbstractSolver):
         data = without_given(self, model, data)
 
         def score(trial: HMM) -> Scalar:
-            return penalised(trial, em.expect(trial, data, hard=True), data)
+            return data.objective.value_from(trial, data.objective.e_step(trial, hard=True))
 
-        statistics = em.expect(model, data, hard=True)
-        objective, trials = penalised(model, statistics, data), 0
-        following, doubts = em.propose(model, statistics, data.priors)
+        statistics = data.objective.e_step(model, hard=True)
+        objective, trials = data.objective.value_from(model, statistics), 0
+        following, doubts = em.propose(model, statistics, data.objective.priors)
         if doubts is not None:
             following, trials = em.shorten(model, following, objective, score)
         is_stuck = trials > em.MAX_SHORTENINGS

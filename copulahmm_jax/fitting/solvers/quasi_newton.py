@@ -10,14 +10,14 @@ from jaxtyping import Array, Int, PRNGKeyArray, Scalar
 
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, check_count, select
 from copulahmm_jax.fitting.solvers.lbfgs import History
-from copulahmm_jax.model import em, metric, search_space
+from copulahmm_jax.model import metric, search_space
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.objective import Priors, log_prior
 from copulahmm_jax.model.prepared import Data, prepare
 from copulahmm_jax.model.search_space import Point
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.part import parameters_of
-from copulahmm_jax.parameters.term import Prior
 
 FAILURES_BEFORE_RESET = 3
 # A promised gain, in nats, below which only the last digits remain.
@@ -82,14 +82,14 @@ class QuasiNewton(AbstractSolver):
 
     def init(self, model: HMM, data: Data, key: PRNGKeyArray) -> Search:
         data = prepare(model, data)
-        statistics = em.expect(model, data)
+        statistics = data.objective.e_step(model)
         blank = jax.device_put(self.blank(model, statistics))
-        return advance(blank, statistics, data.priors, self.em_steps)[0]
+        return advance(blank, statistics, data.objective.priors, self.em_steps)[0]
 
     def step(self, model: HMM, state: Search, data: Data) -> tuple[HMM, Search, StepInfo]:
         data = prepare(model, data)
-        statistics = em.expect(state.trial, data)
-        search, remaining = advance(state, statistics, data.priors, self.em_steps)
+        statistics = data.objective.e_step(state.trial)
+        search, remaining = advance(state, statistics, data.objective.priors, self.em_steps)
         best = search.best
         info = StepInfo(best.objective, state.passes, remaining, best.statistics)
         return best.model, search, info
@@ -97,11 +97,11 @@ class QuasiNewton(AbstractSolver):
 
 @compiled
 def advance(
-    state: Search, statistics: Statistics, priors: list[Prior], em_steps: int
+    state: Search, statistics: Statistics, priors: Priors, em_steps: int
 ) -> tuple[Search, Scalar]:
     """Judge the trial by its statistics and choose the next; also estimate the remaining gain."""
     best, trial, length, failures, _ = state
-    objective = statistics.log_likelihood + em.penalty(trial, priors)
+    objective = statistics.log_likelihood + log_prior(trial, priors)
     gain, is_first = objective - best.objective, best.steps == 0
     is_better = (gain >= 0) | is_first
     # Where a direction fails time and again, forget the history that gave it.
@@ -129,7 +129,7 @@ def advance(
 
 
 def _aim(
-    here: Accepted, previous: Accepted, priors: list[Prior], em_steps: int
+    here: Accepted, previous: Accepted, priors: Priors, em_steps: int
 ) -> tuple[Accepted, Scalar]:
     """`here` with its gradient, history and direction, and the longest move to try along it."""
     model, point = here.model, here.point
