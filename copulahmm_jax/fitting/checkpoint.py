@@ -10,7 +10,7 @@ import numpy as np
 from copulahmm_jax.fitting.contest import Contest
 from copulahmm_jax.fitting.run import Run
 from copulahmm_jax.fitting.solvers.plain import EM
-from copulahmm_jax.model.em import rounding_noise
+from copulahmm_jax.model.maximisation import rounding_noise
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import layouts_of, parameters_of, with_parameters
 

@@ -16,10 +16,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, Scalar
 from copulahmm_jax.fitting import degeneracy
 from copulahmm_jax.fitting.degeneracy import Health
 from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton, Search, advance
-from copulahmm_jax.model import em
 from copulahmm_jax.model.encoding import block_cells
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.maximisation import rounding_noise
 from copulahmm_jax.model.objective import Objective, Priors
 from copulahmm_jax.model.prepared import Prepared
 from copulahmm_jax.numerics.compiling import compiled
@@ -122,7 +122,7 @@ def _until_pause(request: Request, objective: Objective, em_steps: int) -> Outco
     def goes_on(outcome: Outcome) -> Bool[Array, ""]:
         objective = outcome.search.best.objective
         is_near = abs(outcome.remaining) < jnp.maximum(
-            request.least_gain, em.rounding_noise(objective)
+            request.least_gain, rounding_noise(objective)
         )
         has_collapsed = (outcome.health.collapsed & request.watched).any()
         is_routine = jnp.isfinite(objective) & ~is_near & ~has_collapsed

@@ -17,8 +17,8 @@ from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.codes import coded_columns
 from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.fitting.summary import Summary
-from copulahmm_jax.model import em
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.maximisation import rounding_noise
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
 
 if TYPE_CHECKING:
@@ -162,7 +162,7 @@ class Fit:
         """A loaded fit with the data that it was made on, which its uncertainty needs."""
         prepared = prepare(self.model, data)
         found = float(prepared.objective.e_step(self.model).log_likelihood)
-        if not abs(found - self.log_likelihood) < 1e-3 + 10 * em.rounding_noise(found):
+        if not abs(found - self.log_likelihood) < 1e-3 + 10 * rounding_noise(found):
             raise DataError(
                 f"These are not the data of this fit: their log-likelihood is {found:,.3f}, and "
                 f"its own is {self.log_likelihood:,.3f}. Give the same rows, read in the same "

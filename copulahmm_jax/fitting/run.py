@@ -21,9 +21,10 @@ from copulahmm_jax.fitting.solvers.base import (
 )
 from copulahmm_jax.fitting.solvers.plain import EM
 from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
-from copulahmm_jax.model import em, metric, search_space
+from copulahmm_jax.model import metric, search_space
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.maximisation import rounding_noise
 from copulahmm_jax.model.prepared import Prepared
 from copulahmm_jax.model.rows import check_possible
 from copulahmm_jax.model.threads import stop_if_cancelled
@@ -268,11 +269,11 @@ class Run:
         tol = self.settings.tol
         if info.is_stuck or not tol:
             return False
-        noise = float(em.rounding_noise(self.objective))
+        noise = float(rounding_noise(self.objective))
         if not is_monotone(self.solver):
             if info.remaining is not None and not self.remaining < max(tol, noise, CLEAR_GAIN):
                 return False
-            return float(_change(before, self.model)) < max(tol, em.rounding_noise(10))
+            return float(_change(before, self.model)) < max(tol, rounding_noise(10))
         if info.remaining is not None:
             return self.remaining < max(tol, noise)
         if len(self.history) < 3:

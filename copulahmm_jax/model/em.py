@@ -4,29 +4,23 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Int, Scalar, ScalarLike
 
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.model import metric, search_space
 from copulahmm_jax.model.blocks import Group
 from copulahmm_jax.model.executor import Executor
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.objective import Objective, Priors
+from copulahmm_jax.model.maximisation import improve, propose
+from copulahmm_jax.model.objective import Objective
 from copulahmm_jax.model.prepared import Data, Prepared, RowIndex, prepare
 from copulahmm_jax.model.rows import check_possible
-from copulahmm_jax.model.search_space import Point
-from copulahmm_jax.model.threads import stop_if_cancelled, while_loop
-from copulahmm_jax.numerics.compiling import Function, compiled
-
-MAX_SHORTENINGS = 12
+from copulahmm_jax.model.threads import stop_if_cancelled
+from copulahmm_jax.numerics.compiling import compiled
 
 
 class Surrogate(Statistics):
@@ -114,7 +108,7 @@ def m_step(model: HMM, statistics: Statistics, data: Data) -> HMM:
     objective = prepare(model, data).objective
     if isinstance(statistics, Surrogate):
         return propose(model, statistics, objective.priors)[0]
-    return _improve(model, statistics, objective, is_scored=False)[0]
+    return improve(model, statistics, objective, is_scored=False)[0]
 
 
 def em_step(model: HMM, data: Data) -> tuple[HMM, Scalar]:
@@ -134,106 +128,22 @@ def iterate(model: HMM, data: Prepared) -> tuple[HMM, Statistics, int | Int[Arra
 
 def _iterate(model: HMM, objective: Objective) -> tuple[HMM, Statistics, int | Int[Array, ""]]:
     statistics = objective.e_step(model)
-    following, passes = _improve(model, statistics, objective)
+    following, passes = improve(model, statistics, objective)
     return following, statistics, 1 + passes
 
 
 def _em_step(model: HMM, objective: Objective) -> tuple[HMM, Scalar]:
     # On small data, handing back the statistics too would add a tenth to the time.
     statistics = objective.e_step(model)
-    return _improve(model, statistics, objective)[0], statistics.log_likelihood
+    return improve(model, statistics, objective)[0], statistics.log_likelihood
 
 
-def _in_fewest_calls(step: Function, executor: Executor) -> Function:
+def _in_fewest_calls(step: Callable, executor: Executor) -> Callable:
     """Return `step`, as one compiled call unless the executor needs the host between passes."""
     stop_if_cancelled()
     return _as_one_call(step) if executor.suits_one_call else step
 
 
 @functools.cache
-def _as_one_call(step: Function) -> Function:
+def _as_one_call(step: Callable) -> Callable:
     return compiled(step, is_brief=True)
-
-
-@compiled
-def propose(
-    model: HMM, statistics: Statistics, priors: Priors
-) -> tuple[HMM, Bool[ArrayLike, ""] | None]:
-    """Return the model after every term's M-step, and whether the likelihood may have fallen.
-
-    The second result is None if all the steps are exact, so that it cannot.
-    """
-    if statistics.given is not None:
-        return search_space.moved(model, metric.scoring_move(model, statistics, priors)), True
-    before = list(zip(model.terms(), statistics.terms, priors.terms, strict=True))
-    terms = [term.maximise(sums, prior) for term, sums, prior in before]
-    pairs = zip(before, terms, strict=True)
-    is_sure = jnp.array([old.is_sure(new, sums) for (old, sums, _), new in pairs]).all()
-    return model.with_terms(terms), None if all(term.is_exact for term in terms) else ~is_sure
-
-
-def rounding_noise(objective: Any) -> Any:
-    """How far two evaluations of one objective can differ by rounding alone."""
-    return 8 * float(jnp.finfo(float).eps) * (abs(objective) + 1)
-
-
-@compiled
-def _shortened(model: HMM, proposal: HMM | Point, shortenings: Int[Array, ""]) -> HMM:
-    length = jnp.where(shortenings < MAX_SHORTENINGS, 0.4**shortenings, 0)
-
-    def cut(move: Array) -> Array:
-        return jnp.where(length > 0, length * move, 0)  # A move that failed may not be finite.
-
-    if not isinstance(proposal, HMM):
-        return search_space.moved(model, cut(proposal))
-    terms = [
-        new if new.is_exact else jax.tree.map(lambda a, b: a + cut(b - a), old, new)
-        for old, new in zip(model.terms(), proposal.terms(), strict=True)
-    ]
-    return model.with_terms(terms)
-
-
-def _improve(
-    model: HMM, statistics: Statistics, objective: Objective, is_scored: bool = True
-) -> tuple[HMM, int | Int[Array, ""]]:
-    """Return the model after the monotone M-step, and the number of passes that this took.
-
-    `is_scored` says that the statistics are of exactly these data, and so hold their likelihood.
-    """
-    if statistics.given is None:
-        proposal, may_lose = propose(model, statistics, objective.priors)
-        if may_lose is None:
-            return proposal, 0
-    else:
-        proposal, may_lose = metric.scoring_move(model, statistics, objective.priors), np.True_
-    level = objective.value_from(model, statistics) if is_scored else objective.value(model)
-    return shorten(model, proposal, level, objective.value, may_lose)
-
-
-def shorten(
-    model: HMM,
-    proposal: HMM | Point,
-    level: Scalar,
-    score: Callable[[HMM], Scalar],
-    may_lose: Any = np.True_,
-) -> tuple[HMM, Any]:
-    """Backtrack from `proposal` towards `model` until `score` is at least `level`.
-
-    If `proposal` is a model, its terms with an exact M-step are not shortened. Returns the model
-    that was reached, and the number of passes over the data.
-    """
-    # The step's length is piecewise constant in the model, so it has no derivative.
-    old, new, least = _held(model, proposal, level)
-
-    def try_next(state: tuple[Any, Any]) -> tuple[Any, Any]:
-        shortenings = state[0] + 1
-        has_lost = ~(score(_shortened(old, new, shortenings)) >= least)
-        return shortenings, has_lost & (shortenings < MAX_SHORTENINGS)
-
-    shortenings, _ = while_loop(lambda state: state[1], try_next, (-1, may_lose))
-    return _shortened(model, proposal, shortenings + (shortenings < 0)), shortenings + 1
-
-
-@compiled
-def _held(model: HMM, proposal: HMM | Point, level: Scalar) -> tuple[HMM, HMM | Point, Scalar]:
-    return lax.stop_gradient((model, proposal, level - rounding_noise(level)))

@@ -6,7 +6,7 @@ import pytest
 
 import copulahmm_jax as ch
 from copulahmm_jax.fitting.degeneracy import rewound
-from copulahmm_jax.model import em
+from copulahmm_jax.model.maximisation import shorten
 
 OUTLIERS = np.array([999.0, 1000, 1001])
 BULK = np.random.default_rng(0).normal(size=200)
@@ -60,7 +60,7 @@ def test_a_collapsed_correlation_starts_again_and_nothing_else_does():
 def test_a_step_that_is_not_finite_is_not_taken():
     model = ch.HMM(ch.Joint({"y": ch.Weibull(2, 3)}), 1, [1], [[1]])
     proposal = jax.tree.map(lambda leaf: leaf * np.nan, model)
-    assert em.shorten(model, proposal, 0.0, lambda trial: np.nan)[0] == model
+    assert shorten(model, proposal, 0.0, lambda trial: np.nan)[0] == model
 
 
 def test_an_unfinished_fit_names_the_coefficient_that_runs_away():

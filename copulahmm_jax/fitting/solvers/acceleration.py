@@ -17,8 +17,9 @@ from copulahmm_jax.fitting.solvers.base import (
     take_step,
 )
 from copulahmm_jax.fitting.solvers.plain import EM
-from copulahmm_jax.model import em, metric, search_space
+from copulahmm_jax.model import metric, search_space
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.maximisation import rounding_noise
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
 from copulahmm_jax.model.search_space import Point
 from copulahmm_jax.numerics.compiling import compiled, is_tracing
@@ -189,7 +190,7 @@ def _mix(state: Mixing, outcome: Outcome, rises: bool) -> tuple[HMM, Mixing, Ste
     units, level, objective = state.units, state.objectives[-1], outcome.info.objective
     residual = _difference(state.trial, outcome.model, units)
     is_short = jnp.linalg.norm(residual) <= GROWTH * jnp.linalg.norm(state.residual)
-    is_good = jnp.where(rises, objective >= level - em.rounding_noise(level), is_short)
+    is_good = jnp.where(rises, objective >= level - rounding_noise(level), is_short)
     is_taken = (is_good & _is_sound(outcome)) | (state.trust == 0)
 
     def pushed(history: Array, latest: Array) -> Array:

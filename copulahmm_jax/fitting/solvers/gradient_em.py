@@ -25,9 +25,10 @@ from copulahmm_jax.fitting.solvers.base import (
 )
 from copulahmm_jax.fitting.solvers.descent import Chart, Loss, Optimizer, Position
 from copulahmm_jax.fitting.solvers.ifm import Staged, first_stage, last_stage
-from copulahmm_jax.model import em, metric, search_space
+from copulahmm_jax.model import metric, search_space
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.maximisation import MAX_SHORTENINGS, rounding_noise, shorten
 from copulahmm_jax.model.objective import Objective, Priors
 from copulahmm_jax.model.prepared import Data
 from copulahmm_jax.model.search_space import Point
@@ -107,8 +108,8 @@ class GradientEM(AbstractSolver):
             def score(trial: HMM) -> Scalar:
                 return data.objective.value(trial)
 
-            following, trials = em.shorten(model, following, objective, score)
-            passes, is_stuck = passes + trials, is_stuck | (trials > em.MAX_SHORTENINGS)
+            following, trials = shorten(model, following, objective, score)
+            passes, is_stuck = passes + trials, is_stuck | (trials > MAX_SHORTENINGS)
         return following, None, StepInfo(objective, passes, None, statistics, is_stuck)
 
 
@@ -227,7 +228,7 @@ def _aimed(optimizer: Optimizer, loss: Loss, climb: Climb) -> Climb:
     has_room = (climb.steps_left > 0) & (climb.trials < MAX_TRIALS)
     climb = lax.cond(has_room & (climb.trials == 0), aim, lambda: climb)
     slope = (climb.here.gradient * climb.move).sum()
-    return climb._replace(goes_on=has_room & (-slope > em.rounding_noise(climb.here.loss)))
+    return climb._replace(goes_on=has_room & (-slope > rounding_noise(climb.here.loss)))
 
 
 @compiled
@@ -247,5 +248,5 @@ def _judged(climb: Climb, there: Position) -> Climb:
 def _finish(chart: Chart, first: Position, last: Position) -> tuple[HMM, Bool[Array, ""]]:
     """The model, and whether the optimizer gained next to nothing on a clear slope."""
     gain, promise = chart.n_rows * (first.loss - last.loss), first.promise(chart)
-    is_clear = promise > 1e-3 + 100 * em.rounding_noise(chart.n_rows * first.loss)
+    is_clear = promise > 1e-3 + 100 * rounding_noise(chart.n_rows * first.loss)
     return chart.model_at(last.offset), is_clear & (gain < 1e-4 * promise)

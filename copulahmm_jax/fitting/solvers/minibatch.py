@@ -17,11 +17,11 @@ from copulahmm_jax.fitting.solvers.base import (
     check_resident,
     select,
 )
-from copulahmm_jax.model import em
 from copulahmm_jax.model.batches import batches
 from copulahmm_jax.model.blocks import Block
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.maximisation import propose
 from copulahmm_jax.model.objective import Objective, Priors, log_prior
 from copulahmm_jax.model.prepared import Data, prepare
 from copulahmm_jax.numerics.compiling import compiled
@@ -106,7 +106,7 @@ def _epoch(model: HMM, state: Epochs, priors: Priors) -> tuple[HMM, dict[str, An
         total = jax.tree.map(lambda new, old: scale * new + old, running, stale)
         # On a few rows a rare move would get probability 0, and never come back.
         has_enough = is_incremental | (number + 1 >= window)
-        model = select(has_enough, em.propose(model, total, priors)[0], model)
+        model = select(has_enough, propose(model, total, priors)[0], model)
         return (model, running, count), own
 
     nothing = jax.tree.map(lambda table: jnp.zeros_like(table[0]), state.table)

@@ -5,6 +5,7 @@ from jaxtyping import Scalar
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, without_given
 from copulahmm_jax.model import em
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.maximisation import MAX_SHORTENINGS, propose, shorten
 from copulahmm_jax.model.prepared import Data, prepare
 
 
@@ -18,7 +19,7 @@ class EM(AbstractSolver):
         following, statistics, passes = em.iterate(model, data)
         objective, is_stuck = (
             data.objective.value_from(model, statistics),
-            passes > 1 + em.MAX_SHORTENINGS,
+            passes > 1 + MAX_SHORTENINGS,
         )
         return following, None, StepInfo(objective, passes, None, statistics, is_stuck)
 
@@ -40,8 +41,8 @@ class ViterbiEM(AbstractSolver):
 
         statistics = data.objective.e_step(model, hard=True)
         objective, trials = data.objective.value_from(model, statistics), 0
-        following, doubts = em.propose(model, statistics, data.objective.priors)
+        following, doubts = propose(model, statistics, data.objective.priors)
         if doubts is not None:
-            following, trials = em.shorten(model, following, objective, score)
-        is_stuck = trials > em.MAX_SHORTENINGS
+            following, trials = shorten(model, following, objective, score)
+        is_stuck = trials > MAX_SHORTENINGS
         return following, None, StepInfo(objective, 1 + trials, None, statistics, is_stuck)
