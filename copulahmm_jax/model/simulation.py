@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import AbstractEmission, Blank, Visits
@@ -13,12 +14,14 @@ from copulahmm_jax.model.fates import check_times
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.model.laws import padded_emission_by_row
 from copulahmm_jax.model.paths import draw_paths, rows_left
+from copulahmm_jax.model.tracing import check_not_traced
+from copulahmm_jax.numerics.draws import as_seed
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
+def simulate(model: HMM, design: Any, *, seed: int | PRNGKeyArray = 0) -> "pd.DataFrame":
     """A long table with `id`, `time`, the true `state` and the model's columns.
 
     `design` is one length for each subject, or a `Panel` that supplies ids, times and covariates.
@@ -32,6 +35,7 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
     import pandas as pd
 
     check_complete(model)
+    check_not_traced("simulate", model, seed, instead="sample() can be traced.")
     columns = [*model.measured_columns, *(e.column for e in model.endpoints)]
     if clashes := sorted({"id", "time", "state"} & set(columns)):
         raise ModelError(f"simulate() writes its own columns {clashes}. Rename the model's.")
@@ -46,7 +50,7 @@ def simulate(model: HMM, design: Any, *, seed: int = 0) -> "pd.DataFrame":
     is_left = rows_left(model, plan)
     every = [np.arange(plan.n_rows)] * len(model.factors())
     model = learn_designs(model, plan, [plan.starts, np.flatnonzero(is_left), *every])
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(as_seed(seed))
     paths = draw_paths(model, plan, rng)
     kept = np.flatnonzero(paths.states >= 0)
     states, endings, times = (each[kept] for each in paths)

@@ -1,5 +1,6 @@
-"""All cores, with no global setting: threads outside a trace, and plain JAX inside one."""
+"""Sharing work among the cores: by threads outside a trace, and by plain JAX inside one."""
 
+import contextlib
 import functools
 import itertools
 import threading
@@ -16,6 +17,15 @@ from copulahmm_jax.numerics.hardware import platform
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _thread = threading.local()
+# A thread does not inherit these from the one that gives it work.
+_CONTEXTS = (
+    jax.default_device,
+    jax.enable_x64,
+    jax.numpy_rank_promotion,
+    jax.numpy_dtype_promotion,
+    jax.debug_nans,
+    jax.log_compiles,
+)
 
 
 def n_workers() -> int:
@@ -53,13 +63,15 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
         return [function(item) for item in items]
     results: list[Any] = [None] * len(items)
     numbers, failed, errors = itertools.count(), threading.Event(), []
-    device = jax.default_device.value  # Other threads do not inherit JAX's contexts.
+    settings = [(context, context.value) for context in _CONTEXTS]
 
     def work() -> None:
         _thread.failed = failed
         try:
-            while (number := next(numbers)) < len(items) and not failed.is_set():
-                with jax.default_device(device):
+            with contextlib.ExitStack() as stack:
+                for context, value in settings:
+                    stack.enter_context(context(value))
+                while (number := next(numbers)) < len(items) and not failed.is_set():
                     results[number] = jax.block_until_ready(function(items[number]))
         except BaseException as error:
             errors.append(error)

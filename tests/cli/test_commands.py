@@ -134,7 +134,7 @@ def interrupt(fit, monkeypatch):
                 raise KeyboardInterrupt
 
         with monkeypatch.context() as patch:
-            patch.setattr("copulahmm_jax.model.cores.n_workers", lambda: 1)
+            patch.setattr("copulahmm_jax.model.threads.n_workers", lambda: 1)
             patch.setattr(Unfinished, "__setitem__", keep_and_count)
             code, _, error = fit(more)
         assert code == 130 and "repeat the command" in error and error.count("\n") == 1
