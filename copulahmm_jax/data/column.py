@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
-from copulahmm_jax.data.ids import read_subjects
 from copulahmm_jax.data.places import Places, show, show_some
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, Message, argument
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -81,7 +80,7 @@ class Column:
         value = show(self.values[np.min(rows)])
         if self.zone is not None and value != "blank":
             value += " UTC"
-        return self.places.error(rows, problem, f", column {self.name!r} ({value})")
+        return self.places.error(rows, problem, self.name, value)
 
     def refuse(self, faulty: Bool[np.ndarray, " rows"], problem: str) -> None:
         if faulty.any():
@@ -151,16 +150,21 @@ class Column:
             self.refuse(
                 self.has_commas,
                 "this number has a decimal comma or a thousands separator. Read the file with "
-                "the right decimal= (decimal=',' for 1,5), or write numbers as 1234.5.",
+                "the right "
+                + Message("decimal= (decimal=',' for 1,5)", "--decimal")
+                + ", or write numbers as 1234.5.",
             )
         if self.is_ordered and self.places.in_file is not None:
             self.refuse(
                 unread,
                 "this is a label, not a number. For the numbers behind the labels of a Stata or "
-                "SPSS file, read it with value_labels=False.",
+                "SPSS file, read it with " + Message("value_labels=False.", "--no-value-labels."),
             )
         self.refuse(
-            unread, "this is not a number. Correct it, or leave the cell blank if it is missing."
+            unread,
+            "this is not a number. Correct it, or leave the cell blank"
+            + Message("", " or name its text with --missing")
+            + " if it is missing.",
         )
         self.refuse(
             np.isinf(self.parsed),
@@ -198,7 +202,8 @@ class Column:
                     np.flatnonzero(twice),
                     f"this may be the level {show(levels[codes[twice][0]])} or {show(level)}. "
                     "Store the column as text, or read a text file with "
-                    f"text=[{self.name!r}].",
+                    + argument("text", [self.name])
+                    + ".",
                 )
             codes[matches] = code
         return codes
@@ -207,14 +212,11 @@ class Column:
         codes = self.match(levels)
         self.refuse(
             (codes < 0) & ~self.blank,
-            f"this is not one of the known levels ({show_some(levels)}). Correct it, add it to "
-            "the model's levels, or leave the cell blank if it is missing.",
+            f"this is not one of the known levels ({show_some(levels)}). Correct it, "
+            + Message("add it to the model's levels", "fit with it among the --levels")
+            + ", or leave the cell blank if it is missing.",
         )
         return codes
-
-    def subjects(self) -> tuple[Shaped[np.ndarray, " subjects"], Int[np.ndarray, " rows"]]:
-        """The sorted ids, and each row's position among them."""
-        return read_subjects(self)
 
     def one_per_subject(
         self, values: Float[np.ndarray, " rows"], subject: Int[np.ndarray, " rows"], problem: str

@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 
 from copulahmm_jax.data.closing import DAY, GAP, SECOND, STAY
 from copulahmm_jax.data.column import Column
+from copulahmm_jax.data.faults import checked_table
 from copulahmm_jax.data.follow_up import (
     Records,
     carry,
@@ -16,10 +17,11 @@ from copulahmm_jax.data.follow_up import (
     last_times,
     other_columns,
 )
+from copulahmm_jax.data.ids import read_subjects
 from copulahmm_jax.data.stays import Clock, Offsets, Stays, merge_admissions
 from copulahmm_jax.data.table import Table
 from copulahmm_jax.data.times import read_times
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, argument
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,9 +65,11 @@ def episodes(
     import pandas as pd
 
     if not 0 <= tolerance < np.inf:
-        raise DataError(f"`tolerance` is {tolerance}. Give a number of days, 0 or more.")
-    table = Table.from_frame(frame, id=id, keys=[start, stop])
-    ids, subject = table[id].subjects()
+        raise DataError(
+            argument("tolerance") + f" is {tolerance}. Give a number of days, 0 or more."
+        )
+    table = checked_table(frame, id, [start, stop])
+    ids, subject = read_subjects(table[id])
     admissions = _read_admissions(table, subject, table[start], table[stop])
     clock, per_day = admissions.clock, admissions.clock.ticks_per_day
     stays = merge_admissions(subject, admissions.start, admissions.stop, tolerance * per_day)

@@ -5,47 +5,99 @@ import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
 from copulahmm_jax.data.column import Column
+from copulahmm_jax.data.ids import read_subjects
 from copulahmm_jax.data.levels import levels_seen
 from copulahmm_jax.data.places import Places
 from copulahmm_jax.data.roles import sort_by_time
 from copulahmm_jax.data.table import Table
 from copulahmm_jax.data.times import read_times
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, Message, join_messages
 
 _MOST_LISTED = 20
-_COLUMN_AND_PROBLEM = re.compile(r", column (.*?) \(.*?\): (.{0,20})")
+# Two problems in one column are of the same kind if they begin alike.
+_KIND = slice(20)
 
 
 class _Fault(DataError):
-    """An error that also holds the positions of its rows in the table."""
+    """An error that also holds its problem, and the positions of all its rows in the table."""
 
+    problem: str
     rows: Int[np.ndarray, " faults"]
 
 
 class _Probe(Places):
-    """Places whose errors say which rows they are about."""
+    """Places whose errors are of the type `_Fault`."""
 
-    def error(self, rows: Int[np.ndarray, " faults"], problem: str, cell: str = "") -> _Fault:
-        fault = _Fault(str(super().error(rows, problem, cell)))
-        fault.rows = self.rows[rows]
+    def error(
+        self,
+        rows: Int[np.ndarray, " faults"],
+        problem: str,
+        column: str | None = None,
+        value: str = "",
+    ) -> _Fault:
+        error = super().error(rows, problem, column, value)
+        fault = _Fault(str(error), subject=error.subject, row=error.row, column=column)
+        fault.problem, fault.rows = problem, self.rows[rows]
         return fault
 
 
-def other_faults(table: Table, id: str | None, times: Sequence[str], message: str) -> str:
-    """Return the lines to add to `message`, for the faults of the file that it does not name."""
-    named = _COLUMN_AND_PROBLEM.findall(message)
-    faults = [f for f in table_faults(table, id, times) if _COLUMN_AND_PROBLEM.findall(f) != named]
+def checked_table(frame: Any, id: str | None, times: Sequence[str]) -> Table:
+    """Return a copy of the user's table whose errors name the subject and a file's other faults.
+
+    A row that is blank in every column is refused, unless there is neither an id nor a time.
+    """
+    table = Table.from_frame(frame)
+    if table.places.in_file is not None:
+        listing = functools.partial(_other_faults, Table(table.sources, table.places), id, times)
+        table.places = table.places._replace(other_faults=listing)
+    if id is not None:
+        table.places = table.places._replace(ids=table[id].values)
+    _refuse_blank_rows(table, [*times] if id is None else [id, *times])
+    return table
+
+
+def _refuse_blank_rows(table: Table, keys: list[str]) -> None:
+    if not keys:
+        return
+    blank = np.ones(len(table), bool)
+    for name in (*keys, *table.sources):
+        blank &= table[name].blank
+        if not blank.any():
+            return
+    raise table.places.error(
+        np.flatnonzero(blank),
+        "the row is blank in every column, like the padding at the end of a spreadsheet. "
+        "Remove such rows" + Message(", for example with frame.dropna(how='all').", "."),
+    )
+
+
+def _other_faults(
+    table: Table, id: str | None, times: Sequence[str], column: str | None, problem: str
+) -> str:
+    """Return the lines that list a file's faults, other than this problem in this column."""
+    others = [
+        fault
+        for fault in table_faults(table, id, times)
+        if (fault.column, fault.problem[_KIND]) != (column, problem[_KIND])
+    ]
     heading = "\nThe file has other faults, which matter if their columns are used:"
-    return "\n- ".join([heading, *faults]) if faults else ""
+    return join_messages("\n- ", [heading, *fault_lines(others)]) if others else ""
 
 
-def table_faults(table: Table, id: str | None, times: Sequence[str]) -> list[str]:
-    """Return a message for each kind of fault in each column of a whole table.
+def fault_lines(faults: Sequence[DataError]) -> list[str]:
+    """Return the messages of the first faults, and a line that counts the rest."""
+    lines, n_more = [*map(str, faults[:_MOST_LISTED])], len(faults) - _MOST_LISTED
+    return lines if n_more <= 0 else [*lines, f"And {n_more} more."]
+
+
+def table_faults(table: Table, id: str | None, times: Sequence[str]) -> list[_Fault]:
+    """Return an error for each kind of fault in each column of a whole table.
 
     Beyond the ids and the times, a column is checked as what most of its cells are.
     """
@@ -58,7 +110,7 @@ def table_faults(table: Table, id: str | None, times: Sequence[str]) -> list[str
     ids, subject = find(id), np.zeros(len(table), np.int64)
     checks: dict[str, Callable[[Column], object]] = {}
     if ids is not None:
-        checks[ids.name] = Column.subjects
+        checks[ids.name] = read_subjects
         subject = pd.factorize(ids.values)[0]
     if id is not None:  # A row without an id ties with no other.
         unknown = np.ones(len(table), bool) if ids is None else ids.blank
@@ -68,13 +120,11 @@ def table_faults(table: Table, id: str | None, times: Sequence[str]) -> list[str
         rank = subject if len(times) == 1 else np.arange(len(table))
         checks[column.name] = functools.partial(_check_times, subject=rank)
     places = _Probe(*table.places)._replace(ids=None if ids is None else ids.values)
-    faults = [
+    return [
         fault
         for name in dict.fromkeys([*checks, *table.sources])
         for fault in _faults(replace(table[name], places=places), checks.get(name))
     ]
-    more = len(faults) - _MOST_LISTED
-    return faults if more <= 0 else [*faults[:_MOST_LISTED], f"And {more} more."]
 
 
 def _check_times(column: Column, subject: Int[np.ndarray, " table"]) -> None:
@@ -96,7 +146,7 @@ def _usual_check(column: Column) -> Callable[[Column], object] | None:
     return (lambda c: levels_seen(c.take(np.flatnonzero(~c.blank)))) if len(texts) <= 200 else None
 
 
-def _faults(column: Column, check: Callable[[Column], object] | None) -> Iterator[str]:
+def _faults(column: Column, check: Callable[[Column], object] | None) -> Iterator[_Fault]:
     """Yield the errors of a check, which is repeated without the rows that it has refused."""
     check = check or _usual_check(column)
     for _ in range(5):
@@ -106,5 +156,5 @@ def _faults(column: Column, check: Callable[[Column], object] | None) -> Iterato
             check(column)
             return
         except _Fault as fault:
-            yield str(fault)
+            yield fault
             column = column.take(np.flatnonzero(~np.isin(column.places.rows, fault.rows)))

@@ -8,16 +8,21 @@ from jaxtyping import Bool, Float, Int, Shaped
 
 from copulahmm_jax.data.closing import CENSORED, DIED, GAP, SECOND, STAY, instant
 from copulahmm_jax.data.column import Column
+from copulahmm_jax.data.faults import checked_table
+from copulahmm_jax.data.ids import read_subjects
 from copulahmm_jax.data.places import show, show_some
 from copulahmm_jax.data.provenance import record_reading, recorded_reading
 from copulahmm_jax.data.roles import sort_by_time
 from copulahmm_jax.data.stays import Clock
 from copulahmm_jax.data.table import Table
 from copulahmm_jax.data.times import read_time, read_times
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, argument
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+_DEATH, _END = argument("death"), argument("end")
 
 
 class Records(NamedTuple):
@@ -58,8 +63,8 @@ def follow_up(
 
     if death is None and end is None:
         raise DataError("follow_up() needs `death`, `end` or both.")
-    table = Table.from_frame(visits, id=id, keys=[time])
-    ids, subject = table[id].subjects()
+    table = checked_table(visits, id, [time])
+    ids, subject = read_subjects(table[id])
     order, _ = sort_by_time(table[time], subject)
     clock = Clock(read_times(table[time]))
     ticks = clock.ticks(clock.start)
@@ -122,12 +127,13 @@ def other_columns(
     named = {table[name].name for name in (*kept, *used) if names_column(name, table)}
     others = [name for name in table.sources if name not in named]
     if clashes := [name for name in (*kept, *others) if name in added]:
-        raise DataError(
+        message = (
             f"The table's column {show_some(clashes)} would clash with a column of the result "
             f"({show_some(added)}). Rename or drop it."
-            + f" If {DIED!r} records the deaths, pass it as `death`."
-            * (DIED in clashes)
         )
+        if DIED in clashes:
+            message += f" If {DIED!r} records the deaths, pass it as " + _DEATH + "."
+        raise DataError(message, column=clashes[0])
     return others
 
 
@@ -204,10 +210,14 @@ def _death_times(records: Records, column: Column, has_end: bool) -> Float[np.nd
         times = clock.read(column)
         if not has_end:
             raise DataError(
-                f"Column {column.name!r} holds times of death, which need `end`: the time until "
-                "which deaths were recorded, as one time or a column. Without it the survivors' "
-                "time at risk is unknown. If a death is recorded only at the end of a "
-                f"{'stay' if noun == 'admission' else noun}, give a yes/no column as `death`."
+                f"Column {column.name!r} holds times of death, which need "
+                + _END
+                + ": the time until which deaths were recorded, as one time or a column. Without "
+                "it the survivors' time at risk is unknown. If a death is recorded only at the end "
+                f"of a {'stay' if noun == 'admission' else noun}, give a yes/no column as "
+                + _DEATH
+                + ".",
+                column=column.name,
             )
         ticks = clock.ticks(times)
         rows = column.one_per_subject(
@@ -248,21 +258,24 @@ def _end_times(
     else:
         times, rows = read_time(end, "end"), np.zeros(len(deaths), int)
         if problem := clock.mismatch(times):
-            raise DataError(f"`end` is {show(end)}: {problem}")
+            raise DataError(_END + f" is {show(end)}: {problem}")
         source = show(end)
 
     latest = clock.latest_ticks(times)[rows]
     records.stop_column.refuse(
         survives[subject] & (records.stop > latest[subject]),
-        f"this time is after the end of study ({source}). Give a later `end`, or a column with "
-        f"each subject's own, which may be that of the last {records.noun}.",
+        f"this time is after the end of study ({source}). Give a later "
+        + _END
+        + ", or a column with each subject's own, which may be that of the last "
+        f"{records.noun}.",
     )
     if (late := deaths > latest).any():
         first_rows = np.unique(subject, return_index=True)[1]
         raise table.places.error(
             first_rows[late],
-            f"the subject died after the end of study ({source}). Give a later `end`, or blank "
-            "the death, so that the subject is censored at the end.",
+            f"the subject died after the end of study ({source}). Give a later "
+            + _END
+            + ", or blank the death, so that the subject is censored at the end.",
         )
     return clock.ticks(times)[rows]
 

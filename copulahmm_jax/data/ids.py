@@ -5,16 +5,14 @@ import unicodedata
 from collections.abc import Callable
 from dataclasses import replace
 from decimal import Decimal
-from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Int, Shaped
 
+from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.places import show
 from copulahmm_jax.data.spelling import PADDING
-
-if TYPE_CHECKING:
-    from copulahmm_jax.data.column import Column
+from copulahmm_jax.errors import argument
 
 _BLANK_WORDS = {"na", "n/a", "#n/a", "<na>", "nan", "null", "none", ".", "#ref!", "#value!"}
 # A spreadsheet's 1.23E+11, or a program's float that has more digits than it holds.
@@ -23,7 +21,7 @@ _WHOLE = re.compile(r"(-?\d+)[.,]0+")
 
 
 def read_subjects(
-    column: "Column",
+    column: Column,
 ) -> tuple[Shaped[np.ndarray, " subjects"], Int[np.ndarray, " rows"]]:
     """Return the sorted ids, and each row's position among them."""
     column.refuse(column.blank, "the id is blank. Fill it in, or remove the row.")
@@ -46,7 +44,7 @@ def read_subjects(
     return ids[ascending], np.argsort(ascending)[of_row]
 
 
-def _refuse_rounded_floats(column: "Column", values: Shaped[np.ndarray, " rows"]) -> None:
+def _refuse_rounded_floats(column: Column, values: Shaped[np.ndarray, " rows"]) -> None:
     if values.dtype.kind == "f":
         _unnamed(column).refuse(
             np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1),
@@ -55,7 +53,7 @@ def _refuse_rounded_floats(column: "Column", values: Shaped[np.ndarray, " rows"]
         )
 
 
-def _by_text(column: "Column") -> tuple[Shaped[np.ndarray, " ids"], Int[np.ndarray, " rows"]]:
+def _by_text(column: Column) -> tuple[Shaped[np.ndarray, " ids"], Int[np.ndarray, " rows"]]:
     """Return one id for each text, whatever its padding or type, and each row's position."""
     import pandas as pd
 
@@ -80,12 +78,12 @@ def _by_text(column: "Column") -> tuple[Shaped[np.ndarray, " ids"], Int[np.ndarr
     blanks = distinct_keys & _BLANK_WORDS
     declare = "make the column categorical"
     if column.places.in_file is not None:
-        declare = f"read the file with text=[{column.name!r}]"
+        declare = "read the file with " + argument("text", [column.name])
     if column.categories is None and blanks:
         refuse(
             lambda i: keys[i] in blanks,
             "this id stands for a blank, and its rows would become one subject. Fill it in, or "
-            f"remove the row. If it is a real id, {declare}.",
+            "remove the row. If it is a real id, " + declare + ".",
         )
     if heading in distinct_keys and len(heading) > 1:
         refuse(lambda i: keys[i] == heading, "this row repeats the header. Remove it.")
@@ -98,12 +96,12 @@ def _by_text(column: "Column") -> tuple[Shaped[np.ndarray, " ids"], Int[np.ndarr
         refuse(
             differs.__getitem__,
             f"this id is also written as {show(first[keys[differs.index(True)]])}. Write each "
-            f"subject's id in one way. If they are two subjects, {declare}.",
+            "subject's id in one way. If they are two subjects, " + declare + ".",
         )
     of_value, ids = pd.factorize(np.array(texts, object))
     return np.asarray(ids), of_value[of_row]
 
 
-def _unnamed(column: "Column") -> "Column":
+def _unnamed(column: Column) -> Column:
     """Return the column with errors that name no subject, since its id is what is in doubt."""
     return replace(column, places=column.places._replace(ids=None))

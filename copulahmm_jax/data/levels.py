@@ -9,6 +9,7 @@ import numpy as np
 from copulahmm_jax.data.column import FLAG_WORDS, Column, parse_numbers
 from copulahmm_jax.data.places import show_some
 from copulahmm_jax.data.spelling import folded
+from copulahmm_jax.errors import Message
 
 Level = str | int | float | bool
 
@@ -81,5 +82,6 @@ def _refuse_spellings(column: Column, levels: list[str], keys: list[str]) -> Non
         texts == rarest,
         f"a level is spelled in several ways ({'; '.join(map(show_some, clashes[:10]))}). Spell "
         "each in one way. If they are different levels, list them all, as in "
-        f"C({column.name}, levels=[...]) or Categorical(levels=[...]).",
+        f"C({column.name}, levels=[...]) or "
+        + Message("Categorical(levels=[...]).", "with --levels."),
     )

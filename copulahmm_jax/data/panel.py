@@ -18,6 +18,8 @@ from copulahmm_jax.data.closing import (
     waits,
 )
 from copulahmm_jax.data.column import Column
+from copulahmm_jax.data.faults import checked_table
+from copulahmm_jax.data.ids import read_subjects
 from copulahmm_jax.data.places import show, show_some
 from copulahmm_jax.data.provenance import ReadingRecord, recorded_reading
 from copulahmm_jax.data.roles import (
@@ -113,11 +115,11 @@ class Panel:
                 has `died` and marks only last rows without a death, as those of `episodes` and
                 `follow_up` do. False declines that.
         """
-        table = Table.from_frame(frame, id=id, keys=[time])
+        table = checked_table(frame, id, [] if time is None else [time])
         if id is None:
             ids, subject = np.arange(1), np.zeros(len(table), np.int64)
         else:
-            ids, subject = table[id].subjects()
+            ids, subject = read_subjects(table[id])
         if time is None:
             order = np.argsort(subject, kind="stable")
             times = visit_numbers(subject[order])

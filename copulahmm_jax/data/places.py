@@ -74,22 +74,38 @@ class Places(NamedTuple):
     ids: Shaped[np.ndarray, " rows"] | None
     in_file: Int[np.ndarray, " table"] | None = None
     """For every row of the user's table, its number in the file that it was read from."""
-    other_faults: Callable[[str], str] | None = None
-    """For a file, gives the lines to add to a message so that it names all kinds of fault."""
+    other_faults: Callable[[str | None, str], str] | None = None
+    """For a file, maps an error's column and problem to the lines that list its other faults."""
 
     def take(self, rows: Int[np.ndarray, " kept"]) -> "Places":
         return self._replace(rows=self.rows[rows], ids=None if self.ids is None else self.ids[rows])
 
-    def number(self, row: int) -> str:
-        """A held row as the user would look it up."""
+    def number(self, row: int) -> int:
+        """Return the number by which the user would look up a row."""
         position = self.rows[row]
-        return str(position) if self.in_file is None else f"{self.in_file[position]} of the file"
+        return int(position if self.in_file is None else self.in_file[position])
 
-    def error(self, rows: Int[np.ndarray, " faults"], problem: str, cell: str = "") -> DataError:
-        """The error for the first of `rows`, whose cell is described by `cell`."""
-        first, others = np.min(rows), len(rows) - 1
-        subject = "blank" if self.ids is None else show(self.ids[first])
-        place = "Row" if subject == "blank" else f"Subject {subject}, row"
-        message = f"{place} {self.number(first)}{cell}: {problem}"
-        message += and_others(others, "cell" if cell else "row")
-        return DataError(message + (self.other_faults(message) if self.other_faults else ""))
+    def label(self, row: int) -> str:
+        """Return a row's number as a message gives it."""
+        return f"{self.number(row)}{'' if self.in_file is None else ' of the file'}"
+
+    def error(
+        self,
+        rows: Int[np.ndarray, " faults"],
+        problem: str,
+        column: str | None = None,
+        value: str = "",
+    ) -> DataError:
+        """Return the error for the first of `rows`, whose cell in `column` is shown as `value`."""
+        first, subject = np.min(rows), None
+        if self.ids is not None and show(self.ids[first]) != "blank":
+            subject = self.ids[first]
+        place = "Row" if subject is None else f"Subject {show(subject)}, row"
+        cell = "" if column is None else f", column {column!r} ({value})"
+        message = f"{place} {self.label(first)}{cell}: " + problem
+        message += and_others(len(rows) - 1, "cell" if cell else "row")
+        if self.other_faults:
+            message += self.other_faults(column, problem)
+        if isinstance(subject, np.number):
+            subject = subject.item()
+        return DataError(message, subject=subject, row=self.number(first), column=column)

@@ -10,13 +10,13 @@ import narwhals as nw
 import numpy as np
 
 from copulahmm_jax.data.closing import CENSORED, DAY, DIED, GAP, STAY
-from copulahmm_jax.data.faults import table_faults
+from copulahmm_jax.data.faults import fault_lines, table_faults
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import Places, record_file_rows
 from copulahmm_jax.data.provenance import Precedent, ReadingRecord, record_reading
 from copulahmm_jax.data.spelling import folded
 from copulahmm_jax.data.table import Table, find_column, unique_names
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, Message, for_command, join_messages
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -131,7 +131,7 @@ def read_file(
     value_labels = usual.get("value_labels", True) if value_labels is None else value_labels
     blanks = Missing(missing)
     request = values.Request(id, time, [*named, *optional], decimal, date_order, blanks)
-    faults: list[str] = []
+    faults: list[DataError] = []
     style: ReadingRecord = {}
     try:
         with tempfile.TemporaryDirectory() as scratch:
@@ -162,9 +162,9 @@ def read_file(
             series = {n: typed.typed_values(source, i, n == id, blanks) for n, i in chosen.items()}
             rows = np.arange(1, len(source) + 1)
     except OSError as error:
-        raise _unreadable(path, [f"{error.strerror}."]) from error
+        raise _unreadable(path, [DataError(f"{error.strerror}.")]) from error
     except DataError as error:
-        raise _unreadable(path, faults or [_continuing(error)]) from error
+        raise _unreadable(path, faults or [_uncapitalised(error)]) from error
 
     is_declared = id in _among(chosen, texts) or not blanks.words
     if id in series and is_declared and series[id].dtype.kind == "O":
@@ -172,7 +172,7 @@ def read_file(
     if faults:
         own = {name: nw.from_native(cells, series_only=True) for name, cells in series.items()}
         table = Table(own, Places(np.arange(len(rows)), None, rows))
-        raise _unreadable(path, [*faults, *table_faults(table, id, [time] if time else [])])
+        raise _unreadable(path, faults, table_faults(table, id, [time] if time else []))
     frame = pd.DataFrame(series, copy=False)
     record_file_rows(frame, rows)
     options = {
@@ -187,15 +187,18 @@ def read_file(
     return frame
 
 
-def _unreadable(path: Path, faults: Sequence[str]) -> DataError:
-    return DataError(
-        (" " if len(faults) == 1 else "\n- ").join([f"Cannot read {str(path)!r}:", *faults])
-    )
+def _unreadable(
+    path: Path, faults: Sequence[DataError], cell_faults: Sequence[DataError] = ()
+) -> DataError:
+    """Return one error that lists all of a file's faults, and has the fields of the first."""
+    lines = [f"Cannot read {str(path)!r}:", *map(str, faults), *fault_lines(cell_faults)]
+    return faults[0].with_message(join_messages(" " if len(lines) == 2 else "\n- ", lines))
 
 
-def _continuing(error: DataError) -> str:
-    """Return an error's message, to be put after a colon."""
-    return str(error)[0].lower() + str(error)[1:]
+def _uncapitalised(error: DataError) -> DataError:
+    """Return the error with a lower-case first letter, to be put after a colon."""
+    wordings = (str(error), for_command(str(error)))
+    return error.with_message(Message(*(text[0].lower() + text[1:] for text in wordings)))
 
 
 def _choose(
@@ -203,7 +206,7 @@ def _choose(
     named: Collection[str],
     optional: Collection[str],
     keep_all: bool,
-    faults: list[str],
+    faults: list[DataError],
 ) -> dict[str, int]:
     """Return the position of each column to read, under the user's spelling if it was named."""
     spelled, present = {}, {*map(folded, header)}
@@ -214,7 +217,7 @@ def _choose(
         try:
             spelled[find_column(name, [*filter(None, header)], any_case=True)] = name
         except DataError as error:
-            faults.append(_continuing(error))
+            faults.append(_uncapitalised(error))
     kept = [
         (spelled.get(name, name), i)
         for i, name in enumerate(header)
@@ -223,7 +226,7 @@ def _choose(
     try:
         unique_names(name for name, _ in kept)
     except DataError as error:
-        faults.append(_continuing(error))
+        faults.append(_uncapitalised(error))
     return dict(kept)
 
 
@@ -234,7 +237,7 @@ def _among(chosen: Mapping[str, int], names: Collection[str]) -> dict[str, int]:
 
 
 def _copies(
-    chosen: Mapping[str, int], verbatim: Mapping[str, str] | None, faults: list[str]
+    chosen: Mapping[str, int], verbatim: Mapping[str, str] | None, faults: list[DataError]
 ) -> dict[str, int]:
     """Return the position of each `verbatim` column, unless the file is refused anyway."""
     if faults or not verbatim:

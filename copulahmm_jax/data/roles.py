@@ -5,6 +5,7 @@ from jaxtyping import Bool, Float, Int
 
 from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.times import read_times
+from copulahmm_jax.errors import argument
 
 
 def visit_numbers(sorted_subject: Int[np.ndarray, " rows"]) -> Float[np.ndarray, " rows"]:
@@ -29,9 +30,10 @@ def sort_by_time(
         twins = np.sort(order[(days == days[first]) & (subject[order] == subject[order[first]])])
         raise column.error(
             order[positions],
-            f"this time is tied with that of row {column.places.number(twins[1])}, so their order "
-            "is unknown. Merge or remove repeated rows, use finer times, or leave out `time` to "
-            "keep the table's order.",
+            f"this time is tied with that of row {column.places.label(twins[1])}, so their order "
+            "is unknown. Merge or remove repeated rows, use finer times, or leave out "
+            + argument("time")
+            + " to keep the table's order.",
         )
     return order, days
 

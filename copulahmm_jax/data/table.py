@@ -1,7 +1,6 @@
 """A private copy of the user's table, whose columns become NumPy arrays when first used."""
 
 import difflib
-import functools
 import itertools
 import re
 from collections import Counter
@@ -18,7 +17,7 @@ from narwhals.exceptions import DuplicateError
 from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.places import Places, file_rows, show_some
 from copulahmm_jax.data.spelling import folded
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, Message
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,8 +41,8 @@ class Table:
         self._columns: dict[str, Column] = {}
 
     @classmethod
-    def from_frame(cls, frame: Any, *, id: str | None, keys: Iterable[str | None] = ()) -> "Table":
-        """Copy `frame`. `keys` are the columns, beside `id`, that no row may leave blank."""
+    def from_frame(cls, frame: Any) -> "Table":
+        """Return a copy of a pandas, polars or Arrow table, or of a dict of columns."""
         sources = _from_mapping(frame) if isinstance(frame, Mapping) else _from_dataframe(frame)
         n_rows = len(next(iter(sources.values()), ()))
         if not n_rows:
@@ -51,17 +50,7 @@ class Table:
         index = in_file = None
         if is_pandas_dataframe(frame):
             index, in_file = frame.index.copy(), file_rows(frame)
-        table = cls(sources, Places(np.arange(n_rows), None, in_file), index)
-        times = [key for key in keys if key is not None]
-        if in_file is not None:
-            from copulahmm_jax.data.faults import other_faults  # It imports this module.
-
-            listing = functools.partial(other_faults, cls(sources, table.places), id, times)
-            table.places = table.places._replace(other_faults=listing)
-        if id is not None:
-            table.places = table.places._replace(ids=table[id].values)
-        table._refuse_blank_rows(times if id is None else [id, *times])
-        return table
+        return cls(sources, Places(np.arange(n_rows), None, in_file), index)
 
     def __len__(self) -> int:
         return len(self.places.rows)
@@ -81,20 +70,6 @@ class Table:
         index = None if self.index is None else self.index.take(rows)
         return Table(self.sources, self.places.take(rows), index)
 
-    def _refuse_blank_rows(self, keys: list[str]) -> None:
-        if not keys:
-            return
-        blank = np.ones(len(self), bool)
-        for name in (*keys, *self.sources):
-            blank &= self[name].blank
-            if not blank.any():
-                return
-        raise self.places.error(
-            np.flatnonzero(blank),
-            "the row is blank in every column, like the padding at the end of a spreadsheet. "
-            "Remove such rows, for example with frame.dropna(how='all').",
-        )
-
 
 def find_column(name: str, known: Collection[str], any_case: bool) -> str:
     """The known name that `name` stands for."""
@@ -107,8 +82,10 @@ def find_column(name: str, known: Collection[str], any_case: bool) -> str:
     near = difflib.get_close_matches(folded(name), by_folded, n=1)
     hint = f" Did you mean {by_folded[near[0]]!r}?" if near else ""
     raise DataError(
-        f"The table has no column {name!r}.{_wide_hint(name, known, bool(near)) or hint} Its "
-        f"columns are {show_some(known)}."
+        f"The table has no column {name!r}."
+        + (_wide_hint(name, known, bool(near)) or hint)
+        + f" Its columns are {show_some(known)}.",
+        column=name,
     )
 
 
@@ -120,9 +97,12 @@ def _wide_hint(name: str, known: Collection[str], has_near_match: bool) -> str:
         return ""
     separator = next(found[2] for found in numbered if found[1] in stems)
     return (
-        " If the table is wide, with a column for each visit, reshape it to one row a visit: "
-        f"pandas.wide_to_long(table, {stems}, i=<the id column>, j='visit', sep={separator!r})"
-        ".reset_index()."
+        " If the table is wide, with a column for each visit, reshape it to one row a visit"
+        + Message(
+            f": pandas.wide_to_long(table, {stems}, i=<the id column>, j='visit', "
+            f"sep={separator!r}).reset_index().",
+            f", with the id, the visit's number and one column for each of {show_some(stems)}.",
+        )
     )
 
 
@@ -142,7 +122,8 @@ def unique_names(names: Iterable[Any]) -> list[str]:
     if repeated := [name for name, count in Counter(texts).items() if count > 1]:
         raise DataError(
             f"The table has duplicate column names: {show_some(repeated)}. "
-            "Rename or remove the extra columns."
+            "Rename or remove the extra columns.",
+            column=repeated[0],
         )
     return texts
 
@@ -181,7 +162,8 @@ def _from_mapping(columns: Mapping[Any, Any]) -> dict[str, Source]:
         if len(shape) != 1 or shape != sources[first].shape:
             beside = "" if name == first else f" and {first!r} has {sources[first].shape}"
             raise DataError(
-                f"Column {name!r} has shape {shape}{beside}. Give every column one value a row."
+                f"Column {name!r} has shape {shape}{beside}. Give every column one value a row.",
+                column=name,
             )
     return sources
 

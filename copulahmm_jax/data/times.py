@@ -8,7 +8,7 @@ from jaxtyping import Float, Shaped
 from copulahmm_jax.data.column import ONE_DAY, Column, parse_numbers
 from copulahmm_jax.data.places import Places, show
 from copulahmm_jax.data.table import Table
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, Message, argument
 
 _EPOCH = np.datetime64(0, "us")
 _YEAR_FIRST = r"\d{4}[-/]\d"
@@ -16,7 +16,7 @@ _YEAR_LAST = r"\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}"
 # By their number of digits: 20210331, 202103311430 and 20210331143059.
 _COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _UTC_OFFSET = r"[T ]\d.*(?:Z|[+-]\d\d(?::?\d\d)?)$"
-
+_OR_CONVERT = Message(", or convert the column with pandas.to_datetime(..., format=...).", ".")
 
 TimeUnit = Literal["days", "numbers"]
 """Dates and durations count in days. Plain numbers have a unit that only the user knows."""
@@ -76,17 +76,17 @@ def read_times(column: Column) -> Times:
     return _compact_dates(column, numbers) or Times(numbers)
 
 
-def read_time(value: Any, argument: str) -> Times:
-    """One time that the user passed as `argument`."""
+def read_time(value: Any, name: str) -> Times:
+    """One time that the user passed as the argument `name`."""
     values = np.array([value], object if isinstance(value, str) else None)
-    problem = (
-        f"`{argument}` is {show(value)}, which is not a time. Give a number, a date, or ISO "
+    problem = argument(name) + (
+        f" is {show(value)}, which is not a time. Give a number, a date, or ISO "
         "text such as '2021-03-31'."
     )
     if values.shape != (1,):
         raise DataError(problem)
     try:
-        time = read_times(Table({argument: values}, Places(np.arange(1), None))[argument])
+        time = read_times(Table({name: values}, Places(np.arange(1), None))[name])
     except DataError as error:
         raise DataError(problem) from error
     if np.isnan(time.values[0]):
@@ -102,7 +102,9 @@ def time_unit(column: Column, fitted: TimeUnit | None = None) -> TimeUnit:
         raise DataError(
             f"Column {column.name!r} holds dates or durations, which count in days, but the "
             "model's rates were fitted to times in plain numbers. Give these times as numbers in "
-            "the same unit; for years, (dates - dates.min()) / pandas.Timedelta(days=365.25)."
+            "the same unit"
+            + Message("; for years, (dates - dates.min()) / pandas.Timedelta(days=365.25).", "."),
+            column=column.name,
         )
     return unit
 
@@ -152,13 +154,14 @@ def _parse_dates(column: Column) -> Times:
         column.refuse(
             text.str.match(_YEAR_LAST).to_numpy(bool)[of_row],
             "this date is ambiguous, as the day or the month may come first. Write dates as "
-            "2021-03-31, read the file with the right date_order=, or convert the column with "
-            "pandas.to_datetime(..., format=...).",
+            "2021-03-31, read the file with the right "
+            + Message("date_order=", "--date-order")
+            + _OR_CONVERT,
         )
         column.refuse(
             unread,
             "this is neither a number nor a valid ISO date such as 2021-03-31 or 2021-03-31 "
-            "14:30. Correct it, or convert the column with pandas.to_datetime(..., format=...).",
+            "14:30. Correct it" + _OR_CONVERT,
         )
     has_offset = text.str.contains(_UTC_OFFSET).to_numpy(bool)[of_row]
     if not has_offset.any():

@@ -13,7 +13,7 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.provenance import Precedent
 from copulahmm_jax.data.reading import read_file
 from copulahmm_jax.data.spelling import folded
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, Message
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -75,7 +75,11 @@ def panel_with_roles(
     if death is None and end is None:
         return Panel.from_frame(table, **roles), slice(None)
     if not {"id", "time"} <= roles.keys():
-        raise DataError("`death` and `end` need `id` and `time`.")
+        raise DataError(
+            Message(
+                "`death` and `end` need `id` and `time`.", "--death and --end need --id and --time."
+            )
+        )
     numbered = table.assign(**{_FILE_ROW: np.arange(len(table))})
     followed = follow_up(numbered, id=roles["id"], time=roles["time"], death=death, end=end)
     source = followed.pop(_FILE_ROW)

@@ -6,7 +6,7 @@ import numpy as np
 
 from copulahmm_jax.data.closing import CENSORED, DIED, GAP, STAY, negligible
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, Message, argument
 from copulahmm_jax.model.hmm import HMM, Endpoint
 from copulahmm_jax.model.open_gaps import (
     Mask,
@@ -24,6 +24,8 @@ from copulahmm_jax.model.open_gaps import (
 
 # Rounding to whole days gives fewer entries than this share a gap of 0.
 _FEW_ZEROS = 0.05
+_END = argument("end")
+_CONTINUOUS_TIME = Message("ContinuousTime", "--continuous-time")
 
 
 def check_rows(model: HMM, panel: Panel) -> None:
@@ -31,10 +33,15 @@ def check_rows(model: HMM, panel: Panel) -> None:
     after_visit = [endpoint.column for endpoint in model.endpoints if endpoint.after_visit]
     for column in [DIED, *(after_visit if panel.closing else [])]:
         if (rows := np.flatnonzero(unread_deaths(model, panel, column))).size:
-            way_out = f"Add the endpoint, as in HMM(..., endpoints=[{column!r}])."
+            way_out = Message(
+                f"Add the endpoint, as in HMM(..., endpoints=[{column!r}]).",
+                f"Fit with --endpoint {column}.",
+            )
             if column in after_visit:
-                way_out = f"It has a row of its own, so leave out after_visit=True for {column!r}."
-            problem = f"this row is a death, which the model would take for a visit. {way_out}"
+                way_out = "It has a row of its own, so leave out " + Message(
+                    f"after_visit=True for {column!r}.", f"--after-visit {column!r}."
+                )
+            problem = "this row is a death, which the model would take for a visit. " + way_out
             raise panel.error(rows, column, problem)
     if panel.closing is not None and panel.is_closing.any():
         _check_baselines(model, panel, panel.closing.column)
@@ -122,8 +129,10 @@ def _check_baselines(model: HMM, panel: Panel, flag: str) -> None:
             flags = [*_endpoint_columns(model, panel), flag]
             problem = (
                 "a closing row is no visit, and only repeats this value. Make the column a "
-                "covariate, or blank it on the rows that end a follow-up, as in "
-                f"table.loc[table[{flags}].eq(1).any(axis=1), {column!r}] = None."
+                "covariate, or blank it on the rows that end a follow-up"
+                + Message(
+                    f", as in table.loc[table[{flags}].eq(1).any(axis=1), {column!r}] = None.", "."
+                )
             )
             raise panel.error(rows, column, problem)
 
@@ -143,15 +152,20 @@ def _check_open_gaps(model: HMM, panel: Panel, flag: str) -> None:
         margins = [m for emission in model.emissions() for m in margins_of(emission, column)]
         if not held.any() or (all(map(right_flag, margins)) and is_open[column][held].all()):
             continue
-        is_mixed = (filled & ~held).any()
-        problem = (
-            "follow-up closed on this row, so the true value is larger. "
-            + "Other closing rows are visits, so mark those that are not in a column 'open'. "
-            * bool(is_mixed)
-            + "Wrap each margin of the column, as in "
-            + f"Censored(Exponential(), {'open' if is_mixed else flag!r})"
-            + (", in a Joint of its own" if any(m is None for m in margins) else "")
-            + ". If the row is a visit, pass censored=False to Panel.from_frame."
+        problem, marker = "follow-up closed on this row, so the true value is larger. ", flag
+        if (filled & ~held).any():
+            marker = "open"
+            problem += (
+                "Other closing rows are visits, so mark those that are not in a column 'open'. "
+            )
+        problem += Message(
+            f"Wrap each margin of the column, as in Censored(Exponential(), {marker!r})",
+            f"Fit with --right-censored COLUMN={marker}",
+        )
+        if any(margin is None for margin in margins):
+            problem += Message(", in a Joint of its own", " and --independent COLUMN")
+        problem += ". If the row is a visit, " + Message(
+            "pass censored=False to Panel.from_frame.", "give --censored ''."
         )
         raise panel.error(np.flatnonzero(held), column, problem)
 
@@ -167,14 +181,17 @@ def _check_unclaimed(model: HMM, panel: Panel) -> None:
         marked = panel.cells(CENSORED, np.arange(panel.n_rows)).parsed_with_words == 1
         problem = (
             f"this looks like a closing row, but the table has no column {DIED!r}. If the subject "
-            f"was alive then, pass censored={CENSORED!r} to Panel.from_frame"
+            "was alive then, "
+            + Message(
+                f"pass censored={CENSORED!r} to Panel.from_frame", f"give --censored {CENSORED}"
+            )
         )
     elif flags and (is_unsaid == _survivors_last_rows(model, panel)).all():
         column, marked = flags[0], is_unsaid
         problem = (
             "only each survivor's last row leaves this blank, as a closing row does. If the "
-            f"subject was alive then, keep the column {CENSORED!r}, or write it as "
-            f"table[{CENSORED!r}] = table[{column!r}].isna()"
+            f"subject was alive then, keep the column {CENSORED!r}"
+            + Message(f", or write it as table[{CENSORED!r}] = table[{column!r}].isna()", "")
         )
     else:
         return
@@ -186,7 +203,8 @@ def _check_unclaimed(model: HMM, panel: Panel) -> None:
         is_misread |= is_unsaid if model.transitions.is_timed else ~is_open
     is_visit = _in_any(panel, (~panel.is_blank(name) for name in visit_columns(model, panel)))
     if (rows := np.flatnonzero(marked & is_misread & ~is_visit)).size:
-        raise panel.error(rows, column, f"{problem}; if not, pass censored=False.")
+        problem += "; if not, " + Message("pass censored=False.", "give --censored ''.")
+        raise panel.error(rows, column, problem)
 
 
 def _in_any(panel: Panel, masks: Iterable[Mask]) -> Mask:
@@ -209,9 +227,18 @@ def _check_time_at_risk(model: HMM, panel: Panel) -> None:
     if is_unknown:
         raise DataError(
             "Every survivor's follow-up ends with the last visit, so the time at risk is unknown "
-            "and a rate of death would be too high. Give `death` and `end`, the time until which "
-            f"deaths were recorded, to episodes() or follow_up(), and use the endpoint {DIED!r}. "
-            "Or leave out ContinuousTime to estimate the risk at each visit."
+            "and a rate of death would be too high. Give "
+            + argument("death")
+            + " and "
+            + _END
+            + ", the time until which deaths were recorded, "
+            + Message(
+                f"to episodes() or follow_up(), and use the endpoint {DIED!r}",
+                "to episodes, or to fit if the rows are visits",
+            )
+            + ". Or leave out "
+            + _CONTINUOUS_TIME
+            + " to estimate the risk at each visit."
         )
 
 
@@ -237,13 +264,15 @@ def _check_gaps_continue(model: HMM, panel: Panel, is_open: Mask) -> None:
     """Raise if the model measures the time between visits, and open steps have none."""
     if is_open.any() and (columns := _gap_columns(model, panel)):
         is_blank = np.all([is_open, *map(panel.is_blank, columns)], 0)
-        way_out = f"Rename it to {GAP!r} in the table of visits, so that follow_up() continues it."
+        way_out = f"Rename it to {GAP!r} in the table of visits, so that " + Message(
+            "follow_up() continues it.", "--end continues it."
+        )
         if GAP in columns:
             way_out = "Fill in the time since the last visit."
         if is_blank.any():
             problem = (
                 "this is the time between visits, and without its open value on a closing row the "
-                f"gaps would come out too short. {way_out}"
+                "gaps would come out too short. " + way_out
             )
             raise panel.error(np.flatnonzero(is_blank), columns[0], problem)
 
@@ -256,8 +285,11 @@ def _check_zeros(panel: Panel, endpoint: Endpoint, flag: str) -> None:
     if len(zeros) > max(_FEW_ZEROS * flagged.sum(), 2):
         problem = (
             f"many entries to {endpoint.column!r} follow a stay at once, and the endpoint's margin "
-            "gives that no probability of its own. Write "
-            f"Censored(ZeroInflated(Exponential()), {flag!r}) there."
+            "gives that no probability of its own. "
+            + Message(
+                f"Write Censored(ZeroInflated(Exponential()), {flag!r}) there.",
+                "Leave out --at-entry gap.",
+            )
         )
         raise panel.error(zeros, GAP, problem)
 
@@ -277,25 +309,37 @@ def _check_open_steps(model: HMM, panel: Panel, endpoint: Endpoint, is_open: Mas
         return
     if np.isnan(panel.waits[is_open]).all():
         way_out = (
-            f"If it only says how a visit ended, use Endpoint({name!r}, after_visit=True). If not, "
-            "the rows need times: name their column, as in Panel.from_frame(table, id=..., "
-            "time=...)."
+            "If it only says how a visit ended, "
+            + Message(
+                f"use Endpoint({name!r}, after_visit=True)", f"fit with --after-visit {name!r}"
+            )
+            + ". If not, the rows need times: name their column"
+            + Message(", as in Panel.from_frame(table, id=..., time=...).", " with --time.")
         )
     else:
-        by_gap = f"Add a margin for {GAP!r}, or model" if panel.has_column(GAP) else "Model"
+        add_gap = Message(f"Add a margin for {GAP!r}", f"Add --margin {GAP}=weibull")
         way_out = (
-            f"{by_gap} the time with transitions=ContinuousTime(). For visits on a fixed schedule, "
-            "give as `end` the time of each subject's last planned visit, and blank later deaths."
+            (add_gap + ", or model" if panel.has_column(GAP) else "Model")
+            + " the time with "
+            + Message("transitions=ContinuousTime()", "--continuous-time")
+            + ". For visits on a fixed schedule, give as "
+            + _END
+            + " the time of each subject's last planned visit, and blank later deaths."
         )
     # An endpoint that ends a visit needs the closing rows, which say that it did not.
     if not any(e.after_visit or follows_at_once(model, e, panel) for e in model.endpoints):
         way_out += (
             f" To assume that the time until {name!r} is distributed like that until the next "
-            f"visit, leave out the closing rows, as in table[table[{flag!r}] != 1]."
+            "visit, leave out the closing rows"
+            + Message(
+                f", as in table[table[{flag!r}] != 1].",
+                ": remove them from the file or, with --death, give --censored ''.",
+            )
         )
     raise DataError(
         f"Follow-up closes in the middle of steps that may still end in {name!r}, so a chain that "
-        f"only counts steps would misjudge its risk. {way_out}"
+        "only counts steps would misjudge its risk. " + way_out,
+        column=name,
     )
 
 
@@ -304,7 +348,10 @@ def _check_no_open_gap(model: HMM, panel: Panel) -> None:
     for column, cells in open_cells(model, panel).items():
         if cells.any() and (cells & ~holds_visit(model, panel)).any():
             raise DataError(
-                f"Under ContinuousTime an open {column!r} cannot end in an endpoint, so the gaps "
-                "would come out too long. Take the column out of the model, which reads the time "
-                "between rows itself, or leave out ContinuousTime."
+                "Under "
+                + _CONTINUOUS_TIME
+                + f" an open {column!r} cannot end in an endpoint, so the gaps would come out too "
+                "long. Take the column out of the model, which reads the time between rows itself, "
+                "or leave out " + _CONTINUOUS_TIME + ".",
+                column=column,
             )

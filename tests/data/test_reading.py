@@ -191,9 +191,9 @@ def test_a_table_is_indexed_from_0_and_still_knows_the_file_s_rows(tmp_path):
 
 def test_a_frame_s_index_follows_its_rows():
     frame = pd.DataFrame({"x": [1, 2, 3, 4]}, index=list("dbca"))
-    table = Table.from_frame(frame, id=None)
+    table = Table.from_frame(frame)
     assert table.take(np.array([1, 2, 3])).take(np.array([0, 2])).index.tolist() == ["b", "a"]
-    assert Table.from_frame({"x": [1, 2]}, id=None).take(np.array([1])).index is None
+    assert Table.from_frame({"x": [1, 2]}).take(np.array([1])).index is None
 
 
 def test_the_columns_of_follow_up_are_read_unasked(read):

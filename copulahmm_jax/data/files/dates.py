@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Shaped
 
 from copulahmm_jax.data.files.texts import Texts, matches
+from copulahmm_jax.errors import argument, join_messages
 
 ORDERS: tuple[str, ...] = ("dmy", "mdy", "ymd")
 _MONTH_NAMES = (
@@ -69,11 +70,12 @@ class Spelled(NamedTuple):
 
     def doubts(self, orders: list[str]) -> Iterator[tuple[Bool[np.ndarray, " texts"], str]]:
         """Yield the texts that these orders leave open, each time with the message for them."""
-        choices = " or ".join(f"date_order={order!r}" for order in orders)
+        choices = join_messages(" or ", (argument("date_order", order) for order in orders))
         yield (
             self.in_doubt(orders),
-            "this date is ambiguous, as no row settles the order of day, month and year. "
-            f"Set {choices}.",
+            "this date is ambiguous, as no row settles the order of day, month and year. Set "
+            + choices
+            + ".",
         )
         far_ahead = str(datetime.date.today().year + 2)
         days = self.days[orders[0]].items()

@@ -18,10 +18,11 @@ from copulahmm_jax.data.files.grid import HEADER_WITHIN, Grid, Header, find_head
 from copulahmm_jax.data.files.numbers import literal
 from copulahmm_jax.data.places import and_others
 from copulahmm_jax.data.provenance import ReadingRecord
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, Message, argument
 
 SEPARATORS = (",", ";", "\t", "|", " ")
 _END = "(the-end-of-the-file)"
+_ENCODING = Message("encoding=", "--encoding")
 
 
 class _Split(NamedTuple):
@@ -40,7 +41,7 @@ def load_text(
     wanted: Sequence[str],
     encoding: str | None,
     usual: ReadingRecord,
-    faults: list[str],
+    faults: list[DataError],
 ) -> Grid:
     """Return the grid of a text file, without the rows that it notes in `faults`."""
     text = _decode(path.read_bytes(), encoding, usual.get("encoding"), faults)
@@ -67,10 +68,11 @@ def load_text(
     end = rows[-2] if is_whole else rows[-1]
     if unclosed := [*rejected.keys() - too_long, *([] if is_whole else [end])]:
         end = min(unclosed)  # Later rows cannot be told apart.
-        faults.append(
+        message = (
             f"row {end} has a quotation mark that is not closed where its cell ends. Close it, "
             'and write a quotation mark inside a cell as "".'
         )
+        faults.append(DataError(message, row=int(end)))
     if too_long := [row for row in too_long if row < end]:
         faults.append(wrong_length(too_long, "more", len(header.cells), separator))
     rows = rows[rows < end]
@@ -106,13 +108,17 @@ def _parse(
     return cells, rejects
 
 
-def _decode(content: bytes, encoding: str | None, usual: str | None, faults: list[str]) -> str:
+def _decode(
+    content: bytes, encoding: str | None, usual: str | None, faults: list[DataError]
+) -> str:
     """Return the text. The `usual` encoding applies only where the content is not Unicode."""
     if encoding is not None:
         try:
             return content.decode(encoding)
         except (UnicodeError, LookupError) as error:
-            raise DataError(f"it cannot be read with encoding={encoding!r} ({error}).") from error
+            raise DataError(
+                "it cannot be read with " + argument("encoding", encoding) + f" ({error})."
+            ) from error
     best = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
     is_unicode = best is not None and best.encoding.startswith("utf")
     is_text = best is not None and "\0" not in str(best)[:1000].partition("\n")[0]
@@ -126,15 +132,20 @@ def _decode(content: bytes, encoding: str | None, usual: str | None, faults: lis
         # Part of it is UTF-8, so one name could be read in two ways.
         text = content.decode(errors="replace")
         if rows := [row for row, line in enumerate(text.splitlines(), 1) if "\ufffd" in line]:
-            faults.append(
+            message = (
                 f"row {rows[0]} is not in UTF-8, as other text of the file is. Save the whole file "
-                f"in one encoding, or name it with encoding=.{and_others(len(rows) - 1, 'row')}"
+                "in one encoding, or name it with "
+                + _ENCODING
+                + "."
+                + and_others(len(rows) - 1, "row")
             )
+            faults.append(DataError(message, row=rows[0]))
         return text
     if not is_text:
         raise DataError(
-            "it is not text in UTF-8, UTF-16 or Windows-1252. Name its encoding with encoding=, "
-            "or give a file of another format its usual extension."
+            "it is not text in UTF-8, UTF-16 or Windows-1252. Name its encoding with "
+            + _ENCODING
+            + ", or give a file of another format its usual extension."
         )
     return str(best)
 

@@ -38,7 +38,7 @@ class Grid(NamedTuple):
     """The mark with which a workbook's numbers were written here."""
     text_columns: Collection[int] = ()
     """The columns that a workbook stores as text."""
-    column_faults: Mapping[int, str] = {}
+    column_faults: Mapping[int, DataError] = {}
     """Faults that matter only if their column is read."""
 
     def keeping(self, kept: Bool[np.ndarray, " rows"]) -> "Grid":
@@ -81,7 +81,7 @@ def find_header(rows: list[list[str]], wanted: Sequence[str]) -> Header:
     return Header(ranks[row][0], row, [cell.strip(PADDING) for cell in rows[row]])
 
 
-def data_rows(grid: Grid, faults: list[str]) -> Grid:
+def data_rows(grid: Grid, faults: list[DataError]) -> Grid:
     """Return the grid without its empty rows, and without those that it notes in `faults`."""
     empty = np.arange(len(grid.rows))
     for column in grid.columns:
@@ -95,12 +95,13 @@ def data_rows(grid: Grid, faults: list[str]) -> Grid:
     return grid
 
 
-def wrong_length(rows: Sequence[int], count: int | str, expected: int, separator: str) -> str:
-    """Return the message for rows that have `count` fields."""
-    return (
+def wrong_length(rows: Sequence[int], count: int | str, expected: int, separator: str) -> DataError:
+    """Return the error for rows that have `count` fields."""
+    return DataError(
         f"row {rows[0]} has {count} field{'s' * (count != 1)} where the table has {expected}. "
         "Remove the row if it is a note, complete it if it is cut short, or quote any cell that "
-        f"holds {separator!r}.{and_others(len(rows) - 1, 'row')}"
+        f"holds {separator!r}.{and_others(len(rows) - 1, 'row')}",
+        row=int(rows[0]),
     )
 
 
@@ -109,7 +110,7 @@ def _is_blank(cells: Texts) -> Bool[np.ndarray, " rows"]:
     return np.asarray(lengths.fill_null(0)) == 0
 
 
-def _repeated_headers(grid: Grid, faults: list[str]) -> Bool[np.ndarray, " rows"]:
+def _repeated_headers(grid: Grid, faults: list[DataError]) -> Bool[np.ndarray, " rows"]:
     """Find the rows that hold the header again, in any order, as where files were joined."""
     names = [name for name in grid.header if name]
     if not names:
@@ -124,14 +125,16 @@ def _repeated_headers(grid: Grid, faults: list[str]) -> Bool[np.ndarray, " rows"
     for position in np.flatnonzero(repeats).tolist():
         repeats[position] = len(set(grid.row(position))) == len(set(names))
     if repeats.any():
-        faults.append(
-            f"row {grid.rows[repeats][0]} repeats the header. Check that the rows below it have "
+        row = int(grid.rows[repeats][0])
+        message = (
+            f"row {row} repeats the header. Check that the rows below it have "
             f"their columns in the same order, and remove it.{and_others(repeats.sum() - 1, 'row')}"
         )
+        faults.append(DataError(message, row=row))
     return repeats
 
 
-def _wrong_lengths(grid: Grid, faults: list[str]) -> Bool[np.ndarray, " rows"]:
+def _wrong_lengths(grid: Grid, faults: list[DataError]) -> Bool[np.ndarray, " rows"]:
     """Find the rows of another length, whose cells are under the wrong names or are lost."""
     fields, expected = np.zeros(len(grid.rows), np.int32), len(grid.header)
     for column in grid.columns:
@@ -149,10 +152,11 @@ def _wrong_lengths(grid: Grid, faults: list[str]) -> Bool[np.ndarray, " rows"]:
     return fields != expected
 
 
-def _summary(grid: Grid, faults: list[str]) -> Bool[np.ndarray, " rows"]:
+def _summary(grid: Grid, faults: list[DataError]) -> Bool[np.ndarray, " rows"]:
     """Find a last row of totals."""
     is_summary, label = np.zeros(len(grid.rows), bool), grid.row(len(grid.rows) - 1)[0]
     if _TOTAL.fullmatch(label):
         is_summary[-1] = True
-        faults.append(f"row {grid.rows[-1]} ({label!r}) is a summary and not a visit. Remove it.")
+        message = f"row {grid.rows[-1]} ({label!r}) is a summary and not a visit. Remove it."
+        faults.append(DataError(message, row=int(grid.rows[-1])))
     return is_summary

@@ -9,6 +9,7 @@ import pyarrow as pa
 from jaxtyping import Int, Shaped
 
 from copulahmm_jax.data.files.texts import Texts, compute, matches
+from copulahmm_jax.errors import DataError, argument
 
 _SPACES = " '’\u00a0\u202f\u2009"
 _WHOLE = r"0|-?[1-9]\d{0,14}"
@@ -31,7 +32,7 @@ def literal(text: str) -> str:
 
 
 def mark_of_text_cells(
-    rows: Sequence[Sequence[object]], first_row: int, usual: str | None, faults: list[str]
+    rows: Sequence[Sequence[object]], first_row: int, usual: str | None, faults: list[DataError]
 ) -> str:
     """Return the decimal mark of the numbers that a workbook holds as text."""
     patterns = {mark: re.compile(_pattern(mark)) for mark in OTHER}
@@ -43,14 +44,19 @@ def mark_of_text_cells(
                 if len(marks) == 1:
                     proved.update(marks)
                 elif marks and "," in cell:
-                    doubt = doubt or f"row {number} has the text {cell!r}"
+                    doubt = doubt or (number, cell)
     if usual and (doubt or not proved):
         proved.add(usual)
     if doubt and len(proved) != 1:
-        faults.append(
-            f"{doubt}, whose comma may be a decimal one or may separate thousands. Set "
-            "decimal=',' or decimal='.'."
+        message = (
+            f"row {doubt[0]} has the text {doubt[1]!r}, whose comma may be a decimal one or may "
+            "separate thousands. Set "
+            + argument("decimal", ",")
+            + " or "
+            + argument("decimal", ".")
+            + "."
         )
+        faults.append(DataError(message, row=doubt[0]))
     return "," if proved == {","} else "."
 
 

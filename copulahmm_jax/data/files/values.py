@@ -17,7 +17,7 @@ from copulahmm_jax.data.files.texts import Texts, compute, matches
 from copulahmm_jax.data.places import Places
 from copulahmm_jax.data.provenance import ReadingRecord
 from copulahmm_jax.data.spelling import PADDING
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, argument
 
 Values = Shaped[np.ndarray, " rows"]
 
@@ -123,7 +123,7 @@ def read_values(
     carried: Collection[str],
     request: Request,
     style: ReadingRecord,
-    faults: list[str],
+    faults: list[DataError],
 ) -> dict[str, Values]:
     """Return the values of the columns at the `chosen` positions; the `carried` ones as text.
 
@@ -143,7 +143,7 @@ def read_values(
         column = cells[chosen[name]]
         if flags.any():
             rows = np.flatnonzero(column.where(flags))
-            faults.append(str(Column(name, column.text(), None, places).error(rows, problem)))
+            faults.append(Column(name, column.text(), None, places).error(rows, problem))
         return bool(flags.any())
 
     @cache
@@ -186,7 +186,11 @@ def read_values(
             name,
             matches(texts, AMBIGUOUS),
             "this number is ambiguous, as its mark may be a decimal one or may separate "
-            "thousands. Set decimal='.' or decimal=',', and write the whole column that way.",
+            "thousands. Set "
+            + argument("decimal", ".")
+            + " or "
+            + argument("decimal", ",")
+            + ", and write the whole column that way.",
         ):
             return None
         return column.by_row(census.values(texts, decimal or ".", as_text))

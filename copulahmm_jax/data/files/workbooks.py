@@ -3,6 +3,7 @@
 import datetime
 import posixpath
 import re
+import string
 import unicodedata
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from copulahmm_jax.data.files.grid import HEADER_WITHIN, Grid, find_header
 from copulahmm_jax.data.files.numbers import mark_of_text_cells
 from copulahmm_jax.data.places import and_others, show_some
 from copulahmm_jax.data.provenance import ReadingRecord
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, Message
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
@@ -28,7 +29,7 @@ def load_workbook(
     sheet: str | None,
     decimal: str | None,
     usual: ReadingRecord,
-    faults: list[str],
+    faults: list[DataError],
 ) -> Grid:
     """Return the grid of the sheet that holds the wanted columns."""
     try:
@@ -56,8 +57,8 @@ def load_workbook(
     name, *others = [name for name in best if name == usual.get("sheet")] or best
     if others and most == len(wanted):
         raise DataError(
-            f"the table may be on any of the sheets {show_some([name, *others])}. Choose one "
-            "with sheet=."
+            f"the table may be on any of the sheets {show_some([name, *others])}. Choose one with "
+            + Message("sheet=.", "--sheet.")
         )
     header = headers[name]
     body, first_row = sheets[name][header.row + 1 :], header.row + 2
@@ -112,15 +113,18 @@ def _uncomputed(path: Path, sheet: str) -> Iterator[str]:
             yield cell.attrib["r"]
 
 
-def _formula_faults(cells: Iterator[str], first_row: int) -> dict[int, str]:
+def _formula_faults(cells: Iterator[str], first_row: int) -> dict[int, DataError]:
     by_column: dict[int, list[str]] = {}
     for cell in cells:
-        letters = cell.rstrip("0123456789")
+        letters = cell.rstrip(string.digits)
         column = sum(26**place * (ord(c) - ord("A") + 1) for place, c in enumerate(letters[::-1]))
         if int(cell.removeprefix(letters)) >= first_row:
             by_column.setdefault(column - 1, []).append(cell)
     return {
-        column: f"cell {found[0]} holds a formula with no stored value. Open the workbook in a "
-        f"spreadsheet program and save it again.{and_others(len(found) - 1, 'cell')}"
+        column: DataError(
+            f"cell {found[0]} holds a formula with no stored value. Open the workbook in a "
+            f"spreadsheet program and save it again.{and_others(len(found) - 1, 'cell')}",
+            row=int(found[0].lstrip(string.ascii_uppercase)),
+        )
         for column, found in by_column.items()
     }
