@@ -1,18 +1,18 @@
-"""The commands, and the one line that says why one ended badly."""
+"""The commands' signatures and help. Each imports its work, and so JAX, only when it runs."""
 
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import App, CycloptsError, Parameter
 
 from copulahmm_jax.cli import options
-from copulahmm_jax.cli.exits import CRASHED, FAILED, MISUSED, Exit, Misuse
 from copulahmm_jax.cli.options import FORECASTS, OUTPUT, NoCache, Quiet, Seed
 from copulahmm_jax.cli.plan import horizons, make_plan
+from copulahmm_jax.cli.terminal import CRASHED, FAILED, MISUSED, Exit, Misuse, working
 
 
 def _version() -> str:
@@ -67,7 +67,6 @@ def fit(
     plan = make_plan(roles, measures, chain, covariates)
     _check_exists(file)
     from copulahmm_jax.cli.fit import run_fit
-    from copulahmm_jax.cli.setting import working
 
     with working(quiet=quiet, cache=not no_cache):
         run_fit(file, plan, search, reading, out)
@@ -107,7 +106,6 @@ def predict(
     _check_csv(out, forecast_out or out)
     _check_exists(model, file)
     from copulahmm_jax.cli.predict import run_predict
-    from copulahmm_jax.cli.setting import working
 
     with working(quiet=quiet, cache=not no_cache):
         run_predict(model, file, keys, forecasts, reading, out, forecast_out)
@@ -140,7 +138,6 @@ def episodes(
     _check_csv(out)
     _check_exists(file)
     from copulahmm_jax.cli.episodes import run_episodes
-    from copulahmm_jax.cli.setting import working
 
     with working(quiet=quiet, cache=False):
         run_episodes(file, admissions, reading, out)
@@ -160,7 +157,6 @@ def demo(
         seed: Fixes the cohort and the starting values.
         out: The folder for the figures, tables and model. Files of the same names are replaced.
     """
-    from copulahmm_jax.cli.setting import working
     from copulahmm_jax.cli.study import run_study
 
     with working(quiet=quiet, cache=not no_cache):
@@ -198,8 +194,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exit as error:
         return _fail(str(error), error.code)
     except OSError as error:
-        about = f"Cannot use {str(error.filename)!r}: " if error.filename else ""
-        return _fail(f"{about}{error.strerror or error}.", FAILED)
+        detail = f"Cannot use {str(error.filename)!r}: " if error.filename else ""
+        return _fail(f"{detail}{error.strerror or error}.", FAILED)
     except KeyboardInterrupt as error:
         message = ". ".join(["interrupted", *getattr(error, "__notes__", ())])
         code = _fail(message, 128 + next(iter(error.args), signal.SIGINT))
@@ -216,12 +212,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _fail(f"There is not enough memory. {way_out}", FAILED)
         if os.environ.get("COPULAHMM_TRACEBACK"):
             raise
-        about = f"{type(error).__name__}: {str(error)[:300]}"
-        return _fail(f"internal error ({about}). Set COPULAHMM_TRACEBACK=1 to see where.", CRASHED)
+        detail = f"{type(error).__name__}: {str(error)[:300]}"
+        return _fail(f"internal error ({detail}). Set COPULAHMM_TRACEBACK=1 to see where.", CRASHED)
     return 0
 
 
-def _interrupt(number: int, _: Any) -> None:
+def _interrupt(number: int, _: object) -> None:
     raise KeyboardInterrupt(number)
 
 

@@ -7,7 +7,6 @@ import stat
 import warnings
 from pathlib import Path
 
-import jax
 import platformdirs
 
 MAX_BYTES = 2**30
@@ -15,6 +14,9 @@ _ENTRIES = "*-cache"
 
 
 def keep_compiled_code() -> None:
+    """Turn on JAX's persistent compilation cache, unless the user has chosen a folder for it."""
+    import jax  # --help imports this module, and must not wait for JAX.
+
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     folder = cache_folder()
@@ -35,7 +37,10 @@ def cache_folder() -> Path:
 
 
 def open_cache(folder: Path) -> str | None:
-    """Make the folder ready, or say why it is unsafe: who can write there can run code as us."""
+    """Make the folder ready and return None, or return why it is unsafe.
+
+    Whoever can write to the folder can run code as this user.
+    """
     folder.mkdir(0o700, parents=True, exist_ok=True)
     if os.name == "posix":
         if (status := folder.stat()).st_uid != os.getuid() or status.st_mode & 0o077:
@@ -57,12 +62,13 @@ def _trim(folder: Path) -> None:
 
 
 def is_cache_fault(warning: str) -> bool:
-    """A damaged entry or a full disk only means compiling again, and is not worth a warning.
+    """Return whether a warning is about a cache entry, and remove that entry if so.
 
-    JAX never replaces an entry, such as one that an interrupt cut short, so it is removed here.
+    A damaged entry or a full disk only means compiling again, which is not worth a warning. JAX
+    never replaces an entry, such as one that an interrupt cut short.
     """
-    found = re.match(r"Error \w+ persistent compilation cache entry for '([^'/]+)'", warning)
-    if found:
-        for path in cache_folder().glob(f"{glob.escape(found[1])}-{_ENTRIES}"):
+    match = re.match(r"Error \w+ persistent compilation cache entry for '([^'/]+)'", warning)
+    if match:
+        for path in cache_folder().glob(f"{glob.escape(match[1])}-{_ENTRIES}"):
             path.unlink(missing_ok=True)
-    return bool(found)
+    return bool(match)

@@ -1,4 +1,4 @@
-"""From a plan and the file's levels to the models to fit."""
+"""The candidate models that a plan describes, completed from the file."""
 
 import dataclasses
 import itertools
@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 import copulahmm_jax as ch
-from copulahmm_jax.cli.exits import Exit, Misuse
 from copulahmm_jax.cli.options import Chain
 from copulahmm_jax.cli.plan import COPULAS, FAMILIES, Margin, Plan
+from copulahmm_jax.cli.terminal import Exit, Misuse
 from copulahmm_jax.data.closing import DIED
 from copulahmm_jax.data.design import Design
 from copulahmm_jax.margins import AbstractMargin
@@ -25,7 +25,7 @@ _REACH = {"forward": (0, np.inf), "adjacent": (-1, 1), "next": (0, 1)}
 
 
 def columns_of(plan: Plan) -> list[str]:
-    """Those that the models read, beside the columns with a role."""
+    """Return the columns that the models read, beside those with a role."""
     margins, covariates = plan.margins.values(), plan.covariates
     formulas = [covariates.transition_covariates, covariates.initial_covariates]
     formulas += [formula for margin in margins for formula in margin.formulas.values()]
@@ -35,12 +35,12 @@ def columns_of(plan: Plan) -> list[str]:
         *plan.chain.endpoint,
         *plan.chain.after_visit,
         *(flag for margin in margins for flag in margin.flags.values()),
-        *(column for each in formulas if each is not None for column in Design.of(each).columns),
+        *(column for text in formulas if text is not None for column in Design.of(text).columns),
     ]
 
 
 def candidates(plan: Plan, panel: ch.Panel) -> dict[Hashable, ch.HMM]:
-    """By number of states, or by (structure or copula, number) where there are several."""
+    """Return the models by number of states, or by (structure or copula, number) if several."""
     levels = _gate_levels(plan, panel)
     models: dict[Hashable, ch.HMM] = {}
     for structure, copula in itertools.product(plan.structures or [""], plan.copulas):
@@ -73,7 +73,7 @@ def _model(plan: Plan, chain: Chain, emission: ch.AbstractEmission, n_states: in
     entry = ch.Joint({c: _margin(plan, c) for c in chain.at_entry}) if chain.at_entry else None
     ends = {column: ch.Endpoint(column, emission=entry) for column in chain.endpoint}
     ends |= {column: ch.Endpoint(column, after_visit=True) for column in chain.after_visit}
-    law = ch.ContinuousTime if chain.continuous_time else ch.Transitions
+    chain_type = ch.ContinuousTime if chain.continuous_time else ch.Transitions
     allowed = None
     if chain.moves != "any":
         least, most = _REACH[chain.moves]
@@ -83,7 +83,7 @@ def _model(plan: Plan, chain: Chain, emission: ch.AbstractEmission, n_states: in
         emission,
         n_states,
         initial=ch.Initial(formula=covariates.initial_covariates),
-        transitions=law(allowed=allowed, formula=covariates.transition_covariates),
+        transitions=chain_type(allowed=allowed, formula=covariates.transition_covariates),
         endpoints=list(ends.values()),
         clock=chain.clock,
     )
@@ -130,6 +130,7 @@ def _margin(plan: Plan, column: str) -> AbstractMargin:
 
 
 def _regressions(plan: Plan, column: str, margin: Margin, names: list[str]) -> dict[str, Any]:
+    """Return a margin's regressions by parameter. `names` are the parameters that it has."""
     location = next(name for name in _LOCATIONS if name in names)
     formulas = {name or location: formula for name, formula in margin.formulas.items()}
     if len(formulas) < len(margin.formulas) or not {*formulas} <= {*names}:
@@ -141,15 +142,16 @@ def _regressions(plan: Plan, column: str, margin: Margin, names: list[str]) -> d
 
 
 def _gate_levels(plan: Plan, panel: ch.Panel) -> list:
+    """Return the gate's levels: those of --levels, or else those in the file."""
     if not (gate := plan.measures.gate):
         return []
     if gate in plan.levels:
         return _typed(plan.levels[gate])
     cells = panel.cells(gate, np.flatnonzero(~panel.is_blank(gate)))
-    found = len(set(cells.values.tolist()))
-    if not 1 <= found <= MAX_BRANCHES:
+    n_levels = len(set(cells.values.tolist()))
+    if not 1 <= n_levels <= MAX_BRANCHES:
         raise Exit(
-            f"Column {gate!r} has {found:,} different values, but --gate takes 1 to "
+            f"Column {gate!r} has {n_levels:,} different values, but --gate takes 1 to "
             f"{MAX_BRANCHES} levels. Group the values, or choose another column."
         )
     if cells.is_flag.all():
@@ -158,6 +160,6 @@ def _gate_levels(plan: Plan, panel: ch.Panel) -> list:
 
 
 def _typed(levels: list[str]) -> list:
-    """Whole numbers as numbers, as they would be if they were found in the file."""
+    """Return the levels as integers if all are whole numbers, as they would be read from a file."""
     is_whole = all(level.isdecimal() and str(int(level)) == level for level in levels)
     return [*map(int, levels)] if is_whole else levels

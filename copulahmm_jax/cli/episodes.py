@@ -1,11 +1,10 @@
-"""`copulahmm episodes`."""
+"""The command `copulahmm episodes`."""
 
 from pathlib import Path
 
 import copulahmm_jax as ch
+from copulahmm_jax.cli.files import check_outputs, drafts, write_csv
 from copulahmm_jax.cli.options import Admissions, Reading
-from copulahmm_jax.cli.output import check_outputs, drafts
-from copulahmm_jax.cli.tables import write_csv
 from copulahmm_jax.cli.terminal import say, show
 from copulahmm_jax.data.closing import GAP
 from copulahmm_jax.data.spelling import folded
@@ -14,6 +13,7 @@ from copulahmm_jax.model.follow_up import recorded_gaps_only
 
 
 def run_episodes(file: Path, admissions: Admissions, reading: Reading, out: Path) -> None:
+    """Write the table of visits for a file of admissions, and print what was merged and added."""
     check_outputs([out], [file])
     times = named_columns(
         {"stop": admissions.stop, "death": admissions.death, "end": admissions.end}

@@ -1,7 +1,12 @@
-"""`copulahmm fit`."""
+"""The command `copulahmm fit`, and the checkpoint from which an interrupted search goes on."""
 
 import dataclasses
+import hashlib
+import json
+import shutil
 import warnings
+from collections.abc import Hashable
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,25 +15,88 @@ import numpy as np
 import copulahmm_jax as ch
 from copulahmm_jax.analysis.uncertainty import point_estimates
 from copulahmm_jax.cli.candidates import candidates, columns_of
-from copulahmm_jax.cli.exits import UNCONVERGED, Exit
+from copulahmm_jax.cli.files import FIT_FILES as FILES
+from copulahmm_jax.cli.files import (
+    Visits,
+    check_outputs,
+    drafts,
+    older_results,
+    read_visits,
+    run_jobs,
+    state_table,
+    write_csv,
+)
 from copulahmm_jax.cli.options import Reading, Search
-from copulahmm_jax.cli.output import FIT_FILES as FILES
-from copulahmm_jax.cli.output import check_outputs, drafts, older_results
 from copulahmm_jax.cli.plan import Plan
-from copulahmm_jax.cli.tables import Visits, read_visits, side_by_side, state_table, write_csv
-from copulahmm_jax.cli.terminal import progress, say, show, warn, write
-from copulahmm_jax.cli.unfinished import Unfinished
+from copulahmm_jax.cli.terminal import UNCONVERGED, Exit, progress, say, show, warn, write
 from copulahmm_jax.cli.wording import in_options
 from copulahmm_jax.data.levels import are_codes
 from copulahmm_jax.data.places import counted
 from copulahmm_jax.data.provenance import Precedent
 from copulahmm_jax.model.follow_up import gap_note
+from copulahmm_jax.storage.parameters import precision
 
 if TYPE_CHECKING:
     import pandas as pd
+_PREFIX = ".unfinished-"
+
+
+class Unfinished:
+    """A `Checkpoint` that keeps a search's finished fits on disk until its results are written.
+
+    Its folder is named by a hash of the table's values and the options.
+    """
+
+    def __init__(self, out: Path, panel: ch.Panel, options: object):
+        import pandas as pd
+
+        # As text, ids and dates would take ten times as long to hash as all the rest.
+        others = [
+            name for name in panel.columns if name not in (panel.id_column, panel.time_column)
+        ]
+        cells = pd.util.hash_pandas_object(panel.to_frame(others)).to_numpy()  # pyright: ignore[reportAttributeAccessIssue]
+        values = b"".join(a.tobytes() for a in (cells, panel.order, panel.subject, panel.time))
+        settings = (options, panel.columns, version("copulahmm_jax"), precision())
+        self.folder = out / f"{_PREFIX}{_digest(repr(settings).encode() + values)}"
+
+    @property
+    def exists(self) -> bool:
+        return any(self.folder.glob("*.json"))
+
+    @property
+    def others_exist(self) -> bool:
+        return any(other != self.folder for other in self.folder.parent.glob(f"{_PREFIX}*"))
+
+    def get(self, key: str) -> object:
+        """Return what was kept under `key`, or None if it is not there or its file is damaged."""
+        try:
+            digest, content = json.loads(self._path(key).read_bytes())
+        except (OSError, ValueError, TypeError):
+            return None
+        return content if digest == self._checksum(key, content) else None
+
+    def __setitem__(self, key: str, content: object) -> None:
+        with drafts([self._path(key)]) as (draft,):
+            draft.write_text(json.dumps([self._checksum(key, content), content]))
+
+    def remove(self) -> None:
+        """Delete this search's folder, and those of the searches that its results supersede."""
+        for folder in self.folder.parent.glob(f"{_PREFIX}*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _path(self, key: str) -> Path:
+        return self.folder / f"{_digest(key.encode())}.json"
+
+    def _checksum(self, key: str, content: object) -> str:
+        return _digest(json.dumps([self.folder.name, key, content]).encode())
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
 
 
 def run_fit(file: Path, plan: Plan, search: Search, reading: Reading, out: Path) -> None:
+    """Fit the plan's models to a file, print the chosen one, and write `FILES` to `out`."""
     outputs = [out / name for name in FILES]
     check_outputs(outputs, [file])
     declared = Precedent(codes=[name for name, levels in plan.levels.items() if are_codes(levels)])
@@ -43,8 +111,8 @@ def run_fit(file: Path, plan: Plan, search: Search, reading: Reading, out: Path)
         say(f"The unfinished search in {out} had other data or options, so this one starts anew.")
     try:
         options = _options(search) | {"checkpoint": unfinished, "progress": progress()}
-        selection = _reworded(ch.select(models, visits.panel, **options))
-        _present(selection, visits.panel)
+        selection = _worded_for_command(ch.select(models, visits.panel, **options))
+        _print_results(selection, visits.panel)
         _write(selection, visits, file, outputs)
     except KeyboardInterrupt as interrupt:
         if unfinished.exists:
@@ -61,6 +129,7 @@ def run_fit(file: Path, plan: Plan, search: Search, reading: Reading, out: Path)
 
 
 def _options(search: Search) -> dict[str, Any]:
+    """Return the keyword arguments of `select` that were given."""
     given = {name: value for name, value in vars(search).items() if value is not None}
     return {"n": given.pop("count")} | given
 
@@ -77,15 +146,15 @@ def _announce(file: Path, visits: Visits, n_models: int) -> None:
     say(f"Fitting {counted(n_models, 'model')}.")
 
 
-def _reworded(selection: ch.Selection) -> ch.Selection:
-    """With warnings and errors that name options, since they go into the report."""
+def _worded_for_command(selection: ch.Selection) -> ch.Selection:
+    """Return the selection with its warnings and errors worded for the command and its report."""
     for fit in selection.fits.values():
         fit.warnings[:] = map(in_options, fit.warnings)
     table = selection.table.assign(error=[*map(in_options, selection.table["error"])])
     return dataclasses.replace(selection, table=table)
 
 
-def _present(selection: ch.Selection, panel: ch.Panel) -> None:
+def _print_results(selection: ch.Selection, panel: ch.Panel) -> None:
     table, best = selection.table, selection.best
     names = [*map(_in_words, table.index)]
     if len(table) > 1:
@@ -105,7 +174,8 @@ def _present(selection: ch.Selection, panel: ch.Panel) -> None:
         warn(warning)
 
 
-def _in_words(name: Any) -> str:
+def _in_words(name: Hashable) -> str:
+    """Return a candidate's name as text, such as "gaussian, 3 states"."""
     *kind, n_states = name if isinstance(name, tuple) else [name]
     return ", ".join([*kind, counted(n_states, "state")])
 
@@ -118,7 +188,7 @@ def _write(selection: ch.Selection, visits: Visits, file: Path, outputs: list[Pa
         if not best.converged:
             warnings.simplefilter("ignore")  # They would all follow from that.
         ch.save(best, model)
-        side_by_side(
+        run_jobs(
             data,
             lambda: write_csv(_parameters(best), parameters),
             lambda: write_csv(state_table(best.model, data, visits), states),
@@ -127,7 +197,7 @@ def _write(selection: ch.Selection, visits: Visits, file: Path, outputs: list[Pa
 
 
 def _parameters(fit: ch.Fit) -> "pd.DataFrame":
-    """Away from a maximum there are estimates only. A column says which fits those are."""
+    """Return the parameters' table, which has no errors if the fit is not at a maximum."""
     try:
         table = fit.parameters()
     except ch.ModelError as error:

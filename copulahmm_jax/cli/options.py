@@ -23,7 +23,7 @@ ROLES, EMISSIONS, CHAIN, COVARIATES, SEARCH, FORECASTS, READING, OUTPUT = (
 )
 
 
-def _finite(_: Any, value: float | None) -> None:
+def _finite(_: object, value: float | None) -> None:
     if value is not None and not math.isfinite(value):
         raise ValueError("Must be a finite number.")
 
@@ -71,7 +71,7 @@ class Keys:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """Those that were given, for `Panel.from_frame` and `follow_up`. '' declines a role."""
+        """The given roles as keywords of `Panel.from_frame` and `follow_up`. '' declines one."""
         return {
             role.removeprefix("known_"): name or (False if role == "censored" else None)
             for role, name in vars(self).items()
@@ -229,6 +229,6 @@ class Reading:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """Those that were given, for `read_table`."""
+        """The given options as keywords of `read_table`."""
         given = {name: value for name, value in vars(self).items() if value not in (None, (), "")}
         return given | {"text": [*filter(None, self.text)]} if self.text else given

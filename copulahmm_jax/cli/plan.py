@@ -5,10 +5,10 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
 
-from copulahmm_jax.cli.exits import Misuse
 from copulahmm_jax.cli.options import Chain, Covariates, Forecasts, Measures, Roles
+from copulahmm_jax.cli.terminal import Misuse
 
 # Each name's class in copulahmm_jax.
 FAMILIES = {
@@ -38,15 +38,22 @@ DISCRETE = ("bernoulli", "categorical", "poisson", "negative-binomial")
 MAX_STATES, MAX_CANDIDATES, MAX_HORIZONS = 100, 500, 1000
 
 
+class Horizons(TypedDict, total=False):
+    steps: list[int]
+    times: list[float]
+
+
 @dataclass
 class Margin:
+    """What the options say of one measured column."""
+
     family: str
     rounding: tuple[float, str] | None = None
     is_inflated: bool = False
     flags: dict[str, str] = field(default_factory=dict)
     """The arguments of `Censored`."""
     formulas: dict[str, str] = field(default_factory=dict)
-    """By parameter, with "" for the family's location."""
+    """The formula of each parameter, with "" for the family's location."""
 
     @property
     def is_plain_normal(self) -> bool:
@@ -55,6 +62,8 @@ class Margin:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """The options of `fit` that describe the models, parsed and checked."""
+
     roles: Roles
     measures: Measures
     chain: Chain
@@ -72,13 +81,14 @@ class Plan:
 
 
 def make_plan(roles: Roles, measures: Measures, chain: Chain, covariates: Covariates) -> Plan:
+    """Return the plan of these options. Raise `Misuse` if they contradict one another."""
     margins = _margins(measures, covariates)
     structures = _choices("--structure", measures.structure, STRUCTURES)
     copulas = _choices("--copula", measures.copula, COPULAS) or ["none"]
-    alone = _among("--independent", measures.independent, margins)
-    free = [column for column in margins if column not in alone]
-    gaussian = [column for column in free if structures and margins[column].is_plain_normal]
-    joined = [column for column in free if column not in gaussian and copulas != ["none"]]
+    independent = _among("--independent", measures.independent, margins)
+    dependent = [column for column in margins if column not in independent]
+    gaussian = [column for column in dependent if structures and margins[column].is_plain_normal]
+    joined = [column for column in dependent if column not in gaussian and copulas != ["none"]]
     counts = _whole_numbers("--states", chain.states, MAX_STATES)
     n_candidates = len(counts) * len(copulas) * max(len(structures), 1)
     _among("--clock", chain.clock, margins)
@@ -132,8 +142,8 @@ def make_plan(roles: Roles, measures: Measures, chain: Chain, covariates: Covari
     )
 
 
-def horizons(forecasts: Forecasts) -> dict[str, Any]:
-    """The `steps` or `times` of `forecast`, or nothing if none is wanted."""
+def horizons(forecasts: Forecasts) -> Horizons:
+    """Return the `steps` or `times` argument of `forecast`, or {} if no forecast is wanted."""
     steps, times = forecasts.forecast_steps, forecasts.forecast_times
     if steps is not None and times is not None:
         raise Misuse("Give --forecast-steps or --forecast-times, not both.")
@@ -147,7 +157,7 @@ def horizons(forecasts: Forecasts) -> dict[str, Any]:
 
 
 def assigned(option: str, texts: Iterable[str], names: Collection[str]) -> dict[str, str]:
-    """The text after each "NAME=". A name may hold "=" too, so the longest that fits is taken."""
+    """Return the text after each "NAME=". As a name may hold "=", the longest match is taken."""
     values = {}
     for text in texts:
         fitting = [name for name in names if text == name or text.startswith(f"{name}=")]
@@ -190,13 +200,14 @@ def _margins(measures: Measures, covariates: Covariates) -> dict[str, Margin]:
 
 
 def _formulas(texts: Iterable[str], columns: Collection[str]) -> Iterator[tuple[str, str, str]]:
+    """Yield the column, the parameter and the formula of each --margin-covariates."""
     any_column = "|".join(map(re.escape, sorted(columns, key=len, reverse=True)))
     for text in texts:
-        if not (found := re.fullmatch(rf"({any_column})(?:\.(\w+))?=(.+)", text)):
+        if not (match := re.fullmatch(rf"({any_column})(?:\.(\w+))?=(.+)", text)):
             raise Misuse(
                 f"--margin-covariates takes COLUMN=FORMULA for a --margin column, not {text!r}."
             )
-        yield found[1], found[2] or "", found[3]
+        yield match[1], match[2] or "", match[3]
 
 
 def _rounding(text: str) -> tuple[float, str]:
@@ -211,8 +222,8 @@ def _levels(measures: Measures, margins: dict[str, Margin]) -> dict[str, list[st
     columns = [column for column, margin in margins.items() if margin.family == "categorical"]
     written = assigned("--levels", measures.levels, [*columns, *filter(None, [measures.gate])])
     levels = {column: [*map(str.strip, text.split(","))] for column, text in written.items()}
-    for column, each in levels.items():
-        if not all(each) or len(set(each)) < len(each):
+    for column, names in levels.items():
+        if not all(names) or len(set(names)) < len(names):
             raise Misuse(f"--levels takes different levels with commas between: {column}=a,b,c.")
     return levels
 
@@ -240,7 +251,7 @@ def _choices(option: str, texts: Iterable[str], names: Collection[str]) -> list[
 
 
 def _choice(option: str, word: str, names: Collection[str]) -> str:
-    """The name that `word` spells, in any letter case and with or without hyphens."""
+    """Return the name that `word` spells, in any letter case and with or without hyphens."""
     spellings = {re.sub("[-_ ]", "", name).lower(): name for name in names}
     spelled = re.sub("[-_ ]", "", word).lower()
     if name := spellings.get("studentt" if spelled == "t" else spelled):
@@ -251,10 +262,11 @@ def _choice(option: str, word: str, names: Collection[str]) -> str:
 
 
 def _whole_numbers(option: str, text: str, limit: int) -> list[int]:
+    """Return the sorted numbers of a list of numbers and inclusive ranges, such as "2,4:5"."""
     numbers: set[int] = set()
     for part in text.split(","):
-        found = re.fullmatch(r" *([0-9]{1,9})(?::([0-9]{1,9}))? *", part)
-        first, last = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+        match = re.fullmatch(r" *([0-9]{1,9})(?::([0-9]{1,9}))? *", part)
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
         if not 1 <= first <= last <= limit:
             raise Misuse(
                 f"{option} takes a number from 1 to {limit} or a rising range such as 2:6, not "

@@ -1,20 +1,17 @@
-"""`copulahmm predict`."""
+"""The command `copulahmm predict`."""
 
 import os
 import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 
 import copulahmm_jax as ch
-from copulahmm_jax.cli.exits import Exit
+from copulahmm_jax.cli.files import check_outputs, drafts, read_visits, state_table, write_csv
 from copulahmm_jax.cli.options import Forecasts, Keys, Reading
-from copulahmm_jax.cli.output import check_outputs, drafts
 from copulahmm_jax.cli.plan import assigned, horizons
-from copulahmm_jax.cli.tables import read_visits, state_table, write_csv
-from copulahmm_jax.cli.terminal import say, warn
+from copulahmm_jax.cli.terminal import Exit, say, warn
 from copulahmm_jax.data.closing import CENSORED, DIED
 from copulahmm_jax.data.places import counted
 from copulahmm_jax.data.provenance import Precedent
@@ -35,6 +32,7 @@ def run_predict(
     out: Path,
     forecast_out: Path | None,
 ) -> None:
+    """Write the states of a file's visits under a saved model, and any forecasts."""
     ahead, beside = horizons(forecasts), out.with_stem(f"{out.stem}_forecast")
     outputs = [out, forecast_out or beside] if ahead else [out]
     check_outputs(outputs, [source, file])
@@ -82,12 +80,12 @@ def _load(source: Path) -> tuple[ch.HMM, Precedent]:
     return loaded, Precedent(roles, reading or {}, coded_columns(loaded))
 
 
-def _as_options(reading: Mapping[str, Any], names: Iterable[str]) -> str:
+def _as_options(reading: Mapping[str, object], names: Iterable[str]) -> str:
     """Return these entries of a `ReadingRecord` as one would type them."""
     switches = {"value_labels": ["--no-value-labels"], "censored": ["--censored", ""]}
     words = []
     for name in filter(reading.__contains__, names):
-        values = reading[name] if isinstance(reading[name], list) else [reading[name]]
+        values = entry if isinstance(entry := reading[name], list) else [entry]
         for value in values or [""]:
             words += switches.get(name, [f"--{name.replace('_', '-')}", str(value)])
     return shlex.join(words)
@@ -104,11 +102,11 @@ def _is_forecast(path: Path) -> bool:
 def _columns_of(model: ch.HMM) -> list[str]:
     """Return the columns that the file must have. It need not have `died` and `censored`."""
 
-    def is_censored(node: Any) -> bool:
+    def is_censored(node: object) -> bool:
         return isinstance(node, Censored)
 
     censored = filter(is_censored, jax.tree.leaves(model, is_censored))
-    flags = [flag for each in censored for flag in (each.right_flag, each.left_flag) if flag]
+    flags = [flag for margin in censored for flag in (margin.right_flag, margin.left_flag) if flag]
     ends = [endpoint.column for endpoint in model.endpoints]
     optional = {DIED, CENSORED} & {*optional_flags(model)}
     names = [*model.measured_columns, *model.covariates, *ends, *flags]

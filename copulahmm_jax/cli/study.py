@@ -1,15 +1,17 @@
-"""The copula paper's heart-failure study, on a cohort simulated from its Table 2."""
+"""The command `copulahmm demo`: the copula paper's heart-failure study, on a simulated cohort."""
 
+import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+from jaxtyping import Float
 
 import copulahmm_jax as ch
-from copulahmm_jax.cli import table_2
-from copulahmm_jax.cli.output import DEMO_FILES as FILES
-from copulahmm_jax.cli.output import check_outputs, drafts, older_results
+from copulahmm_jax.cli.files import DEMO_FILES as FILES
+from copulahmm_jax.cli.files import check_outputs, drafts, older_results
 from copulahmm_jax.cli.terminal import heading, progress, say, show, write
 
 if TYPE_CHECKING:
@@ -23,6 +25,9 @@ MAX_ROWS, CHANCE_OF_LAST_ROW = 28, 0.1
 
 Files = dict[str, Path]
 _CAPTION = "Simulated data, from the paper's Table 2.\nThe Lombardy records are not public."
+_IN_DAYS = "(days)"
+# What tells the paper's states apart. The few ICU rows are too noisy to help.
+_FEATURES = ("initial", "to died", "ICU share", "ward mean gap (days)", "ward mean stay (days)")
 
 
 def run_study(
@@ -62,13 +67,14 @@ def _study(
     selection = _select(panel, state_counts, out, seed=seed, **fit_options)
     if truth.n_states not in selection.fits:
         raise ch.ModelError(f"The fit with {truth.n_states} states failed. Try another --seed.")
-    fit = table_2.in_order_of(truth, selection.fits[truth.n_states])
+    fit = in_order_of(truth, selection.fits[truth.n_states])
     _compare(truth, fit, out)
     _decode(fit.model, panel, cohort, out)
     ch.save(fit, out["model.json"])
 
 
 def simulate_cohort(truth: ch.HMM, n_patients: int, seed: int) -> "pd.DataFrame":
+    """Return a table of patients drawn from `truth`, followed about as long as the paper's."""
     # With simulate's own stream, a patient's length would depend on their first state.
     (rng,) = np.random.default_rng(seed).spawn(1)
     lengths = np.minimum(MAX_ROWS, rng.geometric(CHANCE_OF_LAST_ROW, n_patients))
@@ -143,9 +149,9 @@ def _compare(truth: ch.HMM, fit: ch.Fit, out: Files) -> None:
         "After the fit, its states were renumbered to match the paper's. Here, in the warnings and "
         "in the files they count from 0: state 0 is the paper's State 1, and 5 is death."
     )
-    table = table_2.comparison(truth, fit.model)
+    table = _comparison(truth, fit.model)
     table.to_csv(out["comparison.csv"], index=False)
-    show(table_2.as_text(table))
+    show(_as_text(table))
     visits = np.array(fit.visits[: truth.n_states])
     icu_rows = visits * table.query("quantity == 'ICU share'")["fitted"].to_numpy()
     say(
@@ -173,3 +179,69 @@ def _decode(model: ch.HMM, panel: ch.Panel, cohort: "pd.DataFrame", out: Files) 
 def _save_figure(figure: "Figure", path: Path) -> None:
     figure.suptitle(_CAPTION, fontsize="medium")
     figure.savefig(path, dpi=150)
+
+
+def _quantities(model: ch.HMM) -> dict[str, Float[np.ndarray, " hidden"]]:
+    """Return the entries of Table 2 by name, each with a value for every hidden state."""
+    gate, transitions = cast(ch.Gated, model.emission), cast(ch.Transitions, model.transitions)
+    moves = np.asarray(transitions.matrix)[: model.n_states]
+    rows = {"initial": np.asarray(cast(ch.Initial, model.initial).probs)}
+    rows |= {f"to {name}": column for name, column in zip(model.state_names, moves.T, strict=True)}
+    rows["ICU share"] = np.asarray(gate.probs)[:, 1]
+    for place, level in (("ICU", 1), ("ward", 0)):
+        branch = cast(ch.Joint, gate.branches[level])
+        for column, margin in branch.margins.items():
+            rate = cast(ch.Exponential, margin).rate
+            rows[f"{place} mean {column} {_IN_DAYS}"] = 1 / np.asarray(rate)
+        copula = cast(ch.GaussianCopula, branch.copula)
+        rows[f"{place} correlation"] = np.asarray(copula.correlation)[:, 0, 1]
+    return rows
+
+
+def _features(model: ch.HMM) -> Float[np.ndarray, "hidden features"]:
+    """Return the coordinates by which fitted states are matched to the paper's."""
+    rows = _quantities(model)
+    # A probability's whole range then counts as much as a sevenfold mean.
+    return np.stack([np.log(rows[n]) if _IN_DAYS in n else 2 * rows[n] for n in _FEATURES], 1)
+
+
+def in_order_of(truth: ch.HMM, fit: ch.Fit) -> ch.Fit:
+    """Return the fit with each state numbered as its match in `truth`, in the warnings too."""
+    from scipy.optimize import linear_sum_assignment
+
+    distances = abs(_features(truth)[:, None] - _features(fit.model)).sum(-1)
+    order: list[int] = linear_sum_assignment(distances)[1].tolist()
+    return dataclasses.replace(
+        fit,
+        model=ch.reorder_states(fit.model, order),
+        visits=[fit.visits[state] for state in order] + fit.visits[len(order) :],
+        warnings=[
+            re.sub(r"(?<=\b[Ss]tate )\d+", lambda old: str(order.index(int(old[0]))), warning)
+            for warning in fit.warnings
+        ],
+    )
+
+
+def _comparison(truth: ch.HMM, fitted: ch.HMM) -> "pd.DataFrame":
+    """Return a table of the paper's and the fitted value of each quantity in each state."""
+    import pandas as pd
+
+    estimates = _quantities(fitted)
+    rows = [
+        (name, state, value, estimates[name][state])
+        for name, values in _quantities(truth).items()
+        for state, value in enumerate(values)
+    ]
+    return pd.DataFrame(rows, columns=["quantity", "state", "table_2", "fitted"])
+
+
+def _as_text(table: "pd.DataFrame") -> str:
+    """Return a `_comparison` as text, with the states side by side as "fitted (Table 2)"."""
+    width = table["quantity"].str.len().max()
+    lines = [" " * width + "".join(f"{f'state {s}':>15}" for s in table["state"].unique())]
+    for name, rows in table.groupby("quantity", sort=False):
+        form = "z.1f" if _IN_DAYS in str(name) else "z.2f"
+        pairs = zip(rows["fitted"], rows["table_2"], strict=True)
+        cells = (f"{fitted:{form}} ({paper:{form}})" for fitted, paper in pairs)
+        lines.append(f"{name:{width}}" + "".join(f" {cell:>14}" for cell in cells))
+    return "\n".join(lines)

@@ -1,18 +1,42 @@
-"""What a command prints. Results go to standard output, and only warnings to standard error."""
+"""What a command prints, and how it ends. Only warnings and errors go to standard error."""
 
+import contextlib
+import functools
 import os
 import sys
 import textwrap
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+
+from copulahmm_jax.cli.cache import is_cache_fault, keep_compiled_code
+from copulahmm_jax.cli.wording import in_options
+from copulahmm_jax.errors import DataError, ModelError
 
 _WIDTH = 96
 _SECONDS_BETWEEN_LINES = 15
-is_quiet = False
+_is_quiet = False
+FAILED, MISUSED, UNCONVERGED, CRASHED = 1, 2, 3, 70
+
+
+class Exit(Exception):
+    """An error that ends the command with one line on standard error, and with an exit code."""
+
+    def __init__(self, message: str, code: int = FAILED):
+        super().__init__(message)
+        self.code = code
+
+
+class Misuse(Exit):
+    """An error in the options, whatever the file holds."""
+
+    def __init__(self, message: str):
+        super().__init__(message, MISUSED)
 
 
 def write(text: str) -> None:
-    if is_quiet:
+    """Print text as it is, unless the command is quiet."""
+    if _is_quiet:
         return
     try:
         print(text, flush=True)
@@ -26,6 +50,7 @@ def heading(title: str) -> None:
 
 
 def say(paragraph: str) -> None:
+    """Print a paragraph, wrapped to the width of a terminal."""
     write(textwrap.fill(paragraph, _WIDTH, break_on_hyphens=False, break_long_words=False))
 
 
@@ -38,9 +63,9 @@ def warn(message: str) -> None:
 
 
 def progress() -> bool | Callable[[float, str], None]:
-    """A bar on a terminal, and in a log a line now and then."""
-    if is_quiet or sys.stderr.isatty():
-        return not is_quiet
+    """Return the `progress` of `select`: a bar on a terminal, and in a log an occasional line."""
+    if _is_quiet or sys.stderr.isatty():
+        return not _is_quiet
     last = time.monotonic()
 
     def report(done: float, text: str) -> None:
@@ -50,3 +75,26 @@ def progress() -> bool | Callable[[float, str], None]:
             write(f"{done:4.0%}  {text}")
 
     return report
+
+
+@contextlib.contextmanager
+def working(*, quiet: bool, cache: bool) -> Iterator[None]:
+    """Surround a command's work: cache compiled code, and word warnings and errors for it."""
+    global _is_quiet
+    warn_once = functools.cache(warn)
+
+    def show_warning(message: Warning | str, *_: object, **__: object) -> None:
+        if not is_cache_fault(str(message)):
+            warn_once(in_options(str(message)))
+
+    before, _is_quiet = _is_quiet, quiet
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            if cache:
+                keep_compiled_code()
+            yield
+    except (DataError, ModelError) as error:
+        raise Exit(in_options(str(error))) from error
+    finally:
+        _is_quiet = before

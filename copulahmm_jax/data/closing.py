@@ -13,15 +13,15 @@ from copulahmm_jax.errors import DataError
 # The columns that `episodes` and `follow_up` write.
 DIED, CENSORED, DAY, GAP, STAY = "died", "censored", "day", "gap", "stay"
 SECOND = 1 / 86_400
-# Of the largest time. A spreadsheet keeps 15 digits, so a step of this size survives in one.
-_SLIVER = 1e-10
+# A share of the largest time. A spreadsheet keeps 15 digits, so it preserves a step of this size.
+_RELATIVE_STEP = 1e-10
 
 Mask = Bool[np.ndarray, " rows"]
 Rows = Int[np.ndarray, " rows"]
 
 
 class Closing(NamedTuple):
-    """Facts about the whole table, which a panel keeps when rows are left out of it."""
+    """How follow-up ended in the whole table. A panel keeps this when rows are left out of it."""
 
     column: str
     has_end: bool
@@ -32,7 +32,7 @@ class Closing(NamedTuple):
     """Which of `last_rows` follow the visit before without a wait."""
 
     def follows_at_once(self, endpoint: str) -> bool:
-        """Return whether the yes/no column marks some last rows, and none that has a wait."""
+        """Return whether the column `endpoint` marks some last rows, and all without a wait."""
         if (column := optional_column(self.last_rows, endpoint)) is None:
             return False
         flagged = column.parsed_with_words == 1
@@ -40,16 +40,17 @@ class Closing(NamedTuple):
 
 
 def instant(times: Float[np.ndarray, " rows"]) -> float:
-    """Return a step that parts two rows of the same time, and is negligible in any unit."""
-    return _SLIVER * max(np.abs(times).max(), 1)
+    """Return a time step that separates two tied rows, and is negligible in any unit."""
+    return _RELATIVE_STEP * max(np.abs(times).max(), 1)
 
 
 def negligible(times: Float[np.ndarray, " rows"]) -> float:
-    """Return a time that exceeds the step by which `episodes` and `follow_up` part a tie."""
+    """Return a tolerance above the step by which `episodes` and `follow_up` separate a tie."""
     return 2 * max(SECOND, instant(times))
 
 
 def optional_column(table: Table, name: str) -> Column | None:
+    """Return the table's column of this name, or None if it has none."""
     # Wording the error for an absent column would import pandas.
     if folded(name) not in map(folded, table.sources):
         return None
@@ -101,30 +102,31 @@ def waits(
     That is the table's `gap`, or else the difference of the times, less the visit's `stay`.
     """
     is_later = np.roll(goes_on, 1)
-    timed = _waits_by_time(table, order, goes_on, time)
+    by_time = _waits_by_time(table, order, goes_on, time)
     if (column := optional_column(table, GAP)) is None:
-        return timed
+        return by_time
     gaps = np.where(is_later, column.parsed[order], np.nan)
     # A last row without a gap has no wait, unless times that agree with the other gaps show one.
-    if (is_unsaid := is_later & ~goes_on & np.isnan(gaps)).any():
-        agree = time is not None and not (abs(gaps - timed) > negligible(time)).any()
+    if (lacks_gap := is_later & ~goes_on & np.isnan(gaps)).any():
+        agree = time is not None and not (abs(gaps - by_time) > negligible(time)).any()
         if (stay := optional_column(table, STAY)) is not None:
-            timed[np.roll(stay.blank[order], 1)] = np.nan
-        gaps[is_unsaid] = np.nan_to_num(timed[is_unsaid]) * agree
+            by_time[np.roll(stay.blank[order], 1)] = np.nan
+        gaps[lacks_gap] = np.nan_to_num(by_time[lacks_gap]) * agree
     return gaps
 
 
 def _waits_by_time(
     table: Table, order: Rows, goes_on: Mask, time: Float[np.ndarray, " rows"] | None
 ) -> Float[np.ndarray, " rows"]:
+    """Return the differences of the times, less the stay before where that fits between them."""
     is_later = np.roll(goes_on, 1)
     # Times that go up by 1 on every row, even on those that end a follow-up, only number the rows.
     if time is None or (np.diff(time)[is_later[1:]] == 1).all():
         return np.full(len(order), np.nan)
-    found, least = np.where(is_later, np.diff(time, prepend=np.nan), np.nan), negligible(time)
+    elapsed, tolerance = np.where(is_later, np.diff(time, prepend=np.nan), np.nan), negligible(time)
     if (stay := optional_column(table, STAY)) is not None:
-        without_stays = found - np.roll(np.nan_to_num(stay.parsed[order]), 1)
+        without_stays = elapsed - np.roll(np.nan_to_num(stay.parsed[order]), 1)
         # Stays that do not fit between visits are in other units. A last row may come within one.
         between = without_stays[is_later & (goes_on | ~(is_later & goes_on).any())]
-        found = found if (between < -least).any() else without_stays
-    return np.where(found < least, 0, found)
+        elapsed = elapsed if (between < -tolerance).any() else without_stays
+    return np.where(elapsed < tolerance, 0, elapsed)

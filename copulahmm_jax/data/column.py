@@ -1,8 +1,10 @@
 """One column of the user's table, read as numbers, yes/no flags, level codes or ids."""
 
+import datetime
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
@@ -13,16 +15,19 @@ from copulahmm_jax.errors import DataError, Message, argument
 if TYPE_CHECKING:
     import pandas as pd
 
+Zone = str | datetime.tzinfo | None
+"""The time zone of a column of dates, if it has one."""
+
 ONE_DAY = np.timedelta64(1, "D")
 FLAG_WORDS = {"no": 0.0, "false": 0.0, "yes": 1.0, "true": 1.0}
 
 
 class Distinct(NamedTuple):
-    """A column of Python objects by its distinct values, so that each is parsed once."""
+    """The distinct values of a column of Python objects, so that each is parsed only once."""
 
     values: Shaped[np.ndarray, " distinct"]
     text: Shaped[np.ndarray, " distinct"]
-    """Without surrounding spaces. Nulls share the last entry, which is empty."""
+    """The values as text, stripped of spaces. Nulls share the last entry, which is empty."""
     of_row: Int[np.ndarray, " rows"]
 
     @staticmethod
@@ -33,13 +38,13 @@ class Distinct(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """Cells in the row order of the user's table. Dates that have a `zone` are held in UTC."""
+    """One column's cells, in the row order of the user's table. Dates with a `zone` are in UTC."""
 
     name: str
     values: Shaped[np.ndarray, " rows"]
-    zone: Any
+    zone: Zone
     places: Places
-    categories: tuple[Any, ...] | None = None
+    categories: tuple[Hashable, ...] | None = None
     """The levels in their declared order, if the user's table calls the column categorical."""
     is_ordered: bool = False
     """Whether the table also says that the `categories` run from low to high."""
@@ -60,9 +65,11 @@ class Column:
 
     @property
     def whole(self) -> "Column":
+        """The column that this one was taken from, or else itself."""
         return self.taken_from or self
 
     def take(self, rows: Int[np.ndarray, " kept"]) -> "Column":
+        """Return the cells at these positions. Errors still give the user's row numbers."""
         places = self.places.take(rows)
         return replace(self, values=self.values[rows], places=places, taken_from=self.whole)
 
@@ -77,12 +84,14 @@ class Column:
         return pd.to_datetime(series, utc=True).dt.tz_convert(self.zone)
 
     def error(self, rows: Int[np.ndarray, " faults"], problem: str) -> DataError:
+        """Return the error that names the first of these cells and counts the others."""
         value = show(self.values[np.min(rows)])
         if self.zone is not None and value != "blank":
             value += " UTC"
         return self.places.error(rows, problem, self.name, value)
 
     def refuse(self, faulty: Bool[np.ndarray, " rows"], problem: str) -> None:
+        """Raise the error for the `faulty` cells, if there are any."""
         if faulty.any():
             raise self.error(np.flatnonzero(faulty), problem)
 
@@ -103,13 +112,14 @@ class Column:
 
     @cached_property
     def blank(self) -> Bool[np.ndarray, " rows"]:
+        """Whether each cell is missing: a null, a NaN or only spaces."""
         if self.holds_objects:
             return (self.distinct.text == "")[self.distinct.of_row]
         return np.isnan(self.values)
 
     @cached_property
     def parsed(self) -> Float[np.ndarray, " rows"]:
-        """Each cell as a number, NaN where it is not one."""
+        """Each cell as a number, or NaN where it is not one. Durations count in days."""
         if self.holds_objects:
             values, text, of_row = self.distinct
             # Python would read 1_2 as 12.
@@ -123,7 +133,7 @@ class Column:
 
     @cached_property
     def parsed_with_words(self) -> Float[np.ndarray, " rows"]:
-        """As `parsed`, with yes and true as 1, no and false as 0."""
+        """Each cell as in `parsed`, but with yes and true as 1, and no and false as 0."""
         if not self.holds_objects:
             return self.parsed
         lowered = np.strings.lower(self.distinct.text)
@@ -132,12 +142,12 @@ class Column:
 
     @property
     def is_flag(self) -> Bool[np.ndarray, " rows"]:
-        """Where a cell is yes, no or blank."""
+        """Whether each cell is yes, no or missing."""
         return self.blank | (self.parsed_with_words == 0) | (self.parsed_with_words == 1)
 
     @property
     def has_commas(self) -> Bool[np.ndarray, " rows"]:
-        """Where text is a number but for a decimal comma or a thousands separator."""
+        """Whether each cell would be a number but for a decimal comma or a thousands separator."""
         text = self.distinct.text
         without_commas = np.strings.replace(np.strings.replace(text, ".", ""), ",", "")
         has_comma = np.strings.find(text, ",") >= 0
@@ -145,6 +155,7 @@ class Column:
         return has_comma[self.distinct.of_row]
 
     def numbers(self) -> Float[np.ndarray, " rows"]:
+        """Return the cells as finite floats, with NaN where missing. Raise for any other cell."""
         unread = np.isnan(self.parsed) & ~self.blank
         if self.holds_objects and unread.any():
             self.refuse(
@@ -173,6 +184,7 @@ class Column:
         return self.parsed
 
     def flags(self) -> Float[np.ndarray, " rows"]:
+        """Return yes as 1, no as 0 and missing as NaN. Raise for any other cell."""
         self.refuse(
             ~self.is_flag,
             "this is not a yes/no value. Write 0/1, true/false or yes/no, or leave the cell "
@@ -180,8 +192,8 @@ class Column:
         )
         return self.parsed_with_words
 
-    def match(self, levels: tuple[Any, ...]) -> Int[np.ndarray, " rows"]:
-        """Each cell's position in `levels`, -1 where it is blank or not among them."""
+    def match(self, levels: tuple[Hashable, ...]) -> Int[np.ndarray, " rows"]:
+        """Return each cell's position in `levels`, or -1 where it is missing or not among them."""
         level_numbers = parse_numbers(np.array(levels, object))
         words = [FLAG_WORDS.get(str(level).lower()) for level in levels]
         if not self.holds_objects and None not in words:
@@ -208,7 +220,8 @@ class Column:
             codes[matches] = code
         return codes
 
-    def codes(self, levels: tuple[Any, ...]) -> Int[np.ndarray, " rows"]:
+    def codes(self, levels: tuple[Hashable, ...]) -> Int[np.ndarray, " rows"]:
+        """Return each cell's position in `levels`, or -1 where missing. Raise for any other."""
         codes = self.match(levels)
         self.refuse(
             (codes < 0) & ~self.blank,
@@ -221,7 +234,10 @@ class Column:
     def one_per_subject(
         self, values: Float[np.ndarray, " rows"], subject: Int[np.ndarray, " rows"], problem: str
     ) -> Int[np.ndarray, " subjects"]:
-        """Each subject's first row with a value (any row if none has one); the rest must agree."""
+        """Return each subject's first row that has a value, or its first row if none has.
+
+        Raise with `problem` if a later row of the subject has another value.
+        """
         filled = ~np.isnan(values)
         n_rows = len(values)
         first = np.full(subject.max() + 1, 2 * n_rows)
@@ -232,6 +248,7 @@ class Column:
 
 
 def parse_numbers(values: Shaped[np.ndarray, " values"]) -> Float[np.ndarray, " values"]:
+    """Return the values as floats, with NaN for those that are not numbers."""
     try:
         return values.astype(np.float64)
     except (TypeError, ValueError):

@@ -1,10 +1,10 @@
-"""Raw admissions to a table of gaps and stays."""
+"""Raw admissions, merged into stays that do not touch, as a table of gaps and stays."""
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from copulahmm_jax.data.closing import DAY, GAP, SECOND, STAY
 from copulahmm_jax.data.column import Column
@@ -17,10 +17,9 @@ from copulahmm_jax.data.follow_up import (
     last_times,
     other_columns,
 )
-from copulahmm_jax.data.ids import read_subjects
-from copulahmm_jax.data.stays import Clock, Offsets, Stays, merge_admissions
-from copulahmm_jax.data.table import Table
-from copulahmm_jax.data.times import read_times
+from copulahmm_jax.data.roles import read_subjects
+from copulahmm_jax.data.table import Frame, Table
+from copulahmm_jax.data.times import Clock, Offsets, TimeLike, read_times
 from copulahmm_jax.errors import DataError, argument
 
 if TYPE_CHECKING:
@@ -29,14 +28,62 @@ if TYPE_CHECKING:
 _logger = logging.getLogger("copulahmm_jax")
 
 
+class Stays(NamedTuple):
+    """Merged stays in order of subject and time, and the admissions that are their parts."""
+
+    subject: Int[np.ndarray, " stays"]
+    start: Float[np.ndarray, " stays"]
+    stop: Float[np.ndarray, " stays"]
+    parts: Int[np.ndarray, " rows"]
+    """The rows of the user's table, sorted so that each stay's are together."""
+    first_part: Int[np.ndarray, " stays"]
+    """Where in `parts` each stay begins."""
+    n_overlaps: int
+
+    @property
+    def is_first(self) -> Bool[np.ndarray, " stays"]:
+        return np.diff(self.subject, prepend=-1) > 0
+
+    @property
+    def is_last(self) -> Bool[np.ndarray, " stays"]:
+        return np.roll(self.is_first, -1)
+
+
+def merge_admissions(
+    subject: Int[np.ndarray, " rows"],
+    start: Float[np.ndarray, " rows"],
+    stop: Float[np.ndarray, " rows"],
+    tolerance: float,
+) -> Stays:
+    """Return the stays. An admission within `tolerance` of the latest stop before it joins that."""
+    parts = np.lexsort((stop, start, subject))
+    subject, start, stop = subject[parts], start[parts], stop[parts]
+    # Offsetting ranks by subject makes one running maximum restart at each subject.
+    stops, rank = np.unique(stop, return_inverse=True)
+    latest_stop = stops[np.maximum.accumulate(subject * len(stops) + rank) % len(stops)]
+    same_subject = subject[1:] == subject[:-1]
+    wait = start[1:] - latest_stop[:-1]
+    joins = same_subject & (wait <= tolerance)
+    overlaps = same_subject & ((wait < 0) | (start[1:] == start[:-1]))
+    first_part = np.flatnonzero(np.concatenate([[True], ~joins]))
+    return Stays(
+        subject=subject[first_part],
+        start=start[first_part],
+        stop=np.maximum.reduceat(stop, first_part),
+        parts=parts,
+        first_part=first_part,
+        n_overlaps=int(overlaps.sum()),
+    )
+
+
 def episodes(
-    frame: Any,
+    frame: Frame,
     *,
     id: str,
     start: str,
     stop: str,
     death: str | None = None,
-    end: Any = None,
+    end: TimeLike | None = None,
     tolerance: float = 0.0,
 ) -> "pd.DataFrame":
     """Merge admissions into stays, with the gap before each and the close of follow-up.
@@ -82,7 +129,7 @@ def episodes(
     last_gap = np.nan if end is None else closes_at - stays.stop[last_stay]
     closes_at += (closes_at == stays.start[last_stay]) * per_day * SECOND
 
-    def by_row(of_stays: np.ndarray, of_last_rows: Any) -> np.ndarray:
+    def by_row(of_stays: np.ndarray, of_last_rows: np.ndarray | float) -> np.ndarray:
         return np.insert(of_stays, last_stay + 1, of_last_rows)
 
     row_subject, time = by_row(stays.subject, closed), by_row(stays.start, closes_at)
@@ -123,6 +170,7 @@ def episodes(
 def _read_admissions(
     table: Table, subject: Int[np.ndarray, " rows"], start: Column, stop: Column
 ) -> Records:
+    """Return the admissions' times on one scale. Raise if one stops before it starts."""
     start.refuse(start.blank, "the admission's start is blank. Fill it in, or remove the row.")
     stop.refuse(
         stop.blank,
@@ -151,7 +199,7 @@ def _carry(column: Column, stays: Stays, row_stay: Int[np.ndarray, " result"]) -
 
 
 def _any_part(flags: Float[np.ndarray, " rows"], stays: Stays) -> Float[np.ndarray, " stays"]:
-    """1 if any part is 1, 0 if all are 0, and otherwise unknown."""
+    """Return each stay's flag: 1 if any of its parts is 1, 0 if all are 0, and otherwise NaN."""
     flags = flags[stays.parts]
     any_yes = np.logical_or.reduceat(flags == 1, stays.first_part)
     return np.where(any_yes, 1.0, np.maximum.reduceat(flags, stays.first_part))

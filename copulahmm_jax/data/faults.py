@@ -1,21 +1,19 @@
-"""Every kind of fault in a file's cells, so that one error can name them all."""
+"""Checks of a whole table, so that one error can name every kind of fault in a file's cells."""
 
 import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
 from copulahmm_jax.data.column import Column
-from copulahmm_jax.data.ids import read_subjects
 from copulahmm_jax.data.levels import levels_seen
 from copulahmm_jax.data.places import Places
-from copulahmm_jax.data.roles import sort_by_time
-from copulahmm_jax.data.table import Table
+from copulahmm_jax.data.roles import read_subjects, sort_by_time
+from copulahmm_jax.data.table import Frame, Table
 from copulahmm_jax.data.times import read_times
 from copulahmm_jax.errors import DataError, Message, join_messages
 
@@ -47,7 +45,7 @@ class _Probe(Places):
         return fault
 
 
-def checked_table(frame: Any, id: str | None, times: Sequence[str]) -> Table:
+def checked_table(frame: Frame, id: str | None, times: Sequence[str]) -> Table:
     """Return a copy of the user's table whose errors name the subject and a file's other faults.
 
     A row that is blank in every column is refused, unless there is neither an id nor a time.

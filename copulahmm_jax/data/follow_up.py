@@ -1,7 +1,7 @@
 """The row that ends each subject's follow-up: a death, or the last time known to be alive."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
@@ -9,13 +9,11 @@ from jaxtyping import Bool, Float, Int, Shaped
 from copulahmm_jax.data.closing import CENSORED, DIED, GAP, SECOND, STAY, instant
 from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.faults import checked_table
-from copulahmm_jax.data.ids import read_subjects
 from copulahmm_jax.data.places import show, show_some
 from copulahmm_jax.data.provenance import record_reading, recorded_reading
-from copulahmm_jax.data.roles import sort_by_time
-from copulahmm_jax.data.stays import Clock
-from copulahmm_jax.data.table import Table
-from copulahmm_jax.data.times import read_time, read_times
+from copulahmm_jax.data.roles import read_subjects, sort_by_time
+from copulahmm_jax.data.table import Frame, Table
+from copulahmm_jax.data.times import Clock, TimeLike, read_time, read_times
 from copulahmm_jax.errors import DataError, argument
 
 if TYPE_CHECKING:
@@ -39,7 +37,7 @@ class Records(NamedTuple):
 
 
 def follow_up(
-    visits: Any, *, id: str, time: str, death: str | None = None, end: Any = None
+    visits: Frame, *, id: str, time: str, death: str | None = None, end: TimeLike | None = None
 ) -> "pd.DataFrame":
     """Return a table of visits with a row for each death, and a closing row for each survivor.
 
@@ -71,22 +69,22 @@ def follow_up(
     records = Records("visit", table, clock, subject, ticks, ticks, table[time], table[time])
     dies, recorded = last_times(records, death, end)
 
-    places = np.bincount(subject).cumsum()
-    last_visit = ticks[order[places - 1]]
+    insert_at = np.bincount(subject).cumsum()
+    last_visit = ticks[order[insert_at - 1]]
     step = SECOND * clock.ticks_per_day if clock.start.are_dates else instant(ticks)
     closes_at = np.maximum(recorded, last_visit + step)
-    source = np.insert(order, places, -1)
-    flags = end_flags(dies, places)
+    source = np.insert(order, insert_at, -1)
+    flags = end_flags(dies, insert_at)
     columns = {
         name: carry(table[name], source)
         for name in other_columns(table, flags, kept=(id, time), used=(death, end))
     }
     if GAP in columns and end is not None:
         waited = np.maximum(recorded - last_visit, 0) / clock.ticks_per_day
-        columns[GAP] = pd.Series(_gaps(records, order, places, waited))
+        columns[GAP] = pd.Series(_gaps(records, order, insert_at, waited))
     keys = {
-        id: id_cells(table[id], ids, np.insert(subject[order], places, np.arange(len(ids)))),
-        time: clock.to_series(order, places, closes_at),
+        id: id_cells(table[id], ids, np.insert(subject[order], insert_at, np.arange(len(ids)))),
+        time: clock.to_series(order, insert_at, closes_at),
     }
     result, reading = pd.DataFrame(keys | columns | flags), recorded_reading(visits)
     if death is not None:
@@ -98,7 +96,7 @@ def follow_up(
 
 
 def last_times(
-    records: Records, death: str | None, end: Any
+    records: Records, death: str | None, end: TimeLike | None
 ) -> tuple[Bool[np.ndarray, " subjects"], Float[np.ndarray, " subjects"]]:
     """Return who dies, and the recorded time of each subject's death or end of follow-up."""
     deaths, last_stops = np.full((2, records.subject.max() + 1), np.nan)
@@ -112,16 +110,16 @@ def last_times(
 
 
 def end_flags(
-    dies: Bool[np.ndarray, " subjects"], places: Int[np.ndarray, " subjects"]
+    dies: Bool[np.ndarray, " subjects"], insert_at: Int[np.ndarray, " subjects"]
 ) -> dict[str, Shaped[np.ndarray, " result"]]:
-    """Return the columns `died` and `censored`, with each subject's last row at its place."""
-    no = np.zeros(places[-1], int)
-    died = np.insert(no.astype(float), places, np.where(dies, 1, np.nan))
-    return {DIED: died, CENSORED: np.insert(no, places, ~dies)}
+    """Return the columns `died` and `censored`, with the last rows put in at `insert_at`."""
+    no = np.zeros(insert_at[-1], int)
+    died = np.insert(no.astype(float), insert_at, np.where(dies, 1, np.nan))
+    return {DIED: died, CENSORED: np.insert(no, insert_at, ~dies)}
 
 
 def other_columns(
-    table: Table, added: Iterable[str], kept: Iterable[str], used: Iterable[Any]
+    table: Table, added: Iterable[str], kept: Iterable[str], used: Iterable[TimeLike | None]
 ) -> list[str]:
     """Return the columns to carry along, having checked that the result has room for them."""
     named = {table[name].name for name in (*kept, *used) if names_column(name, table)}
@@ -155,12 +153,15 @@ def id_cells(
     return cells.astype("category") if column.categories and column.holds_objects else cells
 
 
-def names_column(end: Any, table: Table) -> bool:
-    """Text that cannot begin a time is taken as a name, so that a typo gets the near match."""
+def names_column(end: TimeLike | None, table: Table) -> TypeGuard[str]:
+    """Return whether `end` names a column, and is not a time.
+
+    Text that cannot begin a time counts as a name, so that a typo gets the nearest match.
+    """
     return isinstance(end, str) and (end in table.sources or not end.strip()[:1].isdigit())
 
 
-def _as_written(end: Any) -> str | float:
+def _as_written(end: TimeLike) -> str | float:
     """Return one time as ISO text or a number, which a model file can hold."""
     if isinstance(end, str):
         return end
@@ -173,22 +174,22 @@ def _as_written(end: Any) -> str | float:
 def _gaps(
     records: Records,
     order: Int[np.ndarray, " rows"],
-    places: Int[np.ndarray, " subjects"],
+    insert_at: Int[np.ndarray, " subjects"],
     waited: Float[np.ndarray, " subjects"],
 ) -> Float[np.ndarray, " result"]:
-    """Return the table's own `gap`, continued on the new rows by the rule that it follows."""
+    """Return the column `gap`, continued on the new rows by the rule that its values follow."""
     table = records.table
     gaps = table[GAP].numbers()[order]
-    apart = np.diff(records.start[order], prepend=np.nan) / records.clock.ticks_per_day
-    apart[places[:-1]] = np.nan
+    intervals = np.diff(records.start[order], prepend=np.nan) / records.clock.ticks_per_day
+    intervals[insert_at[:-1]] = np.nan
     # Gaps may have been rounded, as to whole days.
-    tolerance = 0.02 * np.nan_to_num(apart).sum() / max(len(order) - len(places), 1)
+    tolerance = 0.02 * np.nan_to_num(intervals).sum() / max(len(order) - len(insert_at), 1)
     stays, is_off = [np.zeros(len(order))], np.zeros(len(order), bool)
     if STAY in table.sources:
         stays.insert(0, np.nan_to_num(table[STAY].parsed[order]))
     for stay in stays:
-        if not (is_off := abs(apart - np.roll(stay, 1) - gaps) > tolerance).any():
-            return np.insert(gaps, places, np.maximum(waited - stay[places - 1], 0))
+        if not (is_off := abs(intervals - np.roll(stay, 1) - gaps) > tolerance).any():
+            return np.insert(gaps, insert_at, np.maximum(waited - stay[insert_at - 1], 0))
     raise table[GAP].error(
         order[is_off],
         "this is not the time since the visit before, or since the end of its `stay`, so the new "
@@ -236,7 +237,7 @@ def _death_times(records: Records, column: Column, has_end: bool) -> Float[np.nd
 
 
 def _end_times(
-    records: Records, end: Any, deaths: Float[np.ndarray, " subjects"]
+    records: Records, end: TimeLike, deaths: Float[np.ndarray, " subjects"]
 ) -> Float[np.ndarray, " subjects"]:
     """Return each subject's end of study, from a column's name or one time for all."""
     table, clock, subject = records.table, records.clock, records.subject
@@ -281,6 +282,7 @@ def _end_times(
 
 
 def _is_yes_or_no(column: Column, clock: Clock) -> bool:
+    """Return whether a column of deaths holds flags, and not times."""
     if column.values.dtype.kind in "Mm":
         return bool(column.blank.all())
     is_flag = column.is_flag[~column.blank]

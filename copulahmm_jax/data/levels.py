@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -47,23 +47,23 @@ def in_declared_order(levels: Sequence[Level], column: Column) -> list[Level]:
 
 
 def have_own_order(levels: Sequence[Level]) -> bool:
-    """Whether the levels are numbers, or no and yes."""
+    """Return whether the levels have a natural order: they are numbers, or no and yes."""
     return _are_flags(levels) or bool(np.isfinite(parse_numbers(np.array(levels, object))).all())
 
 
 def are_codes(levels: Iterable[Hashable]) -> bool:
-    """Whether the levels are text that numbers cannot stand for: 250.1 beside 250.10 or V10."""
+    """Return whether the levels must stay text, as 250.1 must beside 250.10 or V10."""
     texts = [level for level in levels if isinstance(level, str) and level]
     numbers = parse_numbers(np.array(texts, object))
     return not _are_flags(texts) and len({*numbers[np.isfinite(numbers)]}) < len(texts)
 
 
-def plain(value: Any) -> Level:
+def plain(value: Hashable) -> Level:
     """Return a Python scalar. 2.0 becomes 2, so that a blank elsewhere renames no level."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, float | Decimal):
         return int(value) if float(value).is_integer() else float(value)
-    return value
+    return cast(Level, value)
 
 
 def _are_flags(levels: Sequence[Level]) -> bool:
@@ -71,6 +71,7 @@ def _are_flags(levels: Sequence[Level]) -> bool:
 
 
 def _refuse_spellings(column: Column, levels: list[str], keys: list[str]) -> None:
+    """Raise if two levels have the same key, and point to the rarer spelling."""
     spellings: dict[str, list[str]] = {}
     for level, key in zip(levels, keys, strict=True):
         spellings.setdefault(key, []).append(level)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
+from numpy.typing import ArrayLike
 
-from copulahmm_jax.data.arrays import table_from_arrays
 from copulahmm_jax.data.closing import (
     Closing,
     closing_rows,
@@ -19,18 +19,18 @@ from copulahmm_jax.data.closing import (
 )
 from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.faults import checked_table
-from copulahmm_jax.data.ids import read_subjects
 from copulahmm_jax.data.places import show, show_some
 from copulahmm_jax.data.provenance import ReadingRecord, recorded_reading
 from copulahmm_jax.data.roles import (
     known_states,
     leading_rows,
+    read_subjects,
     sort_by_time,
     subject_weights,
     visit_numbers,
 )
-from copulahmm_jax.data.table import Table, copy_to_array
-from copulahmm_jax.data.times import Times, read_time, read_times
+from copulahmm_jax.data.table import Frame, Table, copy_to_array, table_from_arrays
+from copulahmm_jax.data.times import TimeLike, Times, read_time, read_times
 from copulahmm_jax.errors import DataError
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Panel:
     closing: Closing | None = None
     """With the `censored` role, how the table's follow-up ended."""
     outlived: Bool[np.ndarray, " rows"] | None = None
-    """Once `until` has cut such a follow-up short, the last visits that were over by then."""
+    """After `until` has cut off closing rows, the last visits that had ended by its time."""
     reading: ReadingRecord = field(default_factory=ReadingRecord)
     """The options with which the table was read from its file, and its follow-up closed."""
     id_column: str | None
@@ -81,8 +81,10 @@ class Panel:
             if array is not None:
                 _read_only(array)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self)} | {"_cache": {}}
+    def __getstate__(self) -> dict[str, object]:
+        return {attribute.name: getattr(self, attribute.name) for attribute in fields(self)} | {
+            "_cache": {}
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__init__(**state)  # Copied arrays are writeable until this runs.
@@ -90,7 +92,7 @@ class Panel:
     @classmethod
     def from_frame(
         cls,
-        frame: Any,
+        frame: Frame,
         *,
         id: str | None = None,
         time: str | None = None,
@@ -99,7 +101,7 @@ class Panel:
         given: str | None = None,
         censored: str | Literal[False] | None = None,
     ) -> "Panel":
-        """A panel from a long table with one row a visit, in any row order.
+        """Return the panel of a long table with one row a visit, in any row order.
 
         Args:
             frame: A pandas, polars or Arrow table, or a dict of columns. It is copied.
@@ -150,12 +152,13 @@ class Panel:
         return replace(panel, weight=subject_weights(table[weight], subject, order[ends]))
 
     def _with_closing(self, censored: str | Literal[False] | None) -> "Panel":
+        """Return the panel with the `censored` role, if a column has it."""
         if censored is False:
             return self
-        found = closing_rows(self._table, censored, self.order, self.goes_on)
-        if found is None:
+        column_and_rows = closing_rows(self._table, censored, self.order, self.goes_on)
+        if column_and_rows is None:
             return self
-        column, marked = found
+        column, marked = column_and_rows
         at_once, lasts = self.waits == 0, self.lasts[~marked[self.lasts]]
         lasts = lasts[np.argsort(self.order[lasts])]
         closing = Closing(
@@ -168,9 +171,9 @@ class Panel:
 
     @classmethod
     def from_arrays(
-        cls, x: Any, lengths: Any = None, columns: Sequence[str] | None = None
+        cls, x: ArrayLike, lengths: ArrayLike | None = None, columns: Sequence[str] | None = None
     ) -> "Panel":
-        """A panel from a NumPy or JAX array, or from lists. Subjects are numbered from 0.
+        """Return the panel of a NumPy or JAX array, or of lists. Subjects are numbered from 0.
 
         Args:
             x: `[rows]` or `[rows, columns]`, with the sequences end to end, or
@@ -244,7 +247,7 @@ class Panel:
 
     @property
     def is_closing(self) -> Bool[np.ndarray, " rows"]:
-        """`censored`, which is False throughout in a panel without that role."""
+        """Whether each row is a closing row. Without the `censored` role, none is."""
         return np.zeros(self.n_rows, bool) if self.censored is None else self.censored
 
     @property
@@ -272,24 +275,24 @@ class Panel:
         return optional_column(self._table, name) is not None
 
     def numbers(self, column: str) -> Float[np.ndarray, " rows"]:
-        """The column as finite floats, NaN where blank. Durations count in days."""
+        """Return a column as finite floats, with NaN where missing. Durations count in days."""
         return self._sorted(("numbers", column), self._table[column].numbers)
 
     def flags(self, column: str) -> Float[np.ndarray, " rows"]:
-        """A column of 0/1, true/false or yes/no as 0.0 and 1.0, NaN where blank."""
+        """Return a column of 0/1, true/false or yes/no as 0.0 and 1.0, with NaN where missing."""
         return self._sorted(("flags", column), self._table[column].flags)
 
     def codes(self, column: str, levels: Sequence[Hashable]) -> Int[np.ndarray, " rows"]:
-        """Each cell's position in `levels`, -1 where blank."""
+        """Return each cell's position in `levels`, or -1 where it is missing."""
         levels = tuple(levels)
         return self._sorted(("codes", column, levels), lambda: self._table[column].codes(levels))
 
     def is_blank(self, column: str) -> Bool[np.ndarray, " rows"]:
-        """Where the column holds a null, a NaN or only spaces."""
+        """Return whether each cell of a column is missing: a null, a NaN or only spaces."""
         return self._sorted(("blank", column), lambda: self._table[column].blank)
 
     def cells(self, column: str, positions: Int[np.ndarray, " cells"]) -> Column:
-        """The column at these sorted positions alone, so that other rows may hold anything.
+        """Return a column's cells at these sorted positions. Its other rows are not checked.
 
         A blank on a row that ends a follow-up takes the subject's last value.
         """
@@ -300,17 +303,17 @@ class Panel:
         return self._table[column].take(self.order[positions])
 
     def last_filled(self, column: str) -> Int[np.ndarray, " subjects"]:
-        """Each subject's last row with a value in the column, or the first row if none has one."""
+        """Return each subject's last row with a value in the column, or else its first row."""
         filled = np.where(self.is_blank(column), -1, np.arange(self.n_rows))
         return np.maximum(np.maximum.reduceat(filled, self.starts), self.starts)
 
     def ending_at(self, rows: Bool[np.ndarray, " rows"]) -> "Panel":
-        """The same panel, in which these last rows end a follow-up too."""
+        """Return the same panel, in which these last rows end a follow-up too."""
         known = self.is_closing if self._ends is None else self._ends
         return replace(self, _ends=known | rows, _cache={}) if (rows & ~known).any() else self
 
     def with_zeros(self, columns: Iterable[str]) -> "Panel":
-        """The same panel with further columns of zeros, which may complete the `censored` role."""
+        """Return the panel with further columns of zeros, which may give it the `censored` role."""
         table = self._table
         zeros = np.zeros(len(next(iter(table.sources.values()))), np.int8)
         sources = {**table.sources, **dict.fromkeys(columns, zeros)}
@@ -318,13 +321,13 @@ class Panel:
         return panel if self.closing or self.declines_closing else panel._with_closing(None)
 
     def cached(self, key: Hashable, compute: Callable[[], np.ndarray]) -> np.ndarray:
-        """A read-only array that is computed once for this panel."""
+        """Return the read-only result of `compute`, which is called once for this panel and key."""
         if key not in self._cache:
             self._cache[key] = _read_only(compute())
         return self._cache[key]
 
     def to_frame(self, columns: Iterable[str] | None = None) -> "pd.DataFrame":
-        """A copy of the panel's rows as they were given, in the order of the user's table."""
+        """Return a copy of the rows as they were given, in the order of the user's table."""
         import pandas as pd
 
         names = self.columns if columns is None else columns
@@ -341,20 +344,20 @@ class Panel:
         where = self._table.places if column is None else self._table[column]
         return where.error(self.order[np.atleast_1d(positions)], problem)
 
-    def subset(self, ids: Iterable[Any]) -> "Panel":
-        """The panel of these subjects."""
+    def subset(self, ids: Iterable[Hashable]) -> "Panel":
+        """Return the panel of these subjects."""
         import pandas as pd
 
         wanted = np.atleast_1d(copy_to_array(list(ids) if isinstance(ids, Set | Iterator) else ids))
         if not wanted.size:
             raise DataError("`ids` is empty. Give at least one of `panel.ids`.")
-        found = pd.Index(self.ids).get_indexer(pd.Index(wanted))
-        if (found < 0).any():
+        positions = pd.Index(self.ids).get_indexer(pd.Index(wanted))
+        if (positions < 0).any():
             raise DataError(
-                f"The panel has no subject {show_some(wanted[found < 0], 5)}. Give ids as they "
+                f"The panel has no subject {show_some(wanted[positions < 0], 5)}. Give ids as they "
                 f"are written in `panel.ids` ({show_some(self.ids, 5)})."
             )
-        times_wanted = np.bincount(found, minlength=self.n_subjects)
+        times_wanted = np.bincount(positions, minlength=self.n_subjects)
         if (times_wanted > 1).any():
             raise DataError(
                 f"`ids` repeats {show_some(self.ids[times_wanted > 1], 5)}. Give each id once; "
@@ -362,14 +365,14 @@ class Panel:
             )
         return self.keeping(times_wanted[self.subject] > 0)
 
-    def until(self, time: Any) -> "Panel":
-        """The rows at or before `time`. Subjects who have none are left out."""
+    def until(self, time: TimeLike) -> "Panel":
+        """Return the panel of the rows at or before `time`, without subjects who have none."""
         limit = self.read_time(time, "time")
-        kept, held = self.time <= limit, self._times_as_given
+        kept, times = self.time <= limit, self._times_as_given
         if not kept.any():
             raise DataError(
                 f"No row is at or before {show(time)}: the earliest time is "
-                f"{show(held.values.min())}. Give a later {'date' if held.are_dates else 'time'}."
+                f"{show(times.values.min())}. Give a later {'date' if times.are_dates else 'time'}."
             )
         if self.closing is None or kept.all():
             return self.keeping(kept)
@@ -380,18 +383,18 @@ class Panel:
             outlived |= self.outlived
         return replace(self, outlived=outlived).keeping(kept)
 
-    def read_time(self, time: Any, argument: str) -> float:
-        """A number or date that the user passed as `argument`, on the scale of `self.time`."""
-        found, held = read_time(time, argument), self._times_as_given
-        if found.are_dates and not held.are_dates:
+    def read_time(self, time: TimeLike, argument: str) -> float:
+        """Return a number or date, which the user passed as `argument`, on the scale of `time`."""
+        passed, times = read_time(time, argument), self._times_as_given
+        if passed.are_dates and not times.are_dates:
             raise DataError(
                 f"`{argument}` is the date {show(time)}, but the panel's times are not dates. "
                 "Give a number."
             )
-        return float(found.in_zone(held.zone).days[0])
+        return float(passed.in_zone(times.zone).days[0])
 
-    def write_times(self, times: Float[np.ndarray, " times"]) -> Any:
-        """Values on the scale of `self.time`, as dates if the panel's times are dates."""
+    def write_times(self, times: Float[np.ndarray, " times"]) -> "np.ndarray | pd.DatetimeIndex":
+        """Return values on the scale of `self.time` as dates if the panel's times are dates."""
         return self._times_as_given.like(times)
 
     def __len__(self) -> int:
@@ -399,10 +402,10 @@ class Panel:
 
     def __repr__(self) -> str:
         shortest, longest = self.lengths.min(), self.lengths.max()
-        each = f"{shortest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
+        lengths = f"{shortest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
         named = "".join(f"{role}={name!r}, " for role, name in self.roles.items())
         return (
-            f"Panel(subjects={self.n_subjects:,}, rows={self.n_rows:,} ({each} each), "
+            f"Panel(subjects={self.n_subjects:,}, rows={self.n_rows:,} ({lengths} each), "
             f"{named}columns=[{', '.join(map(repr, self.columns[:20]))}"
             f"{', ...' if len(self.columns) > 20 else ''}])"
         )
@@ -424,12 +427,13 @@ class Panel:
     def repeating(
         self, rows: Int[np.ndarray, " plan"], time: Float[np.ndarray, " plan"]
     ) -> "Panel":
-        """A plan for `simulate`, with the cells of these sorted rows at other times."""
-        roles: Any = dict.fromkeys(["state", "given", "censored", "closing", "outlived", "_ends"])
+        """Return a design for `simulate` that has the cells of these sorted rows at other times."""
+        roles = dict.fromkeys(["state", "given", "censored", "closing", "outlived", "_ends"])
         order = self.order[rows]
         return replace(self, subject=self.subject[rows], order=order, time=time, _cache={}, **roles)
 
     def keeping(self, kept: Bool[np.ndarray, " rows"]) -> "Panel":
+        """Return the panel of the sorted rows that are `kept`, without subjects who have none."""
         kept_in_table = np.empty_like(kept)
         kept_in_table[self.order] = kept
         has_rows = np.bincount(self.subject[kept], minlength=self.n_subjects) > 0

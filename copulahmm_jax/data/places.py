@@ -1,8 +1,8 @@
-"""The standard message that points to a faulty cell of the user's table."""
+"""The places of cells in the user's table, and the messages that point to them."""
 
 from collections.abc import Callable, Iterable
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Int, Shaped
@@ -19,7 +19,7 @@ _SKIPPED = "skipped file rows"
 class _Skipped(tuple[int, ...]):
     """The numbers of a file's rows that hold no data: titles, the header and empty rows."""
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self  # pandas copies a frame's attrs at every operation.
 
 
@@ -38,8 +38,8 @@ def file_rows(frame: "pd.DataFrame") -> Int[np.ndarray, " rows"] | None:
     return np.asarray(index) + 1 + np.searchsorted(rows_above, index, "right")
 
 
-def show(value: Any) -> str:
-    """A cell's value as the user would write it."""
+def show(value: object) -> str:
+    """Return a cell's value as the user would write it, cut to 80 characters."""
     import pandas as pd
 
     if pd.isna(value) is True or (isinstance(value, str) and not value.strip()):
@@ -52,12 +52,14 @@ def show(value: Any) -> str:
     return text if len(text) <= 80 else text[:77] + "..."
 
 
-def show_some(values: Iterable[Any], limit: int = 20) -> str:
+def show_some(values: Iterable[object], limit: int = 20) -> str:
+    """Return the first `limit` values as a list in a sentence."""
     shown = [show(value) for value in islice(values, limit + 1)]
     return ", ".join(shown[:limit]) + (", ..." if len(shown) > limit else "")
 
 
 def counted(number: float, noun: str) -> str:
+    """Return a number with its noun, such as "1 row" or "1,200 rows"."""
     return f"{number:,.10g} {noun}{'s' * (number != 1)}"
 
 
@@ -68,7 +70,7 @@ def and_others(count: int, noun: str) -> str:
 
 
 class Places(NamedTuple):
-    """Each held row's position in the user's table (ascending), and its id if there is one."""
+    """The positions of some rows in the user's table, in ascending order, and their ids if any."""
 
     rows: Int[np.ndarray, " rows"]
     ids: Shaped[np.ndarray, " rows"] | None

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Literal, TypedDict
 
 from narwhals.dependencies import is_pandas_dataframe
 
@@ -35,7 +35,7 @@ class ReadingRecord(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Precedent:
-    """What a model, and the reading of the data that it was fitted to, say about a new file."""
+    """The roles, reading options and codes of a fit's data, by which a new file is read."""
 
     roles: Mapping[str, str] = field(default_factory=dict)
     reading: ReadingRecord = field(default_factory=ReadingRecord)
@@ -49,7 +49,7 @@ def record_reading(frame: "pd.DataFrame", reading: ReadingRecord) -> None:
         frame.attrs[_ATTRIBUTE] = reading
 
 
-def recorded_reading(frame: Any) -> ReadingRecord:
+def recorded_reading(frame: object) -> ReadingRecord:
     """Return a copy of what `record_reading` noted on a table, which may be nothing."""
     noted = frame.attrs.get(_ATTRIBUTE) if is_pandas_dataframe(frame) else None
     return ReadingRecord(**noted or {})

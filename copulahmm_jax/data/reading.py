@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import narwhals as nw
 import numpy as np
@@ -34,17 +34,17 @@ def read_panel(
     columns: Iterable[str] | None = None,
     **options: Any,
 ) -> Panel:
-    """A panel from a file with one row a visit, in any format that `read_table` takes.
+    """Return the panel in a file with one row a visit, in any format that `read_table` takes.
 
     `id`, `time`, `state`, `weight`, `given` and `censored` are as in `Panel.from_frame`. `columns`
     and the other options are those of `read_table`. Errors give rows as a spreadsheet numbers them.
     """
-    roles: dict[str, Any] = {"state": state, "weight": weight, "given": given, "censored": censored}
-    roles = {role: name for role, name in roles.items() if name is not None}
-    named = [name for name in roles.values() if isinstance(name, str)]
+    named = [name for name in (state, weight, given, censored) if isinstance(name, str)]
     optional = [GAP, STAY] if censored else []
     table = read_file(path, id, time, named, columns, optional, Precedent(), **options)
-    return Panel.from_frame(table, id=id, time=time, **roles)
+    return Panel.from_frame(
+        table, id=id, time=time, state=state, weight=weight, given=given, censored=censored
+    )
 
 
 def read_table(
@@ -62,7 +62,7 @@ def read_table(
     text: Iterable[str] | bool = False,
     verbatim: Mapping[str, str] | None = None,
 ) -> "pd.DataFrame":
-    """The table in a text, Excel, Parquet, Feather, Stata, SPSS or SAS file.
+    """Return the table in a text, Excel, Parquet, Feather, Stata, SPSS or SAS file.
 
     The header is the row that holds the columns named here, in any letter case; they take the
     spelling given here. The frame's index counts from 0. While it is kept, `Panel.from_frame` and
@@ -120,7 +120,6 @@ def read_file(
     import pandas as pd
 
     from copulahmm_jax.data.files import archives, delimited, grid, typed, values, workbooks
-    from copulahmm_jax.data.files.missing import Missing
 
     path, usual = Path(path).expanduser(), precedent.reading
     texts = [] if isinstance(text, bool) else _names(text)
@@ -129,7 +128,7 @@ def read_file(
     texts = usual.get("text", []) if text is None else texts
     missing = usual.get("missing") if missing is None else _names(missing)
     value_labels = usual.get("value_labels", True) if value_labels is None else value_labels
-    blanks = Missing(missing)
+    blanks = values.Missing(missing)
     request = values.Request(id, time, [*named, *optional], decimal, date_order, blanks)
     faults: list[DataError] = []
     style: ReadingRecord = {}
@@ -170,8 +169,8 @@ def read_file(
     if id in series and is_declared and series[id].dtype.kind == "O":
         series[id] = series[id].astype("category")  # Declares that even NA is a subject.
     if faults:
-        own = {name: nw.from_native(cells, series_only=True) for name, cells in series.items()}
-        table = Table(own, Places(np.arange(len(rows)), None, rows))
+        sources = {name: nw.from_native(cells, series_only=True) for name, cells in series.items()}
+        table = Table(sources, Places(np.arange(len(rows)), None, rows))
         raise _unreadable(path, faults, table_faults(table, id, [time] if time else []))
     frame = pd.DataFrame(series, copy=False)
     record_file_rows(frame, rows)
@@ -182,8 +181,8 @@ def read_file(
         "encoding": encoding or usual.get("encoding"),
         "sheet": sheet or usual.get("sheet"),
     }
-    reading: Any = {name: value for name, value in options.items() if value is not None}
-    record_reading(frame, reading | style)
+    reading = {name: value for name, value in options.items() if value is not None}
+    record_reading(frame, cast(ReadingRecord, reading | style))
     return frame
 
 

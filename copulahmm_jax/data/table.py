@@ -4,31 +4,35 @@ import difflib
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import narwhals as nw
 import numpy as np
 from jaxtyping import Int, Shaped
 from narwhals.dependencies import is_pandas_dataframe, is_pandas_series
 from narwhals.exceptions import DuplicateError
+from numpy.typing import ArrayLike
 
-from copulahmm_jax.data.column import Column
-from copulahmm_jax.data.places import Places, file_rows, show_some
+from copulahmm_jax.data.column import Column, Zone
+from copulahmm_jax.data.places import Places, file_rows, show, show_some
 from copulahmm_jax.data.spelling import folded
 from copulahmm_jax.errors import DataError, Message
 
 if TYPE_CHECKING:
     import pandas as pd
+    from narwhals.typing import IntoDataFrame
 
 Source = nw.Series[Any] | np.ndarray
+Frame: TypeAlias = "IntoDataFrame | Mapping[str, object]"
+"""A pandas, polars or Arrow table, or a dict of columns."""
 
 
 class Table:
-    """Named columns in the user's row order.
+    """Named columns in the user's row order, each converted to NumPy when it is first used.
 
-    `places` says which of their rows are held. `index` holds those rows' labels in the user's
+    `places` says which rows of `sources` belong to it. `index` has those rows' labels in the user's
     pandas frame, and is None for any other kind of table.
     """
 
@@ -41,7 +45,7 @@ class Table:
         self._columns: dict[str, Column] = {}
 
     @classmethod
-    def from_frame(cls, frame: Any) -> "Table":
+    def from_frame(cls, frame: Frame) -> "Table":
         """Return a copy of a pandas, polars or Arrow table, or of a dict of columns."""
         sources = _from_mapping(frame) if isinstance(frame, Mapping) else _from_dataframe(frame)
         n_rows = len(next(iter(sources.values()), ()))
@@ -66,13 +70,74 @@ class Table:
         return self._columns[name]
 
     def take(self, rows: Int[np.ndarray, " kept"]) -> "Table":
-        """The table of these ascending rows. Errors still give the user's row numbers."""
+        """Return the table of these ascending rows. Errors still give the user's row numbers."""
         index = None if self.index is None else self.index.take(rows)
         return Table(self.sources, self.places.take(rows), index)
 
 
+def table_from_arrays(
+    x: ArrayLike, lengths: ArrayLike | None, columns: Sequence[str] | None
+) -> tuple[Table, Int[np.ndarray, " rows"]]:
+    """Return arrays laid out as for hmmlearn or dynamax as a table, and each row's subject."""
+    x = copy_to_array(x)
+    if not 1 <= x.ndim <= 3 or not x.size:
+        raise DataError(
+            f"`x` has shape {x.shape}. Give a non-empty array of [rows], [rows, columns] or "
+            "[subjects, visits, columns]."
+        )
+    if np.ndim(x.flat[0]):
+        raise DataError(
+            "`x` is not a rectangular array. Join sequences of different lengths end to end and "
+            "give their `lengths`."
+        )
+    if x.ndim == 3:
+        n_subjects, n_visits, _ = x.shape
+        lengths = _checked_lengths([n_visits] * n_subjects if lengths is None else lengths)
+        if len(lengths) != n_subjects or lengths.max() > n_visits:
+            raise DataError(
+                f"`x` holds {n_subjects} subjects of {n_visits} visits, but `lengths` has "
+                f"{len(lengths)} entries of up to {lengths.max()}. Give one length a subject, "
+                f"of at most {n_visits}."
+            )
+        x = x[np.arange(n_visits) < lengths[:, None]]
+    else:
+        lengths = _checked_lengths([len(x)] if lengths is None else lengths)
+        if lengths.sum() != len(x):
+            raise DataError(
+                f"`lengths` add up to {lengths.sum()}, but `x` has {len(x)} rows. Give lengths "
+                "that cover every row, or, for padded sequences, an `x` of "
+                "[subjects, visits, columns]."
+            )
+        x = x.reshape(len(x), -1)
+
+    if columns is None:
+        columns = [f"x{position}" for position in range(x.shape[1])]
+    names = unique_names([columns] if isinstance(columns, str) else columns)
+    if len(names) != x.shape[1]:
+        raise DataError(
+            f"`x` has {x.shape[1]} columns, but `columns` names {len(names)}. Give one name for "
+            "each entry along the last axis of `x`."
+        )
+    subject = np.repeat(np.arange(len(lengths)), lengths)
+    return Table(dict(zip(names, x.T, strict=True)), Places(np.arange(len(x)), subject)), subject
+
+
+def _checked_lengths(lengths: ArrayLike) -> Int[np.ndarray, " subjects"]:
+    lengths = np.asarray(lengths)
+    if lengths.ndim != 1 or not lengths.size or lengths.dtype.kind not in "iuf":
+        raise DataError("`lengths` must be a list of whole numbers, one for each subject.")
+    valid = np.isfinite(lengths) & (lengths >= 1) & (lengths == np.floor(lengths))
+    if not valid.all():
+        subject = np.argmin(valid)
+        raise DataError(
+            f"`lengths` gives subject {subject} the length {show(lengths[subject])}. Give whole "
+            "numbers of at least 1, and leave out subjects who have no rows."
+        )
+    return lengths.astype(np.int64)
+
+
 def find_column(name: str, known: Collection[str], any_case: bool) -> str:
-    """The known name that `name` stands for."""
+    """Return the known name that `name` stands for, or raise with the nearest match."""
     if name in known:
         return name
     alike = {other for other in known if folded(other) == folded(name)}
@@ -90,12 +155,12 @@ def find_column(name: str, known: Collection[str], any_case: bool) -> str:
 
 
 def _wide_hint(name: str, known: Collection[str], has_near_match: bool) -> str:
-    """Say how to reshape a table that has `name`, or anything, in numbered columns."""
-    numbered = [found for other in known if (found := re.fullmatch(r"(\D+?)([ _.-]?)\d+", other))]
-    stems = [stem for stem, count in Counter(found[1] for found in numbered).items() if count > 1]
+    """Return advice on reshaping if the table seems to have a column for each visit, or ""."""
+    numbered = [match for other in known if (match := re.fullmatch(r"(\D+?)([ _.-]?)\d+", other))]
+    stems = [stem for stem, count in Counter(match[1] for match in numbered).items() if count > 1]
     if not stems or (has_near_match and folded(name) not in map(folded, stems)):
         return ""
-    separator = next(found[2] for found in numbered if found[1] in stems)
+    separator = next(match[2] for match in numbered if match[1] in stems)
     return (
         " If the table is wide, with a column for each visit, reshape it to one row a visit"
         + Message(
@@ -106,18 +171,19 @@ def _wide_hint(name: str, known: Collection[str], has_near_match: bool) -> str:
     )
 
 
-def copy_to_array(values: Any) -> Shaped[np.ndarray, "..."]:
-    """A NumPy copy of an array or nested list, in which numbers beside text stay numbers."""
-    if np.ma.isMaskedArray(values):
+def copy_to_array(values: object) -> Shaped[np.ndarray, "..."]:
+    """Return a NumPy copy of an array or nested list. Numbers beside text stay numbers."""
+    if isinstance(values, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(values), np.array(None), values)
     try:
         array = np.array(values)
     except ValueError:  # Ragged lists become cells that hold lists.
-        return np.fromiter(values, object)
+        return np.fromiter(cast(Iterable[object], values), object)
     return np.array(values, object) if array.dtype.kind in "SUT" else array
 
 
-def unique_names(names: Iterable[Any]) -> list[str]:
+def unique_names(names: Iterable[object]) -> list[str]:
+    """Return the column names as text, having checked that none is repeated."""
     texts = [str(name) for name in names]
     if repeated := [name for name, count in Counter(texts).items() if count > 1]:
         raise DataError(
@@ -128,7 +194,7 @@ def unique_names(names: Iterable[Any]) -> list[str]:
     return texts
 
 
-def _from_dataframe(frame: Any) -> dict[str, Source]:
+def _from_dataframe(frame: "IntoDataFrame") -> dict[str, Source]:
     try:
         table = nw.from_native(frame, eager_only=True)
     except DuplicateError:
@@ -149,7 +215,7 @@ def _copy(series: nw.Series[Any]) -> nw.Series[Any]:
     return series.alias("cells").to_frame().clone().get_column("cells")
 
 
-def _from_mapping(columns: Mapping[Any, Any]) -> dict[str, Source]:
+def _from_mapping(columns: Mapping[str, object]) -> dict[str, Source]:
     _refuse_misaligned(columns)
     sources: dict[str, Source] = {}
     for name, values in zip(unique_names(columns), columns.values(), strict=True):
@@ -168,7 +234,7 @@ def _from_mapping(columns: Mapping[Any, Any]) -> dict[str, Source]:
     return sources
 
 
-def _refuse_misaligned(columns: Mapping[Any, Any]) -> None:
+def _refuse_misaligned(columns: Mapping[str, object]) -> None:
     """Refuse pandas series that hold the same rows in different orders."""
     indexes = {name: v.index for name, v in columns.items() if is_pandas_series(v)}
     for (first, index), (name, other) in itertools.pairwise(indexes.items()):
@@ -189,7 +255,7 @@ def _to_column(name: str, source: Source, places: Places) -> Column:
     return Column(name, *_to_numpy(source), places, *_categories(source))
 
 
-def _categories(source: Source) -> tuple[tuple[Any, ...] | None, bool]:
+def _categories(source: Source) -> tuple[tuple[Hashable, ...] | None, bool]:
     """Return the levels that the table declares for a column, and whether they are ordered."""
     if isinstance(source, np.ndarray):
         return None, False
@@ -203,8 +269,8 @@ def _categories(source: Source) -> tuple[tuple[Any, ...] | None, bool]:
     return None, False
 
 
-def _to_numpy(source: Source) -> tuple[Shaped[np.ndarray, " rows"], Any]:
-    """A column's values, and its time zone if it has one."""
+def _to_numpy(source: Source) -> tuple[Shaped[np.ndarray, " rows"], Zone]:
+    """Return a column's values, and its time zone if it has one."""
     zone = None
     if isinstance(source, np.ndarray):
         values = source

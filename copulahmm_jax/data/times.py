@@ -1,16 +1,23 @@
-"""Columns of numbers, durations, dates or ISO date text, read as times."""
+"""Times read from numbers, durations, dates or ISO text, and a common scale for several columns."""
 
-from typing import Any, Literal, NamedTuple
+import datetime
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Shaped
+from jaxtyping import Float, Int, Shaped
 
-from copulahmm_jax.data.column import ONE_DAY, Column, parse_numbers
+from copulahmm_jax.data.column import ONE_DAY, Column, Zone, parse_numbers
 from copulahmm_jax.data.places import Places, show
 from copulahmm_jax.data.table import Table
 from copulahmm_jax.errors import DataError, Message, argument
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _EPOCH = np.datetime64(0, "us")
+_MICROSECOND, _SECOND = np.timedelta64(1, "us"), np.timedelta64(1, "s")
+_HOUR = np.timedelta64(1, "h")
+_OFFSET = r"([+-]\d\d):?(\d\d)?$"
 _YEAR_FIRST = r"\d{4}[-/]\d"
 _YEAR_LAST = r"\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4}"
 # By their number of digits: 20210331, 202103311430 and 20210331143059.
@@ -18,15 +25,17 @@ _COMPACT = {8: "%Y%m%d", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _UTC_OFFSET = r"[T ]\d.*(?:Z|[+-]\d\d(?::?\d\d)?)$"
 _OR_CONVERT = Message(", or convert the column with pandas.to_datetime(..., format=...).", ".")
 
+TimeLike = float | str | datetime.date | datetime.timedelta | np.generic
+"""One time: a number, a duration, a date or ISO text."""
 TimeUnit = Literal["days", "numbers"]
 """Dates and durations count in days. Plain numbers have a unit that only the user knows."""
 
 
 class Times(NamedTuple):
-    """Floats, or `datetime64[us]` dates that are in UTC if they have a `zone`."""
+    """A column's times: floats, or `datetime64[us]` dates, which are in UTC if `zone` is set."""
 
     values: Shaped[np.ndarray, " rows"]
-    zone: Any = None
+    zone: Zone = None
 
     @property
     def are_dates(self) -> bool:
@@ -34,7 +43,7 @@ class Times(NamedTuple):
 
     @property
     def days(self) -> Float[np.ndarray, " rows"]:
-        """Dates as days since 1970-01-01; numbers as they are."""
+        """The times as floats: dates in days since 1970-01-01, and numbers as they are."""
         return (self.values - _EPOCH) / ONE_DAY if self.are_dates else self.values
 
     @property
@@ -47,8 +56,8 @@ class Times(NamedTuple):
         local = pd.DatetimeIndex(self.values, tz="UTC").tz_convert(self.zone)
         return local.tz_localize(None).to_numpy(_EPOCH.dtype)
 
-    def like(self, days: Float[np.ndarray, " rows"]) -> Any:
-        """The inverse of `days`, for other values."""
+    def like(self, days: Float[np.ndarray, " rows"]) -> "np.ndarray | pd.DatetimeIndex":
+        """Return values on the scale of `days` as times of this kind: dates, or else numbers."""
         if not self.are_dates:
             return days
         import pandas as pd
@@ -56,8 +65,8 @@ class Times(NamedTuple):
         dates = pd.DatetimeIndex(_EPOCH + np.round(days * 86_400e6).astype("timedelta64[us]"))
         return dates if self.zone is None else dates.tz_localize("UTC").tz_convert(self.zone)
 
-    def in_zone(self, zone: Any) -> "Times":
-        """Comparable with times in `zone`: dates without a zone are taken as local to it."""
+    def in_zone(self, zone: Zone) -> "Times":
+        """Return the times made comparable with those in `zone`. Dates with none are local."""
         if not self.are_dates or zone is None or self.zone is not None:
             return self
         import pandas as pd
@@ -67,7 +76,117 @@ class Times(NamedTuple):
         return Times(local.tz_convert(None).to_numpy(_EPOCH.dtype), zone)
 
 
+class Offsets(NamedTuple):
+    """The offsets from UTC that text such as 2021-03-28 00:00+01:00 shows, in order of time.
+
+    They stand in for a time zone, which such text does not name.
+    """
+
+    instants: Shaped[np.ndarray, " known"]
+    offsets: Shaped[np.ndarray, " known"]
+
+    @staticmethod
+    def of(*columns: Column) -> "Offsets | None":
+        """Return the columns' offsets from UTC, if they could be those of one zone."""
+        import pandas as pd
+
+        instants, offsets = [], []
+        for column in columns:
+            if not column.holds_objects or (times := read_times(column)).zone is None:
+                return None
+            parts = (
+                pd.Series(column.distinct.text.astype(object)).str.extract(_OFFSET).astype(float)
+            )
+            hours, minutes = parts.fillna(0).to_numpy().T
+            minutes = 60 * hours + np.copysign(minutes, hours)
+            instants.append(times.values)
+            offsets.append(minutes.astype("timedelta64[m]")[column.distinct.of_row])
+        order = np.argsort(instants := np.concatenate(instants))
+        instants, offsets = instants[order], np.concatenate(offsets)[order]
+        n_years = (instants[-1] - instants[0]) / ONE_DAY / 365
+        is_one_zone = np.count_nonzero(np.diff(offsets)) <= 2 * n_years + 2
+        return Offsets(instants, offsets) if is_one_zone and np.ptp(offsets) <= _HOUR else None
+
+    def at(self, instants: Shaped[np.ndarray, " rows"]) -> Shaped[np.ndarray, " rows"]:
+        """Return the offset at the nearest known instant."""
+        middles = self.instants[:-1] + np.diff(self.instants) / 2
+        return self.offsets[middles.searchsorted(instants)]
+
+
+class Clock(NamedTuple):
+    """The scale of a column of start times, on which any other time is a float number of ticks.
+
+    Dates tick in microseconds of the local clock, so that differences of whole days come out
+    exact, also across a change to or from summer time.
+    """
+
+    start: Times
+    offsets: Offsets | None = None
+
+    @property
+    def ticks_per_day(self) -> float:
+        return float(ONE_DAY / _MICROSECOND) if self.start.are_dates else 1.0
+
+    def mismatch(self, times: Times) -> str | None:
+        """Return why `times` cannot be put on this scale, or None if they can."""
+        if np.isnan(times.values).all():
+            return None
+        if times.are_dates != self.start.are_dates:
+            these, starts = ("date", "numbers") if times.are_dates else ("number", "dates")
+            return f"this is a {these}, but the rows' times are {starts}. Use one kind for all."
+        if times.zone is not None and self.start.zone is None:
+            return "this has a time zone, but the rows' times have none. Give them one."
+        return None
+
+    def read(self, column: Column) -> Times:
+        """Return a column's times, having checked that they can be put on this scale."""
+        times = read_times(column)
+        if problem := self.mismatch(times):
+            column.refuse(~column.blank, problem)
+        return times
+
+    def ticks(self, times: Times) -> Float[np.ndarray, " rows"]:
+        """Return the times on this scale."""
+        if not times.are_dates:
+            return times.values
+        local = times.values
+        if times.zone is not None and self.offsets is not None:
+            local = local + self.offsets.at(local)
+        elif times.zone is not None:
+            local = Times(local, self.start.zone).wall_clock
+        return (local - np.datetime64(0, "us")) / _MICROSECOND
+
+    def latest_ticks(self, times: Times) -> Float[np.ndarray, " rows"]:
+        """Return the last tick that each time can stand for: a bare date covers its whole day."""
+        if not times.are_dates:
+            return times.values
+        local = times.wall_clock
+        is_bare_date = local == local.astype("datetime64[D]")
+        return self.ticks(times) + is_bare_date * (self.ticks_per_day - 1)
+
+    def to_series(
+        self,
+        rows: Int[np.ndarray, " visits"],
+        insert_at: Int[np.ndarray, " added"],
+        ticks: Float[np.ndarray, " added"],
+    ) -> "pd.Series":
+        """Return the start times of `rows`, with the later times `ticks` put in at `insert_at`."""
+        import pandas as pd
+
+        starts, zone = self.start.values[rows], self.start.zone
+        if not self.start.are_dates:
+            return pd.Series(np.insert(starts, insert_at, ticks))
+        added = Times(ticks.round().astype(np.int64).astype(starts.dtype)).in_zone(zone).values
+        if self.offsets is not None:
+            added = added - self.offsets.at(added)
+        # The hour that autumn repeats could otherwise put a row before the one that it follows.
+        added = np.where(added > starts[insert_at - 1], added, starts[insert_at - 1] + _SECOND)
+        series = pd.Series(np.insert(starts, insert_at, added))
+        return series if zone is None else series.dt.tz_localize("UTC").dt.tz_convert(zone)
+
+
 def read_times(column: Column) -> Times:
+    """Return a column's cells as times. Raise for a cell that is not one."""
     if column.values.dtype.kind == "M":
         return Times(column.values.astype(_EPOCH.dtype), column.zone)
     if column.holds_objects and _mostly_dates(column):
@@ -76,8 +195,8 @@ def read_times(column: Column) -> Times:
     return _compact_dates(column, numbers) or Times(numbers)
 
 
-def read_time(value: Any, name: str) -> Times:
-    """One time that the user passed as the argument `name`."""
+def read_time(value: TimeLike, name: str) -> Times:
+    """Return the single time that the user passed as the argument `name`."""
     values = np.array([value], object if isinstance(value, str) else None)
     problem = argument(name) + (
         f" is {show(value)}, which is not a time. Give a number, a date, or ISO "
@@ -95,7 +214,7 @@ def read_time(value: Any, name: str) -> Times:
 
 
 def time_unit(column: Column, fitted: TimeUnit | None = None) -> TimeUnit:
-    """Return the unit of a column of times, which must suit rates `fitted` in a unit, if any."""
+    """Return the unit of a column of times. Raise if rates `fitted` in another cannot use it."""
     sample = column.take(np.arange(min(len(column.values), 1000)))
     unit = "days" if column.values.dtype.kind == "m" or read_times(sample).are_dates else "numbers"
     if (fitted, unit) == ("numbers", "days"):
@@ -135,7 +254,7 @@ def _compact_dates(column: Column, numbers: Float[np.ndarray, " rows"]) -> Times
 
 
 def _mostly_dates(column: Column) -> bool:
-    """Whether to read text as dates. A stray cell of the other kind then gets the error."""
+    """Return whether to read text as dates. A stray cell of the other kind then gets the error."""
     sample = column.distinct.text[column.distinct.text != ""][:101].astype(object)
     numbers = parse_numbers(sample)
     commas = np.strings.find(sample.astype(str), ",") >= 0

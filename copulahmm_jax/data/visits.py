@@ -26,12 +26,12 @@ _FILE_ROW = "\0row of the file"
 
 def read_with_roles(
     path: str | os.PathLike[str],
-    roles: Mapping[str, Any],
+    roles: Roles,
     columns: Iterable[str] | None,
     precedent: Precedent,
     **options: Any,
 ) -> tuple["pd.DataFrame", Roles]:
-    """Return a file's table, and its roles: those given, over those of the precedent that it has.
+    """Return a file's table and its roles: those given, and those of the precedent that it has.
 
     A role that is given as None has no column. `options` are those of `read_table`.
     """
@@ -57,7 +57,7 @@ def read_with_roles(
     return table, {role: name for role, name in chosen.items() if role not in absent}
 
 
-def named_columns(roles: Mapping[str, Any]) -> list[str]:
+def named_columns(roles: Mapping[str, object]) -> list[str]:
     """Return the columns that the roles name. An `end` that begins with a digit is a time."""
     return [
         name

@@ -14,15 +14,15 @@ from copulahmm_jax.model.paths import Paths
 if TYPE_CHECKING:
     import pandas as pd
 
-# A subject's gaps get so many times the rows that its time would usually take, and a few more.
-_ROOM, _SPARE_ROWS = 2, 8
+# A subject gets this multiple of the rows that its follow-up would usually take, and a few more.
+_ROW_FACTOR, _SPARE_ROWS = 2, 8
 
 
 class Ends(NamedTuple):
     """Where a design closes each subject's follow-up.
 
-    If the model draws gaps, `column` names them. Follow-up then lasts until they add up to the
-    subject's own in the design, `budget`, however many rows that takes.
+    If the model draws gaps, `column` names them, and `budget` is the sum of each subject's gaps in
+    the design. Follow-up then lasts until the drawn gaps reach that sum, in any number of rows.
     """
 
     design: Panel
@@ -33,42 +33,42 @@ class Ends(NamedTuple):
 
     @staticmethod
     def of(model: HMM, design: Panel) -> "Ends | None":
-        """Return the design's ends, or None if it has no closing row but for visits."""
+        """Return the design's ends, or None if all its closing rows are also visits."""
         if design.closing is None:
             return None
         may_be_open = [c for c, flag in right_flags(model).items() if flag == design.closing.column]
         may_be_open += time_columns(model)
-        is_bare = (design.is_closing | design.deaths) & np.roll(design.goes_on, 1)
+        is_no_visit = (design.is_closing | design.deaths) & np.roll(design.goes_on, 1)
         column = None
         for name in filter(design.has_column, model.emission.value_columns):
             if name not in may_be_open:
-                is_bare &= design.is_blank(name)
+                is_no_visit &= design.is_blank(name)
             elif not design.is_blank(name)[design.is_closing].all():
                 column = column or name
-        if not (is_bare & design.is_closing).any():
+        if not (is_no_visit & design.is_closing).any():
             return None
         budget = np.zeros(design.n_subjects)
         if column is not None:
             gaps = np.nan_to_num(design.numbers(column)) * np.roll(design.goes_on, 1)
             budget = np.bincount(design.subject, gaps)
-        return Ends(design, is_bare[design.lasts], column, budget)
+        return Ends(design, is_no_visit[design.lasts], column, budget)
 
     def plan(self, model: HMM) -> Panel:
         """Return the rows to draw. Those after a subject's last visit have its covariates."""
         design, n_added = self.design, self.closes.astype(int)
         if self.column is not None and not model.transitions.is_timed:
-            usual = self.budget / max(self.budget.sum(), np.finfo(float).tiny) * design.n_rows
-            n_added *= (_ROOM * usual).astype(int) + _SPARE_ROWS
+            usual_rows = self.budget / max(self.budget.sum(), np.finfo(float).tiny) * design.n_rows
+            n_added *= (_ROW_FACTOR * usual_rows).astype(int) + _SPARE_ROWS
         n_visits = design.lengths - self.closes
         lengths = n_visits + n_added
         subject = np.repeat(np.arange(design.n_subjects), lengths)
         number = np.arange(len(subject)) - (lengths.cumsum() - lengths)[subject]
         rows = design.starts[subject] + np.minimum(number, n_visits[subject] - 1)
-        to_go = (lengths[subject] - 1 - number) / np.maximum(n_added, 1)[subject]
+        share_left = (lengths[subject] - 1 - number) / np.maximum(n_added, 1)[subject]
         end = design.time[design.lasts][subject]
-        spread = end - to_go * (end - design.time[rows])
+        even_times = end - share_left * (end - design.time[rows])
         return design.repeating(
-            rows, np.where(number < n_visits[subject], design.time[rows], spread)
+            rows, np.where(number < n_visits[subject], design.time[rows], even_times)
         )
 
     def close(

@@ -1,4 +1,4 @@
-"""Refusing a model that would misread how follow-up ended, with the line to write instead."""
+"""Checks that a model reads the end of follow-up rightly. Each error gives the line to write."""
 
 from collections.abc import Iterable
 
@@ -44,19 +44,19 @@ def check_rows(model: HMM, panel: Panel) -> None:
             problem = "this row is a death, which the model would take for a visit. " + way_out
             raise panel.error(rows, column, problem)
     if panel.closing is not None and panel.is_closing.any():
-        _check_baselines(model, panel, panel.closing.column)
+        _check_repeated_values(model, panel, panel.closing.column)
         _check_open_gaps(model, panel, panel.closing.column)
 
 
 def check_unbiased(model: HMM, panel: Panel) -> None:
     """Raise if the model can score the panel, but its estimates from it would be biased."""
     if panel.outlived is not None:
-        _check_cut(model, panel)
+        _check_truncated(model, panel)
     if model.transitions.is_timed and model.endpoints:
         _check_time_at_risk(model, panel)
         _check_no_open_gap(model, panel)
     if panel.closing is None:
-        _check_unclaimed(model, panel)
+        _check_unmarked_closing_rows(model, panel)
         return
     # The closing rows that come, or may come, some time after the last visit.
     is_open = panel.is_closing & (panel.waits != 0) & ~holds_visit(model, panel)
@@ -69,7 +69,7 @@ def check_unbiased(model: HMM, panel: Panel) -> None:
 
 
 def gap_note(model: HMM, panel: Panel) -> str | None:
-    """Return `recorded_gaps_only` if the model's gaps begin after the first row and all ended."""
+    """Return the warning `recorded_gaps_only` if the model has gaps and none is open, or None."""
     columns = [c for c in _gap_columns(model, panel) if panel.is_blank(c)[panel.starts].all()]
     if not columns or any(cells.any() for cells in open_cells(model, panel).values()):
         return None
@@ -85,7 +85,7 @@ def recorded_gaps_only(column: str) -> str:
 
 
 def unread_deaths(model: HMM, panel: Panel, column: str = DIED) -> Mask:
-    """Return the rows of deaths, if they have their own, that the model would take for visits."""
+    """Return the death rows that the model would take for visits."""
     deaths = panel.deaths if column == DIED else panel.flags(column) == 1
     if not are_entries(model, panel, deaths):
         return np.zeros(panel.n_rows, bool)
@@ -104,18 +104,18 @@ def _gap_columns(model: HMM, panel: Panel) -> list[str]:
     named = [column for column in time_columns(model) if column != STAY]
     if named or panel.time_column is None or np.isnan(panel.waits).all():
         return named
-    apart = np.where(np.roll(panel.goes_on, 1), np.diff(panel.time, prepend=np.nan), np.nan)
+    intervals = np.where(np.roll(panel.goes_on, 1), np.diff(panel.time, prepend=np.nan), np.nan)
 
     def holds_gaps(column: str) -> bool:
-        rows = np.flatnonzero(~panel.is_blank(column) & ~np.isnan(apart))
-        values, least = panel.cells(column, rows).parsed, negligible(panel.time)
-        matches = (abs(values - gaps[rows]) < least for gaps in (apart, panel.waits))
+        rows = np.flatnonzero(~panel.is_blank(column) & ~np.isnan(intervals))
+        values, tolerance = panel.cells(column, rows).parsed, negligible(panel.time)
+        matches = (abs(values - gaps[rows]) < tolerance for gaps in (intervals, panel.waits))
         return rows.size > 0 and any(match.all() for match in matches)
 
     return [*filter(holds_gaps, model.measured_columns)]
 
 
-def _check_baselines(model: HMM, panel: Panel, flag: str) -> None:
+def _check_repeated_values(model: HMM, panel: Panel, flag: str) -> None:
     """Raise if closing rows that are no visits repeat a measurement, as they do after a merge."""
     # A stay that is still open belongs to a visit.
     added = panel.is_closing & np.roll(panel.goes_on, 1)
@@ -124,7 +124,7 @@ def _check_baselines(model: HMM, panel: Panel, flag: str) -> None:
         if column in time_columns(model):
             continue
         rows = np.flatnonzero(added & ~panel.is_blank(column))
-        values, earlier = (panel.cells(column, each).values for each in (rows, rows - 1))
+        values, earlier = (panel.cells(column, positions).values for positions in (rows, rows - 1))
         if rows.size and (values == earlier).all() and has_bare_closing_rows(panel):
             flags = [*_endpoint_columns(model, panel), flag]
             problem = (
@@ -138,6 +138,7 @@ def _check_baselines(model: HMM, panel: Panel, flag: str) -> None:
 
 
 def _endpoint_columns(model: HMM, panel: Panel) -> list[str]:
+    """Return the columns of the model's endpoints, or else `died` if the table has it."""
     return [endpoint.column for endpoint in model.endpoints] or [DIED] * panel.has_column(DIED)
 
 
@@ -148,12 +149,14 @@ def _check_open_gaps(model: HMM, panel: Panel, flag: str) -> None:
     is_explained = np.any([closing_visits(model, panel), *is_open.values()], 0)
     for column in sorted(model.measured_columns, key=lambda column: column not in times):
         filled = panel.is_closing & ~panel.is_blank(column)
-        held = filled & (is_open.get(column, False) | ~is_explained)
+        is_bound = filled & (is_open.get(column, False) | ~is_explained)
         margins = [m for emission in model.emissions() for m in margins_of(emission, column)]
-        if not held.any() or (all(map(right_flag, margins)) and is_open[column][held].all()):
+        if not is_bound.any() or (
+            all(map(right_flag, margins)) and is_open[column][is_bound].all()
+        ):
             continue
         problem, marker = "follow-up closed on this row, so the true value is larger. ", flag
-        if (filled & ~held).any():
+        if (filled & ~is_bound).any():
             marker = "open"
             problem += (
                 "Other closing rows are visits, so mark those that are not in a column 'open'. "
@@ -167,15 +170,15 @@ def _check_open_gaps(model: HMM, panel: Panel, flag: str) -> None:
         problem += ". If the row is a visit, " + Message(
             "pass censored=False to Panel.from_frame.", "give --censored ''."
         )
-        raise panel.error(np.flatnonzero(held), column, problem)
+        raise panel.error(np.flatnonzero(is_bound), column, problem)
 
 
-def _check_unclaimed(model: HMM, panel: Panel) -> None:
+def _check_unmarked_closing_rows(model: HMM, panel: Panel) -> None:
     """Raise if the model misreads closing rows that lost their role with a column or its name."""
     flags, times = _endpoint_columns(model, panel), time_columns(model)
     if panel.declines_closing or not (model.endpoints or times):
         return
-    is_unsaid = _in_any(panel, map(panel.is_blank, flags))
+    lacks_flag = _in_any(panel, map(panel.is_blank, flags))
     if panel.has_column(CENSORED) and not panel.has_column(DIED):
         column = CENSORED
         marked = panel.cells(CENSORED, np.arange(panel.n_rows)).parsed_with_words == 1
@@ -186,8 +189,8 @@ def _check_unclaimed(model: HMM, panel: Panel) -> None:
                 f"pass censored={CENSORED!r} to Panel.from_frame", f"give --censored {CENSORED}"
             )
         )
-    elif flags and (is_unsaid == _survivors_last_rows(model, panel)).all():
-        column, marked = flags[0], is_unsaid
+    elif flags and (lacks_flag == _survivors_last_rows(model, panel)).all():
+        column, marked = flags[0], lacks_flag
         problem = (
             "only each survivor's last row leaves this blank, as a closing row does. If the "
             f"subject was alive then, keep the column {CENSORED!r}"
@@ -200,7 +203,7 @@ def _check_unclaimed(model: HMM, panel: Panel) -> None:
     is_open = _in_any(panel, open_cells(model, panel).values())
     is_misread = _in_any(panel, (~panel.is_blank(name) for name in times)) & ~is_open
     if model.endpoints:
-        is_misread |= is_unsaid if model.transitions.is_timed else ~is_open
+        is_misread |= lacks_flag if model.transitions.is_timed else ~is_open
     is_visit = _in_any(panel, (~panel.is_blank(name) for name in visit_columns(model, panel)))
     if (rows := np.flatnonzero(marked & is_misread & ~is_visit)).size:
         problem += "; if not, " + Message("pass censored=False.", "give --censored ''.")
@@ -242,7 +245,7 @@ def _check_time_at_risk(model: HMM, panel: Panel) -> None:
         )
 
 
-def _check_cut(model: HMM, panel: Panel) -> None:
+def _check_truncated(model: HMM, panel: Panel) -> None:
     """Raise if the model needs to know how long the survivors of `Panel.until` were followed."""
     is_by_visit = not model.transitions.is_timed and all(e.after_visit for e in model.endpoints)
     has_end = panel.closing is not None and panel.closing.has_end
@@ -278,6 +281,7 @@ def _check_gaps_continue(model: HMM, panel: Panel, is_open: Mask) -> None:
 
 
 def _check_zeros(panel: Panel, endpoint: Endpoint, flag: str) -> None:
+    """Raise if many entries have a gap of 0, and the endpoint's margin has no mass there."""
     if all(m.has_zero_mass for m in filter(None, margins_of(endpoint.emission, GAP))):
         return
     flagged = panel.flags(endpoint.column) == 1

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -77,11 +76,11 @@ def open_cells(model: HMM, panel: Panel) -> dict[str, Mask]:
 
 def holds_visit(model: HMM, panel: Panel) -> Mask:
     """Return the rows with a known state, or with a measurement that is not an open cell."""
-    found = np.zeros(panel.n_rows, bool) if panel.state is None else panel.state >= 0
+    is_visit = np.zeros(panel.n_rows, bool) if panel.state is None else panel.state >= 0
     is_open = open_cells(model, panel)
     for column in model.measured_columns:
-        found |= ~(panel.is_blank(column) | is_open.get(column, False))
-    return found
+        is_visit |= ~(panel.is_blank(column) | is_open.get(column, False))
+    return is_visit
 
 
 def has_bare_closing_rows(panel: Panel) -> bool:
@@ -98,20 +97,31 @@ def visit_columns(model: HMM, panel: Panel) -> set[str]:
 
 def closing_visits(model: HMM, panel: Panel) -> Mask:
     """Return the closing rows that are a subject's last visit, so that their gap is finished."""
-    found = np.zeros(panel.n_rows, bool)
+    is_visit = np.zeros(panel.n_rows, bool)
     for column in visit_columns(model, panel):
-        found |= panel.is_closing & ~panel.is_blank(column)
-    return found & (found.any() and not has_bare_closing_rows(panel))
+        is_visit |= panel.is_closing & ~panel.is_blank(column)
+    return is_visit & (is_visit.any() and not has_bare_closing_rows(panel))
 
 
 def open_columns(model: HMM, panel: Panel) -> set[str]:
     """Return `gap`, and the other columns that the model censors on closing rows."""
     flag = panel.roles.get("censored")
-    return {GAP, *(c for c, own in right_flags(model).items() if own == flag and c != STAY)}
+    return {
+        GAP,
+        *(
+            column
+            for column, marker in right_flags(model).items()
+            if marker == flag and column != STAY
+        ),
+    }
 
 
 def are_entries(model: HMM, panel: Panel, flagged: Mask, scored: Collection[str] = ()) -> bool:
-    """Return whether these rows all end a history, and hold no values but a gap and `scored`."""
+    """Return whether the `flagged` rows are entries to an endpoint, and not visits.
+
+    Such a row is its subject's last but not its first, and has no values but a gap and the `scored`
+    columns.
+    """
     if not flagged.any() or (flagged & (panel.goes_on | ~np.roll(panel.goes_on, 1))).any():
         return False
     columns = {*model.measured_columns, *[STAY] * panel.has_column(STAY)}
@@ -143,7 +153,7 @@ def with_open_gaps(model: HMM, panel: Panel) -> HMM:
     template = next(margins_of(model.emission, GAP), None)
     if template is None:
         return model
-    endpoints = tuple(_with_own_gap(e, template, model, panel) for e in model.endpoints)
+    endpoints = tuple(_with_entry_gap(e, template, model, panel) for e in model.endpoints)
     return censoring_open_gaps(model.replace(endpoints=endpoints), panel)
 
 
@@ -157,8 +167,10 @@ def censoring_open_gaps(model: HMM, panel: Panel) -> HMM:
     if not has_gap.any() or (has_gap & np.any([closing_visits(model, panel), *finished], 0)).any():
         return model
 
-    def censored(node: Any) -> Any:
-        margin = node.margins.get(GAP) if isinstance(node, Joint) else None
+    def censored(node: object) -> object:
+        if not isinstance(node, Joint):
+            return node
+        margin = node.margins.get(GAP)
         if isinstance(margin, Censored):
             margin = margin.replace(right_flag=margin.right_flag or flag)
         elif margin is None or margin.is_censored:
@@ -171,9 +183,10 @@ def censoring_open_gaps(model: HMM, panel: Panel) -> HMM:
     return jax.tree.map(censored, model, is_leaf=lambda node: isinstance(node, Joint))
 
 
-def _with_own_gap(
+def _with_entry_gap(
     endpoint: Endpoint, template: AbstractMargin, model: HMM, panel: Panel
 ) -> Endpoint:
+    """Return the endpoint with a margin for `gap` like `template`, if its rows hold gaps."""
     scored = () if endpoint.emission is None else endpoint.emission.value_columns
     if endpoint.after_visit or GAP in scored:
         return endpoint
@@ -181,9 +194,10 @@ def _with_own_gap(
     gaps = panel.numbers(GAP)[flagged]
     if not ((gaps > 0).any() and are_entries(model, panel, flagged, scored)):
         return endpoint
-    alone: Any = take_states(HMM(Joint({GAP: template}), model.n_states), np.arange(1)).emission
+    one_state = take_states(HMM(Joint({GAP: template}), model.n_states), np.arange(1)).emission
+    assert isinstance(one_state, Joint)
     margin = map_parameters(
-        lambda p: p if p.layout.constraint == Weights() else p.forgotten(), alone.margins[GAP]
+        lambda p: p if p.layout.constraint == Weights() else p.forgotten(), one_state.margins[GAP]
     )
     # A death in hospital has a gap of exactly 0.
     if (gaps == 0).any() and not margin.has_zero_mass:
@@ -193,6 +207,8 @@ def _with_own_gap(
             margin = margin.replace(margin=ZeroInflated(margin.margin))
         else:
             margin = ZeroInflated(margin)
-    own = Joint({GAP: margin})
-    emission = own if endpoint.emission is None else Product(endpoint.emission, own)
+    gap_emission = Joint({GAP: margin})
+    emission = (
+        gap_emission if endpoint.emission is None else Product(endpoint.emission, gap_emission)
+    )
     return Endpoint(endpoint.column, emission=emission)

@@ -14,7 +14,7 @@ import pytest
 import copulahmm_jax as ch
 from copulahmm_jax.cli import fit as fit_command
 from copulahmm_jax.cli import study
-from copulahmm_jax.cli.unfinished import Unfinished
+from copulahmm_jax.cli.fit import Unfinished
 from copulahmm_jax.fitting.contest import Contest
 
 

@@ -7,7 +7,7 @@ import pytest
 from matplotlib.image import imread
 
 import copulahmm_jax as ch
-from copulahmm_jax.cli import study, table_2
+from copulahmm_jax.cli import study
 
 
 def test_the_whole_study_on_a_small_cohort(tmp_path, capsys):
@@ -59,7 +59,7 @@ def test_matching_renumbers_the_model_its_visits_and_its_warnings():
         "warnings": ["State 0 collapsed where icu = 1 (2 expected rows)."],
     }
     fit = ch.Fit(**dict.fromkeys(field.name for field in dataclasses.fields(ch.Fit)) | known)
-    matched = table_2.in_order_of(truth, fit)
+    matched = study.in_order_of(truth, fit)
     assert eqx.tree_equal(matched.model, truth, atol=1e-12)
     assert matched.visits == [0, 1, 2, 3, 4, 5]
     assert matched.warnings == ["State 3 collapsed where icu = 1 (2 expected rows)."]

@@ -317,10 +317,10 @@ def test_the_demo_leaves_no_report_of_the_model_that_it_replaces(run, monkeypatc
 
 
 PAUSING = """
-from copulahmm_jax.cli import main, predict, tables
+from copulahmm_jax.cli import files, main, predict
 
 def write_and_wait(table, path):
-    tables.write_csv(table, path)
+    files.write_csv(table, path)
     print(flush=True)
     input()
 

@@ -240,7 +240,7 @@ def settings(tmp_path, monkeypatch):
     """What JAX is told, with the user's cache folder in a scratch one."""
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
     monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path / "cache" / "copulahmm")
-    monkeypatch.setattr(cache.jax.config, "update", (told := {}).__setitem__)
+    monkeypatch.setattr("jax.config.update", (told := {}).__setitem__)
     return told
 
 

@@ -42,7 +42,7 @@ def unpacked(path: Path, scratch: Path) -> Path:
 
 def _only_file(archive: zipfile.ZipFile) -> str:
     # macOS adds hidden files to the archives that it makes.
-    files = [each.filename for each in archive.infolist() if not each.is_dir()]
+    files = [member.filename for member in archive.infolist() if not member.is_dir()]
     files = [name for name in files if not Path(name).name.startswith(".")]
     if len(files) != 1:
         raise DataError(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Shaped
 
-from copulahmm_jax.data.files.texts import Texts, matches
+from copulahmm_jax.data.files.grid import Texts, matches
 from copulahmm_jax.errors import argument, join_messages
 
 ORDERS: tuple[str, ...] = ("dmy", "mdy", "ymd")
@@ -29,8 +29,8 @@ _DAY_AND_CLOCK = re.compile(r"(.*?)(?:(?:[, ]+|(?<=\d)[t:])(\d\d?:\d\d.*))?", re
 _ISO = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d[-+:.\dZ]*)?"
 
 
-class Spelled(NamedTuple):
-    """The distinct texts of a column of dates: their days and clocks, and each day in any order."""
+class WrittenDates(NamedTuple):
+    """The distinct texts of a column of dates, as days and clocks, read in every order."""
 
     texts: list[str]
     cells: list[tuple[str, str]]
@@ -40,8 +40,8 @@ class Spelled(NamedTuple):
     """How most days are written, such as "n/n/year" or "n-month-n"."""
 
     @staticmethod
-    def of(distinct: Texts) -> "Spelled | None":
-        """Return None unless the texts are dates, of which some are not yet ISO."""
+    def of(distinct: Texts) -> "WrittenDates | None":
+        """Return the texts as dates, or None if they are not dates or are all ISO already."""
         sample = distinct.take(np.arange(0, len(distinct), len(distinct) // 200 + 1)).to_pylist()
         days = [_split(text)[0] for text in sample]
         days = [day for day in days if any(_iso_day(day, order) for order in ORDERS)]
@@ -51,10 +51,10 @@ class Spelled(NamedTuple):
         cells = list(map(_split, texts))
         written = {day for day, _ in cells}
         readings = {order: {day: _iso_day(day, order) for day in written} for order in ORDERS}
-        return Spelled(texts, cells, readings, Counter(map(_form, days)).most_common(1)[0][0])
+        return WrittenDates(texts, cells, readings, Counter(map(_form, days)).most_common(1)[0][0])
 
-    def is_dated_like(self, time: "Spelled | None") -> bool:
-        """Whether these are surely dates. 10-10-20 may be a dose, unless times look the same."""
+    def is_dated_like(self, time: "WrittenDates | None") -> bool:
+        """Return whether these are surely dates. 10-10-20 is one only if the times look so."""
         return "year" in self.form or "month" in self.form or bool(time and time.form == self.form)
 
     @property
@@ -69,7 +69,7 @@ class Spelled(NamedTuple):
         return self._where({day for day in readings[0] if len({r[day] for r in readings}) > 1})
 
     def doubts(self, orders: list[str]) -> Iterator[tuple[Bool[np.ndarray, " texts"], str]]:
-        """Yield the texts that these orders leave open, each time with the message for them."""
+        """Yield, for each kind of ambiguity, the texts that have it and the message for them."""
         choices = join_messages(" or ", (argument("date_order", order) for order in orders))
         yield (
             self.in_doubt(orders),
@@ -105,23 +105,27 @@ def _form(day: str) -> str:
 
 
 def _split(text: str) -> tuple[str, str]:
-    found = _DAY_AND_CLOCK.fullmatch(text.lower())
-    assert found is not None
-    return found[1], found[2] or ""
+    """Return a text's day and its clock, which may be empty, in lower case."""
+    match = _DAY_AND_CLOCK.fullmatch(text.lower())
+    assert match is not None
+    return match[1], match[2] or ""
 
 
 def _iso_day(text: str, order: str) -> str | None:
-    """A year of four digits or a month's name settles what it can; `order` settles the rest."""
-    if not (found := _DATE.fullmatch(text)):
+    """Return a day in ISO form, or None if it is not a valid one.
+
+    A year of four digits or a month's name settles what it can, and `order` settles the rest.
+    """
+    if not (match := _DATE.fullmatch(text)):
         return None
-    first, second, third = found.groups()
+    first, second, third = match.groups()
     if len(first) == 4 and first.isdigit():
         order = "ymd"
     elif first.isalpha():
         order = "mdy"
     elif second.isalpha() and (len(third) == 4 or order == "mdy"):
         order = "dmy"
-    year, month, day = (found[1 + order.index(part)] for part in "ymd")
+    year, month, day = (match[1 + order.index(part)] for part in "ymd")
     if not (year.isdigit() and day.isdigit() and len(year) in (2, 4) and len(day) <= 2):
         return None
     century = 0 if len(year) == 4 else 2000 if int(year) < 69 else 1900
@@ -137,8 +141,8 @@ def _valid_day(year: int, month: int, day: int) -> str | None:
 
 
 def _iso_clock(text: str) -> str | None:
-    if not (found := _CLOCK.fullmatch(text)):
+    if not (match := _CLOCK.fullmatch(text)):
         return None if text else ""
-    hour, minute, seconds, half, zone = found.groups("")
+    hour, minute, seconds, half, zone = match.groups("")
     hours = int(hour) % 12 + 12 * (half == "pm") if half else int(hour)
     return f" {hours:02}:{minute}{seconds}{'Z' if zone.isalpha() else zone}"

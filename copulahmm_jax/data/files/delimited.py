@@ -26,7 +26,7 @@ _ENCODING = Message("encoding=", "--encoding")
 
 
 class _Split(NamedTuple):
-    """The top of a file under one separator. The largest `rank` suits it best."""
+    """The top of a file as one separator splits it. The one of the largest `rank` is taken."""
 
     rank: tuple[int, ...]
     separator: str
@@ -151,6 +151,7 @@ def _decode(
 
 
 def _split(lines: list[str], separator: str, wanted: Sequence[str]) -> _Split:
+    """Return the header of these lines under a separator, and a rank of how well that suits them."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows, ends, end_of_line = [], [], [0, *itertools.accumulate(map(len, lines))]
     try:
@@ -173,7 +174,7 @@ def _split(lines: list[str], separator: str, wanted: Sequence[str]) -> _Split:
 
 
 def _has_row_names(rows: list[list[str]], separator: str, is_quoted: bool) -> bool:
-    """Whether each row starts with a name that has no heading, as R's `write.table` writes it."""
+    """Return whether each row starts with a name that has no heading, as in R's `write.table`."""
     header, body = rows[0], [row for row in rows[1:] if row]
     return (
         (separator in " \t" or is_quoted)

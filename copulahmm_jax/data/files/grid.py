@@ -3,23 +3,25 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute
 from jaxtyping import Bool, Int
 
-from copulahmm_jax.data.files.texts import Texts, compute
 from copulahmm_jax.data.places import and_others
 from copulahmm_jax.data.spelling import PADDING, folded
 from copulahmm_jax.errors import DataError
 
 HEADER_WITHIN = 100
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|mean|average|gesamt|summe|totale):?", re.IGNORECASE)
+Texts: TypeAlias = pa.Array | pa.ChunkedArray
+compute: Any = pyarrow.compute  # Its functions are made at import, unseen by a type checker.
 
 
 class Header(NamedTuple):
-    """The row that names the columns, counted from 0, and how many wanted names it has."""
+    """The row that names the columns: how many wanted names it has, its position and its cells."""
 
     matches: int
     row: int
@@ -62,6 +64,11 @@ class Grid(NamedTuple):
         ]
 
 
+def matches(texts: Texts, pattern: str) -> Bool[np.ndarray, " texts"]:
+    """Return where the whole text has this pattern. A null has none."""
+    return np.asarray(compute.match_substring_regex(texts, f"^(?:{pattern})$").fill_null(False))
+
+
 def find_header(rows: list[list[str]], wanted: Sequence[str]) -> Header:
     """Return the first row with the most wanted names, or else the first that is nearly full."""
     filled = np.array([sum(bool(cell.strip()) for cell in row) for row in rows], int)
@@ -82,7 +89,7 @@ def find_header(rows: list[list[str]], wanted: Sequence[str]) -> Header:
 
 
 def data_rows(grid: Grid, faults: list[DataError]) -> Grid:
-    """Return the grid without its empty rows, and without those that it notes in `faults`."""
+    """Return the grid without empty rows and faulty rows. The latter are added to `faults`."""
     empty = np.arange(len(grid.rows))
     for column in grid.columns:
         empty = empty[_is_blank(column if len(empty) == len(column) else column.take(empty))]

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Int, Shaped
 
-from copulahmm_jax.data.files.texts import Texts, compute, matches
+from copulahmm_jax.data.files.grid import Texts, compute, matches
 from copulahmm_jax.errors import DataError, argument
 
 _SPACES = " '’\u00a0\u202f\u2009"
@@ -22,12 +22,13 @@ OTHER = {".": ",", ",": "."}
 
 
 def _pattern(decimal: str) -> str:
+    """Return the regular expression of a number that has this decimal mark."""
     grouped = rf"[1-9]\d{{0,2}}([{OTHER[decimal]}{_SPACES}]\d{{3}})+"
     return rf"[-+−]?((\d+|{grouped})([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?"
 
 
 def literal(text: str) -> str:
-    """Text as an SQL constant."""
+    """Return text as an SQL string constant."""
     return "'" + text.replace("'", "''") + "'"
 
 
@@ -63,7 +64,7 @@ def mark_of_text_cells(
 def plain_numbers(cells: Texts, blanks: Sequence[str]) -> Shaped[np.ndarray, " rows"] | None:
     """Return the column's values if it is plainly of integers or of numbers with a point.
 
-    This is a short cut for clean files, and gives what a `Census` would.
+    This is a short cut for clean files, and gives what `NumberForms.values` would.
     """
 
     def filled(cells: Texts) -> Texts:
@@ -83,8 +84,8 @@ def plain_numbers(cells: Texts, blanks: Sequence[str]) -> Shaped[np.ndarray, " r
     return np.array(cells.cast(pa.int64() if is_whole else pa.float64()))
 
 
-class Census(NamedTuple):
-    """How many of a column's cells are of each form."""
+class NumberForms(NamedTuple):
+    """How many of a column's cells are written in each form of number."""
 
     filled: int
     whole: int
@@ -98,7 +99,7 @@ class Census(NamedTuple):
     like_1_comma_234: int
 
     @staticmethod
-    def of(texts: Texts, counts: Int[np.ndarray, " texts"]) -> "Census":
+    def of(texts: Texts, counts: Int[np.ndarray, " texts"]) -> "NumberForms":
         """Count the forms of a column that has each of `texts` in `counts` rows."""
         point, comma = matches(texts, _pattern(".")), matches(texts, _pattern(","))
         has_point = point & comma & np.asarray(compute.match_substring(texts, "."))
@@ -113,11 +114,11 @@ class Census(NamedTuple):
             has_point & np.asarray(compute.ends_with(texts, "0")),
             point & comma & np.asarray(compute.match_substring(texts, ",")),
         ]
-        return Census(*(int(counts[form].sum()) for form in forms))
+        return NumberForms(*(int(counts[form].sum()) for form in forms))
 
     @property
     def is_numeric(self) -> bool:
-        """Stray words leave a column numeric, so that the error is about them."""
+        """Whether most cells are numbers. A stray word then gets an error of its own."""
         return 2 * max(self.with_point, self.with_comma) > self.filled or not self.filled
 
     @property
@@ -160,7 +161,7 @@ class Census(NamedTuple):
 
 
 def _would_merge_codes(texts: Texts, numbers: Shaped[np.ndarray, " texts"]) -> bool:
-    """Whether two texts differ only in trailing zeros, as the diagnoses 250.1 and 250.10 do."""
+    """Return whether two texts differ only in trailing zeros, as the codes 250.1 and 250.10 do."""
     if (numbers == np.floor(numbers)).all():
         return False
     has_decimals = matches(texts, r"[1-9]\d*\.\d+")

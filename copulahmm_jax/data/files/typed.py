@@ -2,17 +2,15 @@
 
 import contextlib
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from copulahmm_jax.data.files.missing import Missing
-from copulahmm_jax.data.files.texts import compute
-from copulahmm_jax.data.files.values import Cells
+from copulahmm_jax.data.files.grid import compute
+from copulahmm_jax.data.files.values import Cells, Missing
 from copulahmm_jax.data.places import show_some
 from copulahmm_jax.data.provenance import ReadingRecord
 from copulahmm_jax.errors import DataError
@@ -81,6 +79,7 @@ def typed_values(table: pa.Table, position: int, is_id: bool, missing: Missing) 
 
 @contextlib.contextmanager
 def _refusing(expected: str, *errors: type[Exception]) -> Iterator[None]:
+    """Turn these errors of a reader into a `DataError` that says what the file should have been."""
     try:
         yield
     except errors as error:
@@ -92,9 +91,9 @@ def _read_folder(path: Path) -> pa.Table:
     """Return the rows of all files, with a column for each folder named as in `ward=3`."""
     import pyarrow.dataset
 
-    discover: Callable[..., Any] = pyarrow.dataset.dataset
-    found = discover(path.absolute(), format="parquet", partitioning="hive")
-    schemas = {file.path: file.physical_schema for file in found.get_fragments()}
+    discover = pyarrow.dataset.dataset
+    dataset = discover(path.absolute(), format="parquet", partitioning="hive")
+    schemas = {file.path: file.physical_schema for file in dataset.get_fragments()}
     names = {name for schema in schemas.values() for name in schema.names}
     for file, schema in schemas.items():
         if absent := sorted(names - set(schema.names)):
@@ -103,7 +102,7 @@ def _read_folder(path: Path) -> pa.Table:
                 "have. Keep only the parts of one table in the folder."
             )
     # Read as numbers, the folders id=007 and id=7 would be one subject.
-    keys = pa.schema([(name, pa.string()) for name in found.schema.names if name not in names])
+    keys = pa.schema([(name, pa.string()) for name in dataset.schema.names if name not in names])
     schema = pa.unify_schemas([*schemas.values(), keys], promote_options="permissive")
     partitioning = pyarrow.dataset.partitioning(keys, flavor="hive")
     table = discover(path.absolute(), schema, "parquet", partitioning=partitioning).to_table()
@@ -116,29 +115,30 @@ def _read_folder(path: Path) -> pa.Table:
 
 
 def _read_statistical(path: Path, encoding: str | None, value_labels: bool) -> pa.Table:
+    """Return the table in a Stata, SPSS or SAS file."""
     import pyreadstat
 
     kind, reader = _READSTAT[path.suffix.lower()]
     errors = pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError, OverflowError
     with _refusing(f"a whole {kind} file", *errors):
-        frame, about = getattr(pyreadstat, reader)(
+        frame, metadata = getattr(pyreadstat, reader)(
             str(path), encoding=encoding, dates_as_pandas_datetime=True
         )
     columns = {}
     for name, series in frame.items():
-        labels = about.variable_value_labels.get(name, {}) if value_labels else {}
+        labels = metadata.variable_value_labels.get(name, {}) if value_labels else {}
         is_labelled = len(set(labels.values())) == len(labels) > 0
         if is_labelled and series.dropna().isin(list(labels)).all():
             levels = [labels[code] for code in sorted(series.dropna().unique())]
             series = pd.Categorical(series.map(labels), levels, ordered=True)
-        elif about.readstat_variable_types[name] == "float" and series.dtype.kind == "f":
+        elif metadata.readstat_variable_types[name] == "float" and series.dtype.kind == "f":
             series = series.astype(np.float32)  # As stored, which shows where ids were rounded.
         columns[name] = pa.array(series, from_pandas=True)
     return pa.table(columns)
 
 
 def _is_index(name: str) -> bool:
-    """Whether a column holds the unnamed index of the pandas frame that was saved."""
+    """Return whether a column holds the unnamed index of the pandas frame that was saved."""
     return name.startswith("__index_level_")
 
 

@@ -1,25 +1,56 @@
 """From a grid of text to named columns of numbers, ISO dates and text."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from jaxtyping import Bool, Int, Shaped
 
-from copulahmm_jax.data.column import FLAG_WORDS, Column
+from copulahmm_jax.data.column import FLAG_WORDS, Column, parse_numbers
 from copulahmm_jax.data.files import dates
-from copulahmm_jax.data.files.grid import Grid
-from copulahmm_jax.data.files.missing import Missing
-from copulahmm_jax.data.files.numbers import AMBIGUOUS, Census, plain_numbers
-from copulahmm_jax.data.files.texts import Texts, compute, matches
+from copulahmm_jax.data.files.grid import Grid, Texts, compute, matches
+from copulahmm_jax.data.files.numbers import AMBIGUOUS, CODE, NumberForms, plain_numbers
 from copulahmm_jax.data.places import Places
 from copulahmm_jax.data.provenance import ReadingRecord
 from copulahmm_jax.data.spelling import PADDING
 from copulahmm_jax.errors import DataError, argument
 
 Values = Shaped[np.ndarray, " rows"]
+_DEFAULT_MISSING = ("NA", "N/A", "#N/A", "NaN", "NULL")
+
+
+class Missing:
+    """The words and numbers that stand for a missing cell: those `given`, or the default words."""
+
+    def __init__(self, given: Iterable[str] | None):
+        self.is_given = given is not None
+        self.words = [word.strip() for word in (_DEFAULT_MISSING if given is None else given)]
+        numbers = _as_numbers([word.replace(",", ".") for word in self.words])
+        self.numbers = numbers[np.isfinite(numbers)]
+        # 99 may stand for a blank score, and still be a subject.
+        self.words_in_ids = [
+            word for word in self.words if self.is_given and not word[:1].isdigit()
+        ]
+
+    def blank_out(self, values: Shaped[np.ndarray, " rows"]) -> Shaped[np.ndarray, " rows"]:
+        """Return the values with a blank for each missing number, however that is spelled."""
+        if not len(self.numbers):
+            return values
+        if values.dtype != object:
+            is_missing = np.isin(values, self.numbers)
+            return np.where(is_missing, np.nan, values) if is_missing.any() else values
+        of_row, texts = pd.factorize(values)
+        is_missing = np.append(np.isin(_as_numbers(texts), self.numbers), False)
+        return np.where(is_missing[of_row], np.array(None), values)
+
+
+def _as_numbers(texts: Iterable[str]) -> np.ndarray:
+    """Return the texts as numbers, with NaN for a word and for a code such as 099."""
+    return parse_numbers(np.array([None if re.fullmatch(CODE, t) else t for t in texts], object))
 
 
 @dataclass(frozen=True)
@@ -63,21 +94,21 @@ class Cells:
         return trimmed.dictionary, of_row
 
     @cached_property
-    def census(self) -> Census:
+    def forms(self) -> NumberForms:
         texts, of_row = self.encoded
-        return Census.of(texts, np.bincount(of_row + 1, minlength=len(texts) + 1)[1:])
+        return NumberForms.of(texts, np.bincount(of_row + 1, minlength=len(texts) + 1)[1:])
 
     @property
     def marks(self) -> set[str]:
         """The decimal marks that some cell proves."""
         if self.plain is None:
-            return self.census.marks
+            return self.forms.marks
         return {"."} if matches(self.written[:1000], r".*\d\.\d.*").any() else set()
 
     @cached_property
-    def dates(self) -> dates.Spelled | None:
-        is_text = self.plain is None and not self.census.is_numeric
-        return dates.Spelled.of(self.encoded[0]) if is_text else None
+    def dates(self) -> dates.WrittenDates | None:
+        is_text = self.plain is None and not self.forms.is_numeric
+        return dates.WrittenDates.of(self.encoded[0]) if is_text else None
 
     def by_row(self, values: Shaped[np.ndarray, " texts"]) -> Values:
         """Return the value of each row's text, with None or NaN for a blank."""
@@ -152,25 +183,29 @@ def read_values(
 
     @cache
     def orders_in_file() -> set[str]:
-        found = (column.dates for column in cells.values())
-        dated = [each for each in found if each is not None and each.is_dated_like(of_time)]
-        return set(dates.ORDERS).intersection(*(each.orders for each in dated))
+        all_dates = (column.dates for column in cells.values())
+        dated = [
+            written
+            for written in all_dates
+            if written is not None and written.is_dated_like(of_time)
+        ]
+        return set(dates.ORDERS).intersection(*(written.orders for written in dated))
 
-    def read_dates(name: str, column: Cells, found: dates.Spelled) -> Values | None:
+    def read_dates(name: str, column: Cells, written: dates.WrittenDates) -> Values | None:
         usual = style.get("date_order")
         is_asked_for = usual and (time is None or name in request.named)
-        if not (found.is_dated_like(of_time) or is_asked_for):
+        if not (written.is_dated_like(of_time) or is_asked_for):
             return column.text()
-        orders = {request.date_order} if request.date_order else found.orders
-        if found.in_doubt(orders).any():
+        orders = {request.date_order} if request.date_order else written.orders
+        if written.in_doubt(orders).any():
             in_file = orders & orders_in_file() or orders
             orders = in_file if usual is None else in_file & {usual} or orders
-        for flags, problem in found.doubts(sorted(orders)):
+        for flags, problem in written.doubts(sorted(orders)):
             if name != time and flags.any():
                 return column.text()
             if refuse(name, flags, problem):
                 return None
-        return column.by_row(found.iso(min(orders)))
+        return column.by_row(written.iso(min(orders)))
 
     def read(name: str, position: int) -> Values | None:
         column, decimal = cells[position], grid.decimal or request.decimal
@@ -179,9 +214,9 @@ def read_values(
             return column.plain
         if column.dates is not None:
             return read_dates(name, column, column.dates)
-        census, texts = column.census, column.encoded[0]
-        decimal = decimal or census.decimal(marks_in_file, grid.separator, style.get("decimal"))
-        is_mixed = decimal == "," and "." in census.marks and census.like_1_point_234
+        forms, texts = column.forms, column.encoded[0]
+        decimal = decimal or forms.decimal(marks_in_file, grid.separator, style.get("decimal"))
+        is_mixed = decimal == "," and "." in forms.marks and forms.like_1_point_234
         if (decimal is None or is_mixed) and refuse(
             name,
             matches(texts, AMBIGUOUS),
@@ -193,15 +228,15 @@ def read_values(
             + ", and write the whole column that way.",
         ):
             return None
-        return column.by_row(census.values(texts, decimal or ".", as_text))
+        return column.by_row(forms.values(texts, decimal or ".", as_text))
 
     for name, position in chosen.items():
         if name in values:
             continue
         if name in carried:
             values[name] = missing.blank_out(_as_written(cells[position], missing))
-        elif (found := read(name, position)) is not None:
-            values[name] = missing.blank_out(found)
+        elif (cell_values := read(name, position)) is not None:
+            values[name] = missing.blank_out(cell_values)
     return {name: values[name] for name in chosen if name in values}
 
 

@@ -98,10 +98,12 @@ def _uncomputed(path: Path, sheet: str) -> Iterator[str]:
     """
     with zipfile.ZipFile(path) as archive:
         book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
-        link = next(each for each in book.iterfind(".//{*}sheet") if each.get("name") == sheet)
+        link = next(
+            element for element in book.iterfind(".//{*}sheet") if element.get("name") == sheet
+        )
         link_id = next(value for key, value in link.items() if key.endswith("}id"))
         links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
-        target = next(each.attrib["Target"] for each in links if each.get("Id") == link_id)
+        target = next(element.attrib["Target"] for element in links if element.get("Id") == link_id)
         content = archive.read(posixpath.join("/xl", target)[1:])
     if not re.search(rb"[<:]f[ >]", content):
         return
@@ -114,6 +116,7 @@ def _uncomputed(path: Path, sheet: str) -> Iterator[str]:
 
 
 def _formula_faults(cells: Iterator[str], first_row: int) -> dict[int, DataError]:
+    """Return an error for each column, by position, that has such cells below the header."""
     by_column: dict[int, list[str]] = {}
     for cell in cells:
         letters = cell.rstrip(string.digits)
@@ -122,9 +125,9 @@ def _formula_faults(cells: Iterator[str], first_row: int) -> dict[int, DataError
             by_column.setdefault(column - 1, []).append(cell)
     return {
         column: DataError(
-            f"cell {found[0]} holds a formula with no stored value. Open the workbook in a "
-            f"spreadsheet program and save it again.{and_others(len(found) - 1, 'cell')}",
-            row=int(found[0].lstrip(string.ascii_uppercase)),
+            f"cell {addresses[0]} holds a formula with no stored value. Open the workbook in a "
+            f"spreadsheet program and save it again.{and_others(len(addresses) - 1, 'cell')}",
+            row=int(addresses[0].lstrip(string.ascii_uppercase)),
         )
-        for column, found in by_column.items()
+        for column, addresses in by_column.items()
     }
