@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Hashable
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -177,7 +177,7 @@ def _print_results(selection: ch.Selection, panel: ch.Panel) -> None:
 def _in_words(name: Hashable) -> str:
     """Return a candidate's name as text, such as "gaussian, 3 states"."""
     *kind, n_states = name if isinstance(name, tuple) else [name]
-    return ", ".join([*kind, counted(n_states, "state")])
+    return ", ".join([*map(str, kind), counted(cast(int, n_states), "state")])
 
 
 def _write(selection: ch.Selection, visits: Visits, file: Path, outputs: list[Path]) -> None:

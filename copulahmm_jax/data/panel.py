@@ -1,6 +1,6 @@
 """A long table of visits, checked and held in order of subject and time."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -81,7 +81,7 @@ class Panel:
             if array is not None:
                 _read_only(array)
 
-    def __getstate__(self) -> dict[str, object]:
+    def __getstate__(self) -> Mapping[str, object]:
         return {attribute.name: getattr(self, attribute.name) for attribute in fields(self)} | {
             "_cache": {}
         }

@@ -99,7 +99,7 @@ class Places(NamedTuple):
         value: str = "",
     ) -> DataError:
         """Return the error for the first of `rows`, whose cell in `column` is shown as `value`."""
-        first, subject = np.min(rows), None
+        first, subject = int(np.min(rows)), None
         if self.ids is not None and show(self.ids[first]) != "blank":
             subject = self.ids[first]
         place = "Row" if subject is None else f"Subject {show(subject)}, row"

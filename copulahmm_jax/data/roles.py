@@ -121,7 +121,7 @@ def visit_numbers(sorted_subject: Int[np.ndarray, " rows"]) -> Float[np.ndarray,
 def sort_by_time(
     column: Column, subject: Int[np.ndarray, " rows"]
 ) -> tuple[Int[np.ndarray, " rows"], Float[np.ndarray, " rows"]]:
-    """Return the order of the rows by subject and time, and the sorted times. Raise on a tie."""
+    """Return the rows' order by subject and time, and the sorted times. Raise on a tie."""
     column.refuse(column.blank, "the time is blank. Fill it in, or remove the row.")
     days, n_rows = read_times(column).days, len(subject)
     # Sorting one integer key is several times faster than lexsort.
@@ -137,8 +137,8 @@ def sort_by_time(
         )
         raise column.error(
             order[positions],
-            f"this time is tied with that of row {column.places.label(tied_rows[1])}, so their order "
-            "is unknown. Merge or remove repeated rows, use finer times, or leave out "
+            f"this time is tied with that of row {column.places.label(tied_rows[1])}, so their "
+            "order is unknown. Merge or remove repeated rows, use finer times, or leave out "
             + argument("time")
             + " to keep the table's order.",
         )

@@ -201,7 +201,8 @@ def _with_entry_gap(
     )
     # A death in hospital has a gap of exactly 0.
     if (gaps == 0).any() and not margin.has_zero_mass:
-        if margin.is_rounded and is_off_grid(gaps, margin.spacing).any():
+        step = margin.spacing if margin.is_rounded else None
+        if step and isinstance(margin, AbstractWrapper) and is_off_grid(gaps, step).any():
             margin = margin.layers()[-1]
         if isinstance(margin, Censored):
             margin = margin.replace(margin=ZeroInflated(margin.margin))

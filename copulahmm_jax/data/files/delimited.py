@@ -18,7 +18,7 @@ from copulahmm_jax.data.files.grid import HEADER_WITHIN, Grid, Header, find_head
 from copulahmm_jax.data.files.numbers import literal
 from copulahmm_jax.data.places import and_others
 from copulahmm_jax.data.provenance import ReadingRecord
-from copulahmm_jax.errors import DataError, Message, argument
+from copulahmm_jax.errors import DataError, Message
 
 SEPARATORS = (",", ";", "\t", "|", " ")
 _END = "(the-end-of-the-file)"
@@ -117,7 +117,9 @@ def _decode(
             return content.decode(encoding)
         except (UnicodeError, LookupError) as error:
             raise DataError(
-                "it cannot be read with " + argument("encoding", encoding) + f" ({error})."
+                "it cannot be read with "
+                + Message(f"encoding={encoding!r}", f"--encoding {encoding!r}")
+                + f" ({error})."
             ) from error
     best = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
     is_unicode = best is not None and best.encoding.startswith("utf")
@@ -151,7 +153,7 @@ def _decode(
 
 
 def _split(lines: list[str], separator: str, wanted: Sequence[str]) -> _Split:
-    """Return the header of these lines under a separator, and a rank of how well that suits them."""
+    """Return the header of these lines under a separator, ranked by how well that suits them."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows, ends, end_of_line = [], [], [0, *itertools.accumulate(map(len, lines))]
     try:
@@ -174,7 +176,7 @@ def _split(lines: list[str], separator: str, wanted: Sequence[str]) -> _Split:
 
 
 def _has_row_names(rows: list[list[str]], separator: str, is_quoted: bool) -> bool:
-    """Return whether each row starts with a name that has no heading, as in R's `write.table`."""
+    """Return whether each row starts with a name that has no heading, as R writes them."""
     header, body = rows[0], [row for row in rows[1:] if row]
     return (
         (separator in " \t" or is_quoted)
