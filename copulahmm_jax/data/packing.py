@@ -1,4 +1,8 @@
-"""Sequences, or pieces of long ones, laid in the lanes of equal blocks, for a scan over steps."""
+"""Packing of sequences into blocks of one shape, [steps, lanes], for a scan over the steps.
+
+A lane is one column of a block, and holds sequences end to end. A very long sequence is cut into
+chunks, each of which has a lane to itself.
+"""
 
 import bisect
 import math
@@ -19,18 +23,18 @@ _NEVER_LONG = 256
 
 @dataclass(frozen=True, eq=False)
 class Packing:
-    """Where each row lies. A sequence runs down one lane of one block."""
+    """The cell in which each row lies. A sequence runs down one lane of one block."""
 
     index: Int32[np.ndarray, "blocks steps lanes"]
     """The sorted row position held by each cell, -1 for padding."""
     first: Bool[np.ndarray, "blocks steps lanes"]
     """True where a sequence starts, and on padding."""
     is_cut: bool = False
-    """Whether each lane is a piece of a sequence, and one empty cell. Where the sequence goes on,
-    in the next lane, that cell is not `first`."""
+    """Whether each lane holds one chunk of a sequence and then an empty cell. If the sequence goes
+    on in the next lane, that cell is not `first`."""
 
     def padded(self, multiple: int) -> "Packing":
-        """With empty blocks, up to a multiple of this many."""
+        """Return the packing with empty blocks added, up to a multiple of this number."""
         widths = ((0, -len(self.index) % multiple), (0, 0), (0, 0))
         index = np.pad(self.index, widths, constant_values=-1)
         return Packing(index, np.pad(self.first, widths, constant_values=True), self.is_cut)
@@ -44,19 +48,24 @@ class _Pattern(NamedTuple):
 
 
 class _Plan(NamedTuple):
+    """The numbers of blocks, steps and lanes, and how to fill the lanes."""
+
     shape: tuple[int, int, int]
     patterns: list[_Pattern]
 
 
 def round_up(n: int, steps_per_doubling: int = 4) -> int:
-    """The next size on a grid with this many even steps between two powers of two."""
+    """Round `n` up to a grid with this many even steps between two powers of two.
+
+    Similar data then get equal shapes, and share compiled code.
+    """
     power = 1 << max(int(n).bit_length() - 1, 0)
     unit = max(power // steps_per_doubling, 1)
     return min(power + math.ceil((n - power) / unit) * unit, 2 * power)
 
 
 class Cutting(NamedTuple):
-    """Sequences are cut in time if they have so many `rows`, and fill fewer `lanes` than this."""
+    """When to cut sequences into chunks: at this many `rows`, if they fill fewer `lanes`."""
 
     rows: int
     lanes: int
@@ -74,12 +83,14 @@ def pack(
     lengths = np.asarray(lengths, np.int64)
     starts = np.cumsum(lengths) - lengths
 
-    def one(lengths: np.ndarray, starts: np.ndarray) -> Packing:
+    def pack_class(lengths: np.ndarray, starts: np.ndarray) -> Packing:
         if cut and lengths[-1] >= cut.rows and lengths.sum() < cut.lanes * lengths[-1]:
             return _cut(lengths, starts, cells, workers, cut.longest_piece)
         return _place(lengths, starts, _plan(lengths, cells, workers))
 
-    return [one(lengths[members], starts[members]) for members in _length_classes(lengths, cells)]
+    return [
+        pack_class(lengths[members], starts[members]) for members in _length_classes(lengths, cells)
+    ]
 
 
 def _cut(
@@ -89,8 +100,9 @@ def _cut(
     workers: int,
     longest: int,
 ) -> Packing:
-    # The pieces are joined one after another, so they should be no more than their own steps,
-    # unless the cache limits those.
+    """Cut the sequences into chunks of at most `longest` rows, and give each chunk a lane."""
+    # The chunks are joined one after another, so their number should not exceed their length,
+    # unless the cache limits that.
     mean = int(lengths.mean())
     rows = int(np.clip(min(round_up(math.isqrt(mean), 1), cells // (4 * _MIN_LANES)), 16, longest))
     counts = -(-lengths // rows)
@@ -104,11 +116,11 @@ def _cut(
     index, first = np.where(is_row, starts[member, None] + visit, -1), ~is_row | (visit == 0)
     index[:, -1] = -1
 
-    def in_blocks(by_piece: np.ndarray, padding: int) -> np.ndarray:
-        by_piece = np.pad(
-            by_piece, ((0, blocks * lanes - len(member)), (0, 0)), constant_values=padding
+    def in_blocks(by_chunk: np.ndarray, padding: int) -> np.ndarray:
+        by_chunk = np.pad(
+            by_chunk, ((0, blocks * lanes - len(member)), (0, 0)), constant_values=padding
         )
-        return np.ascontiguousarray(by_piece.reshape(blocks, lanes, -1).swapaxes(1, 2))
+        return np.ascontiguousarray(by_chunk.reshape(blocks, lanes, -1).swapaxes(1, 2))
 
     return Packing(in_blocks(index.astype(np.int32), -1), in_blocks(first, True), is_cut=True)
 
@@ -122,14 +134,17 @@ def pack_batches(
     fillings = [_fill_lanes(_histogram(lengths[batch]), steps) for batch in batches]
     n_lanes = max(sum(pattern.n_lanes for pattern in patterns) for patterns in fillings)
     blocks, lanes = _share_lanes(round_up(n_lanes), max(_MIN_LANES, cells // steps), 1)
-    each = [
+    packings = [
         _place(lengths[batch], starts[batch], _Plan((blocks, steps, lanes), patterns))
         for batch, patterns in zip(batches, fillings, strict=True)
     ]
-    return Packing(np.concatenate([p.index for p in each]), np.concatenate([p.first for p in each]))
+    return Packing(
+        np.concatenate([p.index for p in packings]), np.concatenate([p.first for p in packings])
+    )
 
 
 def _histogram(lengths: Int[np.ndarray, " members"]) -> dict[int, int]:
+    """Return the number of sequences of each positive length."""
     sizes, counts = np.unique(lengths[lengths > 0], return_counts=True)
     return dict(zip(sizes.tolist(), counts.tolist(), strict=True))
 
@@ -137,7 +152,7 @@ def _histogram(lengths: Int[np.ndarray, " members"]) -> dict[int, int]:
 def _length_classes(
     lengths: Int[np.ndarray, " subjects"], cells: int
 ) -> list[Int[np.ndarray, " members"]]:
-    """Sequences that share a number of steps, in order of length, the shortest class first."""
+    """Group the sequences that will share a number of steps, in ascending order of length."""
     members = np.argsort(lengths, kind="stable")
     ordered = lengths[members]
     rows_before = np.concatenate([[0], np.cumsum(ordered)])
@@ -153,7 +168,7 @@ def _length_classes(
 
 
 def _plan(lengths: Int[np.ndarray, " members"], cells: int, workers: int) -> _Plan:
-    """The plan with the roundest number of steps that wastes little, or else wastes least."""
+    """Return the plan with the roundest number of steps that pads little, or else pads least."""
     n_rows = int(lengths.sum())
     steps_per_doubling, enough_fill = (32, 0.97) if n_rows >= _MANY_ROWS else (8, 0.885)
     histogram, plans = _histogram(lengths), []
@@ -173,7 +188,7 @@ def _plan(lengths: Int[np.ndarray, " members"], cells: int, workers: int) -> _Pl
 
 
 def _step_choices(longest: int, n_rows: int, cells: int, workers: int) -> list[int]:
-    """Numbers of steps to try, starting with those least changed by resampling the subjects."""
+    """Return numbers of steps to try, first those least changed by resampling the subjects."""
     keeps_lanes = n_rows // (_MIN_LANES * (workers if n_rows >= _FEW_ROWS else 1))
     coarse = [round_up(longest, fineness) for fineness in (1, 2)]
     # Deeper lanes let long sequences share one, and take up the slack of whole vectors.
@@ -189,7 +204,7 @@ def _step_choices(longest: int, n_rows: int, cells: int, workers: int) -> list[i
 
 
 def _fill_lanes(histogram: dict[int, int], steps: int) -> list[_Pattern]:
-    """First-fit decreasing, with each lane's pattern repeated while its lengths last."""
+    """Fill lanes by first-fit decreasing, repeating each pattern while its lengths last."""
     left = dict(histogram)
     sizes = sorted(left)
     patterns = []
@@ -211,15 +226,16 @@ def _fill_lanes(histogram: dict[int, int], steps: int) -> list[_Pattern]:
 
 
 def _whole_vectors(lanes: int) -> int:
+    """Round a number of lanes up to whole SIMD vectors, unless it is less than one."""
     return lanes if lanes < _VECTOR_WIDTH else math.ceil(lanes / _VECTOR_WIDTH) * _VECTOR_WIDTH
 
 
 def _share_lanes(n_lanes: int, width: int, workers: int) -> tuple[int, int]:
-    """The (blocks, lanes) with least padding among those about `width` lanes wide."""
+    """Return the (blocks, lanes) with least padding among those about `width` lanes wide."""
     ideal = n_lanes / (width * workers)
     shapes = [
-        (workers * each, _whole_vectors(math.ceil(n_lanes / (workers * each))))
-        for each in range(max(1, int(ideal / 1.4)), int(ideal * 1.4) + 2)
+        (workers * per_worker, _whole_vectors(math.ceil(n_lanes / (workers * per_worker))))
+        for per_worker in range(max(1, int(ideal / 1.4)), int(ideal * 1.4) + 2)
     ]
     narrowest = max(_MIN_LANES, width / 1.5)
     wide_enough = [shape for shape in shapes if shape[1] >= narrowest] or shapes[:1]

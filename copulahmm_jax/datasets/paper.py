@@ -20,7 +20,7 @@ def _gated(icu_share: ArrayLike, ward: Joint, icu: Joint) -> Gated:
 
 
 def paper_model() -> HMM:
-    """The truth of the paper's simulation study, on the columns `icu`, `gap` and `stay`.
+    """Return the model of the paper's simulation study, on the columns `icu`, `gap` and `stay`.
 
     Branch 1 is the paper's Y, with λ and ρ; branch 0 is its Z, with μ and σ. State 2 absorbs.
     """
@@ -34,7 +34,7 @@ def paper_model() -> HMM:
 
 
 def heart_failure_model() -> HMM:
-    """The paper's Table 2: five hidden states and `died`, with `gap` and `stay` in days.
+    """Return the paper's Table 2: five hidden states and `died`, with `gap` and `stay` in days.
 
     Rows of the table that sum to 1.0001 and 0.9999 are renormalised.
     """

@@ -1,4 +1,4 @@
-"""Imported on first use, since it loads matplotlib."""
+"""The figure class. This module loads matplotlib, so it is imported on first use."""
 
 import io
 
@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 
 class StandaloneFigure(Figure):
-    """Shows in a notebook even if pyplot has never been used there."""
+    """A figure that shows in a notebook even if pyplot has never been used there."""
 
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()

@@ -20,7 +20,7 @@ _SMALL_GAP = 1e-6
 def convergence(
     comparison: Comparison, ax: "Axes | None" = None, *, x: str = "passes", start: int | None = None
 ) -> "Figure":
-    """How far each solver's objective lies from the best log-likelihood of the comparison.
+    """Plot how far each solver's objective lies from the best log-likelihood of the comparison.
 
     `x` is "passes" or "seconds". `start` picks the runs, by default those from the start that led
     to the best maximum. A run ends in a dot if it converged, and in a cross if not.

@@ -1,9 +1,9 @@
 """A model beside its data: what several figures need, each computed once."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from copulahmm_jax.analysis.occupancy import Cohort
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show_some
 from copulahmm_jax.data.times import read_times
-from copulahmm_jax.emissions.base import Visits
+from copulahmm_jax.emissions.base import AbstractEmission, Visits
 from copulahmm_jax.emissions.gated import Gated
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.result import Fit
@@ -38,19 +38,19 @@ Mask = Bool[np.ndarray, " rows"]
 Source: TypeAlias = "HMM | Fit | Fitted"
 
 # A quantile can be slow, so only many rows, whose histogram is smooth, get the most draws.
-_DRAWS_A_STATE, _FEWEST_DRAWS, _MOST_DRAWS, _MANY_ROWS = 2**13, 2**15, 2**17, 20_000
+_DRAWS_PER_STATE, _MIN_DRAWS, _MAX_DRAWS, _MANY_ROWS = 2**13, 2**15, 2**17, 20_000
 _MAX_DRAWN_CELLS = 2**22
 
 
 class Draws(NamedTuple):
-    """Rows drawn from the emission, as many in each state, each at the covariates of a visit."""
+    """Rows drawn from the emission, equally many in each state, each at a visit's covariates."""
 
     table: Panel
     states: Int[np.ndarray, " draws"]
     is_kept: Bool[np.ndarray, " draws"]
 
     def of(self, variable: Variable) -> Float[np.ndarray, " draws"]:
-        """NaN where a draw does not count, or its branch has no such column."""
+        """Return a column's draws, with NaN for one not kept or whose branch lacks the column."""
         if variable.name not in self.table.columns:
             return np.full(len(self.states), np.nan)
         return np.where(self.is_kept, variable.read(self.table), np.nan)
@@ -58,20 +58,21 @@ class Draws(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Fitted:
-    """Arrays by row are in the panel's order, by subject and time."""
+    """A model with its data. Arrays by row are in the panel's order, by subject and time."""
 
     model: HMM
     data: Prepared
     fit: Fit | None = None
-    """Where intervals come from."""
-    tables: dict[Any, Any] = field(default_factory=dict)
-    """Those that two figures share."""
+    """The fit whose standard errors give the bands, if there is one."""
+    tables: dict[Hashable, dict[str, np.ndarray]] = field(default_factory=dict)
+    """A cache of the results that two figures share."""
 
     def __post_init__(self) -> None:
         check_one_host(self.data, "A figure or a report")
 
     @staticmethod
     def of(source: Source, data: Data | None) -> "Fitted":
+        """Return the model of `source` beside `data`, or beside a fit's own data."""
         if isinstance(source, Fitted):
             return source
         model, fit = model_of(source), source if isinstance(source, Fit) else None
@@ -84,10 +85,12 @@ class Fitted:
 
     @cached_property
     def probabilities(self) -> Float[np.ndarray, "rows states"]:
+        """The smoothed probability of each state on each row."""
         return np.asarray(smoothed(self.model, self.data), float)[self.panel.order]
 
     @cached_property
     def path(self) -> Int[np.ndarray, " rows"]:
+        """The state of each row on the Viterbi path."""
         return np.asarray(viterbi(self.model, self.data))[self.panel.order]
 
     @cached_property
@@ -100,7 +103,7 @@ class Fitted:
 
     @cached_property
     def is_visit(self) -> Mask:
-        """The living rows, without the closing rows that hold no visit."""
+        """Where a row is a visit: in a hidden state, and not just the close of follow-up."""
         is_bare = self.panel.is_closing & ~holds_visit(self.model, self.panel)
         return (self.path < self.model.n_states) & ~is_bare
 
@@ -123,12 +126,12 @@ class Fitted:
 
     @cached_property
     def measured(self) -> list[Variable]:
-        """Those that have a value on some visit that is scored."""
-        is_scored, each = self.weights.any(1), self.variables.values()
-        return [v for v in each if (is_scored & ~self.panel.is_blank(v.name)).any()]
+        """The variables that have a value on some scored visit."""
+        is_scored, variables = self.weights.any(1), self.variables.values()
+        return [v for v in variables if (is_scored & ~self.panel.is_blank(v.name)).any()]
 
     def chosen(self, columns: Sequence[str] | str | None, most: int) -> list[Variable]:
-        """These columns, or the first `most` of those that have values."""
+        """Return the variables of these columns, or the first `most` that have values."""
         known = self.variables
         if columns is None:
             columns = [variable.name for variable in self.measured[:most]]
@@ -141,7 +144,7 @@ class Fitted:
         return [known[name] for name in columns]
 
     def draws(self, rows: Mask, by: str | None = None) -> Draws:
-        """What the model emits on visits like these, which all have one level of the column `by`.
+        """Draw from the model at visits like these `rows`, which share one level of `by`.
 
         Drawing serves every emission alike, whatever its gates, copulas and covariates.
         """
@@ -152,15 +155,16 @@ class Fitted:
         variable = self.variables[str(by)]
         level = variable.read(self.panel)[rows.argmax()]
 
-        def branch(node: Any) -> Any:
-            is_picked = isinstance(node, Gated) and node.column == by
-            return [*node.branches.values()][int(level)] if is_picked else node
+        def branch(node: object) -> object:
+            if isinstance(node, Gated) and node.column == by:
+                return [*node.branches.values()][int(level)]
+            return node
 
         # A rare branch would get few of the whole emission's draws.
         emission = jax.tree.map(branch, emission, is_leaf=lambda node: isinstance(node, Gated))
         if by not in emission.value_columns:
             return self._draw(emission, rows)
-        # A draw picks its own level, so it may come from a visit at any.
+        # Each draw has its own level of `by`, so draw at all visits and keep those that match.
         draws = self.draws(np.ones_like(rows))
         return draws._replace(is_kept=draws.of(variable) == level)
 
@@ -168,23 +172,24 @@ class Fitted:
     def _plain_draws(self) -> Draws:
         return self._draw(self.model.emission, np.ones(self.panel.n_rows, bool))
 
-    def _draw(self, emission: Any, like: Mask) -> Draws:
+    def _draw(self, emission: AbstractEmission, like: Mask) -> Draws:
+        """Draw from an emission, at visits resampled from `like` by their weight in each state."""
         panel, n_states = self.panel, self.model.n_states
         regressions, rng = regressions_of(emission), np.random.default_rng(0)
         row_size = max(len(emission.columns), 1) ** (2 if regressions else 1)
-        count = np.clip(_DRAWS_A_STATE * n_states, _FEWEST_DRAWS, _MOST_DRAWS)
-        count = _MOST_DRAWS if panel.n_rows > _MANY_ROWS else count
+        count = np.clip(_DRAWS_PER_STATE * n_states, _MIN_DRAWS, _MAX_DRAWS)
+        count = _MAX_DRAWS if panel.n_rows > _MANY_ROWS else count
         states = np.arange(np.clip(_MAX_DRAWN_CELLS // row_size, 2**12, count)) % n_states
         rows, weights = np.empty_like(states), self.weights * like[:, None]
-        for state, own in enumerate(weights.T):
-            edges = np.cumsum(own if own.any() else weights.sum(1))
+        for state, in_state in enumerate(weights.T):
+            edges = np.cumsum(in_state if in_state.any() else weights.sum(1))
             ranks = np.sort(rng.random((states == state).sum()))
             rows[states == state] = np.searchsorted(edges, ranks * edges[-1], "right")
-        own, firsts = states, panel.starts[panel.subject[rows]]
+        index, firsts = states, panel.starts[panel.subject[rows]]
         if regressions:
-            terms = [each.design.matrix(panel, np.unique(rows))[rows] for each in regressions]
-            emission, own = emission_by_row(emission, states, terms), np.arange(len(states))
-        visits = Visits(own, rows - firsts, panel.time[rows] - panel.time[firsts])
+            terms = [r.design.matrix(panel, np.unique(rows))[rows] for r in regressions]
+            emission, index = emission_by_row(emission, states, terms), np.arange(len(states))
+        visits = Visits(index, rows - firsts, panel.time[rows] - panel.time[firsts])
         drawn = {k: v for k, v in emission.draw(rng, visits).items() if isinstance(k, str)}
         return Draws(Panel.from_frame(drawn), states, np.ones(len(states), bool))
 
@@ -209,10 +214,12 @@ class Fitted:
 
 
 def model_of(source: Source) -> HMM:
+    """Return the model of a fit, or the model itself."""
     return source.model if isinstance(source, Fitted) else summaries.model_of(source)
 
 
 def data_of(source: Source, data: Data | None) -> Data:
+    """Return `data`, or by default the data that the fit holds."""
     if data is None and isinstance(source, Fit | Fitted):
         data = source.data
     if data is None:

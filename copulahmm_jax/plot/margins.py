@@ -1,7 +1,7 @@
-"""Each column's histogram against its fitted law."""
+"""Each column's histogram against its fitted distribution."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_HATCH: dict[str, Any] = {"edgecolor": "#A8A8A8", "hatch": "////"}
-_CENSORED: dict[str, Any] = {**_HATCH, "facecolor": "white"}
+_HATCH: style.Keywords = {"edgecolor": "#A8A8A8", "hatch": "////"}
+_CENSORED: style.Keywords = {**_HATCH, "facecolor": "white"}
 
 
 class Histogram(NamedTuple):
@@ -39,7 +39,7 @@ def margins(
     log: Log = None,
     ax: style.Panels = None,
 ) -> "Figure":
-    """Each column's histogram, with the part that each state emits and the sum of those parts.
+    """Plot each column's histogram, with the part that each state emits and their sum.
 
     Args:
         source: A fit, or a complete model.
@@ -79,32 +79,36 @@ def margins(
 def histogram(
     fitted: Fitted, variable: Variable, scale: Scale, rows: Mask, draws: Draws
 ) -> Histogram:
-    """Of these `rows`, which have values, and of the `draws` that stand for them."""
+    """Return the histogram of these `rows`, which have values, and of the model's `draws`."""
     values, sides = variable.read(fitted.panel), variable.sides(fitted.panel)
     sides = np.zeros(len(values)) if sides is None else sides
     weights, is_exact = fitted.weights, rows & (sides == 0)
     by_state = []
-    for law, total in zip(_laws(fitted, draws, variable), weights[rows].sum(0), strict=True):
-        counts = scale.heights(law) if scale.step else _denoised(scale.heights(law))
-        by_state.append(counts * total / max(len(law), 1))
+    for sample, total in zip(
+        _draws_by_state(fitted, draws, variable), weights[rows].sum(0), strict=True
+    ):
+        counts = scale.heights(sample) if scale.step else _denoised(scale.heights(sample))
+        by_state.append(counts * total / max(len(sample), 1))
     censored = np.zeros_like(by_state[0])
     for bounds, by in _by_branch(fitted, rows & ~is_exact):
-        laws = _laws(fitted, fitted.draws(bounds, by), variable)
-        for law, own in zip(laws, weights[bounds].T, strict=True):
-            censored += scale.heights(law, _spread(values[bounds], sides[bounds], own, law))
+        samples = _draws_by_state(fitted, fitted.draws(bounds, by), variable)
+        for sample, in_state in zip(samples, weights[bounds].T, strict=True):
+            censored += scale.heights(
+                sample, _redistributed(values[bounds], sides[bounds], in_state, sample)
+            )
     exact = scale.heights(values[is_exact], weights[is_exact].sum(1))
     return Histogram(exact, censored, np.array(by_state))
 
 
-def _laws(fitted: Fitted, draws: Draws, variable: Variable) -> list[Values]:
-    """Each state's draws, sorted."""
+def _draws_by_state(fitted: Fitted, draws: Draws, variable: Variable) -> list[Values]:
+    """Return each state's draws, sorted."""
     drawn = draws.of(variable)
     states = np.where(np.isnan(drawn), -1, draws.states)
     return [np.sort(drawn[states == state]) for state in range(fitted.model.n_states)]
 
 
 def _by_branch(fitted: Fitted, rows: Mask) -> list[tuple[Mask, str | None]]:
-    """The rows at each level of the first gate, whose branch says what lies beyond a bound."""
+    """Split the rows by the first gate's level, whose branch says what lies beyond a bound."""
     gate = next((variable for variable in fitted.variables.values() if variable.is_gate), None)
     groups: list[tuple[Mask, str | None]] = [(rows, None)]
     if gate is not None:
@@ -115,28 +119,36 @@ def _by_branch(fitted: Fitted, rows: Mask) -> list[tuple[Mask, str | None]]:
 
 
 def _denoised(counts: Float[np.ndarray, " bins"]) -> Float[np.ndarray, " bins"]:
-    """A running parabola through the counts, moving none by more than its sampling error."""
+    """Smooth counts by a Savitzky-Golay filter, moving none by more than its sampling error."""
     smooth = counts.copy()
     smooth[3:-3] = np.convolve(counts, np.array([-2, 3, 6, 7, 6, 3, -2]) / 21, "valid")
     return smooth.clip(np.maximum(counts - 2 * np.sqrt(counts), 0), counts + 2 * np.sqrt(counts))
 
 
-def _spread(bounds: Values, sides: np.ndarray, weights: Values, law: Values) -> Values:
-    """Each bound's weight, shared equally among the sorted draws that lie on its side."""
-    at_most = np.searchsorted(law, bounds, "right")
-    first, stop = np.where(sides > 0, at_most, 0), np.where(sides > 0, len(law), at_most)
-    each = weights / np.maximum(stop - first, 1)
-    changes = np.bincount(first, each, len(law) + 1) - np.bincount(stop, each, len(law) + 1)
+def _redistributed(bounds: Values, sides: np.ndarray, weights: Values, sample: Values) -> Values:
+    """Return the draws' weights, once each bound's is shared among the draws on its side."""
+    at_most = np.searchsorted(sample, bounds, "right")
+    first, stop = np.where(sides > 0, at_most, 0), np.where(sides > 0, len(sample), at_most)
+    shares = weights / np.maximum(stop - first, 1)
+    changes = np.bincount(first, shares, len(sample) + 1) - np.bincount(
+        stop, shares, len(sample) + 1
+    )
     return np.cumsum(changes)[:-1]
 
 
 def draw_curves(
     ax: "Axes", scale: Scale, heights: Histogram, model: HMM, is_sideways: bool = False
 ) -> None:
-    way: dict[str, Any] = {"orientation": "horizontal" if is_sideways else "vertical", "fill": True}
+    """Draw the observed histogram, each state's curve and their sum."""
+    orientation: style.Keywords = {
+        "orientation": "horizontal" if is_sideways else "vertical",
+        "fill": True,
+    }
     if heights.censored.any():
-        ax.stairs(heights.exact + heights.censored, scale.edges, linewidth=0, **way, **_CENSORED)
-    ax.stairs(heights.exact, scale.edges, color=style.OBSERVED, **way)
+        ax.stairs(
+            heights.exact + heights.censored, scale.edges, linewidth=0, **orientation, **_CENSORED
+        )
+    ax.stairs(heights.exact, scale.edges, color=style.OBSERVED, **orientation)
     places, by_state = scale.centres, heights.by_state
     if len(places) > 2 and not scale.has_single_values:
         from scipy.interpolate import PchipInterpolator
@@ -158,6 +170,7 @@ def draw_curves(
 
 
 def _draw_bars(ax: "Axes", heights: Histogram, total: float, model: HMM) -> None:
+    """Draw for each level the observed share, beside the states' expected shares stacked."""
     places, exact = np.arange(len(heights.exact)), heights.exact / total
     ax.bar(places - 0.2, exact, 0.38, color=style.OBSERVED)
     if heights.censored.any():
@@ -170,6 +183,7 @@ def _draw_bars(ax: "Axes", heights: Histogram, total: float, model: HMM) -> None
 
 
 def entries(model: HMM, is_censored: bool, has_curves: bool = True) -> list["Artist"]:
+    """Return the legend entries of a histogram."""
     return [
         style.patch("observed", style.OBSERVED),
         *[style.patch("censored", "white", **_HATCH)] * is_censored,

@@ -1,6 +1,6 @@
 """The cohort over time, as observed and as the model expects."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float
@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.typing import ColorType
 
 # The columns of `prevalence`, by time and state.
 Curves = dict[str, Float[np.ndarray, "times states"]]
-# In a larger cohort the curves are smooth, and each moment is costly.
+# In a larger cohort the curves are smooth, and each time point is costly.
 _SMALL_COHORT = 5000
 _BAND = 0.22
 
@@ -32,7 +33,7 @@ def prevalence(
     labels: style.Labels = None,
     ax: style.Panels = None,
 ) -> "Figure":
-    """The share of the subjects in each state over time: observed, and expected by the chain.
+    """Plot the share of subjects in each state over time, as observed and as the chain expects.
 
     Args:
         source: A fit, or a complete model.
@@ -65,7 +66,7 @@ def survival(
     labels: style.Labels = None,
     ax: style.Panels = None,
 ) -> "Figure":
-    """The share without an endpoint: the model's, against the Kaplan-Meier estimate.
+    """Plot the model's share without an endpoint against the Kaplan-Meier estimate.
 
     With several endpoints, each gets a panel, with its cumulative incidence against Aalen and
     Johansen's. Under each tick is the number of subjects still followed. The arguments are those
@@ -80,11 +81,11 @@ def survival(
     axes = style.grid(ax, len(model.endpoints), (4.1, 2.8), per_row=2)
     time, followed = curves["time"][:, 0], curves["followed"][:, 0]
     is_tick = np.isin(time, _ticks(time[-1], fitted))
-    each = zip(time[is_tick], followed[is_tick], strict=True)
-    ticks = [f"{moment:,.10g}\n({count:,.0f})" for moment, count in each]
+    at_ticks = zip(time[is_tick], followed[is_tick], strict=True)
+    ticks = [f"{moment:,.10g}\n({count:,.0f})" for moment, count in at_ticks]
     for state, panel in enumerate(axes, hidden):
-        own = {key: 1 - c[:, state] if is_single else c[:, state] for key, c in curves.items()}
-        _draw(panel, fitted, own | {"time": time}, colour, is_stepped=True)
+        in_state = {key: 1 - c[:, state] if is_single else c[:, state] for key, c in curves.items()}
+        _draw(panel, fitted, in_state | {"time": time}, colour, is_stepped=True)
         panel.set_ylim(*(None, 1.01) if is_single else (0, None))
         panel.set_xticks(time[is_tick], ticks)
         style.title(panel, style.wrapped(names[state], 44))
@@ -97,6 +98,7 @@ def survival(
 
 
 def _curves(fitted: Fitted, until: float | None, level: float | None) -> Curves:
+    """Return the table of `prevalence` on a grid of times, computed once for both figures."""
     if (key := ("prevalence", until, level)) in fitted.tables:
         return fitted.tables[key]
     panel, model, fit = fitted.panel, fitted.model, fitted.fit
@@ -130,7 +132,8 @@ def _time_label(fitted: Fitted) -> str:
     return f"{'Time' if fitted.cohort.has_time else 'Steps'} since {origin}"
 
 
-def _observed_look(fitted: Fitted, n_times: int, is_stepped: bool) -> dict[str, Any]:
+def _observed_look(fitted: Fitted, n_times: int, is_stepped: bool) -> style.Keywords:
+    """Return the line style of the observed curve: steps, a thin line or dots."""
     is_timed = fitted.cohort.has_time
     if is_stepped and not (is_timed and fitted.panel.n_subjects > _SMALL_COHORT):
         return {"drawstyle": "steps-post", "linewidth": 1}
@@ -143,17 +146,18 @@ def _draw(
     ax: "Axes",
     fitted: Fitted,
     curves: dict[str, Float[np.ndarray, " times"]],
-    colour: Any,
+    colour: "ColorType",
     is_stepped: bool = False,
 ) -> None:
+    """Draw one state's expected curve, its band and the observed curve."""
     time = curves["time"]
     # A chain that moves in steps has a staircase too, and a slope would look biased beside it.
     step = "post" if is_stepped and not fitted.cohort.has_time else None
     if "lower" in curves:
         band = curves["lower"], curves["upper"]
         ax.fill_between(time, *band, step=step, color=colour, alpha=_BAND, linewidth=0)
-    way = "default" if step is None else "steps-post"
-    ax.plot(time, curves["expected"], color=colour, linewidth=2, drawstyle=way)
+    drawstyle = "default" if step is None else "steps-post"
+    ax.plot(time, curves["expected"], color=colour, linewidth=2, drawstyle=drawstyle)
     look = _observed_look(fitted, len(time), is_stepped)
     ax.plot(time, curves["observed"], color="black", **look)
     ax.margins(x=0.02)
@@ -165,7 +169,7 @@ def _entries(
     curves: Curves,
     level: float | None,
     observed: str,
-    colour: Any = style.MUTED,
+    colour: "ColorType" = style.MUTED,
     is_stepped: bool = False,
 ) -> list["Artist"]:
     look = _observed_look(fitted, len(curves["time"]), is_stepped) | {"drawstyle": "default"}

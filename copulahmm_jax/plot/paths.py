@@ -24,7 +24,7 @@ def paths(
     labels: style.Labels = None,
     ax: "Axes | None" = None,
 ) -> "Figure":
-    """The Viterbi paths, one line a subject, sorted by how and when follow-up ends.
+    """Plot the Viterbi paths, one line a subject, sorted by how and when follow-up ends.
 
     A visit's state lasts until the next visit, and an endpoint is a mark at the line's end. Past
     300 subjects the lines are an even sample of that order. No ids are shown.
@@ -32,7 +32,7 @@ def paths(
     fitted = Fitted.of(source, data)
     panel, (time, time_label), endings = fitted.panel, fitted.times, fitted.endings
     lasts, path = panel.lasts, fitted.path
-    # Like paths lie together: by their first state, and then by how soon they leave it.
+    # Similar paths lie together: by their first state, and then by how soon they leave it.
     has_left = path != path[panel.starts][panel.subject]
     departures = np.minimum.reduceat(np.where(has_left, time, np.inf), panel.starts)
     order = np.lexsort((departures, path[panel.starts], time[lasts], -endings))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 MAX_DOTS = 400
 MAX_LAGS = 200
 DEFAULT_COLUMNS = 8
-_LEAST_PAIRS = 10
+_MIN_PAIRS = 10
 _SIZE = (2.9, 2.6)
 
 
@@ -31,7 +31,7 @@ def qq(
     labels: style.Labels = None,
     ax: style.Panels = None,
 ) -> "Figure":
-    """Each column's sorted `residuals` against normal quantiles, with a pointwise 95% band.
+    """Plot each column's sorted `residuals` against normal quantiles, with a pointwise 95% band.
 
     Past 400 residuals, those in the crowded middle are thinned.
 
@@ -44,9 +44,9 @@ def qq(
     """
     from scipy.special import betaincinv, ndtr, ndtri
 
-    found = _residuals(Fitted.of(source, data), columns)
-    axes = style.grid(ax, len(found), _SIZE, per_row=4)
-    for panel, (name, values) in zip(axes, found.items(), strict=True):
+    by_column = _residuals(Fitted.of(source, data), columns)
+    axes = style.grid(ax, len(by_column), _SIZE, per_row=4)
+    for panel, (name, values) in zip(axes, by_column.items(), strict=True):
         scores = np.sort(values[~np.isnan(values)])
         n = len(scores)
         ranks = np.arange(n)
@@ -54,7 +54,7 @@ def qq(
             even = ndtr(np.linspace(-1, 1, MAX_DOTS) * ndtri(1 - 0.5 / n))
             ranks = np.unique((even * n).astype(int))
         expected = ndtri((ranks + 0.5) / n)
-        # The k-th smallest of n uniform draws has a beta law.
+        # The k-th smallest of n uniform draws has a beta distribution.
         band = ndtri(betaincinv(ranks + 1, n - ranks, [[0.025], [0.975]]))
         panel.fill_between(expected, *band, color=style.FAINT, linewidth=0)
         panel.plot(expected[[0, -1]], expected[[0, -1]], color="black", linewidth=0.8)
@@ -75,7 +75,7 @@ def autocorrelation(
     labels: style.Labels = None,
     ax: style.Panels = None,
 ) -> "Figure":
-    """The correlation of a subject's `residuals` that are 1 to `lags` rows apart.
+    """Plot the correlation of a subject's `residuals` that are 1 to `lags` rows apart.
 
     Under the model, 95% of them lie in the band. A lag with fewer than ten pairs is left out. The
     other arguments are those of `qq`.
@@ -83,14 +83,14 @@ def autocorrelation(
     if not isinstance(lags, int | np.integer) or not 1 <= lags <= MAX_LAGS:
         raise ModelError(f"lags must be a whole number from 1 to {MAX_LAGS}, but is {lags!r}.")
     fitted = Fitted.of(source, data)
-    found = {
+    by_column = {
         name: _correlations(values, fitted.panel.subject, lags)
         for name, values in _residuals(fitted, columns).items()
     }
-    if not any(each.size for each in found.values()):
-        raise DataError(f"Autocorrelation needs {_LEAST_PAIRS} pairs of rows within subjects.")
-    axes = style.grid(ax, len(found), (_SIZE[0], 2.2), per_row=4)
-    for panel, (name, (apart, correlations, pairs)) in zip(axes, found.items(), strict=True):
+    if not any(table.size for table in by_column.values()):
+        raise DataError(f"Autocorrelation needs {_MIN_PAIRS} pairs of rows within subjects.")
+    axes = style.grid(ax, len(by_column), (_SIZE[0], 2.2), per_row=4)
+    for panel, (name, (apart, correlations, pairs)) in zip(axes, by_column.items(), strict=True):
         limits = 1.96 / np.sqrt(pairs)
         panel.bar(apart, 2 * limits, 1, -limits, color=style.FAINT, linewidth=0, snap=False)
         panel.axhline(0, color="black", linewidth=0.8)
@@ -108,18 +108,18 @@ def autocorrelation(
 def _correlations(
     values: Values, subject: Int[np.ndarray, " rows"], lags: int
 ) -> Float[np.ndarray, "3 lags"]:
-    """The lags that have enough pairs, their correlations, and their numbers of pairs."""
-    found = []
+    """Return the lags that have enough pairs, their correlations and their numbers of pairs."""
+    rows = []
     for lag in range(1, lags + 1):
         earlier, later = values[:-lag], values[lag:]
         is_pair = (subject[:-lag] == subject[lag:]) & np.isfinite(earlier) & np.isfinite(later)
-        if (count := is_pair.sum()) >= _LEAST_PAIRS:
-            found.append((lag, np.corrcoef(earlier[is_pair], later[is_pair])[0, 1], count))
-    return np.reshape(found, (-1, 3)).T
+        if (count := is_pair.sum()) >= _MIN_PAIRS:
+            rows.append((lag, np.corrcoef(earlier[is_pair], later[is_pair])[0, 1], count))
+    return np.reshape(rows, (-1, 3)).T
 
 
 def _residuals(fitted: Fitted, columns: Sequence[str] | str | None) -> dict[str, Values]:
-    """By column, in the panel's order."""
+    """Return each column's residuals, in the panel's order."""
     if columns is None:
         columns = names_of(residual_steps(fitted.model))[:DEFAULT_COLUMNS]
     names = (columns,) if isinstance(columns, str) else tuple(columns)

@@ -1,6 +1,6 @@
 """Two columns against each other, with their marginal histograms and fitted contours."""
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from jaxtyping import Float
@@ -9,7 +9,7 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import counted
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.model.prepared import Prepared, panel_of
+from copulahmm_jax.model.prepared import Data, Prepared, panel_of
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.fitted import Draws, Fitted, Mask, Source
 from copulahmm_jax.plot.margins import draw_curves, entries, histogram
@@ -23,11 +23,11 @@ MAX_POINTS = 10_000
 # Up to so many states, each has room for a second contour.
 FEW_STATES = 3
 # A state gets a contour if it has this share of a panel's rows, and enough draws to trace one.
-_LEAST_SHARE, _LEAST_DRAWS = 0.005, 100
+_MIN_SHARE, _MIN_DRAWS = 0.005, 100
 
 
 def scatter(
-    frame: Any,
+    frame: object,
     x: str,
     y: str,
     *,
@@ -40,11 +40,11 @@ def scatter(
     """Plot column `y` against column `x`, with a histogram of each along its edge.
 
     With a model, a dot has the colour of its state on the Viterbi path, and a contour holds half
-    of a state's law; with up to three states, a dashed one holds 90%. Past 10,000 rows the dots are
-    a random sample, while the histograms count every row.
+    of a state's distribution; with up to three states, a dashed one holds 90%. Past 10,000 rows the
+    dots are a random sample, while the histograms count every row.
 
     Args:
-        frame: A fit, a panel or a table. Rows with a blank in these columns are left out.
+        frame: A fit, a panel or a table. Rows with a missing value in these columns are left out.
         x: The column on the horizontal axis.
         y: The column on the vertical axis.
         model: A model or a fit, to draw over a panel.
@@ -55,7 +55,8 @@ def scatter(
         ax: The axes to draw on; with `by`, one for each level, in ascending order.
     """
     if isinstance(frame, Fit | Fitted) or model is not None:
-        fitted = Fitted.of(frame, None) if model is None else Fitted.of(model, cast(Any, frame))
+        source, data = (frame, None) if model is None else (model, frame)
+        fitted = Fitted.of(cast(Source, source), cast(Data | None, data))
         panel, variables, shown = fitted.panel, fitted.chosen([x, y], 2), fitted.weights.any(1)
     else:
         panel = panel_of(frame) if isinstance(frame, Panel | Prepared) else Panel.from_frame(frame)
@@ -72,11 +73,11 @@ def scatter(
     axes = style.panels(ax, len(groups), (5.2, 4.8))
     draws = [] if fitted is None else [fitted.draws(rows, by) for _, rows in groups]
     scales = [
-        Scale.of(variable, values[shown], log, np.ravel([each.of(variable) for each in draws]))
+        Scale.of(variable, values[shown], log, np.ravel([sample.of(variable) for sample in draws]))
         for variable, values in zip(variables, points, strict=True)
     ]
     sides = [s != 0 for variable in variables if (s := variable.sides(panel)) is not None]
-    is_bound, rng = np.any([np.zeros_like(shown), *sides], 0), np.random.default_rng(0)
+    is_censored, rng = np.any([np.zeros_like(shown), *sides], 0), np.random.default_rng(0)
     for place, (main, (level, rows)) in enumerate(zip(axes, groups, strict=True)):
         top = main.inset_axes((0, 1.02, 1, 0.2), sharex=main)
         side = main.inset_axes((1.02, 0, 0.2, 1), sharey=main)
@@ -85,25 +86,29 @@ def scatter(
         if len(dots) > MAX_POINTS:
             dots, title = rng.choice(dots, MAX_POINTS, False), f"{title}, {MAX_POINTS:,} as dots"
         opacity = float(np.clip(20 / np.sqrt(len(dots)), 0.1, 0.8))
-        look: dict[str, Any] = {"s": 9, "alpha": opacity, "linewidths": 0, "rasterized": True}
+        look: style.Keywords = {"s": 9, "alpha": opacity, "linewidths": 0, "rasterized": True}
         if fitted is None:
             colour = style.COLOURS[place % len(style.COLOURS)]
             main.scatter(*points[:, dots], color=colour, **look)
             for edge, scale, values in zip((top, side), scales, points[:, rows], strict=True):
-                way = "vertical" if edge is top else "horizontal"
+                orientation = "vertical" if edge is top else "horizontal"
                 edge.stairs(
-                    scale.heights(values), scale.edges, orientation=way, fill=True, color=colour
+                    scale.heights(values),
+                    scale.edges,
+                    orientation=orientation,
+                    fill=True,
+                    color=colour,
                 )
         else:
             colours = np.array(style.state_colours(fitted.model))[fitted.path[dots]]
             spots = np.stack(
                 [s.jittered(v, rng) for s, v in zip(scales, points[:, dots], strict=True)]
             )
-            is_open = is_bound[dots]
-            main.scatter(*spots[:, ~is_open], c=colours[~is_open], **look)
+            is_cross = is_censored[dots]
+            main.scatter(*spots[:, ~is_cross], c=colours[~is_cross], **look)
             main.scatter(
-                *spots[:, is_open],
-                c=colours[is_open],
+                *spots[:, is_cross],
+                c=colours[is_cross],
                 marker="+",
                 **look | {"s": 16, "linewidths": 0.7},
             )
@@ -120,13 +125,14 @@ def scatter(
     if fitted is not None:
         style.legend(
             axes if ax is None else [cast("Axes", axes[-1].child_axes[-1])],
-            entries(fitted.model, bool(is_bound[shown].any())),
+            entries(fitted.model, bool(is_censored[shown].any())),
             ax is None,
         )
     return style.figure_of(axes[0])
 
 
 def _levels(panel: Panel, by: str, shown: Mask, name: str) -> list[tuple[str, Mask]]:
+    """Return the title and the rows of each level of `by` that is shown."""
     import pandas as pd
 
     codes, levels = pd.factorize(panel.cells(by, np.arange(panel.n_rows)).values, sort=True)
@@ -146,6 +152,7 @@ def _draw_contours(
     rows: Mask,
     draws: Draws,
 ) -> None:
+    """Draw each state's highest-density regions, estimated from the model's draws."""
     from matplotlib.patheffects import withStroke
 
     rng, model = np.random.default_rng(0), fitted.model
@@ -156,10 +163,10 @@ def _draw_contours(
     shares = fitted.weights[rows].sum(0) / fitted.weights[rows].sum()
     masses = {0.5: "solid", 0.9: "dashed"} if model.n_states <= FEW_STATES else {0.5: "solid"}
     for state, (share, colour) in enumerate(zip(shares, style.state_colours(model), strict=False)):
-        own = (draws.states == state) & np.isfinite(drawn).all(0)
-        if share < _LEAST_SHARE or own.sum() < _LEAST_DRAWS:
+        in_state = (draws.states == state) & np.isfinite(drawn).all(0)
+        if share < _MIN_SHARE or in_state.sum() < _MIN_DRAWS:
             continue
-        grid, density, at_draws = _smooth(drawn[:, own], blurred[:, own])
+        grid, density, at_draws = _kernel_density(drawn[:, in_state], blurred[:, in_state])
         for mass, dashes in masses.items():
             if (level := np.quantile(at_draws, 1 - mass)) > 0:
                 ax.contour(
@@ -174,10 +181,10 @@ def _draw_contours(
                 )
 
 
-def _smooth(
+def _kernel_density(
     points: Float[np.ndarray, "2 draws"], blurred: Float[np.ndarray, "2 draws"], size: int = 128
 ) -> tuple[Float[np.ndarray, "2 n n"], Float[np.ndarray, "n n"], Float[np.ndarray, " draws"]]:
-    """A grid, and a kernel estimate of the `blurred` points' density on it and at the `points`.
+    """Return a grid, and the `blurred` points' estimated density on it and at the `points`.
 
     The grid follows the points' own axes, or a strong correlation would be smoothed away.
     """
@@ -189,8 +196,8 @@ def _smooth(
     root = np.linalg.cholesky(np.cov(scores.clip(-3, 3)) + 1e-9 * np.eye(2))
     reach = 6
     cells, sources = (
-        (np.linalg.solve(root, (each - centre) / spreads) + reach) * size / (2 * reach) - 0.5
-        for each in (points, blurred)
+        (np.linalg.solve(root, (sample - centre) / spreads) + reach) * size / (2 * reach) - 0.5
+        for sample in (points, blurred)
     )
     counts = np.histogram2d(sources[0], sources[1], size, [[-0.5, size - 0.5]] * 2)[0]
     density = gaussian_filter(counts, 1.3 * points.shape[1] ** (-1 / 6) * size / (2 * reach))

@@ -18,7 +18,7 @@ _STATES = "Hidden states"
 
 
 def selection(selection: Selection, ax: "Axes | None" = None) -> "Figure":
-    """AIC and BIC against the number of hidden states, with the best candidate marked.
+    """Plot AIC and BIC against the number of hidden states, with the best candidate marked.
 
     If several candidates have the same number of states, this is a heat map of families by
     states, of the chosen criterion's distance from the best. A family is a candidate's name
@@ -101,7 +101,7 @@ def _distance_text(distance: Float[np.ndarray, ""]) -> str:
 
 
 def _families(names: list[Hashable], states: list[int]) -> list[str]:
-    """The first way of naming the rows that gives every candidate a cell of its own."""
+    """Return each candidate's row label, in the shortest form that gives it a cell of its own."""
     ways = (
         [_without_count(name, count) for name, count in zip(names, states, strict=True)],
         [str(name) for name in names],
@@ -111,14 +111,14 @@ def _families(names: list[Hashable], states: list[int]) -> list[str]:
 
 
 def _without_count(name: Hashable, count: int) -> str:
-    """If the count occurs twice in a name, the last one is taken to be the number of states."""
+    """Return a name without its number of states, taken as the last occurrence of `count`."""
     if isinstance(name, tuple):
         words = [str(item) for item in reversed(name)]
         if str(count) in words:
             words.remove(str(count))
         return ", ".join(reversed(words)) or str(name)
     number = rf"(?:\b(?:k|n|states) ?= ?)?(?<!\d)(?<!\d\.){count}(?!\.?\d)(?:[ -]states?\b)?"
-    if found := re.fullmatch(rf"(.*?){number}(?!.*{number})(.*)", str(name), re.I | re.S):
-        pieces = (piece.strip(" -_,:;/=") for piece in found.groups())
+    if match := re.fullmatch(rf"(.*?){number}(?!.*{number})(.*)", str(name), re.I | re.S):
+        pieces = (piece.strip(" -_,:;/=") for piece in match.groups())
         return " ".join(filter(None, pieces)).replace("( )", "").strip() or str(name)
     return str(name)

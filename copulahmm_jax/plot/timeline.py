@@ -1,10 +1,11 @@
-"""One subject's visits: those that were, and those to come."""
+"""One subject's past visits, and a forecast of those to come."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
 
 from copulahmm_jax.analysis import forecasting
 from copulahmm_jax.data.panel import Panel
@@ -16,6 +17,7 @@ from copulahmm_jax.plot.fitted import Fitted, Source, data_of, model_of
 from copulahmm_jax.plot.variables import Log, Scale, Values, Variable
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
@@ -23,7 +25,7 @@ Rows = Int[np.ndarray, " rows"]
 MAX_DOTS = 5000
 _COLUMNS = 4
 _PIXELS = 1000
-_DEFAULT_STEPS, _MOMENTS = 10, 24
+_DEFAULT_STEPS, _N_HORIZONS = 10, 24
 _FAN = {"90%": (0.05, 0.95, "#E3E3E3"), "50%": (0.25, 0.75, "#BDBDBD")}
 
 
@@ -31,13 +33,13 @@ def timeline(
     source: Source,
     data: Data | None = None,
     *,
-    subject: Any = None,
+    subject: Hashable | None = None,
     columns: Sequence[str] | None = None,
     labels: style.Labels = None,
     log: Log = None,
     ax: style.Panels = None,
 ) -> "Figure":
-    """One subject's measurements, in the colours of its Viterbi path, over its state probabilities.
+    """Plot one subject's measurements, coloured by Viterbi state, over its state probabilities.
 
     A triangle is a censored value, and points to where the true one lies. Past 5,000 visits the
     dots are an even sample.
@@ -53,21 +55,21 @@ def timeline(
     """
     fitted = Fitted.of(source, data)
     panel, model = fitted.panel, fitted.model
-    place = _place(panel, subject)
-    rows = panel.starts[place] + np.arange(panel.lengths[place])
+    position = _position(panel, subject)
+    rows = panel.starts[position] + np.arange(panel.lengths[position])
     is_bare = not len(fitted.measured if columns is None else columns)
     variables = [] if is_bare else fitted.chosen(columns, _COLUMNS)
     axes = _panels(ax, len(variables))
-    time, ends = fitted.times[0][rows], fitted.endings[place]
-    for each, variable in zip(axes, variables, strict=False):
-        _draw_values(each, fitted, variable, rows, time)
-        _frame(each, variable, panel, variable.read(panel)[rows], labels, log)
+    time, ends = fitted.times[0][rows], fitted.endings[position]
+    for subplot, variable in zip(axes, variables, strict=False):
+        _draw_values(subplot, fitted, variable, rows, time)
+        _set_y_axis(subplot, variable, panel, variable.read(panel)[rows], labels, log)
     edges = _draw_probabilities(axes[-1], fitted, time, fitted.probabilities[rows])
     if ends >= 0 and model.endpoints[ends - model.n_states].after_visit:
         # The visit itself was a living one, so its ending is a band after it.
         edges = np.append(edges, edges[-1] + 0.025 * np.ptp(edges))
         axes[-1].axvspan(*edges[-2:], color=style.state_colours(model)[ends], linewidth=0)
-    _finish(axes, edges, time, fitted.times[1], _title(panel, place), ax is None)
+    _finish(axes, edges, time, fitted.times[1], _title(panel, position), ax is None)
     style.legend(axes, style.state_patches(model, labels), ax is None)
     return style.figure_of(axes[0])
 
@@ -76,16 +78,16 @@ def forecast(
     source: Source,
     data: Data | None = None,
     *,
-    subject: Any = None,
+    subject: Hashable | None = None,
     steps: int | None = None,
     times: float | Sequence[float] | None = None,
-    covariates: Mapping[str, Any] | None = None,
+    covariates: Mapping[str, ArrayLike] | None = None,
     columns: Sequence[str] | None = None,
     labels: style.Labels = None,
     log: Log = None,
     ax: style.Panels = None,
 ) -> "Figure":
-    """A subject's timeline, carried on: each measurement's median and ranges, and the states.
+    """Plot a subject's timeline with a forecast of the states and of each measurement's range.
 
     The ranges are those of a subject who is still alive, and take the parameters as known.
 
@@ -103,8 +105,8 @@ def forecast(
         ax: The axes to draw on: one for each column, and one for the probabilities.
     """
     cohort, model = panel_of(data_of(source, data)), model_of(source)
-    place = _place(cohort, subject)
-    fitted = Fitted.of(model, cohort.subset([cohort.ids[place]]))
+    position = _position(cohort, subject)
+    fitted = Fitted.of(model, cohort.subset([cohort.ids[position]]))
     panel, rows = fitted.panel, np.arange(fitted.panel.n_rows)
     if fitted.endings[0] >= 0:
         raise DataError(
@@ -117,28 +119,29 @@ def forecast(
         variables = fitted.chosen(columns, _COLUMNS)
     if categories := [variable.name for variable in variables if variable.levels]:
         raise ModelError(f"{categories} have levels, and no median. Leave them out of `columns`.")
-    past, horizons, x_label = _horizons(fitted, cohort, steps, times)
+    past, steps, horizons, x_label = _horizons(fitted, cohort, steps, times)
     table = forecasting.forecast(
         model,
         fitted.data,
         covariates=covariates,
         quantiles=(0.05, 0.25, 0.5, 0.75, 0.95),
-        **horizons,
+        steps=steps,
+        times=horizons,
     ).sort_values("horizon")
     table = table.query("horizon > 0")
     if table.empty:
         raise ModelError("A forecast needs steps or times above 0.")
     ahead, axes = table["horizon"].to_numpy(float), _panels(ax, len(variables))
-    for each, variable in zip(axes, variables, strict=False):
-        fan = _draw_fan(each, ahead, table, variable.name)
-        _draw_values(each, fitted, variable, rows, past)
-        _frame(each, variable, cohort, np.r_[variable.read(panel), fan], labels, log)
+    for subplot, variable in zip(axes, variables, strict=False):
+        fan = _draw_fan(subplot, ahead, table, variable.name)
+        _draw_values(subplot, fitted, variable, rows, past)
+        _set_y_axis(subplot, variable, cohort, np.r_[variable.read(panel), fan], labels, log)
     shares = np.vstack([fitted.probabilities, table.iloc[:, 2 : 2 + len(model.state_names)]])
     time = np.r_[past, ahead]
     edges = _draw_probabilities(axes[-1], fitted, time, shares)
-    for each in axes:
-        each.axvline(ahead[0] / 2, color="black", linewidth=0.9, linestyle="dashed")
-    _finish(axes, edges, time, x_label, _title(cohort, place), ax is None)
+    for subplot in axes:
+        subplot.axvline(ahead[0] / 2, color="black", linewidth=0.9, linestyle="dashed")
+    _finish(axes, edges, time, x_label, _title(cohort, position), ax is None)
     fan = [style.patch(f"{name} range", colour) for name, (*_, colour) in _FAN.items()]
     entries = [style.key("median", linewidth=1.2), *fan] * bool(variables)
     style.legend(axes, style.state_patches(model, labels) + entries, ax is None)
@@ -146,30 +149,32 @@ def forecast(
 
 
 def _horizons(
-    fitted: Fitted, cohort: Panel, steps: Any, times: Any
-) -> tuple[Values, dict[str, Any], str]:
-    """Where the past visits lie, the arguments of `forecast`, and the axis's label."""
+    fitted: Fitted, cohort: Panel, steps: int | None, times: float | Sequence[float] | None
+) -> tuple[Values, int | None, Values | None, str]:
+    """Return where the past visits lie, the forecast's steps and times, and the axis's label."""
     is_timed, count = fitted.model.transitions.is_timed, fitted.panel.n_rows
     if times is None and not is_timed:
-        horizons = {"steps": _DEFAULT_STEPS if steps is None else steps}
-        return np.arange(1.0 - count, 1), horizons, "Visits after the last one"
+        steps = _DEFAULT_STEPS if steps is None else steps
+        return np.arange(1.0 - count, 1), steps, None, "Visits after the last one"
     if times is None:
         times = (cohort.time - cohort.time[cohort.starts][cohort.subject]).max() / 2 or 1.0
-    if np.ndim(times) == 0:
-        times = np.arange(1, _MOMENTS + 1) * times / _MOMENTS
+    ahead = np.asarray(times)
+    if not ahead.ndim:
+        ahead = np.arange(1, _N_HORIZONS + 1) * ahead / _N_HORIZONS
     past = fitted.clock if fitted.model.clock else fitted.panel.time
-    return past - past[-1], {"steps": steps, "times": times}, "Time after the last visit"
+    return past - past[-1], steps, ahead, "Time after the last visit"
 
 
-def _place(panel: Panel, subject: Any) -> int:
+def _position(panel: Panel, subject: Hashable | None) -> int:
+    """Return the subject's position among the panel's ids."""
     if subject is None and panel.n_subjects > 1:
         raise DataError(f"Say which subject to draw: one of {show_some(panel.ids, 5)}.")
     return 0 if subject is None else int(np.argmax(panel.ids == panel.subset([subject]).ids[0]))
 
 
-def _title(panel: Panel, place: int) -> str:
+def _title(panel: Panel, position: int) -> str:
     is_named = panel.id_column is not None or panel.n_subjects > 1
-    return f"{panel.id_column or 'Subject'} {panel.ids[place]}" * is_named
+    return f"{panel.id_column or 'Subject'} {panel.ids[position]}" * is_named
 
 
 def _panels(ax: style.Panels, n_variables: int) -> list["Axes"]:
@@ -185,12 +190,12 @@ def _draw_values(ax: "Axes", fitted: Fitted, variable: Variable, rows: Rows, tim
     size = np.clip(3000 / len(rows), 3, 36)
     ax.plot(time[seen], values[seen], color=style.OBSERVED, linewidth=1, zorder=1)
     for side, marker in ((0, "o"), (1, "^"), (-1, "v")):
-        own = seen[sides[seen] == side]
-        ax.scatter(time[own], values[own], size, colours[own], marker=marker)
+        dots = seen[sides[seen] == side]
+        ax.scatter(time[dots], values[dots], size, colours[dots], marker=marker)
 
 
-def _draw_fan(ax: "Axes", ahead: Values, table: Any, name: str) -> Values:
-    """Gives all the values drawn."""
+def _draw_fan(ax: "Axes", ahead: Values, table: "pd.DataFrame", name: str) -> Values:
+    """Draw a column's forecast median and ranges, and return the ends of the widest range."""
     for *ends, colour in _FAN.values():
         low, high = (table[f"{name}_q{100 * end:g}"] for end in ends)
         ax.fill_between(ahead, low, high, color=colour, linewidth=8 * (len(ahead) == 1))
@@ -198,15 +203,15 @@ def _draw_fan(ax: "Axes", ahead: Values, table: Any, name: str) -> Values:
     return table[[f"{name}_q5", f"{name}_q95"]].to_numpy(float).ravel()
 
 
-def _frame(
-    ax: "Axes", variable: Variable, cohort: Panel, own: Values, labels: style.Labels, log: Log
+def _set_y_axis(
+    ax: "Axes", variable: Variable, cohort: Panel, values: Values, labels: style.Labels, log: Log
 ) -> None:
-    """The axis holds the subject's `own` values and, for comparison, the bulk of the cohort's."""
+    """Scale the y axis to the subject's `values` and, for comparison, the bulk of the cohort's."""
     everyone = variable.read(cohort)
-    everyone, own = everyone[~np.isnan(everyone)], own[np.isfinite(own)]
+    everyone, values = everyone[~np.isnan(everyone)], values[np.isfinite(values)]
     if everyone.size:
-        span = np.r_[own, np.quantile(everyone, [0.05, 0.95])]
-        Scale.of(variable, np.r_[everyone, own], log).around(span).apply(ax, "y", padding=0.1)
+        span = np.r_[values, np.quantile(everyone, [0.05, 0.95])]
+        Scale.of(variable, np.r_[everyone, values], log).around(span).apply(ax, "y", padding=0.1)
     style.dress(ax, "", style.wrapped(style.named(variable.name, labels), 16))
     ax.tick_params(labelbottom=False)
 
@@ -214,7 +219,7 @@ def _frame(
 def _draw_probabilities(
     ax: "Axes", fitted: Fitted, time: Values, shares: Float[np.ndarray, "rows states"]
 ) -> Float[np.ndarray, " edges"]:
-    """A column around each visit; in a long series, the mean of several visits."""
+    """Draw a stacked bar for each visit, or each run of a long series, and return the edges."""
     half = np.ptp(time) / (2 * len(time) - 2) if np.ptp(time) else 0.5
     edges = np.r_[time[0] - half, (time[1:] + time[:-1]) / 2, time[-1] + half]
     cuts = np.r_[np.arange(0, len(time), -(-len(time) // _PIXELS)), len(time)]
@@ -231,10 +236,11 @@ def _draw_probabilities(
 def _finish(
     axes: list["Axes"], edges: Values, time: Values, x_label: str, title: str, is_own: bool
 ) -> None:
+    """Give the panels a common time axis, and label the figure."""
     style.dress(axes[-1], x_label, "Probability", grid=False)
-    for each in axes:
-        each.set_xlim(edges[0], edges[-1])
-        style.whole_ticks(each, time)
+    for subplot in axes:
+        subplot.set_xlim(edges[0], edges[-1])
+        style.whole_ticks(subplot, time)
     style.title(axes[0], title)
     if is_own:
         style.figure_of(axes[0]).align_ylabels()

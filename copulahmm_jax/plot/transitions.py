@@ -1,10 +1,11 @@
 """The chain as a diagram."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from copulahmm_jax.data.places import counted
 from copulahmm_jax.model.hmm import HMM
@@ -20,7 +21,7 @@ Point = Float[np.ndarray, "2"]
 Curve = Float[np.ndarray, "points 2"]
 
 _BEND = 0.12
-_MOST_ARROWS = 20
+_MAX_ARROWS = 20
 # A move with less than this share of the largest one has, in effect, run to 0.
 _NEGLIGIBLE = 1e-4
 
@@ -28,12 +29,12 @@ _NEGLIGIBLE = 1e-4
 def transitions(
     source: Source,
     *,
-    at: Mapping[str, Any] | None = None,
+    at: Mapping[str, ArrayLike] | None = None,
     threshold: float | None = None,
     labels: style.Labels = None,
     ax: "Axes | None" = None,
 ) -> "Figure":
-    """The states, joined by arrows with each move's probability or, in continuous time, its rate.
+    """Draw the states, joined by arrows with each transition's probability or rate.
 
     A state shows its probability of staying, or its mean sojourn.
 
@@ -46,23 +47,23 @@ def transitions(
         ax: The axes to draw on.
     """
     model, notes = model_of(source), []
-    law = model.transitions
+    chain = model.transitions
     if at:
-        law = model.at(**at).transitions
+        chain = model.at(**at).transitions
         notes.append("at " + ", ".join(f"{name} = {value}" for name, value in at.items()))
-    elif regressions := regressions_of(law):
-        law = at_centre(law)
-        is_centred = all(each.design.is_learned for each in regressions)
+    elif regressions := regressions_of(chain):
+        chain = at_centre(chain)
+        is_centred = all(regression.design.is_learned for regression in regressions)
         notes.append("at the covariates' means" if is_centred else "at covariates of 0")
-    moves, colours = np.exp(np.asarray(law.log_matrix(), float)), style.state_colours(model)
-    stays = moves.diagonal().copy()
-    np.fill_diagonal(moves, 0)
-    is_drawn = _largest(moves) if threshold is None else (moves >= threshold) & (moves > 0)
-    if (left_out := moves[~is_drawn & (moves > _NEGLIGIBLE * moves.max())]).size:
+    matrix, colours = np.exp(np.asarray(chain.log_matrix(), float)), style.state_colours(model)
+    stays = matrix.diagonal().copy()
+    np.fill_diagonal(matrix, 0)
+    is_drawn = _largest(matrix) if threshold is None else (matrix >= threshold) & (matrix > 0)
+    if (left_out := matrix[~is_drawn & (matrix > _NEGLIGIBLE * matrix.max())]).size:
         count, largest = len(left_out), left_out.max()
         notes.append(f"not drawn: {counted(count, 'move')} of {largest:.2g} or less")
 
-    count = len(moves)
+    count = len(matrix)
     places, radius = _places(count), min(0.25, 1.5 / count)
     height = np.ptp(places[:, 1]) + 2 * radius + 0.3
     inches = 1.7 + 0.06 * min(count, 14)
@@ -76,21 +77,21 @@ def transitions(
         for i, j in np.argwhere(is_drawn).tolist()
     }
     taken: list[Point] = []
-    for (i, j), curve in sorted(arrows.items(), key=lambda item: -moves[item[0]]):
-        _draw_arrow(ax, curve, colours[i], np.sqrt(moves[i, j] / moves.max()))
+    for (i, j), curve in sorted(arrows.items(), key=lambda item: -matrix[item[0]]):
+        _draw_arrow(ax, curve, colours[i], np.sqrt(matrix[i, j] / matrix.max()))
         others = [other for other in arrows.values() if other is not curve]
         taken.append(_label_place(curve, others, taken))
-        text = (_rounded if law.is_timed else _probability)(float(moves[i, j]))
+        text = (_rounded if chain.is_timed else _probability)(float(matrix[i, j]))
         box = {"boxstyle": "round,pad=0.18", "facecolor": "white", "edgecolor": colours[i]}
         x, y = taken[-1]
         ax.text(x, y, text, size=8 * zoom**0.5, ha="center", va="center", bbox=box, zorder=4)
-    exits = moves.sum(1)
+    exits = matrix.sum(1)
     details = [f"stays {_probability(stay)}" if stay > _NEGLIGIBLE else "stays 0" for stay in stays]
-    if law.is_timed:
+    if chain.is_timed:
         details = [f"lasts {_rounded(1 / rate)}" if rate > 0 else "absorbs" for rate in exits]
     _draw_states(ax, model, places, radius, details, labels, zoom)
     what = (
-        "Rates per unit of time, and mean sojourns" if law.is_timed else "Probabilities per visit"
+        "Rates per unit of time, and mean sojourns" if chain.is_timed else "Probabilities per visit"
     )
     style.title(ax, what)
     ax.set(xlim=(-1.35 - radius, 1.35 + radius), aspect="equal", xticks=[], yticks=[])
@@ -105,18 +106,19 @@ def _rounded(value: float) -> str:
 
 
 def _probability(value: float) -> str:
-    """With digits enough to tell it from 0 and from 1."""
+    """Format a probability with enough digits to tell it from 0 and from 1."""
     return _rounded(value) if value < 0.01 else f"{value:.{3 if 0.99 < value < 0.9995 else 2}f}"
 
 
-def _largest(moves: Float[np.ndarray, "states states"]) -> np.ndarray:
-    cut = np.sort(moves.ravel())[-_MOST_ARROWS:][0]
-    is_main = (moves == moves.max(0)) | (moves == moves.max(1, keepdims=True))
-    return ((moves >= cut) | is_main) & (moves > _NEGLIGIBLE * moves.max())
+def _largest(matrix: Float[np.ndarray, "states states"]) -> np.ndarray:
+    """Return which transitions get an arrow: the largest, and each state's main way in and out."""
+    cut = np.sort(matrix.ravel())[-_MAX_ARROWS:][0]
+    is_main = (matrix == matrix.max(0)) | (matrix == matrix.max(1, keepdims=True))
+    return ((matrix >= cut) | is_main) & (matrix > _NEGLIGIBLE * matrix.max())
 
 
 def _places(count: int) -> Float[np.ndarray, "states 2"]:
-    """Clockwise on an ellipse, from the left."""
+    """Return the states' positions: clockwise on an ellipse, from the left."""
     if count <= 2:
         return np.array([[-0.85, 0], [0.85, 0]][:count]) * (count - 1)
     angles = np.pi - 2 * np.pi * (np.arange(count) + 0.5 * (count <= 4)) / count
@@ -126,7 +128,7 @@ def _places(count: int) -> Float[np.ndarray, "states 2"]:
 
 
 def _route(places: Curve, radius: float, i: int, j: int, is_two_way: bool) -> Curve:
-    """An arrow bends to its left if another comes back, and inwards to clear a state."""
+    """Return an arrow's curve. It bends left if another comes back, and inwards around a state."""
     start, end, others = places[i], places[j], np.delete(places, [i, j], 0)
     middle, across = (start + end) / 2, (end - start)[::-1] * (-1, 1)
     aside = is_two_way * (_BEND * across / np.hypot(*across) + 0.04 * across)
@@ -139,20 +141,22 @@ def _route(places: Curve, radius: float, i: int, j: int, is_two_way: bool) -> Cu
 
 
 def _arc(start: Point, control: Point, end: Point) -> Curve:
+    """Return points along a quadratic Bézier curve."""
     t = np.linspace(0, 1, 200)[:, None]
     return (1 - t) ** 2 * start + 2 * t * (1 - t) * control + t**2 * end
 
 
 def _outside(curve: Curve, radius: float) -> Curve:
+    """Return the part of a curve that lies outside the circles at its two ends."""
     return curve[(np.linalg.norm(curve[:, None] - curve[[0, -1]], axis=2) > radius).all(1)]
 
 
 def _label_place(curve: Curve, others: list[Curve], taken: list[Point]) -> Point:
-    """The point along an arrow that is clearest of other labels and arrows, and near its middle."""
+    """Return the point near an arrow's middle that is clearest of other labels and arrows."""
     along = np.linspace(0.15, 0.75, 25)
     spots = curve[(along * len(curve)).astype(int)]
 
-    def clearance(points: list[Any], enough: float) -> np.ndarray:
+    def clearance(points: list[np.ndarray], enough: float) -> np.ndarray:
         offsets = (spots[:, None] - np.vstack([np.full(2, np.inf), *points])) * (0.6, 1)
         return np.minimum(np.linalg.norm(offsets, axis=2).min(1) / enough, 1)
 
@@ -160,7 +164,7 @@ def _label_place(curve: Curve, others: list[Curve], taken: list[Point]) -> Point
     return spots[score.argmax()]
 
 
-def _draw_arrow(ax: "Axes", curve: Curve, colour: Any, size: float) -> None:
+def _draw_arrow(ax: "Axes", curve: Curve, colour: style.RGB, size: float) -> None:
     from matplotlib.patches import FancyArrowPatch
     from matplotlib.path import Path
 
@@ -184,10 +188,10 @@ def _draw_states(
 ) -> None:
     from matplotlib.patches import Circle
 
-    each = zip(model.state_names, places, style.state_colours(model), details, strict=True)
-    for state, (name, (x, y), colour, detail) in enumerate(each):
+    states = zip(model.state_names, places, style.state_colours(model), details, strict=True)
+    for state, (name, (x, y), colour, detail) in enumerate(states):
         ax.add_patch(Circle((x, y), radius, color=colour, zorder=3))
-        look: dict[str, Any] = {"color": style.ink_on(colour), "ha": "center", "va": "center"}
+        look: style.Keywords = {"color": style.ink_on(colour), "ha": "center", "va": "center"}
         look |= {"zorder": 5, **style.VERBATIM}
         if state < model.n_states:
             ax.text(

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import jax
 import numpy as np
 from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import AbstractEmission
@@ -22,15 +23,17 @@ Values = Float[np.ndarray, " rows"]
 # True or False for every column, the columns that get a log axis, or None to go by their skew.
 Log = bool | Collection[str] | None
 
-_FEWEST_BINS, _BINS = 15, 40
-_MOST_LEVELS = 200
+_MIN_BINS, _MAX_BINS = 15, 40
+_MAX_LEVELS = 200
 # A column goes on a log axis if its top percent lies this many times further from the median
-# than its bottom percent. For an exponential law the ratio is 5.7.
+# than its bottom percent. For an exponential distribution the ratio is 5.7.
 _SKEW = 4
 
 
 @dataclass(frozen=True)
 class Variable:
+    """A column that can be plotted, with the function that reads it from a panel."""
+
     name: str
     read: Callable[[Panel], Values]
     step: float | None = None
@@ -38,7 +41,7 @@ class Variable:
     levels: tuple[str, ...] = ()
     """If it has levels, its values are their positions."""
     sides: Callable[[Panel], Int[np.ndarray, " rows"] | None] = lambda _: None
-    """As a margin's: where a cell is only a bound."""
+    """Where a cell is censored: 1 if the true value lies above it, -1 if below, and else 0."""
     is_gate: bool = False
 
     @staticmethod
@@ -47,10 +50,11 @@ class Variable:
 
 
 def variables_of(emission: AbstractEmission) -> dict[str, Variable]:
-    found = {name: Variable.of_numbers(name) for name in emission.value_columns}
+    """Return the columns that an emission describes, gates included."""
+    numeric = {name: Variable.of_numbers(name) for name in emission.value_columns}
     kinds = AbstractColumn | AbstractGate
     nodes = jax.tree.leaves(emission.factors(), is_leaf=lambda node: isinstance(node, kinds))
-    return found | {n.column: _variable(n) for n in reversed(nodes) if isinstance(n, kinds)}
+    return numeric | {n.column: _variable(n) for n in reversed(nodes) if isinstance(n, kinds)}
 
 
 def _variable(node: AbstractColumn | AbstractGate) -> Variable:
@@ -63,13 +67,14 @@ def _variable(node: AbstractColumn | AbstractGate) -> Variable:
         return Variable(name, read, 1, tuple(map(level_text, node.levels)), is_gate=True)
     margin, levels = node.margin, ()
     low, high = margin.support
-    if margin.spacing == 1 and not margin.is_rounded and low == 0 and high < _MOST_LEVELS:
+    if margin.spacing == 1 and not margin.is_rounded and low == 0 and high < _MAX_LEVELS:
         levels = tuple(map(level_text, margin.write(np.arange(high + 1.0), name)[name]))
     return Variable(name, read, margin.spacing, levels, lambda panel: margin.sides(panel, name))
 
 
-def level_text(level: Any) -> str:
-    # Blanks turn a column of whole numbers into floats.
+def level_text(level: object) -> str:
+    """Return a level as text, and a whole number without its decimal point."""
+    # Missing values turn a column of whole numbers into floats.
     return f"{level:.15g}" if isinstance(level, float) else str(level)
 
 
@@ -84,7 +89,7 @@ class Scale:
 
     @staticmethod
     def of(variable: Variable, values: Values, log: Log, drawn: Values | None = None) -> "Scale":
-        """It covers all the `values`, and the bulk of those `drawn` from the model."""
+        """Return a scale that covers all the `values`, and the bulk of the model's draws."""
         if variable.levels:
             return Scale(np.arange(len(variable.levels) + 1) - 0.5, None, 1, variable.levels)
         values, step = values[~np.isnan(values)], variable.step
@@ -95,7 +100,7 @@ class Scale:
         if drawn is not None and (drawn := drawn[np.isfinite(drawn)]).size:
             least, most = np.quantile(drawn, [0.002, 0.998])
             low, high = min(low, least if offset is None or least > 0 else low), max(high, most)
-        bins = int(np.clip(1.5 * np.sqrt(len(values)), _FEWEST_BINS, _BINS))
+        bins = int(np.clip(1.5 * np.sqrt(len(values)), _MIN_BINS, _MAX_BINS))
         if step is None and offset is None:
             return Scale(np.histogram_bin_edges([low, high], bins), None, None, ())
         if step is None:
@@ -114,7 +119,7 @@ class Scale:
         return Scale((cuts - 0.5) * step, offset, step, ())
 
     def around(self, values: Values) -> "Scale":
-        """The same kind of axis, over the range of these values."""
+        """Return the same kind of axis, over the range of these values."""
         low, high = values.min(), values.max()
         return self if self.levels or low == high else replace(self, edges=np.array([low, high]))
 
@@ -123,14 +128,16 @@ class Scale:
         """Whether each bin holds just one value of a discrete column."""
         return self.step is not None and np.diff(self.edges).max() < 1.5 * self.step
 
-    def forward(self, values: Any) -> np.ndarray:
-        """Values as positions along the axis."""
+    def forward(self, values: ArrayLike) -> np.ndarray:
+        """Return the positions of values along the axis."""
         if self.offset is None:
             return np.asarray(values)
-        return np.log(np.maximum(values + self.offset, np.finfo(float).tiny))
+        return np.log(np.maximum(np.add(values, self.offset), np.finfo(float).tiny))
 
-    def inverse(self, positions: Any) -> np.ndarray:
-        return np.asarray(positions) if self.offset is None else np.exp(positions) - self.offset
+    def inverse(self, positions: ArrayLike) -> np.ndarray:
+        """Return the values at these positions along the axis."""
+        positions = np.asarray(positions)
+        return positions if self.offset is None else np.exp(positions) - self.offset
 
     @property
     def centres(self) -> Float[np.ndarray, " bins"]:
@@ -138,25 +145,25 @@ class Scale:
         return self.inverse((edges[1:] + edges[:-1]) / 2)
 
     def heights(self, values: Values, weights: Values | None = None) -> Float[np.ndarray, " bins"]:
-        """Counts, each as if its bin had the usual width, so that area on the page is mass."""
+        """Return counts, scaled as if each bin had the median width, so that area is mass."""
         widths = np.diff(self.forward(self.edges))
         bins = np.searchsorted(self.edges, values, "right") - (values == self.edges[-1])
         return np.bincount(bins, weights, len(widths) + 2)[1:-1] * np.median(widths) / widths
 
     def jittered(self, values: Values, rng: np.random.Generator) -> Values:
-        """Discrete values spread over their unit, so that ties do not hide each other."""
-        return values + (self.step or 0) * (rng.random(len(values)) - 0.5) * (
-            0.6 if self.levels else 1
-        )
+        """Spread discrete values over their unit, so that ties do not hide each other."""
+        width = (self.step or 0) * (0.6 if self.levels else 1)
+        return values + width * (rng.random(len(values)) - 0.5)
 
     def blurred(self, values: Values, rng: np.random.Generator) -> Values:
-        """Jittered values, spread further until their units no longer show."""
+        """Spread jittered values further, until their units no longer show."""
         if self.levels or self.step is None:
             return values
         noisy = values + rng.normal(0, 0.5 * self.step, len(values))
         return noisy if self.offset is None else np.maximum(noisy, -0.8 * self.step)
 
     def apply(self, ax: "Axes", which: Literal["x", "y"], padding: float = 0.02) -> None:
+        """Set the scale, ticks and limits of one axis of a panel."""
         from matplotlib.ticker import MaxNLocator
 
         axis = ax.xaxis if which == "x" else ax.yaxis
@@ -183,6 +190,7 @@ class Scale:
         ax.set(**{f"{which}lim": self.inverse(ends + padding * np.ptp(ends) * np.array([-1, 1]))})
 
     def _log_ticks(self, is_low: bool) -> list[float]:
+        """Return round ticks for a log axis, and fewer if the panel `is_low`."""
         low, high = max(self.edges[0], self.offset or 0), self.edges[-1]
         high = max(low, high)
         powers = np.arange(np.floor(np.log10(low)), np.ceil(np.log10(high)) + 1)
@@ -195,11 +203,11 @@ class Scale:
 
 
 def _offset(name: str, values: Values, step: float | None, log: Log) -> float | None:
-    """None for a linear axis. On a log axis, the offset makes room for zeros."""
+    """Return None for a linear axis, or the offset that makes room for zeros on a log axis."""
     can_be_log = values.min() >= 0 and values.max() > 0
     if log is None:
         bottom, middle, top = np.quantile(values, [0.01, 0.5, 0.99])
-        is_log = top - middle > _SKEW * (middle - bottom) and top > _BINS * (step or 0)
+        is_log = top - middle > _SKEW * (middle - bottom) and top > _MAX_BINS * (step or 0)
     elif isinstance(log, bool):
         is_log = log
     elif (is_log := name in ([log] if isinstance(log, str) else log)) and not can_be_log:

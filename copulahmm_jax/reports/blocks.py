@@ -3,9 +3,11 @@
 import base64
 import io
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, SupportsFloat, TypeAlias
+
+import numpy as np
 
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.hmm import HMM
@@ -19,18 +21,25 @@ _DPI = 160
 # A figure's inch on the page, in CSS pixels.
 _INCH = 92
 
+Record: TypeAlias = Mapping[Hashable, Any]
+"""One row of a pandas table, whose columns have different types."""
+
 
 class Cell(NamedTuple):
+    """One cell of a table."""
+
     text: str
     detail: str = ""
     """A smaller, second line."""
     colour: str = ""
-    """That of the state which it names."""
+    """The colour of the state that the cell names, if any."""
     span: int = 1
 
 
 @dataclass(frozen=True)
 class Text:
+    """A paragraph."""
+
     kind: ClassVar[str] = "text"
     text: str
     is_warning: bool = False
@@ -38,6 +47,8 @@ class Text:
 
 @dataclass(frozen=True)
 class Code:
+    """Preformatted text."""
+
     kind: ClassVar[str] = "code"
     caption: str
     text: str
@@ -46,7 +57,7 @@ class Code:
 
 @dataclass(frozen=True)
 class Table:
-    """The first cell of a row is its label."""
+    """A table, in which the first cell of a row is its label."""
 
     kind: ClassVar[str] = "table"
     caption: str
@@ -58,11 +69,13 @@ class Table:
 
 @dataclass(frozen=True)
 class Image:
+    """A figure, embedded in the page."""
+
     kind: ClassVar[str] = "image"
     caption: str
     note: str
     png: str
-    """In base 64."""
+    """The image in base 64."""
     width: int
 
 
@@ -76,8 +89,10 @@ def table(
     note: str = "",
     is_folded: bool = False,
 ) -> Table:
+    """Return a table of text or cells, cut off at `MAX_ROWS` with a note that says so."""
+
     def cells(row: Iterable[str | Cell]) -> list[Cell]:
-        return [each if isinstance(each, Cell) else Cell(each) for each in row]
+        return [cell if isinstance(cell, Cell) else Cell(cell) for cell in row]
 
     if len(rows) > MAX_ROWS:
         note = f"These are the first {MAX_ROWS} of {len(rows):,} rows. {note}"
@@ -85,7 +100,7 @@ def table(
 
 
 def image(caption: str, note: str, draw: Callable[[], "Figure"]) -> Image | Text:
-    """The figure, or why this model and these data have none."""
+    """Return the figure as an image, or a text that says why it cannot be drawn."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
     try:
@@ -101,17 +116,18 @@ def image(caption: str, note: str, draw: Callable[[], "Figure"]) -> Image | Text
 
 
 def state_cells(model: HMM, labels: style.Labels = None) -> list[Cell]:
+    """Return a cell with the name and colour of each state and endpoint."""
     from matplotlib.colors import to_hex
 
     names = style.state_labels(model, labels)
     if len(names) > style.MAX_STATES:
         return [*map(Cell, names)]
-    each = zip(names, style.state_colours(model), strict=True)
-    return [Cell(label, colour=to_hex(colour)) for label, colour in each]
+    pairs = zip(names, style.state_colours(model), strict=True)
+    return [Cell(label, colour=to_hex(colour)) for label, colour in pairs]
 
 
-def interval_cell(row: Mapping[Any, Any]) -> Cell:
-    """An estimate over its interval, with enough digits to tell the two ends apart."""
+def interval_cell(row: Record) -> Cell:
+    """Return an estimate over its interval, with enough digits to tell the two ends apart."""
     estimate = row["estimate"]
     if math.isnan(row.get("lower", math.nan)) or row["lower"] == row["upper"]:
         return Cell(number(estimate, 4))
@@ -126,8 +142,8 @@ def interval_cell(row: Mapping[Any, Any]) -> Cell:
     )
 
 
-def number(value: Any, digits: int = 3) -> str:
-    """With so many significant digits, and all those before the point."""
+def number(value: SupportsFloat, digits: int = 3) -> str:
+    """Format a number with so many significant digits, and all those before the point."""
     value = float(value)
     if not math.isfinite(value):
         return "" if math.isnan(value) else "∞" if value > 0 else "−∞"
@@ -139,16 +155,18 @@ def number(value: Any, digits: int = 3) -> str:
     return text.replace("-", "−")
 
 
-def decimals(value: Any, places: int = 1) -> str:
+def decimals(value: float, places: int = 1) -> str:
+    """Format a number with so many decimal places, and NaN as nothing."""
     return "" if math.isnan(value) else f"{value:,.{places}f}".replace("-", "−")
 
 
-def exact(value: Any) -> str:
-    """A count, or a value from the data, without trailing zeros."""
+def exact(value: float | np.floating) -> str:
+    """Format a count, or a value from the data, without trailing zeros."""
     return (
         f"{value:,.0f}".replace("-", "−") if value % 1 == 0 and abs(value) < 1e12 else number(value)
     )
 
 
-def share(count: Any, total: Any) -> str:
+def share(count: float | np.integer, total: float) -> str:
+    """Format a count with its percentage of the total."""
     return f"{count:,.0f} ({count / max(total, 1):.1%})"

@@ -24,20 +24,21 @@ from copulahmm_jax.reports.blocks import (
 )
 
 # With fewer, the observed shares are those of single people.
-_LEAST_SUBJECTS = 5
+_MIN_SUBJECTS = 5
 # A band runs the chain for all subjects, twice a parameter. This much takes about a second.
-_MOST_BAND_WORK, _COVARIATE_COST = 100_000, 20
+_MAX_BAND_WORK, _COVARIATE_COST = 100_000, 20
 
 
 def checks(
     fit: Fit, fitted: Fitted, labels: Mapping[str, str], test: GoodnessOfFit | None
 ) -> Iterator[Block]:
-    yield from _search(fit)
+    """Yield the section on convergence, separation of the states, prevalence and residuals."""
+    yield from _convergence(fit)
     yield _separation(fit, fitted)
-    if fitted.panel.n_subjects >= _LEAST_SUBJECTS:
+    if fitted.panel.n_subjects >= _MIN_SUBJECTS:
         work = fitted.panel.n_subjects * fit.n_parameters
         work *= _COVARIATE_COST if regressions_of(fit.model.transitions) else 1
-        level = 0.95 if work <= _MOST_BAND_WORK else None
+        level = 0.95 if work <= _MAX_BAND_WORK else None
         yield image(
             "Prevalence of each state",
             "The model's curve runs the chain alone, without the measurements. The observed "
@@ -50,18 +51,18 @@ def checks(
                 "The thin line uses only the recorded endpoints and the follow-up.",
                 lambda: plot.survival(fitted, level=level, labels=labels),
             )
-    some = f" These are the first {DEFAULT_COLUMNS} columns."
-    some *= len(fitted.variables) > DEFAULT_COLUMNS
+    truncated = f" These are the first {DEFAULT_COLUMNS} columns."
+    truncated *= len(fitted.variables) > DEFAULT_COLUMNS
     yield image(
-        "Residuals against the normal law",
+        "Residuals against the normal distribution",
         "A residual is a cell's normal score, given the subject's earlier rows and the columns "
-        f"before it. Under the model each dot lies in the band 95% of the time.{some}",
+        f"before it. Under the model each dot lies in the band 95% of the time.{truncated}",
         lambda: plot.qq(fitted, labels=labels),
     )
     yield image(
         "Autocorrelation of the residuals",
         "Under the model one value in 20 lies outside the band. Many more point to dependence "
-        f"between a subject's visits that the states do not explain.{some}",
+        f"between a subject's visits that the states do not explain.{truncated}",
         lambda: plot.autocorrelation(fitted, labels=labels),
     )
     if test is not None:
@@ -72,7 +73,8 @@ def checks(
         yield table("Goodness of fit", ["Part", "Distance", "p-value"], rows, note)
 
 
-def _search(fit: Fit) -> Iterator[Block]:
+def _convergence(fit: Fit) -> Iterator[Block]:
+    """Yield whether the fit converged, and how each start ended."""
     starts = fit.restarts.to_dict("records")
     best = next(start["objective"] for start in starts if start["chosen"])
     ending = "converged" if fit.converged else "did not converge"
@@ -100,6 +102,7 @@ def _search(fit: Fit) -> Iterator[Block]:
 
 
 def _separation(fit: Fit, fitted: Fitted) -> Block:
+    """Return a table of each state's visits, and how certain their assignment is."""
     hidden, path = fit.model.n_states, fitted.path
     weights = fitted.weights * fitted.is_visit[:, None]
     counted = weights.sum(1)

@@ -1,4 +1,4 @@
-"""The data, described."""
+"""The report's description of the data."""
 
 from collections.abc import Iterator, Mapping
 
@@ -10,10 +10,11 @@ from copulahmm_jax.plot.fitted import Fitted
 from copulahmm_jax.plot.variables import Values, Variable
 from copulahmm_jax.reports.blocks import Block, exact, number, share, table
 
-_MOST_LEVELS = 12
+_MAX_LEVELS = 12
 
 
 def describe(fitted: Fitted, labels: Mapping[str, str]) -> Iterator[Block]:
+    """Yield the tables of the cohort, its measurements and its categories."""
     panel, model = fitted.panel, fitted.model
     yield table("The cohort", [], [*_facts(fitted, labels)])
 
@@ -31,12 +32,12 @@ def describe(fitted: Fitted, labels: Mapping[str, str]) -> Iterator[Block]:
         if variable.levels:
             counted += _by_level(name, variable.levels, seen, len(values))
         else:
-            blank = share(len(values) - len(seen), len(values))
+            missing = share(len(values) - len(seen), len(values))
             censored = "" if sides is None else share(np.count_nonzero(sides[rows]), len(values))
-            measured.append([name, blank, censored, *_summary(seen)])
+            measured.append([name, missing, censored, *_summary(seen)])
     note = "Over the visits, without weights."
     if measured:
-        header = ["Column", "Blank", "Censored", "Mean", "SD", "Median", "Quartiles", "Range"]
+        header = ["Column", "Missing", "Censored", "Mean", "SD", "Median", "Quartiles", "Range"]
         if not any(row[2] for row in measured):
             header, *measured = ([*row[:2], *row[3:]] for row in [header, *measured])
         else:
@@ -47,13 +48,14 @@ def describe(fitted: Fitted, labels: Mapping[str, str]) -> Iterator[Block]:
 
 
 def _facts(fitted: Fitted, labels: Mapping[str, str]) -> Iterator[list[str]]:
+    """Yield the label and value of each row of the cohort's table."""
     panel, model = fitted.panel, fitted.model
     yield ["Subjects", exact(panel.n_subjects)]
     yield ["Rows", exact(panel.n_rows)]
-    yield ["Rows per subject, median (range)", _middle(panel.lengths)]
+    yield ["Rows per subject, median (range)", _median_and_range(panel.lengths)]
     if panel.time_column is not None or model.clock:
         spans = fitted.times[0][panel.lasts]
-        yield ["Time from first to last row, median (range)", _middle(spans)]
+        yield ["Time from first to last row, median (range)", _median_and_range(spans)]
     for state, endpoint in enumerate(model.endpoints, model.n_states):
         name = labels.get(endpoint.column, endpoint.column)
         yield [
@@ -72,11 +74,12 @@ def _facts(fitted: Fitted, labels: Mapping[str, str]) -> Iterator[list[str]]:
         yield [f"The {role} column", column]
 
 
-def _middle(values: np.ndarray) -> str:
+def _median_and_range(values: np.ndarray) -> str:
     return f"{exact(np.median(values))} ({exact(values.min())} to {exact(values.max())})"
 
 
 def _covariate(panel: Panel, name: str) -> Variable:
+    """Return a covariate as numbers if it holds numbers, and else as levels."""
     try:
         panel.numbers(name)
     except DataError:
@@ -89,6 +92,7 @@ def _covariate(panel: Panel, name: str) -> Variable:
 
 
 def _summary(values: Values) -> list[str]:
+    """Return the mean, standard deviation, median, quartiles and range, as text."""
     if not values.size:
         return [""] * 5
     least, lower, median, upper, most = map(exact, np.quantile(values, [0, 0.25, 0.5, 0.75, 1]))
@@ -97,11 +101,12 @@ def _summary(values: Values) -> list[str]:
 
 
 def _by_level(name: str, levels: tuple[str, ...], codes: Values, total: int) -> list[list[str]]:
+    """Return table rows that count the commonest levels, the others and the missing values."""
     counts = np.bincount(codes.astype(int), minlength=len(levels))
-    shown = np.sort(np.argsort(-counts, kind="stable")[:_MOST_LEVELS])
+    shown = np.sort(np.argsort(-counts, kind="stable")[:_MAX_LEVELS])
     rows = [[f"{name} = {levels[level]}", share(counts[level], total)] for level in shown]
     if others := len(levels) - len(shown):
         rows.append([f"{name}: {others:,} more", share(len(codes) - counts[shown].sum(), total)])
     if len(codes) < total:
-        rows.append([f"{name} is blank", share(total - len(codes), total)])
+        rows.append([f"{name} is missing", share(total - len(codes), total)])
     return rows

@@ -1,22 +1,27 @@
-"""The table of `fit.parameters()`, folded so that each state has a column."""
+"""The report's estimates: `fit.parameters()` with a column for each state, sojourns and ratios."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from copulahmm_jax.analysis.ratios import hazard_ratios
+from copulahmm_jax.analysis.summaries import sojourn
 from copulahmm_jax.analysis.uncertainty import point_estimates
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit, Method
 from copulahmm_jax.model.follow_up import gap_note
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.parameters.linear import Linear
+from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.parameters.reporting import reported
 from copulahmm_jax.reports.blocks import (
     MAX_ROWS,
     Block,
     Cell,
+    Record,
     Text,
     interval_cell,
     number,
@@ -24,7 +29,6 @@ from copulahmm_jax.reports.blocks import (
     table,
 )
 from copulahmm_jax.reports.naming import Place, places
-from copulahmm_jax.reports.summaries import summaries
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -40,7 +44,7 @@ class _Parameter(NamedTuple):
     """What follows the attribute's path in its name."""
     values: np.ndarray
     cells: dict[tuple[str, ...], Cell]
-    """By index, for the entries that are estimated."""
+    """The cells of the estimated entries, by index."""
 
     @property
     def term(self) -> str | None:
@@ -48,50 +52,55 @@ class _Parameter(NamedTuple):
 
 
 def estimates(fit: Fit, intervals: Method | None, labels: Mapping[str, str]) -> Iterator[Block]:
-    found, source = _estimated(fit, intervals)
+    """Yield the section of estimates, with intervals by this method of `fit.parameters`."""
+    estimated, source = _estimated(fit, intervals)
     yield source
     model = fit.model
     if note := gap_note(model, fit.own_data().source.panel):
         yield Text(note)
-    parameters = _parameters(model, found, labels)
+    parameters = _parameters(model, estimated, labels)
     states = state_cells(model, labels)
     yield from _chain_tables(model, parameters, states)
     yield from _emission_tables(model, parameters, states, labels)
-    yield from summaries(fit, intervals if "std_error" in found else None, labels)
-    if "std_error" in found:
+    yield from _chain_summaries(fit, intervals if "std_error" in estimated else None, labels)
+    if "std_error" in estimated:
         columns = ["estimate", "std_error", "lower", "upper"]
         rows = [
             [row["name"], *(number(row[column], 5) for column in columns), _remark(row)]
-            for row in found.to_dict("records")
+            for row in estimated.to_dict("records")
         ]
         header = ["Name", "Estimate", "Standard error", "Lower", "Upper", ""]
         yield table("Every parameter, with its standard error", header, rows, is_folded=True)
 
 
 def _estimated(fit: Fit, intervals: Method | None) -> tuple["pd.DataFrame", Text]:
+    """Return the table of parameters, and a text on where its intervals come from."""
     source = Text("These are the estimates alone, without intervals.")
     if intervals is not None:
         try:
-            found = fit.parameters(intervals)
+            estimated = fit.parameters(intervals)
         except ModelError as error:
             source = Text(str(error), is_warning=True)
         else:
             words = f"Under each estimate is its 95% interval, {_SOURCES[intervals]}."
-            if any(found["boundary"]):
+            if any(estimated["boundary"]):
                 words += " † marks an estimate on the boundary of its range."
-            if not all(found["identified"]):
+            if not all(estimated["identified"]):
                 words += " Where a parameter is not identified, other values fit as well."
-            return found, Text(words, is_warning=not all(found["identified"]))
+            return estimated, Text(words, is_warning=not all(estimated["identified"]))
     return point_estimates(fit), source
 
 
-def _remark(row: Mapping[Any, Any]) -> str:
+def _remark(row: Record) -> str:
     return "not identified" if not row["identified"] else "boundary" if row["boundary"] else ""
 
 
-def _parameters(model: HMM, found: "pd.DataFrame", labels: Mapping[str, str]) -> list[_Parameter]:
+def _parameters(
+    model: HMM, estimated: "pd.DataFrame", labels: Mapping[str, str]
+) -> list[_Parameter]:
+    """Group the rows of the table by the parameter that they are entries of."""
     cells: dict[str, dict[tuple[str, ...], Cell]] = defaultdict(dict)
-    for row in found.to_dict("records"):
+    for row in estimated.to_dict("records"):
         parts = re.fullmatch(r"(.*)\[([\d:, ]+)\]", row["name"], re.DOTALL)
         name, index = (parts[1], parts[2].split(", ")) if parts else (row["name"], [])
         cells[name][tuple(index)] = interval_cell(row)
@@ -103,25 +112,26 @@ def _parameters(model: HMM, found: "pd.DataFrame", labels: Mapping[str, str]) ->
     return parameters
 
 
-def _cell(parameter: _Parameter, index: tuple[Any, ...]) -> Cell:
-    """An entry that is estimated, alone or in a tie, or else its fixed value."""
-    own = tuple(map(str, index))
-    ties = ((*own[:axis], ":", *own[axis + 1 :]) for axis in range(len(own)))
-    for key in (own, *ties, (":",) * len(own)):
+def _cell(parameter: _Parameter, index: tuple[int | str, ...]) -> Cell:
+    """Return the cell of an entry: its estimate, that of its tie, or else its fixed value."""
+    entry = tuple(map(str, index))
+    ties = ((*entry[:axis], ":", *entry[axis + 1 :]) for axis in range(len(entry)))
+    for key in (entry, *ties, (":",) * len(entry)):
         if key in parameter.cells:
             return parameter.cells[key]
-    value = parameter.values[tuple(0 if i == ":" else int(i) for i in own)]
+    value = parameter.values[tuple(0 if i == ":" else int(i) for i in entry)]
     return Cell("·") if value == 0 else Cell(number(value, 4), "fixed")
 
 
 def _chain_tables(model: HMM, parameters: list[_Parameter], states: list[Cell]) -> Iterator[Block]:
+    """Yield the tables of the initial distribution and of the transitions."""
     hidden, is_timed = model.n_states, model.transitions.is_timed
     for parameter in parameters:
         place, values, term = parameter.place, parameter.values, parameter.term
         if place.columns or place.endpoint is not None:
             continue
         is_initial = place.part is model.initial_law
-        if not place.part.has_state_axes:
+        if not (model.initial_law if is_initial else model.transitions).has_state_axes:
             rows = [[place.label(index, {}), cell] for index, cell in parameter.cells.items()]
             if rows:
                 yield table(f"{type(place.part).__name__}{parameter.role}", [], rows)
@@ -149,6 +159,7 @@ def _chain_tables(model: HMM, parameters: list[_Parameter], states: list[Cell]) 
 def _emission_tables(
     model: HMM, parameters: list[_Parameter], states: list[Cell], labels: Mapping[str, str]
 ) -> Iterator[Block]:
+    """Yield a table of what the hidden states emit, and one for each endpoint that emits."""
     tables: dict[str | None, list[list[str | Cell]]] = defaultdict(list)
     for parameter in parameters:
         place, term = parameter.place, parameter.term
@@ -176,6 +187,36 @@ def _emission_tables(
 
 
 def _row(parameter: _Parameter, index: tuple[str, ...], n_states: int) -> list[Cell]:
+    """Return an entry's cell in each state, or one wide cell if the states share it."""
     if (shared := parameter.cells.get((":", *index))) is not None:
         return [shared._replace(span=n_states)]
     return [_cell(parameter, (state, *index)) for state in range(n_states)]
+
+
+def _chain_summaries(fit: Fit, method: Method | None, labels: Mapping[str, str]) -> Iterator[Block]:
+    """Yield the mean sojourns, or the ratios of a chain's covariates, with any intervals."""
+    model = fit.model
+    states, is_timed = state_cells(model, labels), model.transitions.is_timed
+    regressions = regressions_of(model.transitions)
+    if not regressions and len(states) > 1:
+        if method is None:
+            stays: list[Record] = [{"estimate": value} for value in sojourn(model)]
+        else:
+            stays = sojourn(fit, method=method).to_dict("records")
+        unit = "Units of time" if is_timed else "Visits"
+        row = [unit, *map(interval_cell, stays)]
+        yield table("Mean length of one stay in a state", ["", *states[: model.n_states]], [row])
+    elif regressions and isinstance(regressions[0], Linear):
+        ratios = hazard_ratios(model) if method is None else hazard_ratios(fit, method=method)
+        by_name = dict(zip(model.state_names, states, strict=True))
+        moves: dict[str, dict[str, Cell]] = {}
+        for ratio in ratios.to_dict("records"):
+            move = f"{by_name[ratio['from']].text} → {by_name[ratio['to']].text}"
+            if ratio.get("against", ratio["from"]) != ratio["from"]:
+                move += f", against {by_name[ratio['against']].text}"
+            moves.setdefault(move, {})[ratio["term"]] = interval_cell(ratio)
+        terms = ratios["term"].unique()
+        rows = [[move, *(cells.get(term, "") for term in terms)] for move, cells in moves.items()]
+        header = ["Move", *(labels.get(term, term) for term in terms)]
+        caption = "Hazard ratios" if is_timed else "Odds ratios of moving, against staying"
+        yield table(caption, header, rows, "For one unit of each term.")

@@ -1,15 +1,15 @@
-"""A parameter's entries in the words of the user's table."""
+"""Labels for the entries of a model's parameters, in the words of the user's table."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 import jax
 
 from copulahmm_jax.emissions import AbstractEmission, Gated, Missingness
 from copulahmm_jax.margins import ZeroInflated
 from copulahmm_jax.model.hmm import HMM, Endpoint
-from copulahmm_jax.parameters.part import is_stored
+from copulahmm_jax.parameters.part import Part, is_stored
 from copulahmm_jax.plot.variables import level_text
 
 
@@ -17,21 +17,21 @@ from copulahmm_jax.plot.variables import level_text
 class Place:
     """Where in a model a parameter sits."""
 
-    part: Any
-    """The one that has it as its attribute `field`."""
+    part: Part
+    """The part that has the parameter as its attribute `field`."""
     field: str = ""
     endpoint: str | None = None
     branches: tuple[str, ...] = ()
     column: str | None = None
-    """The one of which it describes the margin."""
+    """The column whose margin it belongs to, if any."""
     columns: tuple[str, ...] = ()
-    """Those of the emission around it."""
+    """The columns of the emission that it belongs to."""
     is_copula: bool = False
 
     def label(self, index: Sequence[str], labels: Mapping[str, str]) -> str:
-        """For the entry at `index`, which is without the state, and has ":" for a tie."""
-        own = self._entry(index, labels)
-        return f"{' and '.join(self.branches)}: {own}" if self.branches else own
+        """Return the label of the entry at `index`, which omits the state and has ":" for a tie."""
+        entry = self._entry(index, labels)
+        return f"{' and '.join(self.branches)}: {entry}" if self.branches else entry
 
     def _entry(self, index: Sequence[str], labels: Mapping[str, str]) -> str:
         def named(column: str) -> str:
@@ -44,7 +44,7 @@ class Place:
             return f"P({named(column)} = {level_text(levels[int(index[0])])})"
         if isinstance(part, Missingness):
             columns = part.columns if index[0] == ":" else part.groups[int(index[0])]
-            what = f"P(blank {', '.join(map(named, columns))})"
+            what = f"P(missing {', '.join(map(named, columns))})"
             if self.field == "slopes":
                 return f"{what}, probit slope"
             return what + f" at visit {index[1]}" * (part.time == "visit")
@@ -59,25 +59,29 @@ class Place:
 
 
 def places(model: HMM, labels: Mapping[str, str]) -> dict[str, Place]:
-    """By the attribute path that reads the parameter."""
-    found = {}
+    """Return the place of each parameter, by the attribute path that reads it."""
+    by_path = {}
     for path, stored in jax.tree.leaves_with_path(model, is_leaf=is_stored):
         if not is_stored(stored):
             continue
-        node, place = model, Place(model)
+        node, place = model, Place(cast(Part, model))
         for key in path:
             if isinstance(key, jax.tree_util.GetAttrKey):
-                place = _within(place, node, key.name)
+                place = _within(place, cast(Part, node), key.name)
                 node = vars(node)[key.name]
             elif isinstance(key, jax.tree_util.SequenceKey):
-                node = cast(Any, node)[key.idx]
+                node = cast(Sequence[object], node)[key.idx]
             else:
-                place, node = _under(place, key.key, labels), cast(Any, node)[key.key]
-        found[jax.tree_util.keystr(path).lstrip(".")] = place
-    return found
+                place, node = (
+                    _under(place, key.key, labels),
+                    cast(Mapping[str, object], node)[key.key],
+                )
+        by_path[jax.tree_util.keystr(path).lstrip(".")] = place
+    return by_path
 
 
-def _within(place: Place, part: Any, field: str) -> Place:
+def _within(place: Place, part: Part, field: str) -> Place:
+    """Return the place one attribute deeper."""
     return replace(
         place,
         part=part,
@@ -88,7 +92,8 @@ def _within(place: Place, part: Any, field: str) -> Place:
     )
 
 
-def _under(place: Place, key: Any, labels: Mapping[str, str]) -> Place:
+def _under(place: Place, key: str, labels: Mapping[str, str]) -> Place:
+    """Return the place one dictionary key deeper: in a gate's branch, or a column's margin."""
     if isinstance(place.part, Gated):
         gate = labels.get(place.part.column, place.part.column)
         return replace(place, branches=(*place.branches, f"{gate} = {level_text(key)}"))

@@ -3,8 +3,7 @@
 import datetime
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 from copulahmm_jax.analysis.goodness import GoodnessOfFit
 from copulahmm_jax.analysis.selection import Selection
@@ -27,7 +26,7 @@ def report(
     *,
     title: str = "Hidden Markov model",
     labels: Mapping[str, str] | None = None,
-    subjects: Sequence[Any] = (),
+    subjects: Sequence[Hashable] = (),
     intervals: Method | None = "delta",
     goodness_of_fit: GoodnessOfFit | None = None,
 ) -> None:

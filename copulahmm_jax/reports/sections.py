@@ -1,9 +1,9 @@
 """The model, its choice among others, its figures and the software that made them."""
 
 import platform
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -19,11 +19,16 @@ from copulahmm_jax.plot.fitted import Fitted
 from copulahmm_jax.plot.scatter import FEW_STATES
 from copulahmm_jax.reports.blocks import Block, Cell, Code, Text, decimals, exact, image, table
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _PACKAGES = ("copulahmm_jax", "jax", "jaxlib", "equinox", "optax", "numpy", "scipy", "matplotlib")
+# The example subject's follow-up is no longer than this quantile of all.
 _LONG = 0.9
 
 
 def model(fit: Fit) -> Iterator[Block]:
+    """Yield the section on the model's structure and criteria."""
     hmm, states = fit.model, fit.model.n_states
     ends = [endpoint.column for endpoint in hmm.endpoints]
     moves = "at any time" if hmm.transitions.is_timed else "once from one visit to the next"
@@ -31,23 +36,24 @@ def model(fit: Fit) -> Iterator[Block]:
         f"A hidden Markov model with {counted(states, 'hidden state')}"
         + f" and the endpoint{'s' * (len(ends) > 1)} {', '.join(ends)}" * bool(ends)
         + f". The chain can move {moves}."
-        + " It starts in its stationary law." * isinstance(hmm.initial_law, Stationary)
+        + " It starts in its stationary distribution." * isinstance(hmm.initial_law, Stationary)
         + f" The covariates are {', '.join(hmm.covariates)}." * bool(hmm.covariates)
     )
-    criteria = [decimals(each) for each in (fit.aic, fit.bic, fit.icl)]
+    criteria = [decimals(value) for value in (fit.aic, fit.bic, fit.icl)]
     yield table(
         "Fit",
         ["Log-likelihood", "Parameters", "Visits", "AIC", "BIC", "ICL"],
         [[decimals(fit.log_likelihood, 3), exact(fit.n_parameters), exact(fit.n), *criteria]],
         "The criteria are smaller for a better model. BIC and ICL count the visits.",
     )
-    blank = map_parameters(lambda parameter: parameter.forgotten(), hmm)
-    yield Code("What the states emit, with any fixed values", repr(blank.emission))
-    yield Code("All its parts", repr(blank), is_folded=True)
+    structure = map_parameters(lambda parameter: parameter.forgotten(), hmm)
+    yield Code("What the states emit, with any fixed values", repr(structure.emission))
+    yield Code("All its parts", repr(structure), is_folded=True)
     yield Code("The fit as text", fit.summary(), is_folded=True)
 
 
 def selection(choice: Selection, fit: Fit) -> Iterator[Block]:
+    """Yield the section on the candidates that the fit was chosen from."""
     criterion, rows = choice.criterion.upper(), []
     titles = {"log_likelihood": "Log-likelihood", "aic": "AIC", "bic": "BIC", "icl": "ICL"}
     titles |= {"cv": "CV", "delta": f"Δ {criterion}", "delta_error": "Its standard error"}
@@ -75,11 +81,14 @@ def selection(choice: Selection, fit: Fit) -> Iterator[Block]:
             yield Text(f"{_name(name)} failed: {error}", is_warning=True)
 
 
-def _name(candidate: Any) -> str:
+def _name(candidate: Hashable) -> str:
     return ", ".join(map(str, candidate)) if isinstance(candidate, tuple) else str(candidate)
 
 
-def figures(fitted: Fitted, labels: Mapping[str, str], subjects: Sequence[Any]) -> Iterator[Block]:
+def figures(
+    fitted: Fitted, labels: Mapping[str, str], subjects: Sequence[Hashable]
+) -> Iterator[Block]:
+    """Yield the figures of the transitions, margins, paths and timelines."""
     yield image(
         "Moves between states",
         "A wider arrow is a more frequent move.",
@@ -87,7 +96,7 @@ def figures(fitted: Fitted, labels: Mapping[str, str], subjects: Sequence[Any]) 
     )
     if variables := fitted.measured:
         yield image(
-            "Each column against its fitted law",
+            "Each column against its fitted distribution",
             "Each state's part is weighted by its share of the visits, so the parts add up to the "
             "whole." + f" These are the first {style.MAX_PANELS} of {len(variables)} columns."
             * (len(variables) > style.MAX_PANELS),
@@ -99,7 +108,7 @@ def figures(fitted: Fitted, labels: Mapping[str, str], subjects: Sequence[Any]) 
         yield image(
             f"{labels.get(y, y)} against {labels.get(x, x)}",
             "A dot is a visit, in the colour of its state on the most probable path. A contour "
-            "holds half of a state's fitted law"
+            "holds half of a state's fitted distribution"
             + (", or 90% if dashed." if fitted.model.n_states <= FEW_STATES else "."),
             lambda: plot.scatter(fitted, x, y, by=by, labels=labels),
         )
@@ -113,8 +122,8 @@ def figures(fitted: Fitted, labels: Mapping[str, str], subjects: Sequence[Any]) 
         yield _timeline(fitted, subject, labels)
 
 
-def _timeline(fitted: Fitted, subject: Any, labels: Mapping[str, str]) -> Block:
-    """Unless the user names the subject, the page does not."""
+def _timeline(fitted: Fitted, subject: Hashable | None, labels: Mapping[str, str]) -> Block:
+    """Return the timeline of `subject`, or for None that of an example who is not named."""
     panel, caption = fitted.panel, "One subject" if subject is None else f"Subject {subject}"
     # An example should show moves between states, and not be among the longest.
     moves = np.bincount(panel.subject, np.diff(fitted.path, prepend=0) != 0)
@@ -122,7 +131,7 @@ def _timeline(fitted: Fitted, subject: Any, labels: Mapping[str, str]) -> Block:
     is_short = panel.lengths <= np.quantile(panel.lengths, _LONG)
     example = np.lexsort((panel.lengths, np.minimum(moves, 3), is_short))[-1]
 
-    def draw() -> Any:
+    def draw() -> "Figure":
         chosen = panel.ids[example] if subject is None else subject
         figure = plot.timeline(fitted, subject=chosen, labels=labels)
         figure.axes[0].set_title("")
@@ -135,6 +144,7 @@ def _timeline(fitted: Fitted, subject: Any, labels: Mapping[str, str]) -> Block:
 
 
 def versions(fit: Fit) -> Iterator[Block]:
+    """Yield the table of library versions and of the fit's options."""
     precision = jax.dtypes.canonicalize_dtype(float).name
     rows = [[name, version(name)] for name in _PACKAGES]
     rows += [["Python", platform.python_version()], ["Arithmetic", precision]]

@@ -26,7 +26,7 @@ def truth():
 
 @functools.cache
 def table():
-    """In shuffled order, with some blank cells."""
+    """In shuffled order, with some missing cells."""
     rng = np.random.default_rng(0)
     frame = ch.simulate(truth(), rng.integers(3, 9, 150))
     frame["id"] = [IDS[i] if i < len(IDS) else f"p{i}" for i in frame["id"]]

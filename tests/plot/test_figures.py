@@ -64,7 +64,7 @@ def test_a_family_is_a_name_without_its_state_count(names, families):
 
 
 @pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame])
-def test_scatter_has_a_panel_for_each_level_and_leaves_blanks_out(table):
+def test_scatter_has_a_panel_for_each_level_and_leaves_missing_values_out(table):
     frame = table({AWKWARD: [1, 2, None, 4, 5], "y": [5, 6, 7, 8, 9], "$_$": [1, 0, 0, 1, None]})
     figure = ch.plot.scatter(frame, AWKWARD, "y", by="$_$", labels={"y": "Stay"})
     drawn(figure)

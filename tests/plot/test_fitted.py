@@ -59,13 +59,13 @@ def test_margins_show_the_counts_and_each_states_expected_counts(fitted, visits)
     normal, skewed, levels = drawn(ch.plot.margins(fitted, labels={X: "$_$"}))
     assert [ax.get_xlabel() for ax in (normal, skewed, levels)] == ["$_$", Y, LEVEL]
     assert (normal.get_xscale(), skewed.get_xscale()) == ("linear", "function")
-    for ax, column, law in [
+    for ax, column, distribution in [
         (normal, X, stats.norm(LOC[:, None])),
         (skewed, Y, stats.expon(scale=1 / RATE[:, None])),
     ]:
         seen, (counts, edges, _) = visits.dropna(subset=column), ax.patches[0].get_data()
         np.testing.assert_allclose(counts, np.histogram(seen[column], edges)[0])
-        expected = np.diff(law.cdf(edges)) * seen[[0, 1]].sum().to_numpy()[:, None]
+        expected = np.diff(distribution.cdf(edges)) * seen[[0, 1]].sum().to_numpy()[:, None]
         scale = ax.xaxis.get_transform().transform
         centres = (scale(edges[1:]) + scale(edges[:-1])) / 2
         curves = [
@@ -82,7 +82,7 @@ def test_margins_show_the_counts_and_each_states_expected_counts(fitted, visits)
     )
 
 
-def test_a_contour_holds_its_share_of_a_states_law(fitted, visits):
+def test_a_contour_holds_its_share_of_a_states_distribution(fitted, visits):
     (ax,) = drawn(ch.plot.scatter(fitted, X, Y))
     seen = visits.dropna(subset=[X, Y])
     dots, _, *contours = ax.collections

@@ -105,8 +105,8 @@ def test_the_page_is_whole_and_stands_alone(page, path):
 
 def test_the_tables_hold_the_data_and_the_estimates(page):
     living = table()[table()[END] == 0]
-    blank, mean, spread, median, *_ = page.table("Measurements")[Y]
-    assert blank.startswith(f"{living[Y].isna().sum()} (")
+    missing, mean, spread, median, *_ = page.table("Measurements")[Y]
+    assert missing.startswith(f"{living[Y].isna().sum()} (")
     found = numbers(f"{mean} {spread} {median}")
     np.testing.assert_allclose(found, living[Y].agg(["mean", "std", "median"]), rtol=5e-3)
     assert page.table("The cohort")[f"Subjects who end in {END}"][0].startswith(
@@ -207,7 +207,7 @@ def test_parameters_are_named_in_the_users_words():
         ),
         ("emission.emissions[1].loc", ["1"], "loc of b"),
         ("emission.emissions[1].d_factor", [":"], "d_factor of all"),
-        ("emission.emissions[2].chances", ["1", "0"], "P(blank b)"),
+        ("emission.emissions[2].chances", ["1", "0"], "P(missing b)"),
     ]:
         assert found[path].label(index, {"icu": "ICU"}) == label
 
