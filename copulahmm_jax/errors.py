@@ -9,8 +9,8 @@ class Message(str):
     """Text for a Python user, which also holds its wording for a user of the `copulahmm` command.
 
     Write only the part that differs: `"Raise " + Message("max_iter", "--max-iter") + "."`.
-    Both wordings survive `+`, `str`, `join_messages`, pickling, and use as the text of an error or
-    a warning. An f-string or a method of `str` keeps only the Python wording.
+    Both wordings survive `+`, `str`, `.format`, `join_messages`, pickling, and use as the text of
+    an error or a warning. An f-string or another method of `str` keeps only the Python wording.
     """
 
     command: str
@@ -31,6 +31,9 @@ class Message(str):
 
     def __radd__(self, other: str) -> "Message":
         return join_messages("", [other, self])
+
+    def format(self, *values: object, **named: object) -> "Message":  # pyright: ignore[reportIncompatibleMethodOverride]
+        return Message(super().format(*values, **named), self.command.format(*values, **named))
 
 
 def join_messages(separator: str, parts: Iterable[str]) -> Message:

@@ -13,6 +13,7 @@ import copulahmm_jax as ch
 from copulahmm_jax.cli.files import DEMO_FILES as FILES
 from copulahmm_jax.cli.files import check_outputs, drafts, older_results
 from copulahmm_jax.cli.terminal import heading, progress, say, show, write
+from copulahmm_jax.errors import for_command
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -159,7 +160,7 @@ def _compare(truth: ch.HMM, fit: ch.Fit, out: Files) -> None:
         f"{', '.join(f'{rows:.0f}' for rows in icu_rows)} by state."
     )
     for warning in fit.warnings:
-        say(f"Warning: {warning}")
+        say(f"Warning: {for_command(warning)}")
 
 
 def _decode(model: ch.HMM, panel: ch.Panel, cohort: "pd.DataFrame", out: Files) -> None:

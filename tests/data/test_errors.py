@@ -51,3 +51,5 @@ def test_both_wordings_survive_joining_and_a_warning():
         warnings.warn(message, stacklevel=1)
     assert message == "Raise n. text=['a b']"
     assert for_command(str(caught[0].message)) == "Raise --n. --text 'a b'"
+    filled = ("{n} steps. Raise " + Message("n", "--n")).format(n=5)
+    assert (filled, for_command(filled)) == ("5 steps. Raise n", "5 steps. Raise --n")
