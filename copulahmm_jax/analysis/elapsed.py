@@ -1,4 +1,4 @@
-"""A chain in steps against elapsed time, for a cohort whose follow-up closes in mid-step."""
+"""Expected prevalence by elapsed time for a chain in steps, whose follow-up closes in mid-step."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 
 from copulahmm_jax.analysis import renewal
 from copulahmm_jax.analysis.marginals import by_pattern, log_survival
-from copulahmm_jax.analysis.observation import Limits
+from copulahmm_jax.analysis.observation import CensoringLimits
 from copulahmm_jax.data.closing import GAP, SECOND, STAY
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.model.covariates import terms_on
@@ -20,7 +20,7 @@ from copulahmm_jax.model.prepared import Prepared
 
 ByRow = Float[np.ndarray, " rows"]
 Shares = Float[np.ndarray, "times states"]
-Masses = Float[np.ndarray, "*laws states cells"]
+Masses = Float[np.ndarray, "*chains states cells"]
 # With more patterns of covariates than this, an even sample of the subjects stands for them all.
 MAX_PATTERNS = 256
 # One grid serves the times down to this share of its longest.
@@ -74,7 +74,7 @@ def expected_shares(
         for part in regressed
     ]
     subjects, shares = _representatives(panel, terms, origins)
-    first_terms, step_terms, *gap_terms = ([t[subjects] for t in each] for each in terms)
+    first_terms, step_terms, *gap_terms = ([t[subjects] for t in of_part] for of_part in terms)
     is_given = np.zeros(len(subjects), bool)
     if panel.given is not None:
         is_given = panel.given[origins[subjects]]
@@ -86,8 +86,8 @@ def expected_shares(
     grids, left = [], times[times > 0]
     while left.size:
         left = left[left <= _SHORTEST * (end := left.max())]
-        seen = None if is_modelled else _seen_gaps(panel, in_state * weights, end)
-        grids.append((end, _masses(stays, in_state * weights * is_visit, end), seen))
+        observed = None if is_modelled else _observed_gaps(panel, in_state * weights, end)
+        grids.append((end, _masses(stays, in_state * weights * is_visit, end), observed))
 
     def expected(model: HMM) -> Shares:
         start = np.zeros((len(subjects), len(model.state_names)))
@@ -96,16 +96,20 @@ def expected_shares(
             rows = panel.order[origins[subjects[is_given]]]
             start[is_given] = np.asarray(filtered(model, data), float)[rows]
         start *= shares[:, None]
-        laws = transition_laws(model, step_terms)
-        laws = np.broadcast_to(laws, (len(subjects), *laws.shape[1:]))
-        found = np.tile(start.sum(0), (len(times), 1))
-        for end, stay, seen in grids:
-            gap = _modelled_gaps(model, gap_terms, len(subjects), end) if seen is None else seen
-            curves = _curves(start, laws, gap, stay, hidden)
+        matrices = transition_laws(model, step_terms)
+        matrices = np.broadcast_to(matrices, (len(subjects), *matrices.shape[1:]))
+        by_time = np.tile(start.sum(0), (len(times), 1))
+        for end, stay, observed in grids:
+            gap = (
+                _modelled_gaps(model, gap_terms, len(subjects), end)
+                if observed is None
+                else observed
+            )
+            curves = _curves(start, matrices, gap, stay, hidden)
             moments = np.append(0, (np.arange(len(curves)) + 0.5) * end / (len(curves) - 0.5))
             for state, curve in enumerate(np.vstack([start.sum(0), curves]).T):
-                found[times <= end, state] = np.interp(times[times <= end], moments, curve)
-        return found
+                by_time[times <= end, state] = np.interp(times[times <= end], moments, curve)
+        return by_time
 
     return expected
 
@@ -114,8 +118,8 @@ def _representatives(
     panel: Panel, terms: list[list[np.ndarray]], origins: Int[np.ndarray, " subjects"]
 ) -> tuple[Int[np.ndarray, " patterns"], Float[np.ndarray, " patterns"]]:
     """Return a subject for each pattern of covariates, and the share that it stands for."""
-    columns = [matrix for each in terms for matrix in each]
-    if panel.given is not None:  # Then each subject starts from a law of its own.
+    columns = [matrix for of_part in terms for matrix in of_part]
+    if panel.given is not None:  # Then each subject starts from a distribution of its own.
         columns.append(np.where(panel.given[origins], origins, -1)[:, None])
     _, patterns = distinct(columns, panel.n_subjects)
     shares = panel.weight / panel.weight.sum()
@@ -128,16 +132,20 @@ def _representatives(
 
 def _masses(lengths: ByRow, weights: Float[np.ndarray, "states rows"], end: float) -> Masses:
     """Return each state's weighted lengths on the grid. A state without any has the length 0."""
-    masses = np.array([renewal.on_grid(lengths, end, own) for own in weights])
+    masses = np.array([renewal.on_grid(lengths, end, in_state) for in_state in weights])
     masses[~masses.any(1), 0] = 1
     return masses / masses.sum(1, keepdims=True)
 
 
-def _seen_gaps(panel: Panel, in_state: Float[np.ndarray, "states rows"], end: float) -> Masses:
-    """Return the gaps into each state, weighted by the inverse chance of being seen to end."""
+def _observed_gaps(panel: Panel, in_state: Float[np.ndarray, "states rows"], end: float) -> Masses:
+    """Return the gaps into each state, by inverse probability of censoring weights."""
     is_known, waits = ~np.isnan(panel.waits), np.nan_to_num(panel.waits)
-    chances = Limits(panel.waits, panel.is_closing & is_known).chance_of_reaching(waits)
-    weights = np.divide(is_known & ~panel.is_closing, chances, where=chances > 0, out=0 * waits)
+    uncensored = CensoringLimits(panel.waits, panel.is_closing & is_known).probability_of_reaching(
+        waits
+    )
+    weights = np.divide(
+        is_known & ~panel.is_closing, uncensored, where=uncensored > 0, out=0 * waits
+    )
     masses = _masses(waits, in_state * weights, end)
     # The rest of the Kaplan-Meier estimate lies beyond every gap that ended.
     ended = min(weights.sum() / max(is_known.sum(), 1), 1)
@@ -147,15 +155,18 @@ def _seen_gaps(panel: Panel, in_state: Float[np.ndarray, "states rows"], end: fl
     return masses
 
 
-def _modelled_gaps(model: HMM, terms: list[list[np.ndarray]], n_laws: int, end: float) -> Masses:
+def _modelled_gaps(model: HMM, terms: list[list[np.ndarray]], n_chains: int, end: float) -> Masses:
+    """Return the masses of the gap into each state, from the model's margins."""
     edges = np.arange(_SPLITS * (renewal.CELLS + 1) + 1) * end / (renewal.CELLS + 0.5) / _SPLITS
     parts = [(model.emission, model.n_states), *((e.emission, 1) for e in model.endpoints)]
     by_state = []
-    for (part, size), own in zip(parts, terms, strict=True):
-        n_states = size * (n_laws if own else 1)
-        beyond = np.exp(log_survival(part and by_pattern(part, size, own), GAP, n_states, edges))
+    for (part, size), part_terms in zip(parts, terms, strict=True):
+        n_states = size * (n_chains if part_terms else 1)
+        beyond = np.exp(
+            log_survival(part and by_pattern(part, size, part_terms), GAP, n_states, edges)
+        )
         by_state.append(
-            np.broadcast_to(beyond.reshape(-1, size, len(edges)), (n_laws, size, len(edges)))
+            np.broadcast_to(beyond.reshape(-1, size, len(edges)), (n_chains, size, len(edges)))
         )
     weights = -np.diff(np.concatenate(by_state, 1), prepend=1, append=0)
     lengths = np.r_[0, (edges[1:] + edges[:-1]) / 2, np.inf]
@@ -163,8 +174,8 @@ def _modelled_gaps(model: HMM, terms: list[list[np.ndarray]], n_laws: int, end: 
 
 
 def _curves(
-    start: Float[np.ndarray, "laws states"],
-    laws: Float[np.ndarray, "laws states states"],
+    start: Float[np.ndarray, "chains states"],
+    matrices: Float[np.ndarray, "chains states states"],
     gaps: Masses,
     stays: Masses,
     n_hidden: int,
@@ -173,9 +184,9 @@ def _curves(
     from scipy.signal import fftconvolve
 
     points = renewal.CELLS + 1
-    gaps = np.broadcast_to(gaps, (len(laws), *stays.shape))
+    gaps = np.broadcast_to(gaps, (len(matrices), *stays.shape))
     within = fftconvolve(gaps[..., :-1], stays[None, :, :-1], axes=2)[..., :points].clip(0)
     steps = np.concatenate([within, 1 - within.sum(2, keepdims=True)], 2)
-    pooled = np.einsum("lj,ljgs->jgs", start, renewal.outlook(laws, steps, n_hidden))
+    pooled = np.einsum("lj,ljgs->jgs", start, renewal.solve(matrices, steps, n_hidden))
     moved_on = fftconvolve(pooled, stays[:, :-1, None], axes=1)[:, :points].sum(0)
     return (moved_on + start.sum(0) * (1 - stays[:, :-1].cumsum(1).T)).clip(0, 1)

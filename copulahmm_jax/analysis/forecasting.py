@@ -2,23 +2,30 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
 
 from copulahmm_jax.analysis import renewal
+from copulahmm_jax.analysis.first_passage import MAX_HORIZONS, batches, read_horizons
 from copulahmm_jax.analysis.landmark import Landmark
-from copulahmm_jax.analysis.marginals import Piece, by_pattern, mixture_quantiles, pieces
-from copulahmm_jax.analysis.passage import BATCH, MAX_HORIZONS, read_horizons
-from copulahmm_jax.analysis.summaries import model_of
+from copulahmm_jax.analysis.marginals import (
+    AbstractMarginal,
+    Level,
+    by_pattern,
+    marginals,
+    mixture_quantiles,
+)
+from copulahmm_jax.analysis.summaries import Covariates, model_of
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.model.covariates import with_designs
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.laws import distinct
 from copulahmm_jax.model.open_gaps import margins_of
-from copulahmm_jax.model.prepared import Data, for_prediction
+from copulahmm_jax.model.prepared import Data, panel_of
+from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.parameters.regression import regressions_of
 
 if TYPE_CHECKING:
@@ -26,7 +33,7 @@ if TYPE_CHECKING:
 
 Ahead = Float[np.ndarray, "subjects horizons states"]
 MAX_ROWS = 20_000_000
-# In each state, for each different value of an emission's covariates: if there are few, or more.
+# The draws for each state and pattern of covariates: many, unless there are many patterns.
 FEW_PATTERNS = 32
 MANY_DRAWS, FEWER_DRAWS = 2**16, 2**12
 
@@ -35,11 +42,11 @@ def forecast(
     model: HMM | Fit,
     data: Data,
     *,
-    steps: Any = None,
-    times: Any = None,
-    covariates: Any = None,
+    steps: ArrayLike | None = None,
+    times: ArrayLike | None = None,
+    covariates: "Covariates | pd.DataFrame" = None,
     quantiles: Sequence[float] = (0.05, 0.5, 0.95),
-    since: Any = None,
+    since: object = None,
     seed: int = 0,
 ) -> "pd.DataFrame":
     """A table with a row for each subject and `horizon`, counted from the subject's last row.
@@ -65,11 +72,12 @@ def forecast(
     import pandas as pd
 
     model = model_of(model)
+    instead = "filtered() and transition_probabilities() can be traced."
+    check_not_traced("forecast", model, data, steps, times, covariates, since, instead=instead)
     horizons, levels = _horizons(model, steps, times, since), np.ravel(quantiles)
     if levels.dtype.kind != "f" or not ((levels > 0) & (levels < 1)).all():
         raise ModelError(f"quantiles must lie between 0 and 1, as (0.05, 0.95): {quantiles!r}.")
-    model, data = for_prediction(model, data)
-    model, ids = with_designs(model, data.designs), data.ids
+    ids = panel_of(data).ids
     if len(ids) * len(horizons) > MAX_ROWS:
         raise ModelError(f"A forecast has at most {MAX_ROWS:,} rows. Split the subjects.")
     landmark = Landmark(model, data, covariates)
@@ -93,7 +101,10 @@ def forecast(
     return pd.DataFrame(table)
 
 
-def _horizons(model: HMM, steps: Any, times: Any, since: Any) -> np.ndarray:
+def _horizons(
+    model: HMM, steps: ArrayLike | None, times: ArrayLike | None, since: object
+) -> Float[np.ndarray, " horizons"]:
+    """Return the steps or times that were asked for, if the model can answer for them."""
     is_timed = model.transitions.is_timed
     if steps is not None and times is not None:
         raise ModelError("Give steps or times, not both.")
@@ -110,10 +121,10 @@ def _horizons(model: HMM, steps: Any, times: Any, since: Any) -> np.ndarray:
         if not is_timed:
             _check_timed_endpoints(model)
         return read_horizons(times, "times", are_steps=False).ravel()
-    found = read_horizons(1 if steps is None else steps, "steps", are_steps=True)
-    if not found.ndim and found > MAX_HORIZONS:
+    counts = read_horizons(1 if steps is None else steps, "steps", are_steps=True)
+    if not counts.ndim and counts > MAX_HORIZONS:
         raise ModelError(f"steps={steps} means every step up to it. For that one, give [{steps}].")
-    return found if found.ndim else np.arange(min(int(found), 1), int(found) + 1)
+    return counts if counts.ndim else np.arange(min(int(counts), 1), int(counts) + 1)
 
 
 def _check_timed_endpoints(model: HMM) -> None:
@@ -127,31 +138,28 @@ def _check_timed_endpoints(model: HMM) -> None:
             )
 
 
-def _batches(subjects: np.ndarray, size_each: int) -> list[np.ndarray]:
-    size = max(BATCH // size_each, 1)
-    return [subjects[first : first + size] for first in range(0, len(subjects), size)]
-
-
 def _n_draws(patterns: np.ndarray) -> int:
     return MANY_DRAWS if patterns.max() < FEW_PATTERNS else FEWER_DRAWS
 
 
 def _by_chain(landmark: Landmark, horizons: np.ndarray) -> Ahead:
-    dynamics, start, taken = landmark.dynamics, landmark.now, 0
-    if not dynamics.is_timed:
-        batches = _batches(np.arange(len(start)), dynamics.laws[0].size)
-        start, taken = np.vstack([landmark.pairs(each).sum(1) for each in batches]), 1
+    """Return the state probabilities after each number of steps, or each continuous time."""
+    chains, probs, reached = landmark.chains, landmark.now, 0
+    if not chains.is_timed:
+        subjects = batches(np.arange(len(probs)), chains.matrices[0].size)
+        probs, reached = np.vstack([landmark.pairs(batch).sum(1) for batch in subjects]), 1
     ahead = np.repeat(landmark.now[:, None], len(horizons), 1)
     for place in np.argsort(horizons):
         if horizons[place] > 0:
-            start = dynamics.advance(start, landmark.laws, horizons[place] - taken)
-            ahead[:, place], taken = start, horizons[place]
+            probs = chains.advance(probs, landmark.chain, horizons[place] - reached)
+            ahead[:, place], reached = probs, horizons[place]
     return ahead
 
 
 def _by_clock(landmark: Landmark, times: np.ndarray, seed: int) -> Ahead:
+    """Return the state probabilities at each time, for steps that last as long as the clock."""
     model, clock = landmark.model, landmark.model.clock
-    parts = [renewal.clock_part(each.emission, clock) for each in (model, *model.endpoints)]
+    parts = [renewal.clock_part(owner.emission, clock) for owner in (model, *model.endpoints)]
     sizes = [model.n_states] + [1] * len(model.endpoints)
     # Where all lengths are whole units, a time lies safely between two of their sums.
     units = {
@@ -183,75 +191,80 @@ def _by_clock(landmark: Landmark, times: np.ndarray, seed: int) -> Ahead:
     terms, patterns = distinct(landmark.terms(parts), len(waited))
     n_draws = _n_draws(patterns)
     for pattern in np.unique(patterns[is_alive]):
-        own = iter([each[pattern : pattern + 1] for each in terms])
-        here = [
-            (part and by_pattern(part, size, [next(own) for _ in regressions_of(part)]), size)
+        remaining = iter([matrix[pattern : pattern + 1] for matrix in terms])
+        at_pattern = [
+            (part and by_pattern(part, size, [next(remaining) for _ in regressions_of(part)]), size)
             for part, size in zip(parts, sizes, strict=True)
         ]
-        cells, members = renewal.draw_lengths(here, clock, n_draws, seed), patterns == pattern
+        cells, members = renewal.draw_lengths(at_pattern, clock, n_draws, seed), patterns == pattern
         lengths, step = cells.sum(0), None
         if (resuming := is_open & members).any():
             longest = waited[resuming].max() + 2 * times.max() + np.finfo(float).eps
             drawn = cells[clock.index(column)], cells[np.array(is_to_come)].sum(0)
-            step = renewal.OpenStep.of(here, column, longest, *drawn)
+            step = renewal.OpenStep.of(at_pattern, column, longest, *drawn)
         for place, time in enumerate(np.maximum(times, 1e-300)):
             masses = renewal.on_grid(lengths, time)[None]
             fresh = masses.copy()
             fresh[0, :, 0] -= (lengths == 0).mean(1) * is_ruled_out
 
             @functools.lru_cache(1)
-            def outlook(laws: tuple[int, ...], masses: np.ndarray = masses) -> np.ndarray:
-                return renewal.outlook(landmark.dynamics.laws[[*laws]], masses, model.n_states)
+            def solution(chains: tuple[int, ...], masses: np.ndarray = masses) -> np.ndarray:
+                return renewal.solve(landmark.chains.matrices[[*chains]], masses, model.n_states)
 
             for resumes in (False, True):
                 chosen = np.flatnonzero(is_alive & members & (is_open == resumes))
-                chosen = chosen[np.argsort(landmark.laws[chosen], stable=True)]
-                for rows in _batches(chosen, 20 * pairs[0].size):
-                    laws, which = np.unique(landmark.laws[rows], return_inverse=True)
+                chosen = chosen[np.argsort(landmark.chain[chosen], stable=True)]
+                for rows in batches(chosen, 20 * pairs[0].size):
+                    chains, chain = np.unique(landmark.chain[rows], return_inverse=True)
                     first = step.left_after(waited[rows], time) if step and resumes else fresh
-                    found = renewal.at_horizon(pairs[rows], first, outlook(tuple(laws)), which)
-                    ahead[rows, place] = found.clip(0) / found.sum(1, keepdims=True)
+                    probs = renewal.at_horizon(pairs[rows], first, solution(tuple(chains)), chain)
+                    ahead[rows, place] = probs.clip(0) / probs.sum(1, keepdims=True)
     return ahead
 
 
 def _measurements(
     landmark: Landmark, ahead: Ahead, levels: np.ndarray, seed: int
 ) -> Iterator[tuple[str, np.ndarray]]:
-    model, hidden = landmark.model, landmark.model.n_states
-    terms, patterns = distinct(landmark.terms(model.emission), len(ahead))
-    emission = by_pattern(model.emission, hidden, terms)
+    """Yield the name and values of each of the table's columns about the measurements."""
+    hidden, compiled = landmark.model.n_states, landmark.compiled
+    terms, patterns = distinct(landmark.terms(landmark.model.emission), len(ahead))
     states = (patterns[:, None] * hidden + np.arange(hidden)).repeat(ahead.shape[1], 0)
     living = ahead[..., :hidden].reshape(-1, hidden)
 
-    by_column: dict[tuple[str, bool], list[Piece]] = {}
-    n_draws = _n_draws(patterns)
-    for piece in pieces(emission, np.ones(states.max() + 1), n_draws, seed):
-        by_column.setdefault((piece.column, piece.law is None), []).append(piece)
-    for (column, _), own in by_column.items():
-        weights = np.array([living * piece.shares[states] for piece in own])
+    by_column: dict[tuple[str, bool], list[tuple[np.ndarray, Level | AbstractMarginal]]] = {}
+    for column, probs, part in marginals(
+        compiled.emission(terms), states.max() + 1, compiled.program, _n_draws(patterns), seed
+    ):
+        by_column.setdefault((column, isinstance(part, Level)), []).append((probs, part))
+    for (column, _), mixture in by_column.items():
+        weights = np.array([living * probs[states] for probs, _ in mixture])
         totals = weights.sum((0, 2))
-        rows = np.flatnonzero(totals > 0)
+        rows, parts = np.flatnonzero(totals > 0), [part for _, part in mixture]
         weights = weights[:, rows] / totals[rows, None]
-        for name, values in _describe(column, own, weights, states[rows], levels).items():
-            full = np.full(len(living), np.nan)
-            full[rows] = values
-            yield name, full
+        for name, values in _describe(column, parts, weights, states[rows], levels).items():
+            on_all_rows = np.full(len(living), np.nan)
+            on_all_rows[rows] = values
+            yield name, on_all_rows
 
 
 def _describe(
     column: str,
-    own: list[Piece],
-    weights: Float[np.ndarray, "pieces rows states"],
-    states: Int[np.ndarray, "rows states"],
-    levels: np.ndarray,
-) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for piece, shares in zip(own, weights, strict=True):
-        name, values = f"{column}={piece.level}", 1.0
-        if piece.law is not None:
-            name, values = f"{column}_mean", np.where(shares > 0, piece.law.means[states], 0)
-        found[name] = found.get(name, 0) + (shares * values).sum(1)
-    laws = [piece.law for piece in own if piece.law is not None]
-    for u in levels if laws else ():
-        found[f"{column}_q{100 * u:g}"] = mixture_quantiles(laws, weights, states, u)
-    return found
+    parts: list[Level | AbstractMarginal],
+    weights: Float[np.ndarray, "parts rows hidden"],
+    states: Int[np.ndarray, "rows hidden"],
+    levels: Float[np.ndarray, " levels"],
+) -> dict[str, Float[np.ndarray, " rows"]]:
+    """Return the probability of each level of a mixture, or else its mean and quantiles."""
+    table: dict[str, np.ndarray] = {}
+    for part, shares in zip(parts, weights, strict=True):
+        if isinstance(part, Level):
+            name, values = f"{column}={part.value}", 1.0
+        else:
+            name, values = f"{column}_mean", np.where(shares > 0, part.means()[states], 0)
+        table[name] = table.get(name, 0) + (shares * values).sum(1)
+    if levels.size and (numeric := [part for part in parts if not isinstance(part, Level)]):
+        quantiles = np.empty((len(states), len(levels)))
+        for rows in batches(np.arange(len(states)), states.shape[1] * len(levels)):
+            quantiles[rows] = mixture_quantiles(numeric, weights[:, rows], states[rows], levels)
+        table |= {f"{column}_q{100 * u:g}": q for u, q in zip(levels, quantiles.T, strict=True)}
+    return table

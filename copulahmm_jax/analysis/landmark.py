@@ -1,50 +1,115 @@
 """All that a forecast takes from the past: each subject's state and covariates on the last row."""
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
 
+import jax
 import numpy as np
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
-from copulahmm_jax.analysis.passage import Dynamics, Probabilities
-from copulahmm_jax.analysis.summaries import checked_values
+from copulahmm_jax.analysis.first_passage import Chains, Probabilities
+from copulahmm_jax.analysis.marginals import components, margin_tasks
+from copulahmm_jax.analysis.programs import Program, RowType, traced_task
+from copulahmm_jax.analysis.summaries import checked_covariates, matrix_at
 from copulahmm_jax.data.column import Column
+from copulahmm_jax.data.design import Design
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import Places, show
 from copulahmm_jax.data.table import copy_to_array
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.emissions.base import AbstractEmission
+from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.covariates import terms_on
-from copulahmm_jax.model.decoding import filtered, posteriors
-from copulahmm_jax.model.fates import read_fates
+from copulahmm_jax.model.decoding import decode
+from copulahmm_jax.model.fates import Fates, read_fates
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.laws import Terms, distinct
 from copulahmm_jax.model.open_gaps import open_cells
-from copulahmm_jax.model.prepared import Prepared
-from copulahmm_jax.parameters.regression import regressions_of
+from copulahmm_jax.model.prepared import Data, for_prediction
+from copulahmm_jax.model.rows import filter_task
+from copulahmm_jax.parameters.linear import Linear
+from copulahmm_jax.parameters.part import expand
+from copulahmm_jax.parameters.regression import AbstractRegression, map_regressions, regressions_of
 
 Pairs = Float[np.ndarray, "subjects states states"]
+Subjects = Int[np.ndarray, " subjects"]
 
 
-def leaving_on(model: HMM, panel: Panel, rows: np.ndarray) -> Bool[np.ndarray, "rows states"]:
-    """The states that these visits may lead to, according to their `after_visit` flags."""
-    fates = read_fates(model, panel)
+def allowed_next(
+    model: HMM, fates: Fates, rows: Int[np.ndarray, " rows"]
+) -> Bool[np.ndarray, "rows states"]:
+    """Return the states that these visits may lead to, according to their `after_visit` flags."""
     if fates.leaving is None or fates.exits is None:
         return np.ones((len(rows), len(model.state_names)), bool)
     return fates.leaving[fates.exits[rows]]
 
 
-def restricted(
-    laws: Pairs, leaving: Shaped[np.ndarray, "rows states"]
+def conditioned(
+    matrices: Pairs, likelihood: Shaped[np.ndarray, "subjects states"]
 ) -> tuple[Pairs, Probabilities]:
-    """Return steps given a likelihood, `leaving`, of where they lead, and its mean by state."""
-    laws = laws * leaving[:, None]
-    chances = laws.sum(2, keepdims=True)
-    stays = np.broadcast_to(np.eye(laws.shape[-1]), laws.shape).copy()
-    return np.divide(laws, chances, out=stays, where=chances > 0), chances[..., 0]
+    """Return the matrices given a likelihood of the next state, and its mean from each state."""
+    joint = matrices * likelihood[:, None]
+    evidence = joint.sum(2, keepdims=True)
+    stays = np.broadcast_to(np.eye(joint.shape[-1]), joint.shape).copy()
+    return np.divide(joint, evidence, out=stays, where=evidence > 0), evidence[..., 0]
 
 
-class _Passed(Column):
-    """Values from the `covariates` argument. Their faults are not the table's."""
+class CompiledModel:
+    """A model's chain, emission and margins at any covariates, from one compilation."""
+
+    def __init__(self, model: HMM):
+        self.is_timed, parts = model.transitions.is_timed, (model.transitions, model.emission)
+        parameters, tasks = RowType.of(parts, 0), []
+        for function, part in zip((_matrix_at, _emission_at), parts, strict=True):
+            terms = [np.zeros((1, len(r.design.centres))) for r in regressions_of(part)]
+            tasks.append(traced_task(function, parameters, RowType.of(_rows(terms))))
+        result = tasks[1].result
+        example = [*components(result.unpack(np.zeros(result.size)), np.ones(model.n_states))]
+        self.program = Program(parts, tasks + margin_tasks(example))
+
+    def chains(self, terms: Terms) -> Chains:
+        """Return the chain at each row of `terms`, or the only one."""
+        matrices = self.program.map(_matrix_at, _rows(terms))
+        if not (matrices < np.finfo(float).max ** 0.5).all():
+            raise ModelError("A rate overflows at these covariates. Check their values and units.")
+        return Chains(matrices, self.is_timed)
+
+    def emission(self, terms: Terms) -> AbstractEmission:
+        """Return the emission with its states at each row of `terms` in turn."""
+        emissions = self.program.map(_emission_at, _rows(terms))
+        return jax.tree.map(lambda a: a.reshape(len(a) * a.shape[1], *a.shape[2:]), emissions)
+
+
+def _rows(terms: Terms) -> Terms:
+    """Return `terms`, or without any one empty row."""
+    return list(terms) or [np.zeros((1, 0))]
+
+
+def _matrix_at(parts: PyTree, terms: Sequence[Array]) -> Float[Array, "states states"]:
+    return matrix_at(parts[0], terms)
+
+
+def _emission_at(parts: PyTree, terms: Sequence[Array]) -> AbstractEmission:
+    return map_regressions(lambda regression, row: regression.at(row), expand(parts[1]), terms)
+
+
+def _with_designs(model: HMM, designs: Sequence[Design]) -> HMM:
+    """Return the model with these designs where it has none, and with its parameters untouched.
+
+    Written coefficients keep the user's units: centring them would compile for each new patient.
+    """
+
+    def adopt(regression: AbstractRegression, design: Design) -> AbstractRegression:
+        if regression.design.is_learned or not isinstance(regression, Linear):
+            return regression.with_design(design)
+        n_terms = len(design.centres)
+        design = dataclasses.replace(design, centres=(0.0,) * n_terms, scales=(1.0,) * n_terms)
+        return regression.replace(design=design)
+
+    return map_regressions(adopt, model, designs)
+
+
+class _Argument(Column):
+    """Values from the argument `covariates`, whose errors name no row of the table."""
 
     def error(self, rows: np.ndarray, problem: str) -> DataError:
         value = show(self.values[np.min(rows)])
@@ -53,55 +118,74 @@ class _Passed(Column):
 
 
 class Landmark:
-    """`now` holds each subject's state probabilities, and `laws` its place among `dynamics`.
+    """Each subject at the moment from which a forecast counts.
 
-    `leaving` is the likelihood of each next state, from how the last visit ended or from a gap
-    that is still open.
+    Attributes:
+        now: Each subject's state probabilities.
+        next_likelihood: The likelihood of each next state, from how the last visit ended or from
+            a gap that is still open.
+        chains: The chain under each pattern of the future's covariates.
+        chain: Each subject's index among `chains`.
     """
 
-    def __init__(self, model: HMM, data: Prepared, covariates: Any):
-        self.model, self.data, self.panel = model, data, data.source.panel
-        panel = self.panel
-        self.last = panel.lasts
-        self._values = _by_subject(model, data, covariates)
-        # On a last row, smoothing adds nothing to filtering but the row's own flags.
-        self._posteriors = np.asarray(posteriors(model, data), float)
-        leaving = leaving_on(model, panel, self.last)
-        now = self._posteriors[panel.order[self.last]]
-        self.now: Probabilities = np.where(leaving[:, :1], now, leaving)
-        self.leaving = leaving.astype(float)
-        if (unfinished := read_fates(model, panel).unfinished) is not None:
-            self.step_back(np.flatnonzero(unfinished[self.last]))
-        terms, self.laws = distinct(self.terms(model.transitions), panel.n_subjects)
-        self.dynamics = Dynamics.of(model, terms)
+    def __init__(self, given: HMM, data: Data, covariates: object):
+        model, data = for_prediction(given, data)
+        self.model = model = _with_designs(model, data.designs)
+        self.panel = panel = data.source.panel
+        self.last, self._future = panel.lasts, _by_subject(model, panel, covariates)
+        # Levels and knots are applied on the host, and may differ from one patient to the next.
+        designs = [dataclasses.replace(design, levels=(), states=()) for design in data.designs]
+        self.compiled = CompiledModel(_with_designs(given, designs))
+        self._filtered = np.asarray(decode(filter_task, model, data)[0], float)
 
-    def terms(self, part: Any) -> Terms:
-        """Each subject's terms from now on, for each regression of a part."""
-        return [each.design.of_cells(self._cells, len(self.last)) for each in regressions_of(part)]
+        fates = read_fates(model, panel)
+        allowed = allowed_next(model, fates, self.last)
+        self._at_last_row = self._filtered[panel.order[self.last]]
+        told = np.flatnonzero(allowed[:, 0] & ~allowed.all(1))
+        if told.size and not model.transitions.is_timed:
+            # Filtering has not yet used how the last visit ended.
+            evidence = conditioned(self._matrices_on(self.last[told]), allowed[told])[1]
+            joint = self._at_last_row[told] * evidence
+            self._at_last_row[told] = joint / joint.sum(1, keepdims=True)
+        self.now: Probabilities = np.where(allowed[:, :1], self._at_last_row, allowed)
+        self.next_likelihood = allowed.astype(float)
+        if fates.unfinished is not None:
+            self.step_back(np.flatnonzero(fates.unfinished[self.last]))
+        terms, self.chain = distinct(self.terms(model.transitions), panel.n_subjects)
+        self.chains = self.compiled.chains(terms)
+
+    def terms(self, part: PyTree) -> Terms:
+        """Return each subject's terms from now on, for each regression of a part."""
+        return [r.design.of_cells(self._cells, len(self.last)) for r in regressions_of(part)]
 
     def _cells(self, name: str) -> Column:
-        panel = self.panel
-        if name in self._values:
-            return _Passed(name, self._values[name], None, Places(self.last, None))
-        return panel.cells(name, panel.last_filled(name))
+        if name in self._future:
+            return _Argument(name, self._future[name], None, Places(self.last, None))
+        return self.panel.cells(name, self.panel.last_filled(name))
 
-    def step_back(self, subjects: np.ndarray) -> None:
+    def _matrices_on(self, rows: Int[np.ndarray, " subjects"]) -> Pairs:
+        """Return the matrix of the step out of each row, under that row's own covariates."""
+        return self.compiled.chains(terms_on(self.model.transitions, self.panel, rows)).matrices
+
+    def step_back(self, subjects: Subjects) -> None:
         """Put these subjects in the state of the row before their last, whose step is not over."""
-        model, panel, hidden = self.model, self.panel, self.model.n_states
-        rows = self.last[subjects] - 1
-        before = np.asarray(filtered(model, self.data), float)[panel.order[rows], :hidden]
-        laws = Dynamics.of(model, terms_on(model.transitions, panel, rows)).laws[:, :hidden]
-        predicted = (before[..., None] * laws).sum(1)
-        following = self._posteriors[panel.order[rows + 1]]
-        self.leaving[subjects] = following / np.where(predicted > 0, predicted, np.inf)
-        self.now[subjects] = self._posteriors[panel.order[rows]]
+        rows, before = self.last[subjects] - 1, np.zeros_like(self.now[subjects])
+        hidden = self.model.n_states
+        before[:, :hidden] = self._filtered[self.panel.order[rows], :hidden]
+        joint = before[..., None] * self._matrices_on(rows)
+        predicted = joint.sum(1)
+        likelihood = self._at_last_row[subjects] / np.where(predicted > 0, predicted, np.inf)
+        self.next_likelihood[subjects] = likelihood
+        self.now[subjects] = (joint * likelihood[:, None]).sum(2)
 
-    def pairs(self, subjects: np.ndarray) -> Pairs:
-        """The joint law of the present state and the next, given how the last visit ended."""
-        laws = restricted(self.dynamics.laws[self.laws[subjects]], self.leaving[subjects])[0]
-        return self.now[subjects, :, None] * laws
+    def pairs(self, subjects: Subjects) -> Pairs:
+        """Return the joint distribution of each subject's present state and the next."""
+        matrices = self.chains.matrices[self.chain[subjects]]
+        return (
+            self.now[subjects, :, None] * conditioned(matrices, self.next_likelihood[subjects])[0]
+        )
 
-    def alive_at(self, time: Any) -> None:
+    def alive_at(self, time: object) -> None:
         """Move on to a time on the panel's scale, by which no further endpoint was reached.
 
         Of a subject whose follow-up closed before then, that is not known.
@@ -112,7 +196,7 @@ class Landmark:
             problem = "this row comes after `since`. Pass data.until(since), or a later time."
             raise panel.error(self.last[waited < 0], panel.time_column, problem)
         alive = np.flatnonzero(self.now[:, :hidden].any(1))
-        moved = self.dynamics.advance(self.now[alive], self.laws[alive], waited[alive])
+        moved = self.chains.advance(self.now[alive], self.chain[alive], waited[alive])
         moved[~panel.is_closing[self.last[alive]], hidden:] = 0
         if not (possible := moved.any(1)).all():
             problem = "under the model nobody survives from here to `since`. Check its units."
@@ -135,27 +219,26 @@ class Landmark:
         return next(iter(bounds.items()), (clock[0], np.full(len(self.last), np.nan)))
 
 
-def _by_subject(model: HMM, data: Prepared, covariates: Any) -> dict[str, np.ndarray]:
-    """The user's values for the future, with one for each subject."""
+def _by_subject(model: HMM, panel: Panel, covariates: object) -> dict[str, np.ndarray]:
+    """Return the user's covariates for the future, with one value for each subject."""
     import pandas as pd
 
-    panel, found = data.source.panel, {}
     if isinstance(covariates, pd.DataFrame):
         has_ids = panel.id_column in covariates
         table = covariates.set_index(panel.id_column) if has_ids else covariates
         covariates = {name: table[name] for name in table}
-    values: Mapping[str, Any] = checked_values(model, covariates)
-    for name, given in values.items():
-        if isinstance(given, pd.Series):
-            if not (given.index.is_unique and pd.Index(panel.ids).isin(given.index).all()):
+    by_name = {}
+    for name, values in checked_covariates(model, covariates).items():
+        if isinstance(values, pd.Series):
+            if not (values.index.is_unique and pd.Index(panel.ids).isin(values.index).all()):
                 raise DataError(f"covariates needs one row of {name!r} for each id of the data.")
-            given = given.loc[panel.ids].to_numpy()
-        array = copy_to_array(given)
+            values = values.loc[panel.ids].to_numpy()
+        array = copy_to_array(values)
         if array.shape not in ((), (panel.n_subjects,)):
             raise DataError(
                 f"Give {name!r} one value, or one for each of the {panel.n_subjects:,} subjects in "
                 f"the order of data.ids, not an array of shape {array.shape}."
             )
         array = array if array.dtype.kind in "biufmM" else array.astype(object)
-        found[name] = np.broadcast_to(array, panel.n_subjects)
-    return found
+        by_name[name] = np.broadcast_to(array, panel.n_subjects)
+    return by_name

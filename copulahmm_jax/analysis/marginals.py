@@ -1,243 +1,325 @@
-"""Each column's own law in each state, and the mean and quantiles of a mixture of those."""
+"""The marginal distribution of each column in each state, and the quantiles of their mixtures.
 
-import functools
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+The emissions here have NumPy leaves with the state as their first axis, as `by_pattern` returns
+them. Their "states" are all pairs of a pattern of covariates and a hidden state.
+"""
+
+import abc
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Scalar
+from jaxtyping import Float, Int, Scalar
 
-from copulahmm_jax.analysis.passage import distinct_pairs
+from copulahmm_jax.analysis.first_passage import batches, distinct_pairs
+from copulahmm_jax.analysis.programs import Program, RowFunction, RowType, Task
 from copulahmm_jax.emissions import Gated, Joint, Missingness, MultivariateNormal, Product
 from copulahmm_jax.emissions.base import AbstractEmission, Visits
-from copulahmm_jax.emissions.column import AbstractColumn
-from copulahmm_jax.emissions.coupled import Coupled
-from copulahmm_jax.emissions.product import AbstractProduct
 from copulahmm_jax.margins import AbstractMargin, Categorical, Censored, ZeroInflated
 from copulahmm_jax.model.laws import Terms, emission_by_row
-from copulahmm_jax.numerics.compiling import compiled
 
-Values = Float[np.ndarray, "..."]
-Places = Int[np.ndarray, "..."]
-# Values go through a compiled function this many at a time, so that it has one shape.
-CHUNK = 4096
-MEAN_CHUNK = 32
+Values = Float[np.ndarray, " n"]
+States = Int[np.ndarray, " n"]
+ByState = Float[np.ndarray, " states"]
 
 
-class Numeric(NamedTuple):
-    """A law for each of an emission's states. The functions take the states, and a value each."""
+class AbstractMarginal(abc.ABC):
+    """The distribution of a numeric column in each state."""
 
-    means: Float[np.ndarray, " states"]
-    cdf: Callable[[Places, Values], Values]
-    quantile: Callable[[Places, Values], Values]
     spacing: float | None = None
 
+    @abc.abstractmethod
+    def means(self) -> ByState: ...
 
-class Piece(NamedTuple):
-    """In each state, the probability that `column` comes from a law, or takes a level."""
+    @abc.abstractmethod
+    def cdf(self, states: States, y: Values) -> Values: ...
+
+    @abc.abstractmethod
+    def quantile(self, states: States, u: Values) -> Values: ...
+
+
+class Level(NamedTuple):
+    """One level of a gate or of a categorical column."""
+
+    value: Hashable
+
+
+class Component(NamedTuple):
+    """In each state, the probability that `column` takes a level or comes from a distribution."""
 
     column: str
-    shares: Float[np.ndarray, " states"]
-    law: Numeric | None = None
-    level: Hashable = None
+    probs: ByState
+    source: Level | AbstractMargin | AbstractMarginal | AbstractEmission
 
 
-def pieces(emission: Any, shares: np.ndarray, n_draws: int, seed: int) -> Iterator[Piece]:
-    """Those of an emission whose leaves all have the state as their first axis."""
-    walk = functools.partial(pieces, n_draws=n_draws, seed=seed)
+def components(emission: AbstractEmission | None, probs: ByState) -> Iterator[Component]:
+    """Yield the mixture components of each column of an emission that applies with `probs`."""
     match emission:
-        case AbstractProduct() | Coupled():
-            for part in emission.members if isinstance(emission, Coupled) else emission.parts():
-                yield from walk(part, shares)
-        case Gated():
-            by_level = np.asarray(emission.probs, float).T * shares
-            for level, own in zip(emission.branches, by_level, strict=True):
-                yield Piece(emission.column, own, level=level)
-            for branch, own in zip(emission.branches.values(), by_level, strict=True):
-                yield from walk(branch, own)
-        case AbstractColumn():
-            yield from _of_margin(emission.column, emission.margin, shares)
-        case MultivariateNormal():
-            scales = np.sqrt(np.diagonal(np.asarray(emission.covariance, float), 0, 1, 2))
-            each = zip(emission.columns, np.asarray(emission.loc, float).T, scales.T, strict=True)
-            yield from (Piece(column, shares, _normal(loc, scale)) for column, loc, scale in each)
-        case Missingness():
+        case None | Missingness():
             pass
+        case Product():
+            for part in emission.emissions:
+                yield from components(part, probs)
+        case Joint():
+            for column, margin in emission.margins.items():
+                yield from _of_margin(column, margin, probs)
+        case Gated():
+            by_level = dict(zip(emission.branches, emission.probs.T * probs, strict=True))
+            yield from (Component(emission.column, p, Level(v)) for v, p in by_level.items())
+            for level, branch in emission.branches.items():
+                yield from components(branch, by_level[level])
+        case MultivariateNormal():
+            scales = np.sqrt(np.diagonal(emission.covariance, 0, 1, 2))
+            for column, loc, scale in zip(emission.columns, emission.loc.T, scales.T, strict=True):
+                yield Component(column, probs, _Normal(loc, scale))
         case _ if type(emission).sample is not AbstractEmission.sample:
-            drawn = draws(emission, len(shares), emission.columns, n_draws, seed)
-            for column, values in zip(emission.columns, drawn, strict=True):
-                yield Piece(column, shares, _empirical(values))
+            yield from (Component(column, probs, emission) for column in emission.columns)
+
+
+def _of_margin(column: str, margin: AbstractMargin, probs: ByState) -> Iterator[Component]:
+    match margin:
+        case Censored():
+            yield from _of_margin(column, margin.margin, probs)
+        case ZeroInflated():
+            yield Component(column, probs * margin.probs, _Zero(len(probs), margin.spacing))
+            yield from _of_margin(column, margin.margin, probs * (1 - margin.probs))
+        case Categorical():
+            by_level = zip(margin.levels or (), margin.probs.T * probs, strict=True)
+            yield from (Component(column, p, Level(level)) for level, p in by_level)
+        case _:
+            yield Component(column, probs, margin)
+
+
+def margin_tasks(parts: Sequence[Component], with_quantiles: bool = True) -> list[Task]:
+    """Return what a `Program` must evaluate for the margins among these components."""
+    results = {_log_tails: np.zeros((1, 2))} | ({_quantile: np.zeros(1)} if with_quantiles else {})
+    return [
+        Task(function, RowType.of((part.source, part.probs)), RowType.of(result))
+        for part in parts
+        if isinstance(part.source, AbstractMargin)
+        for function, result in results.items()
+    ]
+
+
+def marginals(
+    emission: AbstractEmission, n_states: int, program: Program, n_draws: int, seed: int
+) -> Iterator[tuple[str, ByState, Level | AbstractMarginal]]:
+    """Yield each component with a distribution that can be evaluated, if need be from draws."""
+    drawn: dict[int, Float[np.ndarray, "columns states draws"]] = {}
+    for column, probs, source in components(emission, np.ones(n_states)):
+        if isinstance(source, AbstractMargin):
+            source = _Margin(source, n_states, program)
+        elif isinstance(source, AbstractEmission):
+            if id(source) not in drawn:
+                drawn[id(source)] = draws(source, n_states, source.columns, n_draws, seed)
+            source = _Empirical(drawn[id(source)][source.columns.index(column)])
+        yield column, probs, source
 
 
 def by_pattern(emission: AbstractEmission, n_states: int, terms: Terms) -> AbstractEmission:
     """Return the emission with its states at each row of `terms` in turn."""
     states = np.tile(np.arange(n_states), len(terms[0]) if terms else 1)
-    by_state = [each.repeat(n_states, 0) for each in terms]
+    by_state = [matrix.repeat(n_states, 0) for matrix in terms]
     return jax.device_get(emission_by_row(emission, states, by_state))
 
 
 def log_survival(
-    emission: AbstractEmission | None, column: str, n_states: int, points: Float[np.ndarray, " n"]
+    emission: AbstractEmission | None, column: str, n_states: int, points: Values
 ) -> Float[np.ndarray, "states n"]:
-    """Return the log probability of a value above each point, which is -inf without a margin."""
-    parts: list[tuple[Any, Any]] = []
-    match emission:
-        case Joint() if column in emission.margins:
-            margin, states = emission.margins[column], np.arange(n_states).repeat(len(points))
-            if margin.spacing is not None:
-                points = np.floor(points / margin.spacing + 1e-9) * margin.spacing
-            found = _in_chunks(_log_survival, CHUNK, margin, states, np.tile(points, n_states))
-            return found.reshape(n_states, -1)
-        case Gated():
+    """Return the log probability of a value above each point from 0: -inf without a margin."""
+    parts = [part for part in components(emission, np.ones(n_states)) if part.column == column]
+    program = Program((), margin_tasks(parts, with_quantiles=False))
+    states = np.arange(n_states).repeat(len(points))
+    total = np.full((n_states, len(points)), -np.inf)
+    for _, probs, margin in parts:
+        if isinstance(margin, AbstractMargin):
+            y = np.tile(_round_down(points, margin.spacing), n_states)
+            above = _Margin(margin, n_states, program).log_tails(states, y)[:, 1]
             with np.errstate(divide="ignore"):
-                log_probs = np.log(np.asarray(emission.probs, float)).T[..., None]
-            parts = [*zip(log_probs, emission.branches.values(), strict=True)]
-        case Product():
-            parts = [(0, part) for part in emission.emissions]
-    terms = [share + log_survival(part, column, n_states, points) for share, part in parts]
-    return np.logaddexp.reduce([np.full((n_states, len(points)), -np.inf), *terms])
+                total = np.logaddexp(total, np.log(probs)[:, None] + above.reshape(n_states, -1))
+    return total
 
 
 def draws(
-    emission: AbstractEmission, n_states: int, columns: Any, n_draws: int, seed: int
+    emission: AbstractEmission, n_states: int, columns: Sequence[str], n_draws: int, seed: int
 ) -> Float[np.ndarray, "columns states draws"]:
-    """NaN where a row lacks the column. Each state starts from `seed`, whatever the others are."""
-    found, zeros = np.empty((len(columns), n_states, n_draws)), np.zeros(n_draws, int)
+    """Return draws of the columns, NaN where a row lacks one. Each state starts from `seed`."""
+    values, zeros = np.empty((len(columns), n_states, n_draws)), np.zeros(n_draws, int)
     for state in range(n_states):
         alone = jax.tree.map(lambda leaf, state=state: leaf[state : state + 1], emission)
         rows = alone.draw(np.random.default_rng(seed), Visits(zeros, zeros, 0.0 * zeros))
-        found[:, state] = [rows.get(column, zeros + np.nan) for column in columns]
-    return found
+        values[:, state] = [rows.get(column, zeros + np.nan) for column in columns]
+    return values
 
 
 def mixture_quantiles(
-    laws: list[Numeric],
-    weights: Float[np.ndarray, "laws rows states"],
-    states: Int[np.ndarray, "rows states"],
-    u: float,
-) -> Float[np.ndarray, " rows"]:
-    """Each row's least value at which its mixture of `states` has reached the probability `u`."""
+    parts: Sequence[AbstractMarginal],
+    weights: Float[np.ndarray, "parts rows hidden"],
+    states: Int[np.ndarray, "rows hidden"],
+    levels: Float[np.ndarray, " levels"],
+) -> Float[np.ndarray, "rows levels"]:
+    """Return the least values at which each row's mixture has reached the probabilities `levels`.
+
+    The components' own quantiles bracket the mixture's, which is then a root of its CDF.
+    """
     from scipy.optimize.elementwise import find_root
 
-    used, places = np.unique(states, return_inverse=True)
-    own = np.array([law.quantile(used, np.full(len(used), u))[places] for law in laws])
-    low = np.where(weights > 0, own, np.inf).min((0, 2))
-    high = np.where(weights > 0, own, -np.inf).max((0, 2))
+    used, index = np.unique(states, return_inverse=True)
+    grid = used.repeat(len(levels)), np.tile(levels, len(used))
+    by_part = np.array([part.quantile(*grid).reshape(len(used), -1)[index] for part in parts])
+    low = np.where(weights[..., None] > 0, by_part, np.inf).min((0, 2)).ravel()
+    high = np.where(weights[..., None] > 0, by_part, -np.inf).max((0, 2)).ravel()
 
-    def excess(y: Values, rows: Places) -> Values:
+    def excess(y: Values, cells: Int[np.ndarray, " n"]) -> Values:
+        rows, level = np.divmod(cells, len(levels))
         total = np.zeros(len(rows))
-        for law, shares in zip(laws, weights, strict=True):
-            (own, at), back = np.broadcast_arrays(states[rows], y[:, None]), ...
-            if law.spacing is not None:
+        for part, shares in zip(parts, weights, strict=True):
+            (state, value), pair = np.broadcast_arrays(states[rows], y[:, None]), ...
+            if part.spacing is not None:
                 # Discrete values repeat, and so do the states of subjects with equal covariates.
-                own, at, back = distinct_pairs(own, np.floor(at / law.spacing + 1e-9) * law.spacing)
-            cdf = law.cdf(own.ravel(), at.ravel()).reshape(own.shape)
-            total += (shares[rows] * cdf[back]).sum(1)
-        return total - u + 1e-14
+                state, value, pair = distinct_pairs(state, _round_down(value, part.spacing))
+            cdf = part.cdf(state.ravel(), value.ravel()).reshape(state.shape)
+            total += (shares[rows] * cdf[pair]).sum(1)
+        return total - levels[level] + 1e-14
 
-    rows = np.flatnonzero(low < high)
-    rows = rows[excess(low[rows], rows) < 0]
-    found = low.copy()
-    if not rows.size:
-        return found
-    spacings = [law.spacing for law in laws if law.spacing is not None]
-    # Between its jumps, a discrete law needs no more digits.
-    resolution = min(spacings) / 8 if len(spacings) == len(laws) else 0
-    width = (high - low)[rows]
+    cells = np.flatnonzero(low < high)
+    cells = cells[excess(low[cells], cells) < 0]
+    if not cells.size:
+        return low.reshape(len(states), -1)
+    spacings = [part.spacing for part in parts if part.spacing is not None]
+    # Between its jumps, a discrete distribution needs no more digits.
+    resolution = min(spacings) / 8 if len(spacings) == len(parts) else 0
+    width = (high - low)[cells]
     root = find_root(
-        lambda share, rows: excess(low[rows] + share * (high - low)[rows], rows),
+        lambda share, cells: excess(low[cells] + share * (high[cells] - low[cells]), cells),
         (0.0, 1.001),
-        args=(rows,),
+        args=(cells,),
         tolerances={"xatol": max(resolution / width.max(), 1e-13), "fatol": 0},
     )
-    found[rows] = low[rows] + root.x * width
-    reach = 2 * resolution + 1e-8 * np.minimum(width, 1e4)
-    for jump in [0 * width, *(np.round(found[rows] / each) * each for each in spacings)]:
-        found[rows] = np.where(abs(found[rows] - jump) < reach, jump + 0.0, found[rows])
-    return found
+    roots, reach = low[cells] + root.x * width, 2 * resolution + 1e-8 * np.minimum(width, 1e4)
+    for jump in [0 * width, *(np.round(roots / spacing) * spacing for spacing in spacings)]:
+        roots = np.where(abs(roots - jump) < reach, jump + 0.0, roots)
+    low[cells] = roots
+    return low.reshape(len(states), -1)
 
 
-def _of_margin(column: str, margin: Any, shares: np.ndarray) -> Iterator[Piece]:
-    while isinstance(margin, Censored):
-        margin = margin.margin
-    if isinstance(margin, Categorical):
-        by_level = zip(margin.levels or (), np.asarray(margin.probs, float).T, strict=True)
-        yield from (Piece(column, shares * probs, level=level) for level, probs in by_level)
-        return
-    states = np.arange(len(shares))
-    means = _in_chunks(_mean, MEAN_CHUNK, margin, states, 0.0 * states)
-    functions = (functools.partial(_in_chunks, each, CHUNK, margin) for each in (_cdf, _quantile))
-    yield Piece(column, shares, Numeric(means, next(functions), next(functions), margin.spacing))
+def _round_down(y: np.ndarray, spacing: float | None) -> np.ndarray:
+    return y if spacing is None else np.floor(y / spacing + 1e-9) * spacing
 
 
-def _normal(loc: np.ndarray, scale: np.ndarray) -> Numeric:
-    from scipy.special import ndtr, ndtri
+class _Margin(AbstractMarginal):
+    """A margin, evaluated by a program that has its `margin_tasks`."""
 
-    return Numeric(
-        loc,
-        lambda states, y: ndtr((y - loc[states]) / scale[states]),
-        lambda states, u: loc[states] + scale[states] * ndtri(u),
-    )
+    def __init__(self, margin: AbstractMargin, n_states: int, program: Program):
+        self.margin, self.n_states, self.program = margin, n_states, program
+        self.spacing = margin.spacing
+
+    def _map(self, function: RowFunction, states: States, x: Values) -> np.ndarray:
+        return self.program.map(function, (jax.tree.map(lambda a: a[states], self.margin), x))
+
+    def log_tails(self, states: States, y: Values) -> Float[np.ndarray, "n 2"]:
+        return self._map(_log_tails, states, y)
+
+    def cdf(self, states: States, y: Values) -> Values:
+        return np.exp(self.log_tails(states, y)[:, 0])
+
+    def quantile(self, states: States, u: Values) -> Values:
+        return self._map(_quantile, states, u)
+
+    def means(self) -> ByState:
+        r"""Return $\int F^{-1}(\Phi(z)) \phi(z) dz$ by quadrature, which suits any margin."""
+        from scipy.special import ndtr, ndtri
+
+        reach = -ndtri(4 * float(np.finfo(jax.dtypes.canonicalize_dtype(float)).eps))
+        scores = np.linspace(-reach, reach, 65 if self.spacing is None else 1025)
+        means = np.empty(self.n_states)
+        for batch in batches(np.arange(self.n_states), len(scores)):
+            states = batch.repeat(len(scores))
+            values = self.quantile(states, np.tile(ndtr(scores), len(batch))).reshape(
+                len(batch), -1
+            )
+            with np.errstate(invalid="ignore", over="ignore"):
+                if self.spacing is None:
+                    means[batch] = _continuous_means(values, scores)
+                else:
+                    means[batch] = self._discrete_means(states, values, self.spacing)
+        return means
+
+    def _discrete_means(
+        self, states: States, values: Float[np.ndarray, "states nodes"], spacing: float
+    ) -> ByState:
+        """Return exact means, but that the mass between two nodes sits in the middle of them."""
+        state, value, pair = distinct_pairs(states, values.ravel())
+        above = np.exp(self.log_tails(state, value)[pair, 1]).reshape(values.shape)
+        middles = (values[:, :-1] + spacing + values[:, 1:]) / 2
+        return values[:, 0] - (np.diff(above) * (middles - values[:, :1])).sum(1)
 
 
-def _empirical(values: Float[np.ndarray, "states draws"]) -> Numeric:
-    values, n = np.sort(values, 1), values.shape[1]
-    # Complex numbers sort by their real part first, so one search serves all states.
-    keys = (np.arange(len(values))[:, None] + 1j * values).ravel()
-    return Numeric(
-        values.mean(1),
-        lambda states, y: keys.searchsorted(states + 1j * y, "right") / n - states,
-        lambda states, u: values[states, np.ceil(u * n).astype(int) - 1],
-        1.0 if (values % 1 == 0).all() else None,
-    )
+def _continuous_means(
+    values: Float[np.ndarray, "states nodes"], scores: Float[np.ndarray, " nodes"]
+) -> ByState:
+    weights = np.exp(-(scores**2) / 2)
+    # A tail whose share of the integral still grows this far out has no mean.
+    shares = abs(values - values[:, len(scores) // 2, None]).T * weights[:, None]
+    below, above = (np.where(tail[4] > tail[6], np.inf, 0) for tail in (shares, shares[::-1]))
+    return values @ (weights / weights.sum()) + (above - below)
 
 
-def _in_chunks(question: Callable, size: int, margin: Any, states: Places, x: Values) -> Values:
-    answers = []
-    for first in range(0, len(states), size):
-        rows = np.minimum(np.arange(first, first + size), len(states) - 1)
-        by_row = jax.tree.map(lambda leaf, own=states[rows]: leaf[own], margin)
-        answers.append(_ask(question, by_row, x[rows]))
-    return np.concatenate([np.zeros(0), *map(np.asarray, answers)])[: len(states)]
+def _log_tails(_: object, row: tuple[AbstractMargin, Scalar]) -> tuple[Scalar, Scalar]:
+    return row[0].log_tails_anywhere(row[1])
 
 
-@functools.partial(compiled, static_argnums=0)
-def _ask(question: Callable, margin: AbstractMargin, x: Any) -> Array:
-    return jax.vmap(question)(margin, x)
+def _quantile(_: object, row: tuple[AbstractMargin, Scalar]) -> Scalar:
+    return row[0].quantile(row[1])
 
 
-def _cdf(margin: AbstractMargin, y: Scalar) -> Scalar:
-    return jnp.exp(margin.log_tails_anywhere(y)[0])
+class _Normal(AbstractMarginal):
+    def __init__(self, loc: ByState, scale: ByState):
+        self.loc, self.scale = loc, scale
+
+    def means(self) -> ByState:
+        return self.loc
+
+    def cdf(self, states: States, y: Values) -> Values:
+        from scipy.special import ndtr
+
+        return ndtr((y - self.loc[states]) / self.scale[states])
+
+    def quantile(self, states: States, u: Values) -> Values:
+        from scipy.special import ndtri
+
+        return self.loc[states] + self.scale[states] * ndtri(u)
 
 
-def _log_survival(margin: AbstractMargin, y: Scalar) -> Scalar:
-    return margin.log_tails_anywhere(y)[1]
+class _Zero(AbstractMarginal):
+    """The point mass of a zero-inflated margin."""
+
+    def __init__(self, n_states: int, spacing: float | None):
+        self.n_states, self.spacing = n_states, spacing
+
+    def means(self) -> ByState:
+        return np.zeros(self.n_states)
+
+    def cdf(self, states: States, y: Values) -> Values:
+        return 1.0 * (y >= 0)
+
+    def quantile(self, states: States, u: Values) -> Values:
+        return 0 * u
 
 
-def _quantile(margin: AbstractMargin, u: Scalar) -> Scalar:
-    return margin.quantile(u)
+class _Empirical(AbstractMarginal):
+    def __init__(self, values: Float[np.ndarray, "states draws"]):
+        self.values = np.sort(values, 1)
+        self.spacing = 1.0 if (values % 1 == 0).all() else None
+        # Complex numbers sort by their real part first, so one search serves all states.
+        self._keys = (np.arange(len(values))[:, None] + 1j * self.values).ravel()
 
+    def means(self) -> ByState:
+        return self.values.mean(1)
 
-def _mean(margin: Any, _: Scalar) -> Scalar:
-    """By quadrature of the quantiles over normal scores, so that any margin has one."""
-    from scipy.special import ndtr, ndtri
+    def cdf(self, states: States, y: Values) -> Values:
+        return self._keys.searchsorted(states + 1j * y, "right") / self.values.shape[1] - states
 
-    if isinstance(margin, Censored):
-        return _mean(margin.margin, _)
-    if isinstance(margin, ZeroInflated):
-        return (1 - margin.probs) * _mean(margin.margin, _)
-    reach = -ndtri(4 * float(jnp.finfo(float).eps))
-    scores = np.linspace(-reach, reach, 65 if margin.spacing is None else 1025)
-    values = jax.vmap(lambda u: margin.quantile(u))(jnp.asarray(ndtr(scores)))
-    if margin.spacing is None:
-        weights = np.exp(-(scores**2) / 2)
-        # A tail whose share of the integral still grows this far out has no mean.
-        shares = abs(values - values[len(values) // 2]) * weights
-        below, above = (jnp.where(tail[4] > tail[6], jnp.inf, 0) for tail in (shares, shares[::-1]))
-        return values @ (weights / weights.sum()) + (above - below)
-    # Exact where the nodes skip no value. Elsewhere a mass goes to the middle of those it covers.
-    above = jax.vmap(lambda y: jnp.exp(margin.log_tails_anywhere(y)[1]))(values)
-    middles = (values[:-1] + margin.spacing + values[1:]) / 2
-    return values[0] + (above[:-1] - above[1:]) @ (middles - values[0])
+    def quantile(self, states: States, u: Values) -> Values:
+        return self.values[states, np.ceil(u * self.values.shape[1]).astype(int) - 1]

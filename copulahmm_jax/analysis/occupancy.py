@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
 
 from copulahmm_jax.analysis.elapsed import expected_shares, row_times, visit_lengths
-from copulahmm_jax.analysis.landmark import leaving_on, restricted
-from copulahmm_jax.analysis.passage import Dynamics, distinct_pairs, read_horizons
+from copulahmm_jax.analysis.first_passage import Chains, distinct_pairs, read_horizons
+from copulahmm_jax.analysis.landmark import allowed_next, conditioned
 from copulahmm_jax.analysis.summaries import PROBABILITY, model_of, with_intervals
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.roles import visit_numbers
@@ -21,6 +22,7 @@ from copulahmm_jax.model.fates import flags_visits, read_fates
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.laws import distinct, initial_laws
 from copulahmm_jax.model.prepared import Data, Prepared, check_one_host, for_prediction
+from copulahmm_jax.model.tracing import check_not_traced
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,7 +36,7 @@ def prevalence(
     model: HMM | Fit,
     data: Data | None = None,
     *,
-    times: Any = None,
+    times: ArrayLike | None = None,
     method: Method = "delta",
     level: float = 0.95,
 ) -> "pd.DataFrame":
@@ -52,9 +54,15 @@ def prevalence(
     import pandas as pd
 
     source, model = model, model_of(model)
-    if data is None and not isinstance(source, Fit):
-        raise DataError("prevalence() needs data. Pass a Panel, or a Fit in place of the model.")
-    model, data = for_prediction(model, source.own_data() if data is None else data)  # pyright: ignore[reportAttributeAccessIssue]
+    instead = "transition_probabilities() can be traced."
+    check_not_traced("prevalence", model, data, times, instead=instead)
+    if data is None:
+        if not isinstance(source, Fit):
+            raise DataError(
+                "prevalence() needs data. Pass a Panel, or a Fit in place of the model."
+            )
+        data = source.own_data()
+    model, data = for_prediction(model, data)
     check_one_host(data, "prevalence()")
     model = with_designs(model, data.designs)
     cohort = Cohort(model, data)
@@ -68,28 +76,28 @@ def prevalence(
 
     names, expected = model.state_names, cohort.expectation(times)
     observed, followed = cohort.observed(times)
-    table = pd.DataFrame({"time": times.repeat(len(names)), "state": names * len(times)})
-    found = table.assign(
+    labels = pd.DataFrame({"time": times.repeat(len(names)), "state": names * len(times)})
+    table = labels.assign(
         observed=observed.ravel(),
         expected=expected(model).ravel(),
         followed=followed.repeat(len(names)),
     )
     if not isinstance(source, Fit):
-        return found
-    intervals = with_intervals(source, table, expected, PROBABILITY, method, level)
-    return found.join(intervals[["std_error", "lower", "upper"]])
+        return table
+    intervals = with_intervals(source, labels, expected, PROBABILITY, method, level)
+    return table.join(intervals[["std_error", "lower", "upper"]])
 
 
 def _latest(
     owners: Int[np.ndarray, " rows"], times: Float[np.ndarray, " rows"], time: float
 ) -> Int[np.ndarray, " subjects"]:
-    """Each subject's last place at or before `time`, among sorted rows that start from 0."""
+    """Return each subject's last row at or before `time`, among sorted rows that start at 0."""
     counts = np.bincount(owners, times <= time).astype(int)
     return owners.searchsorted(np.arange(len(counts))) + counts - 1
 
 
 class Cohort:
-    """A panel in time, or else in steps, with each subject's origin at 0.
+    """A panel on a common scale of time or steps, with each subject's origin at 0.
 
     `ends` holds each subject's last row that is known to be alive or an entry.
     """
@@ -109,16 +117,16 @@ class Cohort:
         self.ends = np.maximum(self._last_known_rows(), self.origins)
         self.shares = panel.weight / panel.weight.sum()
 
-        # The rows from which the chain moves on, and the place of each one's law.
+        # The rows from which the chain moves on, and the index of each one's chain.
         is_left = panel.goes_on & (self.elapsed >= 0)
         is_left[self.origins] = True
         self.left = np.flatnonzero(is_left)
         self.first_terms = terms_on(model.initial_law, panel, panel.starts)
-        self.step_terms, laws = distinct(
+        self.step_terms, chain = distinct(
             terms_on(model.transitions, panel, self.left), len(self.left)
         )
-        self.laws = np.zeros(panel.n_rows, int)
-        self.laws[self.left] = laws
+        self.chain = np.zeros(panel.n_rows, int)
+        self.chain[self.left] = chain
 
     def _last_known_rows(self) -> Int[np.ndarray, " subjects"]:
         panel, fates, hidden = self.panel, self.fates, self.model.n_states
@@ -140,7 +148,7 @@ class Cohort:
         return np.asarray(posteriors(self.model, self.data), float)[self.panel.order]
 
     def expectation(self, times: Times) -> Callable[[HMM], Shares]:
-        """The expected shares as a function of the model, to which intervals come back often."""
+        """Return the expected shares as a function of the model, which intervals call often."""
         if self._has_timed_steps:
             stays = visit_lengths(self.panel, self.elapsed)
             return expected_shares(
@@ -148,53 +156,56 @@ class Cohort:
             )
         panel, size = self.panel, len(self.model.state_names)
         # Between one change of covariates and the next, a single matrix does.
-        is_change = np.diff(self.laws[self.left], prepend=-1) != 0
+        is_change = np.diff(self.chain[self.left], prepend=-1) != 0
         changes = self.left[is_change | (self.elapsed[self.left] == 0)]
-        owners, laws, begins = panel.subject[changes], self.laws[changes], self.elapsed[changes]
+        owners, chain, begins = panel.subject[changes], self.chain[changes], self.elapsed[changes]
         given = np.flatnonzero(self.n_given)
-        origins, leaving = self.origins[given], leaving_on(self.model, panel, self.origins[given])
+        origins, allowed = (
+            self.origins[given],
+            allowed_next(self.model, self.fates, self.origins[given]),
+        )
         if not self.model.transitions.is_timed:
-            # How a given visit ended is given too, so the step out of it has a law of its own.
+            # How a given visit ended is given too, so the step out of it has its own matrix.
             places = owners.searchsorted(given) + 1
             owners, begins = np.insert(owners, places, given), np.insert(begins, places, 1)
-            plain, laws[places - 1] = laws[places - 1], laws.max() + 1 + np.arange(len(given))
-            laws = np.insert(laws, places, plain)
+            plain, chain[places - 1] = chain[places - 1], chain.max() + 1 + np.arange(len(given))
+            chain = np.insert(chain, places, plain)
         rank = visit_numbers(owners)
         by_rank = np.split(np.argsort(rank, stable=True), np.bincount(rank.astype(int)).cumsum())
-        # Subjects who are on the same law since the same time move on together.
+        # Subjects who are on the same chain since the same time move on together.
         groups = []
         for time in times:
             places = _latest(owners, begins, time)
-            which, since, members = distinct_pairs(laws[places], begins[places])
-            groups.append((places, members, which, time - since))
+            group_chain, since, members = distinct_pairs(chain[places], begins[places])
+            groups.append((places, members, group_chain, time - since))
 
         def expected(model: HMM) -> Shares:
-            dynamics = Dynamics.of(model, self.step_terms)
+            chains = Chains.of(model, self.step_terms)
             at_change = np.zeros((len(owners), size))
             at_change[by_rank[0], : model.n_states] = initial_laws(model, self.first_terms)
             if given.size:
                 start = np.asarray(filtered(model, self.data), float)[panel.order[origins]]
-                if dynamics.is_timed:
-                    start = np.where(leaving[:, :1], start, leaving)
+                if chains.is_timed:
+                    start = np.where(allowed[:, :1], start, allowed)
                 else:
-                    own, chances = restricted(dynamics.laws[self.laws[origins]], leaving)
-                    dynamics = dynamics._replace(laws=np.concatenate([dynamics.laws, own]))
-                    start = start * chances / (start * chances).sum(1, keepdims=True)
+                    first, evidence = conditioned(chains.matrices[self.chain[origins]], allowed)
+                    chains = chains._replace(matrices=np.concatenate([chains.matrices, first]))
+                    start = start * evidence / (start * evidence).sum(1, keepdims=True)
                 at_change[by_rank[0][given]] = start
             for later in by_rank[1:]:
                 spans = begins[later] - begins[later - 1]
-                at_change[later] = dynamics.advance(at_change[later - 1], laws[later - 1], spans)
+                at_change[later] = chains.advance(at_change[later - 1], chain[later - 1], spans)
             shares = []
-            for places, members, which, spans in groups:
+            for places, members, group_chain, spans in groups:
                 masses = (at_change[places] * self.shares[:, None]).T
                 pooled = np.stack([np.bincount(members, mass) for mass in masses], 1)
-                shares.append(dynamics.advance(pooled, which, spans).sum(0))
+                shares.append(chains.advance(pooled, group_chain, spans).sum(0))
             return np.array(shares)
 
         return expected
 
     def observed(self, times: Times) -> tuple[Shares, Times]:
-        """The shares, and the number of living subjects whose rows reach each time."""
+        """Return the shares, and the number of living subjects whose rows reach each time."""
         model, panel, hidden = self.model, self.panel, self.model.n_states
         posterior, begins = self.posterior, self.elapsed
         if self._has_timed_steps and self.fates.unfinished is not None:
@@ -223,22 +234,22 @@ class Cohort:
     def _risks(
         self, times: Times
     ) -> tuple[Float[np.ndarray, "times endpoints"], Float[np.ndarray, "times 1"]]:
-        """Aalen and Johansen's cumulative incidence of each endpoint, and the share left."""
+        """Return the Aalen-Johansen cumulative incidence of each endpoint, and the survival."""
         model, panel, exits = self.model, self.panel, self.elapsed[self.ends]
         events = np.zeros((panel.n_subjects, len(model.endpoints)), bool)
         if self.fates.allowed is not None:
             allowed = self.fates.allowed[self.ends]
             events = allowed[:, model.n_states :] & ~allowed[:, : model.n_states].any(1)[:, None]
-        has_entry, is_said = events.any(1), np.zeros(panel.n_subjects, bool)
+        has_entry, is_flag_known = events.any(1), np.zeros(panel.n_subjects, bool)
         for e in np.flatnonzero(flags_visits(model, panel)):
             flags = panel.flags(model.endpoints[e].column)[self.ends]
-            events[:, e], is_said = flags == 1, is_said | ~np.isnan(flags)
+            events[:, e], is_flag_known = flags == 1, is_flag_known | ~np.isnan(flags)
         if not self.has_time:
             # How a visit ends is decided after its row, and before the next one.
-            exits = exits + 0.5 * (is_said & ~has_entry)
+            exits = exits + 0.5 * (is_flag_known & ~has_entry)
             if panel.outlived is not None and self.fates.exits is not None:
                 # These were still alive at the step in which an entry would have had its row.
-                exits = exits + (panel.outlived[self.ends] & ~is_said)
+                exits = exits + (panel.outlived[self.ends] & ~is_flag_known)
         moments, places = np.unique(exits, return_inverse=True)
         counts = np.zeros((len(moments), events.shape[1]))
         np.add.at(counts, places, panel.weight[:, None] * events)
@@ -250,17 +261,17 @@ class Cohort:
         return risks[passed], survival[passed]
 
     def _interpolation(self, posterior: np.ndarray) -> Callable[[np.ndarray, float], np.ndarray]:
-        """The states at a time between some rows and the next, given all rows."""
+        """Return a function for the smoothed states at a time between some rows and the next."""
         model, panel = self.model, self.panel
         before = np.asarray(filtered(model, self.data), float)[panel.order]
         is_entry = self.fates.steps.is_entry
-        dynamics = Dynamics.of(model, self.step_terms)
+        chains = Chains.of(model, self.step_terms)
 
         def between(rows: np.ndarray, time: float) -> np.ndarray:
-            laws = self.laws[rows]
-            now = dynamics.advance(before[rows], laws, time - self.elapsed[rows])
-            onward = dynamics.over(laws, self.elapsed[rows + 1] - time)[0]
-            onward = np.where(is_entry[rows, None, None], onward @ dynamics.laws[laws], onward)
+            chain = self.chain[rows]
+            now = chains.advance(before[rows], chain, time - self.elapsed[rows])
+            onward = chains.over(chain, self.elapsed[rows + 1] - time)
+            onward = np.where(is_entry[rows, None, None], onward @ chains.matrices[chain], onward)
             joint = now[:, :, None] * onward
             backward = joint / np.maximum(joint.sum(1, keepdims=True), np.finfo(float).tiny)
             return np.einsum("rij,rj->ri", backward, posterior[rows + 1])

@@ -1,12 +1,11 @@
 """Forecasts by time for a chain that moves in steps, each of which lasts as long as its `clock`.
 
 That is a Markov renewal process. The lengths of steps are drawn from the emissions, so any copula
-or gate will do, and the renewal equation is then solved on a grid for each horizon.
+or gate will do, and the Markov renewal equation is then solved on a grid for each horizon.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -17,19 +16,22 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.open_gaps import margins_of
 
 CELLS = 160
-# A gap in progress is followed at this many quantiles. The rest of its step comes from the draws
-# whose gaps lasted as long, in strata of so many, and from no less than the longest share.
-RESIDUALS, _STRATUM, _LONGEST = 512, 128, 1 / 32
-# Hazards are interpolated between powers of 2 ** (1 / this), over so many doublings.
+# What is left of an open gap is represented by this many quantiles.
+RESIDUALS = 512
+# The rest of its step comes from draws with a gap of similar length, in strata of this size.
+_STRATUM = 128
+# For a gap that has outlasted nearly all draws, this share of the longest ones is used.
+_LONGEST = 1 / 32
+# Cumulative hazards are interpolated on a geometric grid.
 _POINTS_A_DOUBLING, _DOUBLINGS = 256, 32
 
 Draws = Float[np.ndarray, "states draws"]
-Parts = list[tuple[Any, int]]
+Parts = list[tuple[AbstractEmission | None, int]]
 """The clock's part of each emission, or None, with its number of states."""
 
 
 class OpenStep(NamedTuple):
-    """The law of a step into each state, split into the column that is open and the rest.
+    """The distribution of a step's length, by the state entered: its open column and the rest.
 
     `hazards` holds the column's cumulative hazard at `points`. Its draws, `waiting`, are sorted,
     and those of `rest` are sorted within each stratum of them.
@@ -53,7 +55,7 @@ class OpenStep(NamedTuple):
         hazards = -np.vstack([log_survival(part, column, size, points) for part, size in parts])
         hazards = np.maximum.accumulate(np.minimum(hazards, 1e200), 1)
         order = np.argsort(waiting, 1)
-        waiting, rest = (np.take_along_axis(each, order, 1) for each in (waiting, rest))
+        waiting, rest = (np.take_along_axis(drawn, order, 1) for drawn in (waiting, rest))
         rest = np.sort(rest.reshape(-1, _STRATUM)).reshape(rest.shape)
         return OpenStep(points, hazards, spacing, waiting, rest)
 
@@ -64,7 +66,7 @@ class OpenStep(NamedTuple):
         n, shares = self.rest.shape[1], (np.arange(RESIDUALS) + 0.5) / RESIDUALS
         # Multiples of the golden ratio cover a stratum evenly, however many of them fall in it.
         spread = (np.arange(RESIDUALS) * (5**0.5 - 1) / 2 % 1 * _STRATUM).astype(int)
-        waited, found = waited[:, None], []
+        waited, by_state = waited[:, None], []
         for hazards, waiting, rest in zip(self.hazards, self.waiting, self.rest, strict=True):
             passed, reached = (
                 np.interp(waited + span, self.points, hazards) for span in (0, time + time / CELLS)
@@ -77,13 +79,15 @@ class OpenStep(NamedTuple):
             first = np.minimum(waiting.searchsorted(waited, "right"), n - _LONGEST * n)
             strata = ((first + within * shares * (n - first)) // _STRATUM).astype(int)
             lengths = np.maximum(ends - waited, 0) + rest[strata * _STRATUM + spread]
-            found.append(masses := on_grid(lengths, time) * within)
+            by_state.append(masses := on_grid(lengths, time) * within)
             masses[:, -1:] += 1 - within
-        return np.stack(found, 1)
+        return np.stack(by_state, 1)
 
 
-def clock_part(emission: AbstractEmission | None, clock: tuple[str, ...]) -> Any:
-    """The least of `emission` from which the clock's columns can be drawn, or None."""
+def clock_part(
+    emission: AbstractEmission | None, clock: tuple[str, ...]
+) -> AbstractEmission | None:
+    """Return the smallest part of `emission` that can draw the clock's columns, or None."""
     if emission is None or not {*clock} & {*emission.value_columns}:
         return None
     if isinstance(emission, Joint) and emission.copula is None:
@@ -102,7 +106,7 @@ def draw_lengths(
         [
             np.zeros((len(clock), size, n_draws))
             if part is None
-            else np.nan_to_num(draws(jax.device_get(part), size, clock, n_draws, seed), nan=0)
+            else np.nan_to_num(draws(part, size, clock, n_draws, seed), nan=0)
             for part, size in parts
         ]
     )
@@ -115,33 +119,40 @@ def draw_lengths(
 
 
 def on_grid(
-    lengths: Float[np.ndarray, "*laws draws"],
+    lengths: Float[np.ndarray, "*chains draws"],
     time: float,
-    weights: Float[np.ndarray, "*laws draws"] | None = None,
-) -> Float[np.ndarray, "*laws cells"]:
-    """The mass at each point of a grid that ends half a cell before `time`, and then the rest.
+    weights: Float[np.ndarray, "*chains draws"] | None = None,
+) -> Float[np.ndarray, "*chains cells"]:
+    """Return the masses on a grid that ends half a cell before `time`, and last the mass beyond.
 
     A draw is split between its two neighbours, which keeps the mean.
     """
     places = np.minimum(lengths, 2 * time) / time * (CELLS + 0.5)
     places = np.minimum(places, CELLS + 1).reshape(-1, lengths.shape[-1])
     below = places.astype(int)
-    each = 1 / lengths.shape[-1] if weights is None else weights.ravel()
-    upper, size = (places - below).ravel() * each, len(places) * (CELLS + 3)
+    mass = 1 / lengths.shape[-1] if weights is None else weights.ravel()
+    upper, size = (places - below).ravel() * mass, len(places) * (CELLS + 3)
     cells = (below + np.arange(0, size, CELLS + 3)[:, None]).ravel()
-    masses = np.bincount(cells, each - upper, size) + np.bincount(cells + 1, upper, size)
+    masses = np.bincount(cells, mass - upper, size) + np.bincount(cells + 1, upper, size)
     return masses.reshape(*lengths.shape[:-1], -1)[..., :-1]
 
 
-def outlook(
-    matrices: Float[np.ndarray, "laws states states"],
-    masses: Float[np.ndarray, "#laws states cells"],
+def solve(
+    matrices: Float[np.ndarray, "chains states states"],
+    masses: Float[np.ndarray, "#chains states cells"],
     n_hidden: int,
-) -> Float[np.ndarray, "laws states cells states"]:
-    """From a row that has just ended in each state, that of the last one ended at each point."""
+) -> Float[np.ndarray, "chains states cells states"]:
+    r"""Return the state probabilities at each point of the grid, from a step that has just ended.
+
+    A subject is in the state of the last finished step. If $F_j$ is the distribution of the length
+    of a step into j, the probabilities solve the Markov renewal equation
+
+    $$\phi_{ik}(t) = \delta_{ik} \sum_j P_{ij} (1 - F_j(t))
+    + \sum_j P_{ij} \int_0^t \phi_{jk}(t - s) dF_j(s).$$
+    """
     size, moves = matrices.shape[-1], matrices[:, :n_hidden]
-    found = np.zeros((len(matrices), size, CELLS + 1, size))
-    found[:, n_hidden:] = np.eye(size)[n_hidden:, None]
+    probs = np.zeros((len(matrices), size, CELLS + 1, size))
+    probs[:, n_hidden:] = np.eye(size)[n_hidden:, None]
     unfinished = moves @ masses[..., :0:-1].cumsum(-1)[..., ::-1]
     ended = np.einsum("lie,leg->lige", moves[..., n_hidden:], masses[:, n_hidden:, :-1].cumsum(-1))
     known = np.concatenate([unfinished[..., None] * np.eye(n_hidden)[:, None], ended], -1)
@@ -153,20 +164,24 @@ def outlook(
     onward = at_once @ moves[..., :n_hidden]
     backwards = np.ascontiguousarray(masses[:, :n_hidden, None, CELLS:0:-1])
     for point in range(CELLS + 1):
-        later = backwards[..., CELLS - point :] @ found[:, :n_hidden, :point]
-        found[:, :n_hidden, point] = known[:, :, point] + onward @ later[:, :, 0]
-    return found
+        later = backwards[..., CELLS - point :] @ probs[:, :n_hidden, :point]
+        probs[:, :n_hidden, point] = known[:, :, point] + onward @ later[:, :, 0]
+    return probs
 
 
 def at_horizon(
     pairs: Float[np.ndarray, "rows states states"],
     first: Float[np.ndarray, "#rows states cells"],
-    ahead: Float[np.ndarray, "laws states cells states"],
-    laws: Int[np.ndarray, " rows"],
+    ahead: Float[np.ndarray, "chains states cells states"],
+    chain: Int[np.ndarray, " rows"],
 ) -> Float[np.ndarray, "rows states"]:
-    """`pairs` are the present and the next state, and `first` the masses of the step between."""
+    """Return each row's state probabilities at the end of the grid.
+
+    `pairs` is the joint distribution of the present and the next state, `first` holds the masses
+    of the length of the step between them, and `ahead` is what `solve` returns.
+    """
     if len(first) == 1:
-        after = np.einsum("jg,ljgs->ljs", first[0, :, -2::-1], ahead)[laws]
+        after = np.einsum("jg,ljgs->ljs", first[0, :, -2::-1], ahead)[chain]
     else:
-        after = np.einsum("rjg,rjgs->rjs", first[..., -2::-1], ahead[laws])
+        after = np.einsum("rjg,rjgs->rjs", first[..., -2::-1], ahead[chain])
     return np.einsum("rj,rjs->rs", pairs.sum(1), after) + (pairs * first[:, None, :, -1]).sum(2)

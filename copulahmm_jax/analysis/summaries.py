@@ -1,125 +1,148 @@
 """What a chain means for a patient: where to, how soon and how likely.
 
-Each function gives an array for a model, and for a `Fit` a table with intervals. A chain that
-depends on covariates needs their values, which are held throughout.
+Each function returns an array for a model, and for a `Fit` a table with intervals. A chain that
+depends on covariates needs their values, which stay fixed throughout. For a model, all can be
+traced and differentiated in the parameters, the horizon and numeric covariates.
 """
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, Float
+from numpy.typing import ArrayLike
 
-from copulahmm_jax.analysis.passage import Dynamics, read_horizons, time_ever
+from copulahmm_jax.analysis.first_passage import (
+    Matrix,
+    lifetime_occupation,
+    passage,
+    read_horizons,
+)
+from copulahmm_jax.chains.base import AbstractTransitions
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit, Method
 from copulahmm_jax.model.hmm import HMM, check_complete
-from copulahmm_jax.parameters.regression import regressions_of
+from copulahmm_jax.model.laws import transition_laws
+from copulahmm_jax.model.tracing import check_not_traced
+from copulahmm_jax.numerics.compiling import compiled, is_traced
+from copulahmm_jax.parameters.constraints import AnyArray, namespace
+from copulahmm_jax.parameters.regression import map_regressions, regressions_of
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Values = Mapping[str, Any] | None
+Covariates = Mapping[str, ArrayLike] | None
+ArrayOrTable: TypeAlias = "np.ndarray | Array | pd.DataFrame"
 PROBABILITY, POSITIVE = (0.0, 1.0), (0.0, np.inf)
+
+
+class _Chain(NamedTuple):
+    """`matrix` holds the probabilities of one step, or if `is_timed` the rates."""
+
+    matrix: Matrix
+    is_timed: bool
+    n_hidden: int
+
+
+class _Summary(NamedTuple):
+    """`compute` takes a chain and any horizons. `axes` labels its result, after the horizons."""
+
+    name: str
+    compute: Callable[..., AnyArray]
+    axes: dict[str, list[str]]
+    bounds: tuple[float, float]
 
 
 def transition_probabilities(
     model: HMM | Fit,
-    horizon: Any,
+    horizon: ArrayLike,
     *,
-    covariates: Values = None,
+    covariates: Covariates = None,
     method: Method = "delta",
     level: float = 0.95,
-) -> Any:
+) -> ArrayOrTable:
     """The probability of being in each state after `horizon`, from each state: `[from, to]`.
 
     `horizon` counts steps, or under `ContinuousTime` the panel's units of time. A list of
-    horizons adds a first axis. An endpoint's column is the risk of having reached it.
+    horizons adds a first axis. An endpoint's column is the risk of having reached it. A traced
+    horizon cannot be checked, so one that is negative, infinite or part of a step gives NaN.
     """
-    plain = model_of(model)
-    spans = read_horizons(horizon, "horizon", not plain.transitions.is_timed)
-
-    def compute(dynamics: Dynamics) -> np.ndarray:
-        matrices = dynamics.over(np.zeros(spans.size, int), spans.ravel())[0]
-        return np.array(matrices).reshape(spans.shape + matrices.shape[1:])
-
-    axes = _horizon_axis(spans) | {"from": plain.state_names, "to": plain.state_names}
-    return _summary(model, covariates, compute, axes, PROBABILITY, method, level)
+    names = model_of(model).state_names
+    axes = {"from": names, "to": names}
+    summary = _Summary("transition_probabilities", _probabilities, axes, PROBABILITY)
+    return _evaluate(summary, model, covariates, method, level, horizon)
 
 
 def sojourn(
-    model: HMM | Fit, *, covariates: Values = None, method: Method = "delta", level: float = 0.95
-) -> Any:
+    model: HMM | Fit,
+    *,
+    covariates: Covariates = None,
+    method: Method = "delta",
+    level: float = 0.95,
+) -> ArrayOrTable:
     """The mean length of one stay in each hidden state, in steps or in time: `[hidden]`."""
-    hidden = _hidden(model)
-
-    def compute(dynamics: Dynamics) -> np.ndarray:
-        return 1 / dynamics.exits[0, : len(hidden)].sum(1)
-
-    return _summary(model, covariates, compute, {"state": hidden}, POSITIVE, method, level)
+    summary = _Summary("sojourn", _sojourn, {"state": _hidden_names(model)}, POSITIVE)
+    return _evaluate(summary, model, covariates, method, level)
 
 
 def time_in_states(
     model: HMM | Fit,
-    horizon: Any = None,
+    horizon: ArrayLike | None = None,
     *,
-    covariates: Values = None,
+    covariates: Covariates = None,
     method: Method = "delta",
     level: float = 0.95,
-) -> Any:
+) -> ArrayOrTable:
     """The expected time in each hidden state over all stays, from each one: `[from, state]`.
 
     It counts up to `horizon`, or without one for good, so a row adds up to a (restricted) life
     expectancy. In steps, the present visit is the first that counts.
     """
-    hidden, is_timed = _hidden(model), model_of(model).transitions.is_timed
-    spans = np.array(np.inf) if horizon is None else read_horizons(horizon, "horizon", not is_timed)
-
-    def compute(dynamics: Dynamics) -> np.ndarray:
-        if horizon is None:
-            times = time_ever(dynamics.exits[0])
-        else:
-            times = dynamics.over(np.zeros(spans.size, int), spans.ravel(), counts_time=True)[1]
-        return times.reshape(spans.shape + times.shape[-2:])[..., : len(hidden), : len(hidden)]
-
-    axes = _horizon_axis(spans) | {"from": hidden, "state": hidden}
-    return _summary(model, covariates, compute, axes, POSITIVE, method, level)
+    hidden, horizons = _hidden_names(model), [] if horizon is None else [horizon]
+    summary = _Summary("time_in_states", _occupation, {"from": hidden, "state": hidden}, POSITIVE)
+    return _evaluate(summary, model, covariates, method, level, *horizons)
 
 
 def endpoint_probabilities(
-    model: HMM | Fit, *, covariates: Values = None, method: Method = "delta", level: float = 0.95
-) -> Any:
+    model: HMM | Fit,
+    *,
+    covariates: Covariates = None,
+    method: Method = "delta",
+    level: float = 0.95,
+) -> ArrayOrTable:
     """The probability of ever reaching each endpoint, from each hidden state: `[from, to]`."""
-    axes = _endpoint_axes(model)
-
-    def compute(dynamics: Dynamics) -> np.ndarray:
-        return _endings(dynamics, len(axes["from"]))[0]
-
-    return _summary(model, covariates, compute, axes, PROBABILITY, method, level)
+    summary = _Summary("endpoint_probabilities", _absorption, _endpoint_axes(model), PROBABILITY)
+    return _evaluate(summary, model, covariates, method, level)
 
 
 def time_to_endpoint(
-    model: HMM | Fit, *, covariates: Values = None, method: Method = "delta", level: float = 0.95
-) -> Any:
+    model: HMM | Fit,
+    *,
+    covariates: Covariates = None,
+    method: Method = "delta",
+    level: float = 0.95,
+) -> ArrayOrTable:
     """The mean steps or time to each endpoint among those who reach it: `[from, to]`.
 
     It is infinite where the endpoint cannot be reached.
     """
-    axes = _endpoint_axes(model)
-
-    def compute(dynamics: Dynamics) -> np.ndarray:
-        chances, times = _endings(dynamics, len(axes["from"]))
-        return np.where(chances > 0, times / chances, np.inf)
-
-    return _summary(model, covariates, compute, axes, POSITIVE, method, level)
+    summary = _Summary("time_to_endpoint", _absorption_time, _endpoint_axes(model), POSITIVE)
+    return _evaluate(summary, model, covariates, method, level)
 
 
 def model_of(source: HMM | Fit) -> HMM:
+    """Return the model of a fit, or the model itself, which must be complete."""
     model = source.model if isinstance(source, Fit) else source
     check_complete(model)
     return model
 
 
-def checked_values(model: HMM, covariates: Any) -> Mapping[str, Any]:
+def checked_covariates(model: HMM, covariates: object) -> Mapping[str, ArrayLike]:
+    """Return the argument `covariates` as a mapping, all of whose names the model reads."""
     if covariates is None:
         return {}
     if not isinstance(covariates, Mapping):
@@ -132,12 +155,12 @@ def checked_values(model: HMM, covariates: Any) -> Mapping[str, Any]:
 def with_intervals(
     fit: Fit,
     labels: "pd.DataFrame",
-    function: Callable[[HMM], np.ndarray],
+    function: Callable[[HMM], AnyArray],
     bounds: tuple[float, float],
     method: Method,
     level: float,
 ) -> "pd.DataFrame":
-    """`labels`, which has a row for each entry that `function` gives, beside their estimates."""
+    """Return `labels`, which has a row for each entry of `function`, beside their estimates."""
     names = [
         ", ".join(f"{axis} {label}" for axis, label in row.items())
         for row in labels.to_dict("records")
@@ -150,55 +173,150 @@ def with_intervals(
     return labels.join(estimates.drop(columns="name"))
 
 
-def _summary(
+def _evaluate(
+    summary: _Summary,
     source: HMM | Fit,
-    covariates: Values,
-    compute: Callable[[Dynamics], np.ndarray],
-    axes: dict[str, Any],
-    bounds: tuple[float, float],
+    covariates: Covariates,
     method: Method,
     level: float,
-) -> Any:
+    *horizon: ArrayLike,
+) -> ArrayOrTable:
+    """Return the summary as a table for a fit, a JAX array under a trace, or a NumPy array."""
     model = model_of(source)
-    values, regressions = checked_values(model, covariates), regressions_of(model.transitions)
-    if missing := [c for each in regressions for c in each.design.columns if c not in values]:
-        example = ", ".join(f"{name!r}: ..." for name in missing)
-        raise ModelError(f"The chain depends on {missing}. Pass covariates={{{example}}}.")
-    terms = [each.terms_at(dict(values))[None] for each in regressions]
+    values, is_timed = checked_covariates(model, covariates), model.transitions.is_timed
+    if isinstance(source, Fit):
+        instead = "For an array that can be traced, pass fit.model."
+        check_not_traced(f"{summary.name} of a Fit", model, horizon, values, instead=instead)
+    terms, spans = _terms_at(model, values), [_read_horizon(h, is_timed) for h in horizon]
+    if is_traced(model.transitions, terms, spans):
+        return _traced(summary.compute, model.n_states, model.transitions, terms, *spans)
 
-    def function(model: HMM) -> np.ndarray:
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return compute(Dynamics.of(model, terms))
+    def on_host(model: HMM) -> AnyArray:
+        (matrix,) = transition_laws(model, [np.asarray(row)[None] for row in terms])
+        return summary.compute(_Chain(matrix, is_timed, model.n_states), *spans)
 
     if not isinstance(source, Fit):
-        return function(model)
+        return on_host(model)
     import pandas as pd
 
+    axes = ({"horizon": spans[0].tolist()} if spans and spans[0].ndim else {}) | summary.axes
     labels = pd.MultiIndex.from_product(list(axes.values()), names=list(axes)).to_frame(False)
     if labels.duplicated().any():
         raise ModelError("horizon repeats a value. Give each one once.")
-    return with_intervals(source, labels, function, bounds, method, level)
+    return with_intervals(source, labels, on_host, summary.bounds, method, level)
 
 
-def _hidden(source: HMM | Fit) -> list[str]:
+@functools.partial(compiled, static_argnums=(0, 1))
+def _traced(
+    compute: Callable[..., AnyArray],
+    n_hidden: int,
+    transitions: AbstractTransitions,
+    terms: Sequence[Float[AnyArray, " terms"]],
+    *spans: AnyArray,
+) -> AnyArray:
+    chain = _Chain(matrix_at(transitions, terms), transitions.is_timed, n_hidden)
+    return compute(chain, *spans)
+
+
+def matrix_at(
+    transitions: AbstractTransitions, terms: Sequence[Float[AnyArray, " terms"]]
+) -> Float[Array, "states states"]:
+    """Return the probabilities of one step, or the rates, at one row of each regression's terms."""
+    here = map_regressions(lambda regression, row: regression.at(row), transitions, terms)
+    return jnp.exp(here.log_matrix())
+
+
+def _terms_at(model: HMM, values: Mapping[str, ArrayLike]) -> list[Float[AnyArray, " terms"]]:
+    """Return the terms of each of the chain's regressions at these covariates."""
+    regressions = regressions_of(model.transitions)
+    if missing := [c for r in regressions for c in r.design.columns if c not in values]:
+        example = ", ".join(f"{name!r}: ..." for name in missing)
+        raise ModelError(f"The chain depends on {missing}. Pass covariates={{{example}}}.")
+    return [regression.terms_at(dict(values)) for regression in regressions]
+
+
+def _read_horizon(horizon: ArrayLike, is_timed: bool) -> Float[AnyArray, "*horizons"]:
+    if not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(horizon)):
+        return read_horizons(horizon, "horizon", not is_timed)
+    spans = jnp.asarray(horizon, float)
+    if spans.ndim > 1:
+        raise ModelError(f"horizon must be a number or a list, but has the shape {spans.shape}.")
+    return spans if is_timed else _as_steps(spans)
+
+
+@jax.custom_jvp
+def _as_steps(spans: Array) -> Array:
+    """Return `spans` unchanged, but refuse their derivative, which would silently be 0."""
+    return spans
+
+
+@_as_steps.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    raise ModelError(
+        "This chain moves in whole steps, so there is no derivative in the horizon. Take the "
+        "difference between two horizons, or use ContinuousTime."
+    )
+
+
+def _over(chain: _Chain, spans: Float[AnyArray, "*horizons"], with_occupation: bool) -> AnyArray:
+    """Return the transition probabilities or the occupation times over each span."""
+    xp, shape = namespace(chain.matrix), chain.matrix.shape
+    is_valid = (spans >= 0) & (spans < np.inf if chain.is_timed else spans % 1 == 0)
+    if not chain.is_timed:
+        is_valid &= spans <= min(2**53, np.iinfo(xp.asarray(0).dtype).max)
+    matrices = xp.broadcast_to(chain.matrix, (spans.size, *shape))
+    result = passage(
+        matrices, xp.where(is_valid, spans, 0).ravel(), chain.is_timed, with_occupation
+    )
+    values = result.occupation if with_occupation else result.probabilities
+    return xp.where(is_valid.reshape(-1, 1, 1), values, np.nan).reshape(spans.shape + shape)
+
+
+def _probabilities(chain: _Chain, spans: Float[AnyArray, "*horizons"]) -> AnyArray:
+    return _over(chain, spans, with_occupation=False)
+
+
+def _occupation(chain: _Chain, spans: Float[AnyArray, "*horizons"] | None = None) -> AnyArray:
+    times = lifetime_occupation(chain.matrix) if spans is None else _over(chain, spans, True)
+    return times[..., : chain.n_hidden, : chain.n_hidden]
+
+
+def _sojourn(chain: _Chain) -> Float[AnyArray, " hidden"]:
+    exits = (chain.matrix * (1 - np.eye(len(chain.matrix)))).sum(1)
+    return _ratio_or_infinity(1, exits[: chain.n_hidden])
+
+
+def _absorption(chain: _Chain) -> Float[AnyArray, "hidden endpoints"]:
+    """Return B = N R, for the fundamental matrix N and the moves R into the endpoints."""
+    probabilities = _transient_times(chain) @ chain.matrix[: chain.n_hidden, chain.n_hidden :]
+    return namespace(probabilities).minimum(probabilities, 1)
+
+
+def _absorption_time(chain: _Chain) -> Float[AnyArray, "hidden endpoints"]:
+    """Return the mean time to each endpoint given that it is reached: N B / B, entry by entry."""
+    times = _transient_times(chain)
+    probabilities = times @ chain.matrix[: chain.n_hidden, chain.n_hidden :]
+    return _ratio_or_infinity(times @ probabilities, probabilities)
+
+
+def _transient_times(chain: _Chain) -> Float[AnyArray, "hidden hidden"]:
+    """Return the occupation times, with 0 for a recurrent state, which leads to no endpoint."""
+    times = _occupation(chain)
+    return namespace(times).where(times == np.inf, 0, times)
+
+
+def _ratio_or_infinity(numerator: AnyArray | float, denominator: AnyArray) -> AnyArray:
+    """Return the ratio, or infinity over a 0, in a form that keeps other derivatives finite."""
+    xp, is_zero = namespace(denominator), denominator == 0
+    return xp.where(is_zero, np.inf, numerator / xp.where(is_zero, 1, denominator))
+
+
+def _hidden_names(source: HMM | Fit) -> list[str]:
     model = model_of(source)
     return model.state_names[: model.n_states]
 
 
-def _horizon_axis(spans: np.ndarray) -> dict[str, Any]:
-    return {"horizon": spans} if spans.ndim else {}
-
-
-def _endpoint_axes(source: HMM | Fit) -> dict[str, Any]:
+def _endpoint_axes(source: HMM | Fit) -> dict[str, list[str]]:
     if not (endpoints := model_of(source).endpoints):
         raise ModelError('The model has no endpoints. Name them, as in HMM(..., endpoints="died").')
-    return {"from": _hidden(source), "to": [endpoint.column for endpoint in endpoints]}
-
-
-def _endings(dynamics: Dynamics, n_hidden: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each endpoint's probability, and the mean of the time to it that counts other fates as 0."""
-    exits = dynamics.exits[0]
-    # From a state that recurs, no endpoint is ever reached.
-    times = np.nan_to_num(time_ever(exits)[:n_hidden, :n_hidden], posinf=0)
-    chances = times @ exits[:n_hidden, n_hidden:]
-    return np.minimum(chances, 1), times @ chances
+    return {"from": _hidden_names(source), "to": [endpoint.column for endpoint in endpoints]}
