@@ -4,7 +4,6 @@ Each function serves NumPy arrays, so that a plain call compiles nothing, and JA
 probabilities are subtracted, so even the smallest entry of a result keeps its relative accuracy.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -29,7 +28,7 @@ MAX_HORIZONS = 10_000
 BATCH = 200_000
 # The most jumps that are expected within the span that a series covers.
 _LONGEST_SERIES = 0.25
-# Only a loop of bounded length can be differentiated in reverse.
+# Only a loop of bounded length can be differentiated in reverse. A longer span gives NaN.
 _TRACED_DOUBLINGS = 64
 
 
@@ -154,7 +153,7 @@ def _fundamental(moves: Matrix, absorption: Float[np.ndarray | Array, " states"]
         return xp.where(is_pivot, row, system + system[:, state, None] * row)
 
     system = xp.hstack([moves, absorption[:, None], np.eye(size)])
-    return _repeat(eliminate, size, system, size)[:, size + 1 :]
+    return _repeat(eliminate, size, system)[:, size + 1 :]
 
 
 def _power(step: Passage, counts: Float[np.ndarray | Array, " rows"], start: Passage) -> Passage:
@@ -166,7 +165,7 @@ def _power(step: Passage, counts: Float[np.ndarray | Array, " rows"], start: Pas
         return _followed_by(total, doubled, left % 2 == 1), _followed_by(doubled, doubled, left > 1)
 
     n_bits = xp.frexp(counts.max(initial=0).astype(float))[1]
-    return _repeat(add_bit, n_bits, (start, step), _TRACED_DOUBLINGS)[0]
+    return _repeat(add_bit, n_bits, (start, step))[0]
 
 
 def _exponential(
@@ -186,23 +185,23 @@ def _exponential(
     mean = pace * xp.ldexp(spans, -halvings)[:, None, None]
 
     # A state that lies many jumps away needs as many terms more.
-    masses = [xp.exp(-mean)]
-    for count in range(1, 12 + min(rates.shape[-1], 40)):
-        masses.append(masses[-1] * mean / count)
-    tails = [*itertools.accumulate(masses[:0:-1])][::-1]
-    power, n_columns = identity.probabilities, identity.occupation.shape[-1]
-    probabilities, occupation = 0 * power, 0 * identity.occupation
-    for mass, tail in zip(masses[:-1], tails, strict=True):
-        probabilities += mass * power
-        if n_columns:
-            occupation += tail / pace * power
-        power = power @ jumps
+    n_terms = 11 + min(rates.shape[-1], 40)
+    ratios = mean[None] / np.arange(1.0, n_terms + 1).reshape(-1, 1, 1, 1)
+    masses = xp.concatenate([xp.exp(-mean)[None], ratios]).cumprod(0)
+    tails = masses[:0:-1].cumsum(0)[::-1] / pace[None]
+
+    def add_term(done: int | Array, total: Passage) -> Passage:
+        power = n_terms - 1 - done  # Horner's rule begins with the highest.
+        return Passage(
+            masses[power] * identity.probabilities + jumps @ total.probabilities,
+            tails[power] * identity.occupation + jumps @ total.occupation,
+        )
 
     def double(done: int | Array, total: Passage) -> Passage:
         return _followed_by(total, total, done < halvings)
 
-    short = Passage(probabilities, occupation)
-    return _repeat(double, halvings.max(initial=0), short, _TRACED_DOUBLINGS)
+    short = _repeat(add_term, n_terms, Passage(*(0 * part for part in identity)))
+    return _repeat(double, halvings.max(initial=0), short)
 
 
 def _followed_by(
@@ -220,17 +219,17 @@ def _followed_by(
     )
 
 
-def _repeat(
-    body: Callable[[int | Array, Carry], Carry], count: int | Array, carry: Carry, bound: int
-) -> Carry:
-    """Return `carry` after `body(i, carry)` for i below `count`; if traced past `bound`, NaN."""
+def _repeat(body: Callable[[int | Array, Carry], Carry], count: int | Array, carry: Carry) -> Carry:
+    """Return `carry` after `body(i, carry)` for each i below `count`."""
     if not isinstance(jax.tree.leaves(carry)[0], jax.Array):
         for i in range(count):
             carry = body(i, carry)
         return carry
+    if isinstance(count, int):
+        return jax.lax.fori_loop(0, count, body, carry)
 
     def step(i: Array, carry: Carry) -> Carry:
         return jax.lax.cond(i < count, body, lambda _, carry: carry, i, carry)
 
-    carry = jax.lax.fori_loop(0, bound, step, carry)
-    return jax.tree.map(lambda array: jnp.where(count <= bound, array, jnp.nan), carry)
+    carry = jax.lax.fori_loop(0, _TRACED_DOUBLINGS, step, carry)
+    return jax.tree.map(lambda array: jnp.where(count <= _TRACED_DOUBLINGS, array, jnp.nan), carry)

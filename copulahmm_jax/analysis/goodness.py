@@ -14,6 +14,7 @@ from copulahmm_jax.fitting.progress import Report
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Prepared
+from copulahmm_jax.model.tracing import check_not_traced
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,7 +46,7 @@ def goodness_of_fit(
     """Test whether the data could have come from the fitted model.
 
     The statistic is the Cramér-von Mises distance of each row's `residuals` from independence and
-    their law. Its own law comes from data simulated on the same design, each refitted.
+    from their distribution. Its p-value comes from a parametric bootstrap on the same design.
 
     Args:
         fit: A converged fit that holds its data.
@@ -56,6 +57,7 @@ def goodness_of_fit(
     import pandas as pd
 
     check_refittable(fit, replicates)
+    check_not_traced("goodness_of_fit", fit.model)
     steps = residual_steps(fit.model)
     names = names_of(steps)
 
@@ -91,11 +93,12 @@ def distances(
     weights: Float[np.ndarray, " rows"],
     follows: Bool[np.ndarray, " rows"],
 ) -> Float[np.ndarray, " parts"]:
-    r"""Of each column, each pair, and each column with the row that it `follows`.
+    r"""Return the distance of each column, each pair, and each column with the row before.
 
     With $e_i(a) = [u_i \le a] - a$, a column's is $6 \int (\sum_i e_i(a))^2 da / n$, and a pair's
     is $36 \iint (\sum_i e_i(a) e'_i(b))^2 da \, db / n$. For independent uniforms these are
-    uncorrelated, with means of about 1. A blank cell takes no part.
+    uncorrelated, with means of about 1. A missing cell takes no part, and `follows` marks the
+    rows that have a row before them.
     """
     size, frequencies = u.shape[1], np.pi * np.arange(1, N_COSINES + 1)
     earlier = np.where(follows[:, None], np.roll(u, 1, 0), np.nan)
@@ -103,8 +106,8 @@ def distances(
     for start in range(0, len(u), _CHUNK):
         rows = slice(start, start + _CHUNK)
         now, before = (
-            np.nan_to_num(np.cos(own[rows, :, None] * frequencies) * 12**0.5 / frequencies)
-            for own in (u, earlier)
+            np.nan_to_num(np.cos(ranks[rows, :, None] * frequencies) * 12**0.5 / frequencies)
+            for ranks in (u, earlier)
         )
         weighted = now * weights[rows, None, None]
         singles = singles + weighted.sum(0)

@@ -1,15 +1,17 @@
 """Hoeffding's test of independence, which detects any dependence, monotone or not."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal, SupportsFloat
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 from numpy.typing import ArrayLike
 
 from copulahmm_jax.errors import DataError
+from copulahmm_jax.model.tracing import check_not_traced
 
 # Each value's place among the distinct values, from 0.
 _Levels = Int[np.ndarray, " n"]
@@ -29,7 +31,7 @@ class HoeffdingResult:
         pvalue: The chance of a statistic this large under independence, by `method`.
         n: The number of complete pairs, which are the ones used.
         method: "limit" or "permutation".
-        limit_pvalue: The p-value from the limit law, whatever `method` is. Ties invalidate it.
+        limit_pvalue: The p-value from the limit distribution, whatever `method` is. Ties void it.
         n_incomplete: The number of pairs left out because a value was missing.
     """
 
@@ -52,7 +54,7 @@ def hoeffding_test(
     r"""Test whether `x` and `y` are independent. The pairs must be independent of each other.
 
     With midranks $R$ and $S$, and $Q_i - 1$ the number of points below and to the left of point
-    $i$ (a tie counts 1/2 in each coordinate), the statistic is
+    $i$ (a tie counts 1/2 in each coordinate), the statistic of Hoeffding (1948) is
 
     $$30 \frac{(n-2)(n-3) \sum (Q-1)(Q-2) + \sum (R-1)(R-2)(S-1)(S-2)
     - 2(n-2) \sum (R-2)(S-2)(Q-1)}{n(n-1)(n-2)(n-3)(n-4)}.$$
@@ -60,8 +62,9 @@ def hoeffding_test(
     Args:
         x: A list, an array, or a pandas or polars series. Pairs with a missing value are left out.
         y: The same, paired with `x` by position.
-        method: "limit" uses the large-sample law of Blum, Kiefer and Rosenblatt, which does not
-            hold with ties. "permutation" shuffles the pairing. "auto" shuffles if there are ties.
+        method: "limit" uses the large-sample distribution of Blum, Kiefer and Rosenblatt (1961),
+            which does not hold with ties. "permutation" shuffles the pairing. "auto" shuffles if
+            there are ties.
         permutations: The number of shuffles; the p-value is at least 1 / (permutations + 1). Each
             costs O(n log n), or much less if both variables take few distinct values.
         seed: Fixes the shuffles.
@@ -69,6 +72,7 @@ def hoeffding_test(
     Raises:
         DataError: For text, unequal lengths, under five complete pairs or a constant variable.
     """
+    check_not_traced("hoeffding_test", x, y)
     if method not in ("auto", "limit", "permutation"):
         raise ValueError(f"method is {method!r}. Use 'auto', 'limit' or 'permutation'.")
     if not isinstance(permutations, int | np.integer) or permutations < 1:
@@ -89,7 +93,7 @@ def hoeffding_test(
 
 
 def _complete_levels(x: ArrayLike, y: ArrayLike) -> tuple[_Levels, _Levels, int]:
-    """The levels of the complete pairs, and the number of other pairs."""
+    """Return the levels of the complete pairs, and the number of other pairs."""
     (x, x_missing), (y, y_missing) = _read_variable("x", x), _read_variable("y", y)
     if len(x) != len(y):
         raise DataError(
@@ -118,7 +122,7 @@ def _complete_levels(x: ArrayLike, y: ArrayLike) -> tuple[_Levels, _Levels, int]
 def _read_variable(
     name: str, values: ArrayLike
 ) -> tuple[Shaped[np.ndarray, " n"], Bool[np.ndarray, " n"]]:
-    """The values as something sortable, and which of them are missing."""
+    """Return the values as a sortable array, and which of them are missing."""
     try:
         array = np.asarray(values)
     except ValueError:  # Rows of unequal length: the check of each cell names the first.
@@ -134,15 +138,13 @@ def _read_variable(
     return array, missing
 
 
-def _read_number(name: str, row: int, cell: Any) -> float:
+def _read_number(name: str, row: int, cell: object) -> float:
     # Known by name, so that pandas need not be imported.
     if cell is None or type(cell).__name__ in ("NAType", "NaTType"):
         return math.nan
-    if not isinstance(cell, str | bytes):
-        try:
+    if isinstance(cell, SupportsFloat) and not isinstance(cell, str | bytes):
+        with contextlib.suppress(TypeError, ValueError):
             return float(cell)
-        except (TypeError, ValueError):
-            pass
     raise DataError(
         f"{name} holds {cell!r} at position {row}, which is not a number. Convert the column to "
         "numbers, coding ordered categories as 0, 1, 2, ... and missing values as NaN."
@@ -160,7 +162,7 @@ def _statistic(
     below: Float[np.ndarray, "..."],
     repeats: Int[np.ndarray, "..."] | int = 1,
 ) -> float:
-    """30 D from the midranks and `below` = Q - 1, of points that each occur `repeats` times."""
+    """Return 30 D from the midranks and `below` = Q - 1, of points that occur `repeats` times."""
     terms = float((n - 2) * (n - 3)) * below * (below - 1) + (r - 2) * (s - 2) * (
         (r - 1) * (s - 1) - 2.0 * (n - 2) * below
     )
@@ -168,7 +170,7 @@ def _statistic(
 
 
 class _Sweep:
-    """The statistic for any pairing of two fixed sets of values, in O(n log n).
+    """Computes the statistic for any pairing of two fixed sets of values, in O(n log n).
 
     `coarse` is the variable with fewer levels. Points are sorted by `fine`, then split on each bit
     of `coarse` from the top (a wavelet matrix): a point with a 1 exceeds the earlier 0s among the
@@ -194,6 +196,7 @@ class _Sweep:
     def _split(
         self, keys: _Levels, below: Float[np.ndarray, " n"]
     ) -> tuple[_Levels, Float[np.ndarray, " n"]]:
+        """Return the keys split on each bit in turn, with their earlier 0s added to `below`."""
         for bit in reversed(range(self._bits)):
             is_one = (keys & (1 << bit)) != 0
             zeros, ones = np.flatnonzero(~is_one), np.flatnonzero(is_one)
@@ -203,7 +206,7 @@ class _Sweep:
         return keys, below
 
     def statistic(self, coarse: _Levels) -> float:
-        """30 D when `fine` is paired with this arrangement of the coarse values."""
+        """Return 30 D when `fine` is paired with this arrangement of the coarse values."""
         keys = np.sort(self.fine << self._bits | coarse)
         _, copies = _runs(keys)
         # The splits count an earlier point tied in `fine` in full, and an equal point not at all.
@@ -214,12 +217,13 @@ class _Sweep:
 
 
 def _runs(values: _Levels) -> tuple[Int[np.ndarray, " runs"], Int[np.ndarray, " runs"]]:
-    """The start and the length of each run of equal values."""
+    """Return the start and the length of each run of equal values."""
     edges = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1], [True]]))
     return edges[:-1], np.diff(edges)
 
 
 def _shuffled_statistics(sweep: _Sweep, count: int, rng: np.random.Generator) -> Iterator[float]:
+    """Yield the statistic of `count` random pairings."""
     n = len(sweep.coarse)
     if len(sweep.fine_counts) * len(sweep.coarse_counts) > n:
         for _ in range(count):
@@ -238,14 +242,14 @@ def _shuffled_statistics(sweep: _Sweep, count: int, rng: np.random.Generator) ->
 
 
 def _limit_survival(t: float) -> float:
-    r"""$P(T > t)$ for $T = \sum_{j,k} \chi^2_1 / (2 j^2 k^2)$, accurate in relative terms.
+    r"""Return $P(T > t)$ for $T = \sum_{j,k} \chi^2_1 / (2 j^2 k^2)$, to relative accuracy.
 
-    Inverts $E e^{sT} = \prod (1 - s/(jk)^2)^{-1/2}$ along a ray that starts near the saddle point
-    and leans to the right, where the integrand decays instead of oscillating.
+    It inverts $E e^{sT} = \prod (1 - s/(jk)^2)^{-1/2}$ along a ray that starts near the saddle
+    point and leans to the right, where the integrand decays instead of oscillating.
     """
     from scipy.integrate import quad
 
-    if t < 0.15:  # The law has no mass to speak of here.
+    if t < 0.15:  # The distribution has no mass to speak of here.
         return 1.0
     products = np.arange(1, 301)
     ways = np.sum(products[:, None] % products == 0, axis=1)

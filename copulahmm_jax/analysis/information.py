@@ -16,12 +16,13 @@ from copulahmm_jax.model.maximisation import rounding_noise
 Directions = Float[np.ndarray, "directions free"]
 Square = Float[np.ndarray, "axes axes"]
 
-# Below this information, a log or a logit has a standard error over 10 and may be running off.
+# Below this information, a log or a logit has a standard error over 10 and may be diverging.
 WEAK = 1e-2
 # In nats: a fall that is clear, a change that is none, and the most that a maximum leaves to gain.
 CLEAR, FLAT, AT_MAXIMUM = 0.5, 0.05, 0.02
 # Eigenvalues of the information with a unit diagonal: what may be a ridge, and what is a saddle.
 SUSPECT, SADDLE = 1e-3, -1e-2
+# The distances, in unconstrained coordinates, at which a weak direction is tried.
 PROBES = (4, 16, 40, 128)
 
 
@@ -30,8 +31,10 @@ class NoMaximum(Exception):
 
 
 class Precision(NamedTuple):
+    """The settings of finite differences that suit a floating-point type."""
+
     step: float
-    """Of a difference, in standard errors."""
+    """The length of a step, in standard errors."""
     leeway: float
     """How many times longer or shorter a step may turn out."""
     null: float
@@ -43,12 +46,14 @@ class Precision(NamedTuple):
 
 
 class Information(NamedTuple):
+    """The directions around a maximum of `surface`, at which it has the value `peak`."""
+
     surface: Surface
     peak: float
     regular: Directions
-    """Rows whose outer products add up to the covariance, with the other directions held."""
+    """Rows whose outer products add up to the covariance, with the other directions fixed."""
     inward: Directions
-    """Each leads away from a boundary."""
+    """Directions that lead away from a boundary."""
     unidentified: Directions
 
     @property
@@ -56,38 +61,43 @@ class Information(NamedTuple):
         return not (len(self.inward) or len(self.unidentified))
 
 
-def observe(surface: Surface) -> Information:
+def observed_information(surface: Surface) -> Information:
+    """Return the information at the centre of `surface`, or raise `NoMaximum`."""
     point, (directions, dimensionless) = surface.centre, surface.axes()
-    peak, slope = surface(point)
+    peak, gradient = surface(point)
     # In float64 one-sided differences are exact enough, at half the passes.
-    known = slope if surface.dtype == np.float64 else None
-    hessian = _differences(surface, point, directions, dimensionless, known)
-    sides = _sides(surface, peak, slope, directions, np.diagonal(hessian), dimensionless)
+    known = gradient if surface.dtype == np.float64 else None
+    hessian = _negative_hessian(surface, point, directions, dimensionless, known)
+    sides = _sides(surface, peak, gradient, directions, np.diagonal(hessian), dimensionless)
     is_curved = np.isnan(sides)
     curved, dimensionless = directions[is_curved], dimensionless[is_curved]
-    sizes, mixes = _spectrum(hessian[np.ix_(is_curved, is_curved)])
+    eigenvalues, vectors = _spectrum(hessian[np.ix_(is_curved, is_curved)])
 
-    firm = (mixes @ curved)[sizes > SUSPECT] / np.sqrt(sizes[sizes > SUSPECT, None])
-    if not (gain := ((firm @ slope) ** 2).sum() / 2) < AT_MAXIMUM + rounding_noise(peak):
+    firm = (vectors @ curved)[eigenvalues > SUSPECT] / np.sqrt(
+        eigenvalues[eigenvalues > SUSPECT, None]
+    )
+    if not (gain := ((firm @ gradient) ** 2).sum() / 2) < AT_MAXIMUM + rounding_noise(peak):
         raise NoMaximum(f"about {gain:.2g} nats are still to be gained")
-    if (sizes <= SUSPECT).any():
+    if (eigenvalues <= SUSPECT).any():
         # Beside a curved ridge the Hessian is not singular. One Newton step lands on the ridge.
-        point = point + (firm @ slope) @ firm
-        sizes, mixes = _spectrum(_differences(surface, point, curved, dimensionless, None))
+        point = point + (firm @ gradient) @ firm
+        eigenvalues, vectors = _spectrum(
+            _negative_hessian(surface, point, curved, dimensionless, None)
+        )
 
-    lengths = np.abs(mixes).max(1, initial=0)
-    joint = mixes @ curved / lengths[:, None]
-    curvatures = np.where(sizes <= SUSPECT, sizes / lengths**2, np.inf)
-    joint_sides = _sides(surface, peak, slope, joint, curvatures, np.zeros(len(joint), bool))
-    for number in np.flatnonzero((np.abs(sizes) <= SUSPECT) & (joint_sides != 0)):
+    lengths = np.abs(vectors).max(1, initial=0)
+    joint = vectors @ curved / lengths[:, None]
+    curvatures = np.where(eigenvalues <= SUSPECT, eigenvalues / lengths**2, np.inf)
+    joint_sides = _sides(surface, peak, gradient, joint, curvatures, np.zeros(len(joint), bool))
+    for number in np.flatnonzero((np.abs(eigenvalues) <= SUSPECT) & (joint_sides != 0)):
         if _is_ridge(surface, point, joint[number], firm):
             joint_sides[number] = 0
-    if (np.isnan(joint_sides) & (sizes < SADDLE)).any():
+    if (np.isnan(joint_sides) & (eigenvalues < SADDLE)).any():
         raise NoMaximum("it is a saddle point, as when two states are alike")
-    joint_sides[np.isnan(joint_sides) & (sizes < Precision.of(surface.dtype).null)] = 0
+    joint_sides[np.isnan(joint_sides) & (eigenvalues < Precision.of(surface.dtype).null)] = 0
 
     is_regular = np.isnan(joint_sides)
-    scaled = mixes[is_regular] / np.sqrt(sizes[is_regular, None])
+    scaled = vectors[is_regular] / np.sqrt(eigenvalues[is_regular, None])
     regular = scaled @ curved
     # Along a flat axis, the regular directions follow so as to stay at the maximum.
     following = (scaled @ hessian[is_curved]).T @ regular
@@ -98,52 +108,52 @@ def observe(surface: Surface) -> Information:
 
 
 def _is_ridge(surface: Surface, point: Vector, direction: Vector, firm: Directions) -> bool:
-    """A straight line falls off a curved ridge, but steps in the `firm` directions regain it."""
+    """Return whether Newton steps in the `firm` directions regain what `direction` loses."""
     peak = surface(point)[0]
     noticeable = max(1e-3, 100 * rounding_noise(peak))
     for distance in np.outer(2.0 ** np.arange(-6, 3), [1, -1]).ravel():
         trial = point + distance * direction
-        value, slope = surface(trial)
+        value, gradient = surface(trial)
         if (fall := peak - value) > noticeable:
             for _ in range(4):
-                trial = trial + (firm @ slope) @ firm
-                value, slope = surface(trial)
+                trial = trial + (firm @ gradient) @ firm
+                value, gradient = surface(trial)
             return bool(abs(peak - value) < fall / 100)
     return False
 
 
-def _differences(
+def _negative_hessian(
     surface: Surface,
     point: Vector,
     directions: Directions,
     dimensionless: Bool[np.ndarray, " axes"],
-    slope: Vector | None,
+    gradient: Vector | None,
 ) -> Square:
-    """Minus the Hessian, by central differences unless the `slope` at `point` is given.
+    """Return minus the Hessian, by central differences unless the `gradient` at `point` is given.
 
-    Each step is refined until it is a set share of a standard error.
+    Each step is refined until it is a set fraction of a standard error.
     """
-    share, leeway, _ = Precision.of(surface.dtype)
+    fraction, leeway, _ = Precision.of(surface.dtype)
 
     def column(axis: int) -> Vector:
         direction = directions[axis]
         size = np.abs(point * direction).max()
         least = 4 * float(np.finfo(surface.dtype).eps) * size
-        most = 10 * share * (1 if dimensionless[axis] else 1e12 * (size + 1))
-        step = share / 10 * (1 if dimensionless[axis] else size or 1)
+        most = 10 * fraction * (1 if dimensionless[axis] else 1e12 * (size + 1))
+        step = fraction / 10 * (1 if dimensionless[axis] else size or 1)
         fall = np.zeros(len(point))
         for _ in range(6):
             step = 2.0 ** np.round(np.log2(step))  # So that adding it rounds nothing.
             after = surface(point + step * direction)[1]
-            if slope is None:
+            if gradient is None:
                 fall = (surface(point - step * direction)[1] - after) / (2 * step)
             else:
-                fall = (slope - after) / step
+                fall = (gradient - after) / step
             curvature = abs(fall @ direction)
             if not np.isfinite(fall).all():
                 wanted = step / leeway**2
             else:
-                wanted = np.clip(share / np.sqrt(curvature or np.inf) or step, least, most)
+                wanted = np.clip(fraction / np.sqrt(curvature or np.inf) or step, least, most)
             if 1 / leeway < wanted / step < leeway:
                 break
             step = wanted
@@ -158,21 +168,21 @@ def _differences(
 
 
 def _spectrum(hessian: Square) -> tuple[Float[np.ndarray, " axes"], Square]:
-    """Eigenvalues at a unit diagonal, and as rows the mixes of axes that have these curvatures."""
+    """Return the eigenvalues at a unit diagonal, and as rows the eigenvectors, scaled back."""
     scale = 1 / np.sqrt(np.maximum(np.abs(np.diagonal(hessian)), 1e-300))
-    sizes, vectors = np.linalg.eigh(hessian * scale * scale[:, None])
-    return sizes, vectors.T * scale
+    eigenvalues, vectors = np.linalg.eigh(hessian * scale * scale[:, None])
+    return eigenvalues, vectors.T * scale
 
 
 def _sides(
     surface: Surface,
     peak: float,
-    slope: Vector,
+    gradient: Vector,
     directions: Directions,
     curvatures: Float[np.ndarray, " directions"],
     dimensionless: Bool[np.ndarray, " directions"],
 ) -> Float[np.ndarray, " directions"]:
-    """The one side, 1 or -1, on which the objective falls; 0 for neither and NaN for both."""
+    """Return the one side, 1 or -1, on which the objective falls: 0 for neither, NaN for both."""
     weak = np.flatnonzero(np.abs(curvatures) < WEAK)
     noise = rounding_noise(peak)
 
@@ -185,7 +195,7 @@ def _sides(
             error = 1 / np.sqrt(curvatures[number])
             if all(0.1 < fall(sign * error) + noise < 2.5 for sign in (1, -1)):
                 return np.nan
-        for sign in (1, -1) if slope @ directions[number] < 0 else (-1, 1):
+        for sign in (1, -1) if gradient @ directions[number] < 0 else (-1, 1):
             for distance in PROBES:
                 if fall(sign * distance) > CLEAR:
                     return np.nan if fall(-sign * min(2 * distance, 16)) > FLAT else sign

@@ -2,18 +2,19 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
+from numpy.typing import ArrayLike
 
 from copulahmm_jax.analysis.surface import Space
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
-from copulahmm_jax.parameters.constraints import Correlation, Simplex
+from copulahmm_jax.parameters.constraints import Constraint, Correlation, Simplex
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.reporting import reported
 
@@ -22,18 +23,24 @@ if TYPE_CHECKING:
 
 Points = Float[np.ndarray, "points free"]
 Values = Float[np.ndarray, " quantities"]
+Function = Callable[[HMM], ArrayLike | Mapping[str, ArrayLike]]
+Bounds = tuple[ArrayLike, ArrayLike] | None
 # Points go through the compiled function this many at a time, so that it has one shape.
 BATCH = 32
 
 
 class Quantities(NamedTuple):
+    """Named functions of a model's free coordinates."""
+
     names: list[str]
     evaluate: Callable[[Points], Float[np.ndarray, "points quantities"]]
     bounds: Float[np.ndarray, "2 quantities"] | None
-    """The ends of each one's range, if they are known."""
+    """The ends of each quantity's range, if they are known."""
 
 
 class Estimates(NamedTuple):
+    """The columns of a table of estimates."""
+
     estimate: Values
     std_error: Values
     lower: Values
@@ -48,7 +55,7 @@ class Estimates(NamedTuple):
 
 
 def of_parameters(space: Space) -> Quantities:
-    """Every entry that the fit could move. Tied entries share a row, with ":" for their index."""
+    """Return the free entries of the parameters. Tied ones share a row, with ":" for an index."""
     names, places, bounds, offset = [], [], [], 0
     for path, layout in _layouts(space.model).items():
         chosen, ranges = _estimated(layout), _range(layout)
@@ -69,8 +76,8 @@ def of_parameters(space: Space) -> Quantities:
     return Quantities(names, evaluate, np.reshape(bounds, (-1, 2)).T)
 
 
-def of_function(space: Space, function: Callable[[HMM], Any], bounds: Any) -> Quantities:
-    """The entries of the array, table or dict of them that `function` returns."""
+def of_function(space: Space, function: Function, bounds: Bounds) -> Quantities:
+    """Return the entries of the array, table or dict of them that `function` gives."""
     names = [name for key, value in _parts(function(space.model)) for name in _labels(key, value)]
 
     def one(point: np.ndarray) -> np.ndarray:
@@ -95,14 +102,14 @@ def of_function(space: Space, function: Callable[[HMM], Any], bounds: Any) -> Qu
     return Quantities(names, evaluate, ends)
 
 
-def _parts(result: Any) -> list[tuple[str, Any]]:
+def _parts(result: ArrayLike | Mapping[str, ArrayLike]) -> list[tuple[str, ArrayLike]]:
     if isinstance(result, Mapping):
         return [(str(key), value) for key, value in result.items()]
     return [("value", result)]
 
 
-def _labels(key: str, value: Any) -> list[str]:
-    """A pandas table's entries go by its labels, and an array's by their positions."""
+def _labels(key: str, value: ArrayLike) -> list[str]:
+    """Return a name for each entry, from a pandas table's labels or an array's positions."""
     axes = getattr(value, "axes", None) or [range(size) for size in np.shape(value)]
     return [
         key + f"[{', '.join(str(axes[a][i]) for a, i in enumerate(index))}]" * bool(index)
@@ -118,6 +125,8 @@ def _layouts(model: HMM) -> dict[str, Layout]:
 
 @compiled
 def _natural(models: HMM) -> Float[Array, "points entries"]:
+    """Return all parameters of each model of a stack, in natural units and end to end."""
+
     def one(model: HMM) -> Array:
         return jnp.concatenate([value.ravel() for value, _ in reported(model).values()])
 
@@ -125,16 +134,17 @@ def _natural(models: HMM) -> Float[Array, "points entries"]:
 
 
 def _estimated(layout: Layout) -> np.ndarray:
-    """The flat position of one entry of each group of ties, if it can move."""
-    moves = layout.slots >= 0
+    """Return the flat position of one entry of each group of ties that is not fixed."""
+    is_free = layout.slots >= 0
     if isinstance(layout.constraint, Simplex):
-        moves = layout.live & moves.any(-1, keepdims=True)
-    groups, places = np.unique(np.where(moves, layout.groups, -1), return_index=True)
+        is_free = layout.live & is_free.any(-1, keepdims=True)
+    groups, places = np.unique(np.where(is_free, layout.groups, -1), return_index=True)
     return np.sort(places[groups >= 0])
 
 
 @functools.cache
-def _range(layout: Layout) -> tuple[Any, Any]:
+def _range(layout: Layout) -> tuple[ArrayLike, ArrayLike]:
+    """Return the least and the greatest value that each entry of a parameter can take."""
     constraint = layout.constraint
     if isinstance(constraint, Simplex):
         return 0.0, 1 - np.nansum(layout.held, -1, keepdims=True)
@@ -145,5 +155,5 @@ def _range(layout: Layout) -> tuple[Any, Any]:
 
 
 @functools.partial(compiled, static_argnums=(0, 1))
-def _ends(constraint: Any, shape: tuple[int, ...]) -> Array:
+def _ends(constraint: Constraint, shape: tuple[int, ...]) -> Array:
     return jnp.stack([constraint.value(jnp.full(shape, end)) for end in (-np.inf, np.inf)])

@@ -1,24 +1,33 @@
 """The coefficients of `linear`, as hazard ratios and odds ratios."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import KeyPath
+from jaxtyping import Array, PyTree
 
 from copulahmm_jax.analysis.summaries import POSITIVE, model_of, with_intervals
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit, Method
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.constraints import Simplex, UnitInterval
 from copulahmm_jax.parameters.linear import Linear
-from copulahmm_jax.parameters.regression import is_regression, regressions_of, structure
+from copulahmm_jax.parameters.regression import (
+    AbstractRegression,
+    is_regression,
+    regressions_of,
+    structure,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Place = tuple[int, ...]
+_INSTEAD = "A parameter's .coefficients can be traced."
 
 
 class Contrast(NamedTuple):
@@ -44,16 +53,17 @@ def hazard_ratios(
     the move against the one in the column `against`, which is staying wherever that is allowed.
     """
     model = model_of(fit)
+    check_not_traced("hazard_ratios", model, per, instead=_INSTEAD)
     names, first = model.state_names, len(regressions_of(model.initial_law))
-    regressions = regressions_of(model.transitions)
-    if not regressions or not all(isinstance(each, Linear) for each in regressions):
+    regression = next(iter(regressions_of(model.transitions)), None)
+    if not isinstance(regression, Linear):
         raise ModelError(
             'Hazard ratios need a formula on the chain, as in ContinuousTime(formula="age + sex"). '
             "For a network, compare transition_probabilities() at different covariates."
         )
     rows = [
         (c, {"term": c.term, "from": names[c.place[0]], "to": names[c.place[1]]})
-        for c in _contrasts(first, regressions[0])
+        for c in _contrasts(first, regression)
     ]
     rows = [
         (c, row | {"against": names[c.reference[1]]} if c.reference else row) for c, row in rows
@@ -70,13 +80,15 @@ def odds_ratios(
 ) -> "pd.DataFrame":
     """For every probability with a formula, each term's factor on the odds of each outcome.
 
-    It covers the initial law, a transition matrix, gates and margins. The columns are `parameter`,
-    `term`, `state`, `outcome`, `against` and the estimate. Options are those of `hazard_ratios`.
+    It covers the initial distribution, a transition matrix, gates and margins. The columns are
+    `parameter`, `term`, `state`, `outcome`, `against` and the estimate. Options are those of
+    `hazard_ratios`.
     """
     model, rows = model_of(fit), []
+    check_not_traced("odds_ratios", model, per, instead=_INSTEAD)
     names = model.state_names
-    found = jax.tree.leaves_with_path(model, is_leaf=is_regression)
-    for number, (path, regression) in enumerate(each for each in found if is_regression(each[1])):
+    nodes = jax.tree.leaves_with_path(model, is_leaf=is_regression)
+    for number, (path, regression) in enumerate(pair for pair in nodes if is_regression(pair[1])):
         is_probability = isinstance(regression.layout.constraint, Simplex | UnitInterval)
         if not (is_probability and isinstance(regression, Linear)):
             continue
@@ -100,9 +112,9 @@ def odds_ratios(
     return _table(fit, rows, per, method, level)
 
 
-def _labels(model: HMM, path: Any) -> tuple[list[str], list[str]]:
-    """The levels, if any, of the part that holds the parameter at `path`, and its states."""
-    parts: list[Any] = [model]
+def _labels(model: HMM, path: KeyPath) -> tuple[list[str], list[str]]:
+    """Return any levels of the part that holds the parameter at `path`, and its states."""
+    parts: list[PyTree] = [model]
     for key in path[:-1]:
         is_attribute = hasattr(key, "name")
         index = key.name if is_attribute else key.key if hasattr(key, "key") else key.idx
@@ -112,21 +124,22 @@ def _labels(model: HMM, path: Any) -> tuple[list[str], list[str]]:
     return list(map(str, levels)), states
 
 
-def _contrasts(number: int, regression: Any) -> Iterator[Contrast]:
+def _contrasts(number: int, regression: Linear) -> Iterator[Contrast]:
+    """Yield a contrast for each term and each entry of the parameter that a covariate can move."""
     zeros = structure(regression.layout)
     for term, slope in regression.slopes.items():
         for place in map(tuple, np.argwhere(zeros.live).tolist()):
             # Tied slopes have a reference of their own, and pinned ones have none.
-            own = slope.layout.references[place[:-1]]
-            against = np.flatnonzero(own if own.any() else zeros.references[place[:-1]])
+            tied = slope.layout.references[place[:-1]]
+            against = np.flatnonzero(tied if tied.any() else zeros.references[place[:-1]])
             reference = (*place[:-1], int(against[0])) if against.size else None
             if place != reference:
                 yield Contrast(number, term, place, reference)
 
 
 @compiled
-def _coefficients(regressions: list[Any]) -> list[Any]:
-    return [each.coefficients if isinstance(each, Linear) else None for each in regressions]
+def _coefficients(regressions: list[AbstractRegression]) -> list[dict[str, Array] | None]:
+    return [r.coefficients if isinstance(r, Linear) else None for r in regressions]
 
 
 def _table(
@@ -136,6 +149,7 @@ def _table(
     method: Method,
     level: float,
 ) -> "pd.DataFrame":
+    """Return each row's labels beside the exponential of its contrast."""
     import pandas as pd
 
     contrasts, labels = [contrast for contrast, _ in rows], pd.DataFrame([row for _, row in rows])

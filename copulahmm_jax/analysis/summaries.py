@@ -23,14 +23,16 @@ from copulahmm_jax.analysis.first_passage import (
     read_horizons,
 )
 from copulahmm_jax.chains.base import AbstractTransitions
-from copulahmm_jax.errors import ModelError
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.result import Fit, Method
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.model.laws import transition_laws
 from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.numerics.compiling import compiled, is_traced
 from copulahmm_jax.parameters.constraints import AnyArray, namespace
-from copulahmm_jax.parameters.regression import map_regressions, regressions_of
+from copulahmm_jax.parameters.linear import Linear
+from copulahmm_jax.parameters.regression import AbstractRegression, map_regressions, regressions_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -181,7 +183,10 @@ def _evaluate(
     level: float,
     *horizon: ArrayLike,
 ) -> ArrayOrTable:
-    """Return the summary as a table for a fit, a JAX array under a trace, or a NumPy array."""
+    """Return a table for a fit, a JAX array under a trace, and otherwise a NumPy array.
+
+    `horizon` is one argument, or none for a summary without a horizon.
+    """
     model = model_of(source)
     values, is_timed = checked_covariates(model, covariates), model.transitions.is_timed
     if isinstance(source, Fit):
@@ -232,11 +237,41 @@ def _terms_at(model: HMM, values: Mapping[str, ArrayLike]) -> list[Float[AnyArra
     if missing := [c for r in regressions for c in r.design.columns if c not in values]:
         example = ", ".join(f"{name!r}: ..." for name in missing)
         raise ModelError(f"The chain depends on {missing}. Pass covariates={{{example}}}.")
-    return [regression.terms_at(dict(values)) for regression in regressions]
+    return [
+        _traced_terms(regression, values)
+        if _has_tracer([values[column] for column in regression.design.columns])
+        else regression.terms_at(dict(values))
+        for regression in regressions
+    ]
+
+
+def _traced_terms(
+    regression: AbstractRegression, values: Mapping[str, ArrayLike]
+) -> Float[AnyArray, " terms"]:
+    """Return the terms at covariates of which some are traced. The others are coded on the host."""
+    design, traced, concrete = regression.design, {}, {}
+    for name in design.columns:
+        is_tracer = _has_tracer(values[name])
+        value = jnp.asarray(values[name], float) if is_tracer else np.asarray(values[name])
+        if value.ndim:
+            raise DataError(f"Give one value for {name!r}, not {value.size}.")
+        (traced if is_tracer else concrete)[name] = value[None]
+
+    def table(placeholder: float) -> Panel:
+        return Panel.from_frame(concrete | {name: [placeholder] for name in traced})
+
+    if any(value.dtype.kind in "UO" for value in concrete.values()):
+        design = regression.learn(table(1.0), np.arange(1))  # Written coefficients name the levels.
+    names = tuple(regression.slopes) if isinstance(regression, Linear) else None
+    return design.evaluate(design.coded_columns(table(np.nan), None, names) | traced, names)[0]
+
+
+def _has_tracer(tree: object) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def _read_horizon(horizon: ArrayLike, is_timed: bool) -> Float[AnyArray, "*horizons"]:
-    if not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(horizon)):
+    if not _has_tracer(horizon):
         return read_horizons(horizon, "horizon", not is_timed)
     spans = jnp.asarray(horizon, float)
     if spans.ndim > 1:
@@ -261,13 +296,12 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
 def _over(chain: _Chain, spans: Float[AnyArray, "*horizons"], with_occupation: bool) -> AnyArray:
     """Return the transition probabilities or the occupation times over each span."""
     xp, shape = namespace(chain.matrix), chain.matrix.shape
-    is_valid = (spans >= 0) & (spans < np.inf if chain.is_timed else spans % 1 == 0)
+    is_valid = (spans >= 0) & (spans < np.inf)
     if not chain.is_timed:
-        is_valid &= spans <= min(2**53, np.iinfo(xp.asarray(0).dtype).max)
+        is_valid &= (spans % 1 == 0) & (spans < np.iinfo(xp.asarray(0).dtype).max)
     matrices = xp.broadcast_to(chain.matrix, (spans.size, *shape))
-    result = passage(
-        matrices, xp.where(is_valid, spans, 0).ravel(), chain.is_timed, with_occupation
-    )
+    lengths = xp.where(is_valid, spans, 0).ravel()
+    result = passage(matrices, lengths, chain.is_timed, with_occupation)
     values = result.occupation if with_occupation else result.probabilities
     return xp.where(is_valid.reshape(-1, 1, 1), values, np.nan).reshape(spans.shape + shape)
 

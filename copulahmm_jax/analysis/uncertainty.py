@@ -1,16 +1,22 @@
-"""What `Fit.parameters` and `Fit.estimate` do."""
+"""The tables of `Fit.parameters` and `Fit.estimate`, by the delta method or the bootstrap."""
 
 import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from copulahmm_jax.analysis.delta import Delta
-from copulahmm_jax.analysis.information import NoMaximum, observe
-from copulahmm_jax.analysis.quantities import Estimates, Quantities, of_function, of_parameters
+from copulahmm_jax.analysis.information import NoMaximum, observed_information
+from copulahmm_jax.analysis.quantities import (
+    Bounds,
+    Estimates,
+    Function,
+    Quantities,
+    of_function,
+    of_parameters,
+)
 from copulahmm_jax.analysis.surface import Space, Surface
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.parameters.network import Weights
 from copulahmm_jax.parameters.part import parameters_of
 
@@ -22,8 +28,10 @@ _BOOTSTRAP = 'use method="bootstrap"'
 
 
 def estimate(
-    fit: Fit, function: Callable[[HMM], Any] | None, method: str, level: float, bounds: Any
+    fit: Fit, function: Function | None, method: str, level: float, bounds: Bounds
 ) -> "pd.DataFrame":
+    """Return the table of the results of `function`, or without one of the parameters."""
+    check_not_traced("A table of estimates", fit.model, instead="Trace a function of fit.model.")
     if method not in ("delta", "bootstrap"):
         raise ModelError(f'method must be "delta" or "bootstrap", but is {method!r}.')
     check_level(level)
@@ -45,15 +53,19 @@ def check_level(level: float) -> None:
         raise ModelError(f"level must lie between 0 and 1, such as 0.95, but is {level!r}.")
 
 
-def quantities_of(fit: Fit, function: Callable[[HMM], Any] | None, bounds: Any) -> Quantities:
+def quantities_of(fit: Fit, function: Function | None, bounds: Bounds) -> Quantities:
+    """Return the results of `function` as quantities, or without one the parameters."""
     space = Space(fit.model)
     return of_parameters(space) if function is None else of_function(space, function, bounds)
 
 
 def tabulate(estimates: Estimates, names: list[str]) -> "pd.DataFrame":
+    """Return the estimates as a table, with a warning that names the unidentified ones."""
     table = estimates.table(names)
-    if lost := [name for name, known in zip(names, estimates.identified, strict=True) if not known]:
-        shown = ", ".join(lost[:12]) + (f" and {len(lost) - 12} more" if lost[12:] else "")
+    if unknown := [
+        name for name, known in zip(names, estimates.identified, strict=True) if not known
+    ]:
+        shown = ", ".join(unknown[:12]) + (f" and {len(unknown) - 12} more" if unknown[12:] else "")
         warnings.warn(
             f"The data do not identify {shown}: other values fit as well. Fit fewer states, or fix "
             "or share some parameters.",
@@ -63,7 +75,7 @@ def tabulate(estimates: Estimates, names: list[str]) -> "pd.DataFrame":
 
 
 def delta_method(fit: Fit) -> Delta | str:
-    """The fit's observed information, or why it has none and what to do."""
+    """Return the delta method of the fit, or why it has none and what to do."""
     data = fit.own_data()
     if fit.pseudo_rows is not None:
         data = data.with_penalty(fit.pseudo_rows)
@@ -77,13 +89,13 @@ def delta_method(fit: Fit) -> Delta | str:
     if fit.n_parameters > MAX_PARAMETERS:
         return f"it has more than {MAX_PARAMETERS:,} parameters. Instead, {_BOOTSTRAP}"
     try:
-        return Delta(observe(Surface(fit.model, data)))
-    except NoMaximum as sign:
-        return f"it is not at a maximum of the likelihood: {sign}. {refit}"
+        return Delta(observed_information(Surface(fit.model, data)))
+    except NoMaximum as evidence:
+        return f"it is not at a maximum of the likelihood: {evidence}. {refit}"
 
 
 def point_estimates(fit: Fit) -> "pd.DataFrame":
-    """The `name` and `estimate` of `Fit.parameters`, which a fit without errors has too."""
+    """Return the `name` and `estimate` of `Fit.parameters`, which need no standard errors."""
     import pandas as pd
 
     quantities = quantities_of(fit, None, None)

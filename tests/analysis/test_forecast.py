@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import linalg, optimize, stats
 
 import copulahmm_jax as ch
+from copulahmm_jax.analysis import landmark
 from tests.chains.test_varying import (
     LOC,
     SHIFT,
@@ -187,6 +188,36 @@ def test_a_clock_of_whole_days_under_a_copula_equals_simulation():
         states = drawn.state[elapsed <= row.horizon].groupby(drawn.id).last()
         shares = np.bincount(states, minlength=3) / len(states)
         assert_allclose([row.state_0, row.state_1, row.risk_died], shares, atol=0.01)
+
+
+@pytest.mark.parametrize("kind", ["regressed steps", "regressed rates"])
+def test_new_patients_compile_the_forecast_once(kind, monkeypatch):
+    """Filtering is counted apart, and here replaced by even odds."""
+    model, rng, compiled = example(kind)[0], np.random.default_rng(0), []
+    model = ch.initialize(model, example(kind)[1], jax.random.key(0))
+    ahead = {"steps": 2} if kind == "regressed steps" else {"times": [1, 2]}
+
+    def even_odds(task, model, data):
+        return np.tile([0.5, 0.5, 0, 0], (data.source.panel.n_rows, 1)), None
+
+    def count(event, _, **details):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(details)
+
+    monkeypatch.setattr(landmark, "decode", even_odds)
+    patients = []
+    for n in [1, 2, 3, 17, 64]:
+        rows = {"time": rng.exponential(1, n).cumsum(), "y": rng.choice([np.nan, 0.3, 2], n)}
+        rows |= {"age": rng.normal(0, 10, n), "sex": [rng.choice(["F", "M"])] * n}
+        rows |= {"left": [0] * n, "died": [0] * n}
+        patients.append(ch.prepare(model, ch.Panel.from_frame(rows, time="time")))
+    jax.monitoring.register_event_duration_secs_listener(count)
+    try:
+        for patient in patients:
+            assert_allclose(ch.forecast(model, patient, **ahead)[STATES].sum(axis=1), 1)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(count)
+    assert len(compiled) <= 1
 
 
 def test_simulation_gives_dates_back():
