@@ -184,8 +184,8 @@ def _profile_limit(
 ) -> Vector:
     """Return the point, within `fall` of the peak, that takes a quantity farthest inward.
 
-    The search begins at `start`, the quantity's `_edge`, and changes along `inward` and every regular
-    direction. The estimates that are on other boundaries stay there.
+    The search begins at `start`, the quantity's `_edge`, and moves along `inward` and every
+    regular direction. The estimates that are on other boundaries stay there.
     """
     from scipy.optimize import minimize
 

@@ -65,13 +65,16 @@ def components(emission: AbstractEmission | None, probs: ByState) -> Iterator[Co
             for column, margin in emission.margins.items():
                 yield from _of_margin(column, margin, probs)
         case Gated():
-            by_level = dict(zip(emission.branches, emission.probs.T * probs, strict=True))
+            by_level = dict(
+                zip(emission.branches, np.transpose(emission.probs) * probs, strict=True)
+            )
             yield from (Component(emission.column, p, Level(v)) for v, p in by_level.items())
             for level, branch in emission.branches.items():
                 yield from components(branch, by_level[level])
         case MultivariateNormal():
             scales = np.sqrt(np.diagonal(emission.covariance, 0, 1, 2))
-            for column, loc, scale in zip(emission.columns, emission.loc.T, scales.T, strict=True):
+            locs = np.transpose(emission.loc)
+            for column, loc, scale in zip(emission.columns, locs, scales.T, strict=True):
                 yield Component(column, probs, _Normal(loc, scale))
         case _ if type(emission).sample is not AbstractEmission.sample:
             yield from (Component(column, probs, emission) for column in emission.columns)
@@ -85,7 +88,7 @@ def _of_margin(column: str, margin: AbstractMargin, probs: ByState) -> Iterator[
             yield Component(column, probs * margin.probs, _Zero(len(probs), margin.spacing))
             yield from _of_margin(column, margin.margin, probs * (1 - margin.probs))
         case Categorical():
-            by_level = zip(margin.levels or (), margin.probs.T * probs, strict=True)
+            by_level = zip(margin.levels or (), np.transpose(margin.probs) * probs, strict=True)
             yield from (Component(column, p, Level(level)) for level, p in by_level)
         case _:
             yield Component(column, probs, margin)

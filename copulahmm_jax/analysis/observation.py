@@ -1,5 +1,6 @@
 """How a panel was observed, for simulated data to copy: follow-up, censoring, missing cells."""
 
+from collections.abc import Hashable
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -146,7 +147,7 @@ class _Censoring(NamedTuple):
     limits: CensoringLimits
 
     def apply(
-        self, columns: dict[str, np.ndarray], pattern: Rows, rng: np.random.Generator
+        self, columns: dict[Hashable, np.ndarray], pattern: Rows, rng: np.random.Generator
     ) -> None:
         """Censor simulated `columns` in place, at the limits of the data's rows `pattern`."""
         values, limits = self.side * columns[self.column], self.limits.draw(pattern, rng)

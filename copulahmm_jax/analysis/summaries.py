@@ -7,7 +7,7 @@ traced and differentiated in the parameters, the horizon and numeric covariates.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,12 @@ ArrayOrTable: TypeAlias = "np.ndarray | Array | pd.DataFrame"
 PROBABILITY, POSITIVE = (0.0, 1.0), (0.0, np.inf)
 
 
+class _Options(TypedDict, total=False):
+    covariates: Covariates
+    method: Method
+    level: float
+
+
 class _Chain(NamedTuple):
     """`matrix` holds the probabilities of one step, or if `is_timed` the rates."""
 
@@ -59,6 +65,14 @@ class _Summary(NamedTuple):
     bounds: tuple[float, float]
 
 
+@overload
+def transition_probabilities(
+    model: HMM, horizon: ArrayLike, **options: Unpack[_Options]
+) -> AnyArray: ...
+@overload
+def transition_probabilities(
+    model: Fit, horizon: ArrayLike, **options: Unpack[_Options]
+) -> "pd.DataFrame": ...
 def transition_probabilities(
     model: HMM | Fit,
     horizon: ArrayLike,
@@ -79,6 +93,10 @@ def transition_probabilities(
     return _evaluate(summary, model, covariates, method, level, horizon)
 
 
+@overload
+def sojourn(model: HMM, **options: Unpack[_Options]) -> AnyArray: ...
+@overload
+def sojourn(model: Fit, **options: Unpack[_Options]) -> "pd.DataFrame": ...
 def sojourn(
     model: HMM | Fit,
     *,
@@ -91,6 +109,14 @@ def sojourn(
     return _evaluate(summary, model, covariates, method, level)
 
 
+@overload
+def time_in_states(
+    model: HMM, horizon: ArrayLike | None = None, **options: Unpack[_Options]
+) -> AnyArray: ...
+@overload
+def time_in_states(
+    model: Fit, horizon: ArrayLike | None = None, **options: Unpack[_Options]
+) -> "pd.DataFrame": ...
 def time_in_states(
     model: HMM | Fit,
     horizon: ArrayLike | None = None,
@@ -109,6 +135,10 @@ def time_in_states(
     return _evaluate(summary, model, covariates, method, level, *horizons)
 
 
+@overload
+def endpoint_probabilities(model: HMM, **options: Unpack[_Options]) -> AnyArray: ...
+@overload
+def endpoint_probabilities(model: Fit, **options: Unpack[_Options]) -> "pd.DataFrame": ...
 def endpoint_probabilities(
     model: HMM | Fit,
     *,
@@ -121,6 +151,10 @@ def endpoint_probabilities(
     return _evaluate(summary, model, covariates, method, level)
 
 
+@overload
+def time_to_endpoint(model: HMM, **options: Unpack[_Options]) -> AnyArray: ...
+@overload
+def time_to_endpoint(model: Fit, **options: Unpack[_Options]) -> "pd.DataFrame": ...
 def time_to_endpoint(
     model: HMM | Fit,
     *,

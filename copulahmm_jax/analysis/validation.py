@@ -81,7 +81,8 @@ def held_out(
     unconverged = set()
     for fold in range(folds.max() + 1):
         training, test = (panel.subset(panel.ids[mask]) for mask in (folds != fold, folds == fold))
-        fold_options = options | {"checkpoint": section(options.get("checkpoint"), f"fold {fold}")}
+        fold_options = options.copy()
+        fold_options["checkpoint"] = section(options.get("checkpoint"), f"fold {fold}")
         for name, outcome in fit_together(dict(remaining), training, **fold_options).items():
             try:
                 if not isinstance(outcome, Fit):
