@@ -56,7 +56,7 @@ def conditioned(
 class CompiledModel:
     """A model's chain, emission and margins at any covariates, from one compilation."""
 
-    def __init__(self, model: HMM):
+    def __init__(self, model: HMM, n_subjects: int):
         self.is_timed, parts = model.transitions.is_timed, (model.transitions, model.emission)
         parameters, tasks = RowType.of(parts, 0), []
         for function, part in zip((_matrix_at, _emission_at), parts, strict=True):
@@ -64,7 +64,9 @@ class CompiledModel:
             tasks.append(traced_task(function, parameters, RowType.of(_rows(terms))))
         result = tasks[1].result
         example = [*components(result.unpack(np.zeros(result.size)), np.ones(model.n_states))]
-        self.program = Program(parts, tasks + margin_tasks(example))
+        # A call costs as much as its whole buffer, and a cohort would need too many small ones.
+        rows_per_call = 512 if n_subjects <= 32 else 8192
+        self.program = Program(parts, tasks + margin_tasks(example), rows_per_call)
 
     def chains(self, terms: Terms) -> Chains:
         """Return the chain at each row of `terms`, or the only one."""
@@ -135,7 +137,7 @@ class Landmark:
         self.last, self._future = panel.lasts, _by_subject(model, panel, covariates)
         # Levels and knots are applied on the host, and may differ from one patient to the next.
         designs = [dataclasses.replace(design, levels=(), states=()) for design in data.designs]
-        self.compiled = CompiledModel(_with_designs(given, designs))
+        self.compiled = CompiledModel(_with_designs(given, designs), panel.n_subjects)
         self._filtered = np.asarray(decode(filter_task, model, data)[0], float)
 
         fates = read_fates(model, panel)

@@ -17,7 +17,7 @@ from copulahmm_jax.analysis.programs import Program, RowFunction, RowType, Task
 from copulahmm_jax.emissions import Gated, Joint, Missingness, MultivariateNormal, Product
 from copulahmm_jax.emissions.base import AbstractEmission, Visits
 from copulahmm_jax.margins import AbstractMargin, Categorical, Censored, ZeroInflated
-from copulahmm_jax.model.laws import Terms, emission_by_row
+from copulahmm_jax.model.laws import Terms, distinct, emission_by_row
 
 Values = Float[np.ndarray, " n"]
 States = Int[np.ndarray, " n"]
@@ -236,8 +236,11 @@ class _Margin(AbstractMarginal):
 
         reach = -ndtri(4 * float(np.finfo(jax.dtypes.canonicalize_dtype(float)).eps))
         scores = np.linspace(-reach, reach, 65 if self.spacing is None else 1025)
-        means = np.empty(self.n_states)
-        for batch in batches(np.arange(self.n_states), len(scores)):
+        # A margin that reads few covariates, or none, is the same in many states.
+        leaves = [leaf.reshape(self.n_states, -1) for leaf in jax.tree.leaves(self.margin)]
+        _, kind = distinct(leaves, self.n_states)
+        means, firsts = np.empty(self.n_states), np.unique(kind, return_index=True)[1]
+        for batch in batches(firsts, len(scores)):
             states = batch.repeat(len(scores))
             values = self.quantile(states, np.tile(ndtr(scores), len(batch))).reshape(
                 len(batch), -1
@@ -247,7 +250,7 @@ class _Margin(AbstractMarginal):
                     means[batch] = _continuous_means(values, scores)
                 else:
                     means[batch] = self._discrete_means(states, values, self.spacing)
-        return means
+        return means[firsts[kind]]
 
     def _discrete_means(
         self, states: States, values: Float[np.ndarray, "states nodes"], spacing: float

@@ -13,8 +13,8 @@ from jaxtyping import Array, Float, PyTree
 from copulahmm_jax.numerics.compiling import compiled
 
 RowFunction = Callable[[PyTree, PyTree], PyTree]
-# One call takes this many rows, or fewer if they would not fit into a buffer of the usual size.
-_ROWS, _BUFFER = 512, 8192
+# The buffers of a call hold this many numbers for each of its rows. Wider rows go fewer at a time.
+_INPUTS_PER_ROW, _RESULTS_PER_ROW = 8, 2
 
 
 class RowType(NamedTuple):
@@ -49,9 +49,6 @@ class Task(NamedTuple):
     row: RowType
     result: RowType
 
-    def rows_per_call(self, buffer_size: int) -> int:
-        return min(_ROWS, buffer_size // max(self.row.size, self.result.size, 1))
-
 
 @functools.lru_cache(256)
 def traced_task(function: RowFunction, parameters: RowType, row: RowType) -> Task:
@@ -62,16 +59,17 @@ def traced_task(function: RowFunction, parameters: RowType, row: RowType) -> Tas
 
 
 class Program:
-    """Evaluates any of its tasks on NumPy rows.
+    """Evaluates any of its tasks on NumPy rows, up to `rows_per_call` at a time.
 
-    The tasks are branches of one XLA program, which reads its rows from a buffer of fixed size.
-    So only the structure of `parameters` and the list of tasks cause a compilation.
+    The tasks are branches of one XLA program, which reads and writes buffers of fixed sizes. So
+    neither the number of rows nor the values of `parameters` cause a compilation.
     """
 
-    def __init__(self, parameters: PyTree, tasks: Iterable[Task]):
+    def __init__(self, parameters: PyTree, tasks: Iterable[Task], rows_per_call: int = 4096):
         self._tasks = tuple(dict.fromkeys(tasks))
-        self._size = max([_BUFFER, *(max(t.row.size, t.result.size) for t in self._tasks)])
-        self._run = _program(RowType.of(parameters, 0), self._tasks)
+        self._run, self._steps, self._size = _build(
+            RowType.of(parameters, 0), self._tasks, rows_per_call
+        )
         leaves = [np.asarray(leaf).ravel() for leaf in jax.tree.leaves(parameters)]
         self._parameters = jax.device_put(np.concatenate([np.zeros(0), *leaves]))
 
@@ -79,35 +77,41 @@ class Program:
         """Return the function's result for each row along the first axis of the leaves."""
         leaves = jax.tree.leaves(rows)
         branch = [task[:2] for task in self._tasks].index((function, RowType.of(rows)))
-        task, n_rows = self._tasks[branch], len(leaves[0])
-        step = task.rows_per_call(self._size)
+        result, step, n_rows = self._tasks[branch].result, self._steps[branch], len(leaves[0])
         columns = np.vstack([leaf.reshape(n_rows, math.prod(leaf.shape[1:])).T for leaf in leaves])
         outputs = []
         for first in range(0, n_rows, step):
             buffer, chunk = np.zeros(self._size), columns[:, first : first + step]
             filled = buffer[: len(columns) * step].reshape(len(columns), step)
-            # Spare rows repeat the last one, since zeros might keep a search from ending.
+            # Spare rows repeat the last one, since other values might keep a search from ending.
             filled[:, : chunk.shape[1]], filled[:, chunk.shape[1] :] = chunk, chunk[:, -1:]
             outputs.append(self._run(branch, self._parameters, buffer))
-        chunks = [np.asarray(out)[: task.result.size * step].reshape(-1, step) for out in outputs]
-        return task.result.unpack(np.hstack([np.zeros((task.result.size, 0)), *chunks]).T[:n_rows])
+        chunks = [np.asarray(o)[: result.size * step].reshape(result.size, step) for o in outputs]
+        return result.unpack(np.hstack([np.zeros((result.size, 0)), *chunks]).T[:n_rows])
 
 
 @functools.lru_cache(256)
-def _program(parameters: RowType, tasks: tuple[Task, ...]) -> Callable[..., Array]:
-    """Return the compiled function of a branch's number, the flat parameters and a buffer."""
+def _build(
+    parameters: RowType, tasks: tuple[Task, ...], rows_per_call: int
+) -> tuple[Callable[..., Array], list[int], int]:
+    """Return the compiled function, each task's rows in one call, and the size of the input."""
+    n_inputs = max([_INPUTS_PER_ROW * rows_per_call, *(task.row.size for task in tasks)])
+    n_results = max([_RESULTS_PER_ROW * rows_per_call, *(task.result.size for task in tasks)])
+    steps = [
+        min(rows_per_call, n_inputs // max(row.size, 1), n_results // max(result.size, 1))
+        for _, row, result in tasks
+    ]
 
-    def run_task(task: Task, vector: Array, buffer: Array) -> Array:
+    def run_task(task: Task, step: int, vector: Array, buffer: Array) -> Array:
         def one(row: Array) -> Array:
             result = task.function(parameters.unpack(vector), task.row.unpack(row))
-            return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(result)], dtype=float)
+            return jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, jax.tree.leaves(result))])
 
-        step = task.rows_per_call(len(buffer))
         results = jax.vmap(one, 1, 1)(buffer[: task.row.size * step].reshape(task.row.size, step))
-        return jnp.pad(results.ravel(), (0, len(buffer) - results.size))
+        return jnp.pad(results.ravel(), (0, n_results - results.size))
 
-    def run(branch: Array, vector: Array, buffer: Array) -> Array:
-        branches = [functools.partial(run_task, task) for task in tasks]
+    def run_program(branch: Array, vector: Array, buffer: Array) -> Array:
+        branches = [functools.partial(run_task, *pair) for pair in zip(tasks, steps, strict=True)]
         return jax.lax.switch(branch, branches, vector, buffer)
 
-    return compiled(run, is_brief=True)
+    return compiled(run_program, is_brief=True), steps, n_inputs
