@@ -25,7 +25,7 @@ from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.laws import Terms, distinct
 from copulahmm_jax.model.open_gaps import open_cells
 from copulahmm_jax.model.prepared import Data, for_prediction
-from copulahmm_jax.model.rows import filter_task
+from copulahmm_jax.model.rows import Filter
 from copulahmm_jax.parameters.linear import Linear
 from copulahmm_jax.parameters.part import expand
 from copulahmm_jax.parameters.regression import AbstractRegression, map_regressions, regressions_of
@@ -138,7 +138,7 @@ class Landmark:
         # Levels and knots are applied on the host, and may differ from one patient to the next.
         designs = [dataclasses.replace(design, levels=(), states=()) for design in data.designs]
         self.compiled = CompiledModel(_with_designs(given, designs), panel.n_subjects)
-        self._filtered = np.asarray(decode(filter_task, model, data)[0], float)
+        self._filtered = np.asarray(decode(Filter(), model, data)[0], float)
 
         fates = read_fates(model, panel)
         allowed = allowed_next(model, fates, self.last)
