@@ -4,9 +4,11 @@ An emission is a tree whose leaves are *factors*. A factor scores some columns o
 its own statistics and M-step; the tree only routes rows to factors and combines their densities.
 """
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -14,10 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Scalar
 
+from copulahmm_jax.data.covariates import LevelCodes
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import PerState
 from copulahmm_jax.parameters.part import Part, expand, parameters_of
+from copulahmm_jax.parameters.regression import AbstractRegression, regressions_of
 
 # Every column adds to the graph, and so to the time to compile it.
 MAX_COLUMNS = 200
@@ -25,6 +29,53 @@ MAX_COLUMNS = 200
 OnRows = Float[Array, "states rows"]
 # Positions in a panel, block by block; -1 marks a cell whose density nobody reads.
 Index = Int[np.ndarray, "blocks rows"]
+
+
+Mask = Bool[Array, " rows"]
+# How a column of a table is held in an array of floats: by its levels, or as one of these kinds.
+Coding = tuple[Hashable, ...] | Literal["number", "flag", "presence"]
+
+
+class ArrayRows(NamedTuple):
+    """Rows held in arrays, which may be traced.
+
+    Attributes:
+        columns: Measurements, gates, censoring flags and covariates. NaN is missing. A numeric
+            level stands for itself, and text levels are coded 0, 1, ...
+        is_read: False on rows that the emission does not emit. Their cells may hold anything.
+        number: The visit's number within its subject, from 0.
+        elapsed: The time since the subject's first row.
+        is_closing: Whether the row only marks the end of a follow-up.
+        codes: The `level_codes` of all the designs that read `columns`, if there are others.
+    """
+
+    columns: Mapping[str, Float[Array, " rows"]]
+    is_read: Mask
+    number: Int[Array, " rows"]
+    elapsed: Float[Array, " rows"]
+    is_closing: Mask
+    codes: LevelCodes | None = None
+
+    def where(self, condition: Mask) -> "ArrayRows":
+        """Return the same rows, of which only those that meet `condition` are still read."""
+        return self._replace(is_read=self.is_read & condition)
+
+    def design_terms(self, regression: AbstractRegression) -> Float[Array, "terms rows"]:
+        """Return the terms of a regression. Rows that are not read lie at the centre."""
+        design = regression.design
+        covariates = {
+            name: jnp.where(self.is_read, values, 1.0)
+            for name, values in self.columns.items()
+            if name in design.columns
+        }
+        terms = design.evaluate(covariates, getattr(regression, "_named_terms", None), self.codes)
+        centre = np.reshape(design.centres if design.is_learned else 0.0, (-1, 1))
+        return jnp.where(self.is_read[None], terms.T, centre)
+
+    def has_covariates_for(self, part: PyTree) -> Mask:
+        """Return the rows on which every term of the part's regressions is finite."""
+        finite = (jnp.isfinite(self.design_terms(r)).all(0) for r in regressions_of(part))
+        return functools.reduce(operator.and_, finite, jnp.ones_like(self.is_read))
 
 
 class Visits(NamedTuple):
@@ -40,6 +91,9 @@ class Blank:
     """The key under which `draw` says which cells of `column` go missing."""
 
     column: str
+
+
+Drawn = dict[str | Blank, Scalar]
 
 
 class AbstractOnColumns(Part):
@@ -87,6 +141,15 @@ class AbstractEmission(AbstractOnColumns):
         """What `combine` needs, by block, and the rows of each factor."""
         return None, [index]
 
+    def route_arrays(self, rows: ArrayRows) -> tuple[PyTree, list[ArrayRows]]:
+        """Return what `route` does for one block of arrays.
+
+        A single factor's routing marks the rows that it can score. The others are impossible.
+        """
+        (factor,) = self.factors()
+        is_possible = ~rows.is_read | (factor.accepts(rows) & rows.has_covariates_for(factor))
+        return is_possible, [rows.where(is_possible)]
+
     @property
     def n_factors(self) -> int:
         """The length of `factors()`."""
@@ -94,11 +157,16 @@ class AbstractEmission(AbstractOnColumns):
 
     def combine(self, routing: PyTree, log_probs: Sequence[OnRows]) -> tuple[OnRows, PyTree]:
         """Return a block's log densities, given its factors', and what `distribute` needs."""
-        return log_probs[0], None
+        (log_prob,) = log_probs
+        return log_prob if routing is None else jnp.where(routing[None], log_prob, -jnp.inf), None
 
     def distribute(self, routing: PyTree, saved: PyTree, weights: OnRows) -> list[OnRows]:
         """Return the posterior weights of each factor's rows, given those of the block's rows."""
-        return [weights]
+        return [weights if routing is None else jnp.where(routing[None], weights, 0)]
+
+    def sample_columns(self, key: PRNGKeyArray, number: Scalar, elapsed: Scalar) -> Drawn:
+        """Return one row of one state, coded as in `ArrayRows`, for a visit at this point."""
+        return dict(zip(self.columns, jnp.ravel(self.sample(key)).astype(float), strict=True))
 
     def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         """One array for each column."""
@@ -166,3 +234,9 @@ def check_distinct(
         raise ModelError(f"{owner} needs one or more column names as text, but has {columns}.")
     if repeated := sorted({column for column in columns if columns.count(column) > 1}):
         raise ModelError(f"{owner} uses {repeated} more than once. Give each column one role.")
+
+
+def level_numbers(levels: Sequence[Hashable]) -> Float[np.ndarray, " levels"]:
+    """Return the number that stands for each level in an array: itself, or else its position."""
+    are_numbers = all(isinstance(level, int | float) for level in levels)
+    return np.array(levels if are_numbers else range(len(levels)), float)

@@ -10,11 +10,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import Index, OnRows
+from copulahmm_jax.emissions.base import ArrayRows, Coding, Index, Mask, OnRows
 from copulahmm_jax.emissions.factor import Positions
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.margins import Bernoulli, Categorical, Censored, Exponential, Rounded
 from copulahmm_jax.margins.base import AbstractMargin
 from copulahmm_jax.margins.spread import N_QUANTILES, Spread, survey
+from copulahmm_jax.margins.wrapper import AbstractWrapper
 from copulahmm_jax.numerics.gaussian import Gaps
 from copulahmm_jax.numerics.sums import gather
 from copulahmm_jax.parameters.parameter import Expanded
@@ -42,7 +44,7 @@ class Cells(NamedTuple):
     kinds: Int[Array, "*blocks rows"] | None = None
 
     def masked(self, terms: Any, otherwise: Any = 0) -> Any:
-        return terms if self.seen is None else jnp.where(self.seen, terms, otherwise)
+        return terms if self.seen is None else jnp.where(self.seen[None], terms, otherwise)
 
 
 Levels = Float[Array, " levels"] | None
@@ -246,3 +248,102 @@ def check_independent(columns: dict[str, np.ndarray], rows: np.ndarray) -> None:
             f"Columns {names} are linear functions of each other, so their correlation matrix is "
             "singular. Take one of them out of the model."
         )
+
+
+def layers_of(margin: AbstractMargin) -> list[AbstractMargin]:
+    """Return any wrappers from the outside in, and last the family."""
+    return margin.layers() if isinstance(margin, AbstractWrapper) else [margin]
+
+
+def margin_codings(margin: AbstractMargin, column: str) -> list[tuple[str, Coding]]:
+    """Return how arrays hold a margin's column, and its censoring flags."""
+    *wrappers, family = layers_of(margin)
+    coding: Coding = "flag" if isinstance(family, Bernoulli) else "number"
+    if isinstance(family, Categorical):
+        if family.levels is None:
+            raise ModelError(f"Arrays need the `levels` of the Categorical on {column!r}.")
+        coding = family.levels
+    flags = [f for w in wrappers if isinstance(w, Censored) for f in (w.right_flag, w.left_flag)]
+    return [(column, coding), *((flag, "flag") for flag in flags if flag is not None)]
+
+
+def is_scorable(margin: AbstractMargin, y: Float[Array, " rows"], in_copula: bool) -> Mask:
+    """Return the values that the margin can score, which are those that a table may hold."""
+    layers = layers_of(margin)
+    (low, high), step = layers[-1].support, margin.spacing
+    has_low = has_high = step is not None
+    needs_grid = step is not None
+    if rounded := next((layer for layer in layers if isinstance(layer, Rounded)), None):
+        has_low, has_high = rounded.how != "up", rounded.how != "down"
+        needs_grid = margin.has_zero_mass
+    elif isinstance(layers[-1], Exponential):
+        has_low = not in_copula
+    is_inside = jnp.isfinite(y) & (y >= low if has_low else y > low)
+    is_inside &= y <= high if has_high else y < high
+    if needs_grid:
+        steps = y / step
+        slack = jnp.maximum(1e-9, 2 * jnp.finfo(float).eps * abs(steps))
+        is_inside &= abs(steps - steps.round()) <= slack
+    return is_inside | ((y == 0) & margin.has_zero_mass)
+
+
+def read_array(
+    margin: AbstractMargin, column: str, rows: ArrayRows
+) -> tuple[Float[Array, " rows"], Int[Array, " rows"] | None]:
+    """Return what `read_column` does, NaN on rows that are not read, and any sides of bounds."""
+    values, sides = margin.from_arrays(rows.columns, column)
+    is_seen = rows.is_read
+    if sides is not None:
+        at_end = (sides != 0) & (values == jnp.where(sides == ABOVE, *margin.support))
+        is_seen &= ~(at_end & ~is_scorable(margin, values, in_copula=True))
+    return jnp.where(is_seen, values, jnp.nan), sides
+
+
+def margin_accepts(margin: AbstractMargin, column: str, rows: ArrayRows, in_copula: bool) -> Mask:
+    """Return the rows on which the column is missing, or has a value that the margin can score."""
+    values, _ = read_array(margin, column, rows)
+    return jnp.isnan(values) | is_scorable(margin, values, in_copula)
+
+
+def encode_array(margin: AbstractMargin, column: str, rows: ArrayRows) -> Cells:
+    """Return what `encode_margin` does without a table of levels, from arrays."""
+    values, kinds = read_array(margin, column, rows)
+    seen = ~jnp.isnan(values)
+    if margin.has_zero_mass and margin.has_points:
+        sides = 0 if kinds is None else kinds
+        kinds = jnp.where((values == 0) & (sides == 0), ZERO, sides)
+    if kinds is not None:
+        kinds = jnp.where(seen, kinds, 0).astype(jnp.int8)
+    filler = jnp.where(seen.any(), values[seen.argmax()], margin.interior)
+    return Cells(jnp.where(seen, values, jax.lax.stop_gradient(filler)), seen, kinds)
+
+
+def survey_array(
+    margin: AbstractMargin, column: str, rows: ArrayRows, everywhere: ArrayRows, in_copula: bool
+) -> Spread:
+    """Return what `survey_column` does, from arrays."""
+    values, _ = read_array(margin, column, everywhere)
+    is_usable = is_scorable(margin, values, in_copula)
+    if margin.has_zero_mass and margin.has_points:
+        is_usable &= values != 0
+    is_own = is_usable & rows.is_read
+    varies = values.max(where=is_own, initial=-jnp.inf) > values.min(where=is_own, initial=jnp.inf)
+    is_used = jnp.where(varies, is_own, is_usable)
+
+    values = jnp.sort(jnp.where(is_used, values, jnp.inf))
+    last = jnp.maximum(is_used.sum() - 1, 0)
+    is_used = jnp.arange(len(values)) <= last
+    values = jnp.where(is_used, values, values[last])
+    values = jnp.where(jnp.isinf(values), margin.interior, values)
+    working = layers_of(margin)[-1].working_scale(values) if margin.has_points else values
+
+    gaps = jnp.diff(working)
+    finest = gaps.min(where=gaps > 0, initial=jnp.inf)
+    resolution = jnp.maximum(finest, 1e-11 * abs(working).max())
+    smallest = values.min(where=values > 0, initial=jnp.inf)
+    return Spread(
+        jnp.where(gaps.any(), working.var(where=is_used), 1.0),
+        jnp.where(gaps.any(), resolution, 1.0),
+        jnp.where(smallest < jnp.inf, smallest, 1.0),
+        values[jnp.arange(N_QUANTILES) * last // (N_QUANTILES - 1)],
+    )

@@ -7,14 +7,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, Scalar
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Scalar
 
 from copulahmm_jax.copulas.turns import Turns
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as columns
 from copulahmm_jax.emissions import terms
-from copulahmm_jax.emissions.base import Index, OnRows, Visits
+from copulahmm_jax.emissions.base import ArrayRows, Coding, Drawn, Index, Mask, OnRows, Visits
 from copulahmm_jax.emissions.cells import ABOVE, AT_MOST, Cells, ColumnTable, Levels
 from copulahmm_jax.emissions.factor import AbstractFactor, AbstractLeaf, Positions
 from copulahmm_jax.emissions.questions import margin_turns
@@ -76,6 +76,21 @@ class AbstractColumn(AbstractLeaf, AbstractFactor):
         tabulate, edges = not (is_cheap or self.varies_by_row), self.margin.is_rounded
         return columns.encode_margin(self.margin, self.column, panel, index, tabulate, edges)
 
+    def accepts(self, rows: ArrayRows) -> Mask:
+        return columns.margin_accepts(self.margin, self.column, rows, in_copula=False)
+
+    def encode_arrays(self, rows: ArrayRows) -> tuple[Cells, None]:
+        return columns.encode_array(self.margin, self.column, rows), None
+
+    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> Spread:
+        return columns.survey_array(self.margin, self.column, rows, everywhere, in_copula=False)
+
+    def codings(self) -> list[tuple[str, Coding]]:
+        return columns.margin_codings(self.margin, self.column)
+
+    def sample_columns(self, key: PRNGKeyArray, number: Scalar, elapsed: Scalar) -> Drawn:
+        return {**self.margin.to_arrays(self.margin.sample(key), self.column)}
+
     @property
     def _terms(self) -> Any:
         return terms.log_probs_and_tails if self.margin.is_censored else terms.log_probs
@@ -85,11 +100,11 @@ class AbstractColumn(AbstractLeaf, AbstractFactor):
 
     def log_density(self, tables: ColumnTable, cells: Cells) -> OnRows:
         found = columns.look_up(self._terms, tables, cells)
-        if not self.margin.is_censored:
+        if cells.kinds is None or not self.margin.is_censored:
             return cells.masked(found)
         log_prob, (log_cdf, log_survival) = found
-        exact_or_above = jnp.where(cells.kinds == ABOVE, log_survival, log_prob)
-        return cells.masked(jnp.where(cells.kinds == AT_MOST, log_cdf, exact_or_above))
+        exact_or_above = jnp.where(cells.kinds[None] == ABOVE, log_survival, log_prob)
+        return cells.masked(jnp.where(cells.kinds[None] == AT_MOST, log_cdf, exact_or_above))
 
     def turns(self, shared: Levels, cells: Cells, order: Sequence[str]) -> Turns:
         through = self.log_density(self.precompute(shared), cells)

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Scalar
 
-from copulahmm_jax.copulas.base import AbstractCopula, AbstractSufficientCopula
+from copulahmm_jax.copulas.base import MAX_CDF_COLUMNS, AbstractCopula, AbstractSufficientCopula
 from copulahmm_jax.copulas.ranks import Ranks
 from copulahmm_jax.copulas.turns import Turns
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as columns
 from copulahmm_jax.emissions import repeats, terms
-from copulahmm_jax.emissions.base import Index, OnRows, Visits
+from copulahmm_jax.emissions.base import ArrayRows, Coding, Drawn, Index, Mask, OnRows, Visits
 from copulahmm_jax.emissions.cells import ABOVE, AT_MOST, ZERO, Cells, ColumnTable, Levels
 from copulahmm_jax.emissions.column import AbstractColumn
 from copulahmm_jax.emissions.factor import (
@@ -26,7 +26,7 @@ from copulahmm_jax.emissions.factor import (
     labelled_entries,
 )
 from copulahmm_jax.emissions.scored import AbstractScoredFactor, ForwardGradient, RowScores
-from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
+from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState, inside_unit_interval
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.numerics.gaussian import Gaps
 from copulahmm_jax.parameters.part import Part, parameters_of
@@ -68,6 +68,7 @@ def _interval(margin: AbstractMargin, kinds: Any, lower: Any, rank: OnRows) -> t
     """The ranks at each cell's ends. A point spans the whole scale."""
     if kinds is None:
         return lower, rank
+    kinds = kinds[None]
     has_own = kinds == (ZERO if margin.has_points else 0)
     lower = -jnp.inf if lower is None else jnp.where(has_own, lower, -jnp.inf)
     upper = jnp.where(has_own | (kinds == AT_MOST), rank, jnp.inf)
@@ -139,6 +140,42 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
                 return Cells(numbers, seen), Shared(levels, patterns, distinct)
         return rows, Shared(levels, patterns, None)
 
+    @property
+    def _needs_whole_rows(self) -> bool:
+        """Whether the copula is a custom one from which no column can be integrated out."""
+        kind, size = type(self.copula), len(self.members)
+        has_cdf = kind.cdf is not AbstractCopula.cdf and size <= MAX_CDF_COLUMNS
+        is_custom = kind.log_density is AbstractCopula.log_density
+        return is_custom and self.is_continuous and size > 2 and not has_cdf
+
+    def accepts(self, rows: ArrayRows) -> Mask:
+        masks = [columns.margin_accepts(m.margin, m.column, rows, True) for m in self.members]
+        if self._needs_whole_rows:
+            is_missing = jnp.isnan(jnp.stack([rows.columns[column] for column in self.columns]))
+            masks.append(is_missing.all(0) | ~is_missing.any(0))
+        return functools.reduce(operator.and_, masks)
+
+    def encode_arrays(self, rows: ArrayRows) -> tuple[Rows, Shared]:
+        cells = [member.encode_arrays(rows)[0] for member in self.members]
+        is_point = [_is_point(m.margin, c) for m, c in zip(self.members, cells, strict=True)]
+        gaps = None if self._needs_whole_rows else Gaps(None, jnp.stack(is_point, -1))
+        return Rows(cells, gaps), Shared([None] * len(cells), None, None)
+
+    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> list[Spread]:
+        return [
+            columns.survey_array(member.margin, member.column, rows, everywhere, in_copula=True)
+            for member in self.members
+        ]
+
+    def codings(self) -> list[tuple[str, Coding]]:
+        return [coding for member in self.members for coding in member.codings()]
+
+    def sample_columns(self, key: PRNGKeyArray, number: Scalar, elapsed: Scalar) -> Drawn:
+        ranks, drawn = inside_unit_interval(self.copula.sample(key, len(self.members))), {}
+        for member, u in zip(self.members, ranks, strict=True):
+            drawn |= member.margin.to_arrays(member.margin.quantile(u), member.column)
+        return drawn
+
     def tables(self, shared: Shared) -> Tables:
         expanded = columns.by_state(self)
         tables = [
@@ -182,10 +219,10 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
             margin, kinds = self.members[j].margin, column.kinds
             log_factor, rank, lower = columns.look_up(terms.ranked, table, column)
             if log_factor is not None:
-                is_bound = False if kinds is None else (kinds == ABOVE) | (kinds == AT_MOST)
+                is_bound = False if kinds is None else ((kinds == ABOVE) | (kinds == AT_MOST))[None]
                 log_density += column.masked(jnp.where(is_bound, 0, log_factor))
             if margin.has_points:
-                ranks.points[j] = jnp.where(_is_point(margin, column), rank, 0)
+                ranks.points[j] = jnp.where(jnp.atleast_2d(_is_point(margin, column)), rank, 0)
             if margin.has_intervals:
                 lower, upper = _interval(margin, kinds, lower, rank)
                 ranks.intervals[j] = column.masked(lower, -jnp.inf), column.masked(upper, jnp.inf)
@@ -195,7 +232,10 @@ class Coupled(AbstractLeaf, AbstractScoredFactor):
         if isinstance(cells, Cells):
             return repeats.look_up(tables, cells)
         margins, ranks = self.margins_and_ranks(tables, cells)
-        return margins + tables.copula.log_density(tables.copula_tables, ranks)
+        log_density = margins + tables.copula.log_density(tables.copula_tables, ranks)
+        if cells.gaps is None:  # Then a row is either whole or missing altogether.
+            return cells.columns[0].masked(log_density)
+        return log_density
 
     def turns(self, shared: Shared, cells: Rows | Cells, order: Sequence[str]) -> Turns:
         tables, rows = self.tables(shared), shared.spelled_out(cells)

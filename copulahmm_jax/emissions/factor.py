@@ -5,12 +5,21 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from copulahmm_jax.copulas.turns import Turns
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import AbstractEmission, AbstractOnColumns, Index, OnRows
+from copulahmm_jax.emissions.base import (
+    AbstractEmission,
+    AbstractOnColumns,
+    ArrayRows,
+    Coding,
+    Index,
+    Mask,
+    OnRows,
+)
 from copulahmm_jax.margins.base import Flags, PerState
 from copulahmm_jax.parameters.part import (
     map_parameters,
@@ -58,6 +67,22 @@ class AbstractFactor(AbstractOnColumns, AbstractTerm):
     @abc.abstractmethod
     def encode(self, panel: Panel, index: Index) -> tuple[Any, Any]:
         """`cells`, with blocks on their first axis, and `shared`."""
+
+    def accepts(self, rows: ArrayRows) -> Mask:
+        """Return the rows whose cells it can score, where a table would raise for the others."""
+        return jnp.ones_like(rows.is_read)
+
+    @abc.abstractmethod
+    def encode_arrays(self, rows: ArrayRows) -> tuple[PyTree, PyTree]:
+        """Return what `encode` does for one block, of which it `accepts` every row that is read."""
+
+    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> PyTree:
+        """Return what `survey` does. A column without spread on `rows` is taken `everywhere`."""
+        return None
+
+    def codings(self) -> list[tuple[str, Coding]]:
+        """Return each column that it reads, covariates aside, and how an array holds it."""
+        return [(column, "number") for column in self.columns]
 
     @abc.abstractmethod
     def precompute(self, shared: Any) -> Any:

@@ -4,12 +4,13 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from copulahmm_jax.copulas.turns import Turns
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import Index, OnRows
+from copulahmm_jax.emissions.base import ArrayRows, Coding, Index, OnRows
 from copulahmm_jax.emissions.factor import AbstractFactor, Positions
 from copulahmm_jax.emissions.questions import gate_turns
 from copulahmm_jax.margins.base import PerState
@@ -38,6 +39,9 @@ class AbstractGate(AbstractCounts, AbstractFactor):
     def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
         codes = panel.codes(self.column, self.levels)
         return {self.column: np.where(codes >= 0, codes, np.nan)}
+
+    def codings(self) -> list[tuple[str, Coding]]:
+        return [(self.column, self.levels)]
 
     def precompute(self, shared: None) -> ByBranch:
         return self.log_probs
@@ -74,6 +78,9 @@ class Gate(AbstractGate):
     def encode(self, panel: Panel, index: Index) -> tuple[None, None]:
         return None, None
 
+    def encode_arrays(self, rows: ArrayRows) -> tuple[None, None]:
+        return None, None
+
     def log_density(self, tables: ByBranch, cells: None) -> ByBranch:
         return tables
 
@@ -84,6 +91,10 @@ class RowGate(AbstractGate):
     def encode(self, panel: Panel, index: Index) -> tuple[Any, None]:
         branches = np.arange(index.shape[1], dtype=np.int32) * len(self.levels) // index.shape[1]
         return np.broadcast_to(branches, index.shape), None
+
+    def encode_arrays(self, rows: ArrayRows) -> tuple[Int[Array, " rows"], None]:
+        size = len(rows.is_read)
+        return jnp.arange(size, dtype=jnp.int32) // (size // len(self.levels)), None
 
     def log_density(self, tables: ByBranch, cells: Int[Array, " rows"]) -> OnRows:
         return gather(tables, cells)

@@ -5,14 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import (
     AbstractEmission,
+    ArrayRows,
+    Drawn,
     Index,
     OnRows,
     Visits,
@@ -20,6 +23,7 @@ from copulahmm_jax.emissions.base import (
     check_emission,
     combine_each,
     distribute_each,
+    level_numbers,
 )
 from copulahmm_jax.emissions.gate import ByBranch, Gate, RowGate
 from copulahmm_jax.errors import ModelError
@@ -54,6 +58,14 @@ class Routing(NamedTuple):
     def is_mixed(self) -> bool:
         """Whether some row may have come from several branches."""
         return self.slots.shape[-2] > 1
+
+
+class MaskedRouting(NamedTuple):
+    """On arrays every branch scores all rows, and `takers` marks those that it may have emitted."""
+
+    takers: Bool[Array, "*blocks ways rows"]
+    is_read: Bool[Array, "*blocks rows"]
+    branches: list[PyTree]
 
 
 class Mixed(NamedTuple):
@@ -160,14 +172,39 @@ class Gated(AbstractEmission):
             routing = routing._replace(slots=slots.min(1, keepdims=True) % sum(widths))
         return routing, indices
 
+    def route_arrays(self, rows: ArrayRows) -> tuple[MaskedRouting, list[ArrayRows]]:
+        gate, takers, routings, by_factor = rows.columns[self.column], [], [], []
+        usable = rows.where(rows.has_covariates_for(self.stored("probs")))
+        for level, branch in zip(
+            level_numbers([*self.branches]), self.branches.values(), strict=True
+        ):
+            unscored = [c for c in self.columns if c not in branch.value_columns]
+            is_open = jnp.isnan(jnp.stack([rows.columns[c] for c in unscored])).all(0)
+            taken = usable.where((gate == level) | is_open)
+            routing, factor_rows = branch.route_arrays(taken)
+            takers.append(taken.is_read)
+            routings.append(routing)
+            by_factor += factor_rows
+        if self._varies:
+            tiled = jax.tree.map(lambda a: jnp.tile(a, len(takers)), rows._replace(codes=None))
+            usable = tiled._replace(is_read=jnp.concatenate(takers), codes=rows.codes)
+        return MaskedRouting(jnp.stack(takers), rows.is_read, routings), [usable, *by_factor]
+
     @property
     def n_factors(self) -> int:
         return 1 + sum(branch.n_factors for branch in self.branches.values())
 
-    def combine(self, routing: Routing, log_probs: Sequence[OnRows]) -> tuple[OnRows, Mixed]:
+    def combine(
+        self, routing: Routing | MaskedRouting, log_probs: Sequence[OnRows]
+    ) -> tuple[OnRows, Mixed]:
         gate, *others = log_probs
         branches, saved = combine_each([*self.branches.values()], routing.branches, others)
         by_branch = jnp.split(gate, len(branches), 1)
+        if isinstance(routing, MaskedRouting):
+            terms = zip(routing.takers, branches, by_branch, strict=True)
+            joint = [jnp.where(taker[None], b + chance, -jnp.inf) for taker, b, chance in terms]
+            log_density = jnp.where(routing.is_read[None], logsumexp(jnp.stack(joint), axis=0), 0)
+            return log_density, Mixed(joint, log_density, saved)
         if self._varies:
             by_branch = list(map(gather, by_branch, routing.places))
         joint = [branch + chance for branch, chance in zip(branches, by_branch, strict=True)]
@@ -178,21 +215,33 @@ class Gated(AbstractEmission):
             log_density = gather(jnp.concatenate(joint, 1), routing.slots[0])
         return log_density, Mixed(joint, log_density, saved)
 
-    def distribute(self, routing: Routing, saved: Mixed, weights: OnRows) -> list[OnRows]:
+    def distribute(
+        self, routing: Routing | MaskedRouting, saved: Mixed, weights: OnRows
+    ) -> list[OnRows]:
         shares, counts = [], []
-        for joint, sources, rows in zip(saved.joint, routing.sources, routing.places, strict=True):
-            share = jnp.where(sources >= 0, gather(weights, rows), 0)
-            if routing.is_mixed:
-                is_possible = (share != 0) & (joint > -jnp.inf)
-                share *= exp_where(is_possible, joint - gather(saved.log_density, rows))
-            shares.append(share)
-            if self._varies:
-                counts.append(jnp.zeros_like(weights).at[:, rows].add(share))
+        for way, joint in enumerate(saved.joint):
+            if isinstance(routing, MaskedRouting):
+                share = by_row = _responsibility(weights, joint, saved.log_density)
             else:
-                counts.append(share.sum(1, keepdims=True))
+                rows = routing.places[way]
+                share = jnp.where(routing.sources[way][None] >= 0, gather(weights, rows), 0)
+                if routing.is_mixed:
+                    share = _responsibility(share, joint, gather(saved.log_density, rows))
+                by_row = jnp.zeros_like(weights).at[:, rows].add(share) if self._varies else share
+            shares.append(share)
+            counts.append(by_row if self._varies else share.sum(1, keepdims=True))
         branches = [*self.branches.values()]
         in_branches = distribute_each(branches, routing.branches, saved.branches, shares)
         return [jnp.concatenate(counts, 1), *in_branches]
+
+    def sample_columns(self, key: PRNGKeyArray, number: Scalar, elapsed: Scalar) -> Drawn:
+        gate_key, branch_key = jax.random.split(key)
+        code = jax.random.categorical(gate_key, self.coordinates("probs"))
+        drawn: Drawn = {self.column: jnp.asarray(level_numbers([*self.branches]))[code]}
+        for way, branch in enumerate(self.branches.values()):
+            for name, value in branch.sample_columns(branch_key, number, elapsed).items():
+                drawn[name] = jnp.where(code == way, value, drawn.get(name, jnp.nan))
+        return drawn
 
     def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         import pandas as pd
@@ -209,3 +258,9 @@ class Gated(AbstractEmission):
     def location(self) -> PerState:
         locations = jnp.stack([branch.location() for branch in self.branches.values()], 1)
         return (self.probs * locations).sum(1)
+
+
+def _responsibility(weights: OnRows, joint: OnRows, total: OnRows) -> OnRows:
+    """Return a branch's part of `weights`, from its log density jointly with the gate."""
+    is_possible = (weights != 0) & (joint > -jnp.inf)
+    return jnp.where(is_possible, weights, 0) * exp_where(is_possible, joint - total)

@@ -7,11 +7,22 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Scalar
+from jax.core import Tracer
+from jaxtyping import Array, Float, PRNGKeyArray, Scalar
 
 from copulahmm_jax.data.closing import GAP
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import Blank, Index, OnRows, Visits, check_distinct
+from copulahmm_jax.emissions.base import (
+    ArrayRows,
+    Blank,
+    Coding,
+    Drawn,
+    Index,
+    Mask,
+    OnRows,
+    Visits,
+    check_distinct,
+)
 from copulahmm_jax.emissions.cells import Cells, Levels, encode_column
 from copulahmm_jax.emissions.factor import AbstractFactor, AbstractLeaf, Positions
 from copulahmm_jax.emissions.scored import AbstractScoredFactor
@@ -21,7 +32,7 @@ from copulahmm_jax.margins.bernoulli import expected_log_mass, fit_odds, log_mas
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.normal import normal_log_tails, normal_score
 from copulahmm_jax.numerics.sums import gather, weighted_sums
-from copulahmm_jax.parameters.constraints import real_vector, unit_table
+from copulahmm_jax.parameters.constraints import AnyArray, real_vector, unit_table
 from copulahmm_jax.parameters.parameter import Parameter, as_array
 from copulahmm_jax.parameters.part import Learned, expand, parameter
 from copulahmm_jax.parameters.specs import AbstractDependence, Spec, as_spec, fixed
@@ -106,7 +117,7 @@ class Missingness(AbstractLeaf):
     def factors(self) -> list[Any]:
         return [LinearAbsence(self) if self.time == "linear" else CountedAbsence(self)]
 
-    def clock(self, visit: np.ndarray, elapsed: np.ndarray) -> Float[np.ndarray, " rows"]:
+    def clock(self, visit: AnyArray, elapsed: AnyArray) -> AnyArray:
         """What the probabilities depend on besides the state."""
         return {"constant": 0.0 * visit, "visit": 1.0 * visit, "linear": elapsed}[self.time]
 
@@ -114,7 +125,7 @@ class Missingness(AbstractLeaf):
         """Of a seen and of a blank cell, each [states, groups, rows]."""
         seen, blank = log_masses(self.coordinates("chances"))
         if self.time == "linear":
-            probit = normal_score(blank, seen) + self.slopes[..., None] * clock
+            probit = normal_score(blank, seen) + self.slopes[..., None] * clock[None, None]
             return normal_log_tails(-probit)
         if seen.shape[-1] == 1:
             return seen, blank
@@ -124,6 +135,14 @@ class Missingness(AbstractLeaf):
             for mass in (seen, blank)
         )
         return seen, blank
+
+    def sample_columns(self, key: PRNGKeyArray, number: Scalar, elapsed: Scalar) -> Drawn:
+        alone = jax.tree.map(lambda leaf: leaf[None], self)
+        _, missing = alone.log_masses(jnp.reshape(self.clock(number, elapsed), 1))
+        if alone.chances.shape[-1] > 1:  # A visit that it does not cover has no cell to show.
+            missing = jnp.where(number < alone.chances.shape[-1], missing, 0)
+        is_missing = jax.random.uniform(key, (len(self.columns),)) < jnp.exp(missing[0, :, 0])
+        return dict(zip(map(Blank, self.columns), is_missing.astype(float), strict=True))
 
     def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         if 1 < self.chances.shape[-1] <= visits.number.max(initial=0):
@@ -231,6 +250,36 @@ class AbstractAbsence(AbstractFactor):
         n_seen: Any = None if is_whole else seen[:, index].swapaxes(0, 1)
         return Rows(clock, n_blank, n_seen), levels
 
+    def accepts(self, rows: ArrayRows) -> Mask:
+        return jnp.isfinite(self.law.clock(rows.number, rows.elapsed))
+
+    def encode_arrays(self, rows: ArrayRows) -> tuple[Rows, None]:
+        """A missing `gap` on a first row is never counted, since no earlier row sets it."""
+
+        def counted(column: str, are_missing: bool) -> Mask:
+            is_counted = rows.is_read & ~rows.is_closing
+            if column == GAP and are_missing:
+                is_counted &= rows.number > 0
+            return is_counted & (jnp.isnan(rows.columns[column]) == are_missing)
+
+        n_missing, n_seen = (
+            jnp.array([sum(counted(c, kind) for c in group) for group in self.law.groups], float)
+            for kind in (True, False)
+        )
+        clock = jnp.where(rows.is_read, self.law.clock(rows.number, rows.elapsed), 0.0)
+        return Rows(Cells(clock, None), n_missing, n_seen), None
+
+    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> Float[Array, " visits"]:
+        """Traced visit numbers cannot set a size, so then the model's own stands."""
+        size = (self.law.stored("chances").layout.shape or (1,))[-1]
+        if self.law.time == "visit" and size == 1 and not isinstance(everywhere.number, Tracer):
+            is_read = True if isinstance(everywhere.is_read, Tracer) else everywhere.is_read
+            size = min(int(np.where(is_read, everywhere.number, 0).max()) + 1, MAX_VISITS)
+        return jnp.zeros(size)
+
+    def codings(self) -> list[tuple[str, Coding]]:
+        return [(column, "presence") for column in self.columns]
+
     def precompute(self, shared: Levels) -> Any:
         law = expand(self.law)
         return (law, None) if shared is None else (None, law.log_masses(shared))
@@ -246,12 +295,12 @@ class AbstractAbsence(AbstractFactor):
             law.log_masses(clock) if at_levels is None else [gather(m, clock) for m in at_levels]
         )
         each = zip(self._counts(cells), masses, strict=True)
-        seen, blank = (count * jnp.where(count > 0, mass, 0) for count, mass in each)
+        seen, blank = (count[None] * jnp.where(count[None] > 0, mass, 0) for count, mass in each)
         return (seen + blank).sum(1)
 
     def start(self, cells: Rows, shared: Levels, weights: OnRows, spread: Any) -> Self:
         seen, blank = (weights @ count.T + 0.5 for count in self._counts(cells))
-        overall = blank.sum(0) / (seen + blank).sum(0)
+        overall = blank.sum(0, keepdims=True) / (seen + blank).sum(0, keepdims=True)
         chances = (blank / (seen + blank) + overall)[..., None] / 2
         return self.replace(law=self.law.started(chances=chances, slopes=jnp.zeros(())))
 

@@ -9,12 +9,20 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Scalar
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Scalar
 
 from copulahmm_jax.copulas.turns import Turns, normal_turns
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as encoding
-from copulahmm_jax.emissions.base import Index, OnRows, Visits, check_distinct
+from copulahmm_jax.emissions.base import (
+    ArrayRows,
+    Drawn,
+    Index,
+    Mask,
+    OnRows,
+    Visits,
+    check_distinct,
+)
 from copulahmm_jax.emissions.cholesky import factorise
 from copulahmm_jax.emissions.factor import AbstractFactor, AbstractLeaf, Positions
 from copulahmm_jax.margins.base import PerState, weighted_mean_and_variance
@@ -23,7 +31,7 @@ from copulahmm_jax.margins.spread import COLLAPSED_WIDTH, SMALLEST_WIDTH, Spread
 from copulahmm_jax.numerics import gaussian, triangular
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.sums import ratio
-from copulahmm_jax.numerics.sweep import sweep
+from copulahmm_jax.numerics.triangular import sweep
 from copulahmm_jax.parameters.constraints import positive_vector, real_vector, unit_lower
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
@@ -78,7 +86,7 @@ class Moments(NamedTuple):
 
     def with_prior(self, loc: Vector, prior: Prior) -> tuple[PerState, Matrix]:
         """The rows and their scatter about `loc`, pseudo-rows included."""
-        imitated = prior.rows[:, None, None] * jnp.diag(prior.spread.variance)
+        imitated = prior.rows[:, None, None] * jnp.diag(prior.spread.variance)[None]
         return self.weight + prior.rows, self.about(loc)[1] + imitated
 
 
@@ -157,6 +165,25 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
         gaps, patterns = encoding.encode_gaps(seen, not self.varies_by_row)
         return Rows(values, gaps), patterns
 
+    def accepts(self, rows: ArrayRows) -> Mask:
+        return ~jnp.isinf(jnp.stack([rows.columns[column] for column in self.columns])).any(0)
+
+    def encode_arrays(self, rows: ArrayRows) -> tuple[Rows, None]:
+        cells = [encoding.encode_array(Normal(), column, rows) for column in self.columns]
+        values, seen, _ = zip(*cells, strict=True)
+        return Rows(jnp.stack(values), gaussian.Gaps(None, jnp.stack(seen, -1))), None
+
+    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> Spread:
+        spreads = [
+            encoding.survey_array(Normal(), c, rows, everywhere, False) for c in self.columns
+        ]
+        return jax.tree.map(lambda *by_column: jnp.stack(by_column), *spreads)
+
+    def sample_columns(self, key: PRNGKeyArray, number: Scalar, elapsed: Scalar) -> Drawn:
+        noise = jax.random.normal(key, self.loc.shape) * jnp.sqrt(self.d_factor)
+        values = self.loc + triangular.invert_unit_lower(self.t_factor) @ noise
+        return dict(zip(self.columns, values, strict=True))
+
     def _whitener(self) -> Matrix:
         return self.t_factor * jnp.exp(-self.coordinates("d_factor") / 2)[..., None]
 
@@ -167,14 +194,14 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
         return Tables(self.loc, self._whitener(), log_det, covariance, given)
 
     def forward(self, tables: Tables, cells: Rows) -> tuple[OnRows, Residuals]:
-        residuals = [y - tables.loc[:, j, None] for j, y in enumerate(cells.values)]
+        residuals = [y[None] - tables.loc[:, j, None] for j, y in enumerate(cells.values)]
         gaps, given = cells.gaps, None
         if gaps is None:
             normaliser = tables.log_det + len(residuals) * math.log(math.tau)
         else:
             given = gaps.conditionals(tables.covariance, tables.given)
             residuals = gaussian.complete(residuals, given, gaps)
-            normaliser = gaps.by_row(given.log_det + given.n_seen * math.log(math.tau))
+            normaliser = gaps.by_row(given.log_det + given.n_seen[None] * math.log(math.tau))
         distance = gaussian.squared_distance(residuals, tables.whitener)
         return -(normaliser + distance) / 2, Residuals([*residuals], tables.loc, given, gaps)
 
@@ -272,7 +299,7 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
         d_factor = self.stored("d_factor")
         squares = ((self.t_factor @ scatter) * self.t_factor).sum(2)
         least = jnp.maximum(
-            rows[:, None] * (SMALLEST_WIDTH * spread.resolution) ** 2,
+            rows[:, None] * (SMALLEST_WIDTH * spread.resolution[None]) ** 2,
             gaussian.singular_share() / 100 * jnp.diagonal(scatter, axis1=1, axis2=2),
         )
         pooled = d_factor.pool(rows[:, None])
@@ -300,7 +327,7 @@ class MultivariateNormal(AbstractLeaf, AbstractFactor):
 
     def collapsed(self, spread: Spread) -> Bool[Array, " states"]:
         variance = jnp.diagonal(_covariance(self.t_factor, self.d_factor), axis1=1, axis2=2)
-        on_one_value = variance < (COLLAPSED_WIDTH * spread.resolution) ** 2
+        on_one_value = variance < (COLLAPSED_WIDTH * spread.resolution[None]) ** 2
         on_a_plane = self.d_factor < gaussian.singular_share() * variance
         return ((on_one_value | on_a_plane) & self.is_live("d_factor")).any(1)
 

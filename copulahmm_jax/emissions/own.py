@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import AbstractEmission, Index, OnRows
+from copulahmm_jax.emissions.base import AbstractEmission, ArrayRows, Index, Mask, OnRows
 from copulahmm_jax.emissions.factor import Positions
 from copulahmm_jax.emissions.scored import AbstractScoredFactor
 from copulahmm_jax.errors import ModelError
@@ -54,12 +54,27 @@ class OwnFactor(AbstractScoredFactor):
         cells: Any = np.where(seen, values[:, index], filler[:, None, None]), seen
         return Rows(*(array.swapaxes(0, 1) for array in cells)), None
 
+    def accepts(self, rows: ArrayRows) -> Mask:
+        values = jnp.stack([rows.columns[column] for column in self.columns])
+        is_missing, is_finite = jnp.isnan(values), ~jnp.isinf(values).any(0)
+        if type(self.emission).marginal_log_prob is not AbstractEmission.marginal_log_prob:
+            return is_finite
+        return is_finite & (is_missing.all(0) | ~is_missing.any(0))
+
+    def encode_arrays(self, rows: ArrayRows) -> tuple[Rows, None]:
+        values = jnp.stack([rows.columns[column] for column in self.columns])
+        seen = rows.is_read[None] & ~jnp.isnan(values)
+        filler = jnp.where(seen, values, 1.0)[:, seen.sum(0).argmax(), None]
+        return Rows(jnp.where(seen, values, jax.lax.stop_gradient(filler)), seen), None
+
     def precompute(self, shared: None) -> AbstractEmission:
         return expand(self.emission)
 
     def log_density(self, tables: AbstractEmission, cells: Rows) -> OnRows:
         by_row = jax.vmap(lambda one, y, seen: one.marginal_log_prob(y, seen), (None, 1, 1))
-        return jnp.where(self.seen(cells), jax.vmap(by_row, (0, None, None))(tables, *cells), 0)
+        return jnp.where(
+            self.seen(cells)[None], jax.vmap(by_row, (0, None, None))(tables, *cells), 0
+        )
 
     def seen(self, cells: Rows) -> Bool[Array, " rows"]:
         return cells.seen.any(0)

@@ -4,13 +4,16 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, PyTree
+from jaxtyping import Bool, PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import (
     AbstractEmission,
+    ArrayRows,
+    Drawn,
     Index,
     OnRows,
     Visits,
@@ -43,6 +46,10 @@ class AbstractProduct(AbstractEmission):
         routes = [part.route(panel, index) for part in self.parts()]
         return [routing for routing, _ in routes], [own for _, each in routes for own in each]
 
+    def route_arrays(self, rows: ArrayRows) -> tuple[list[PyTree], list[ArrayRows]]:
+        routings, by_part = zip(*(part.route_arrays(rows) for part in self.parts()), strict=True)
+        return [*routings], [factor_rows for part in by_part for factor_rows in part]
+
     @property
     def n_factors(self) -> int:
         return sum(part.n_factors for part in self.parts())
@@ -53,6 +60,12 @@ class AbstractProduct(AbstractEmission):
 
     def distribute(self, routing: list[PyTree], saved: PyTree, weights: OnRows) -> list[OnRows]:
         return distribute_each(self.parts(), routing, saved, [weights] * len(routing))
+
+    def sample_columns(self, key: PRNGKeyArray, number: Scalar, elapsed: Scalar) -> Drawn:
+        parts, drawn = self.parts(), {}
+        for part, part_key in zip(parts, jax.random.split(key, len(parts)), strict=True):
+            drawn |= part.sample_columns(part_key, number, elapsed)
+        return drawn
 
     def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         return {k: v for part in self.parts() for k, v in part.draw(rng, visits).items()}

@@ -76,7 +76,13 @@ def margin_turns(margin: AbstractMargin, levels: Levels, cells: Cells, through: 
     below = jnp.where(kinds == AT_MOST, -jnp.inf, jnp.where(kinds == ABOVE, at_most, below))
     above = jnp.where(kinds == ABOVE, -jnp.inf, above)
     is_point = margin.has_points & (kinds == 0)
-    return Turns.stack([Turns.of(below, above, through, is_point, cells.masked(True, False))])
+    return Turns.stack(
+        [
+            Turns.of(
+                below, above, through, is_point, True if cells.seen is None else cells.seen[None]
+            )
+        ]
+    )
 
 
 def gate_turns(log_probs: Float[Array, "states branches"]) -> Turns:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from copulahmm_jax.copulas.turns import Turns
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import Index, OnRows
+from copulahmm_jax.emissions.base import ArrayRows, Index, OnRows
 from copulahmm_jax.emissions.factor import AbstractFactor, Positions
 from copulahmm_jax.emissions.scored import AbstractScoredFactor
 from copulahmm_jax.margins.base import Flags, PerState
@@ -47,6 +47,13 @@ class Regressed(AbstractScoredFactor):
         cells, shared = self.factor.encode(panel, index)
         terms = [encode_terms(each, panel, index) for each in regressions_of(self)]
         return Rows(cells, terms), shared
+
+    def encode_arrays(self, rows: ArrayRows) -> tuple[Rows, PyTree]:
+        cells, shared = self.factor.encode_arrays(rows)
+        return Rows(cells, [*map(rows.design_terms, regressions_of(self))]), shared
+
+    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> PyTree:
+        return self.centre.survey_arrays(rows, everywhere)
 
     def precompute(self, shared: Any) -> tuple[AbstractFactor, Any]:
         return expand(self.factor), shared
