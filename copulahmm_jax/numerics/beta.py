@@ -2,7 +2,7 @@ r"""The beta distribution's tails, with derivatives of any order.
 
 A point $x$ is given by its logit, which resolves both ends. Below $x = (a + 1) / (a + b + 2)$ a
 continued fraction gives $I_x(a, b)$, and above it the same one gives $I_{1 - x}(b, a)$. The one
-that it gives is the *direct* tail, and the other_shape is its complement.
+that it gives is the *direct* tail, and the other is its complement.
 """
 
 import jax
@@ -19,7 +19,7 @@ _MAX_TERMS = 12_000
 
 @jax.jit
 def beta_log_tails(a: ValuesLike, b: ValuesLike, logit: ValuesLike) -> tuple[Values, Values]:
-    r"""Return $\log I_x(a, b)$ and $\log(1 - I_x(a, b))$, each accurate in its shape tail.
+    r"""Return $\log I_x(a, b)$ and $\log(1 - I_x(a, b))$, each accurate in its own tail.
 
     The cost grows as the cube root of the smaller concentration.
     """
