@@ -1,20 +1,25 @@
-"""One-dimensional families, and wrappers around them."""
+"""One-dimensional families, and wrappers around them.
 
-from copulahmm_jax.margins.base import AbstractMargin
-from copulahmm_jax.margins.bernoulli import Bernoulli
-from copulahmm_jax.margins.beta import Beta
-from copulahmm_jax.margins.categorical import Categorical
-from copulahmm_jax.margins.censored import Censored
-from copulahmm_jax.margins.counts import NegativeBinomial, Poisson
+A class holds a distribution. What fitting needs beside it, such as a start, a penalty or a label,
+is a function with a default for any margin, and with cases for the families that can do better.
+"""
+
+from copulahmm_jax.margins.base import AbstractExponentialFamily, AbstractMargin
+from copulahmm_jax.margins.continuous import (
+    Beta,
+    Exponential,
+    Gamma,
+    LogNormal,
+    Normal,
+    StudentT,
+    Weibull,
+)
+from copulahmm_jax.margins.discrete import Bernoulli, Categorical, NegativeBinomial, Poisson
 from copulahmm_jax.margins.from_tfp import FromTFP
-from copulahmm_jax.margins.gamma import Exponential, Gamma
-from copulahmm_jax.margins.inflated import ZeroInflated
-from copulahmm_jax.margins.normal import LogNormal, Normal
-from copulahmm_jax.margins.rounded import Rounded
-from copulahmm_jax.margins.student import StudentT
-from copulahmm_jax.margins.weibull import Weibull
+from copulahmm_jax.margins.wrappers import Censored, Rounded, ZeroInflated
 
 __all__ = [
+    "AbstractExponentialFamily",
     "AbstractMargin",
     "Bernoulli",
     "Beta",

@@ -1,4 +1,4 @@
-"""One row for each margin, with its law written out in mpmath."""
+"""One row for each margin, with its distribution written out in mpmath."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import copulahmm_jax as ch
 
 
 class Row(NamedTuple):
-    """`tails` gives F and 1 - F. A discrete law needs no `density`: its masses follow from them."""
+    """`tails` gives F and 1 - F. A discrete family needs no `density`, as these give its masses."""
 
     build: Callable
     parameters: tuple

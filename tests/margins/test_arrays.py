@@ -33,8 +33,8 @@ def in_first_state(margin):
 def test_arrays_read_as_the_table_does_and_are_written_back(margin):
     columns = {"y": [10, NAN, 30, 0.5], "above": [1, NAN, 0, 0], "below": [0, 1, 1, 0]}
     panel, (values, sides) = ch.Panel.from_frame(columns), from_arrays(margin, **columns)
-    assert_array_equal(values[0], margin.read(panel, "y"))
-    assert_array_equal(None if sides is None else sides[0], margin.sides(panel, "y"))
+    assert_array_equal(values[0], margin.from_panel(panel, "y"))
+    assert_array_equal(None if sides is None else sides[0], margin.sides_from_panel(panel, "y"))
     written = jax.jit(lambda values: margin.to_arrays(values, "y"))(values)
     assert_array_equal(written["y"][0], columns["y"])
     again, sides = margin.from_arrays(written, "y")

@@ -183,5 +183,5 @@ def test_every_margin_is_saved_and_loaded(fitted, tmp_path):
 
 
 def test_the_table_has_every_public_margin():
-    names = set(ch.margins.__all__) - {"AbstractMargin", "Censored"}
+    names = set(ch.margins.__all__) - {"AbstractExponentialFamily", "AbstractMargin", "Censored"}
     assert names <= {name.split()[0] for name in TABLE}

@@ -1,4 +1,4 @@
-"""Quantiles of a law that gives only its density and its tails."""
+"""Quantiles of a distribution that gives only its density and its tails."""
 
 from collections.abc import Callable
 
@@ -6,26 +6,34 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Scalar
 
-Tails = Callable[[Scalar], tuple[Scalar, Scalar]]
+# log F(y) and log(1 - F(y)).
+Tails = tuple[Scalar, Scalar]
+LogTails = Callable[[Scalar], Tails]
 # Bisection alone needs 11 steps for the exponent and 53 for the digits.
 _MOST_STEPS = 130
 
 
-def _excess(log_tails: tuple[Scalar, Scalar], u: Scalar) -> tuple[Scalar, Scalar]:
-    """A measure of F(y) - u in the nearer tail, and the log of that tail."""
+def _excess(log_tails: Tails, u: Scalar) -> tuple[Scalar, Scalar]:
+    """Return a number with the sign of F(y) - u, from the nearer tail, and that tail's log."""
     tail = jnp.where(u < 0.5, *log_tails)
     return jnp.where(u < 0.5, tail - jnp.log(u), jnp.log1p(-u) - tail), tail
 
 
-def _is_short(excess: Scalar, y: Scalar) -> Scalar:
-    # A formula that fails at an extreme value is taken to be past the tail on that side.
+def _is_below_root(excess: Scalar, y: Scalar) -> Scalar:
+    """Return whether F(y) < u. A y at which the formula fails is taken to be far in its tail."""
     return jnp.where(jnp.isnan(excess), y < 1, excess < 0)
 
 
 def continuous_quantile(
-    log_prob: Callable[[Scalar], Scalar], log_tails: Tails, support: tuple[float, float], u: Scalar
+    log_prob: Callable[[Scalar], Scalar],
+    log_tails: LogTails,
+    support: tuple[float, float],
+    u: Scalar,
 ) -> Scalar:
-    """Bisect the exponent, so that any scale will do, and finish by Newton's method."""
+    """Return the y at which F(y) = u.
+
+    It bisects the exponent, so that any scale will do, and finishes by Newton's method.
+    """
     u = jnp.asarray(u, float)
     info = jnp.finfo(u.dtype)
     ends = jnp.clip(jnp.array(support, u.dtype), -info.max / 4, info.max / 4)
@@ -41,8 +49,8 @@ def continuous_quantile(
     def improve(state: tuple) -> tuple:
         y, low, high, _, count = state
         excess, tail = _excess(log_tails(y), u)
-        is_short = _is_short(excess, y)
-        low, high = jnp.where(is_short, y, low), jnp.where(is_short, high, y)
+        is_below = _is_below_root(excess, y)
+        low, high = jnp.where(is_below, y, low), jnp.where(is_below, high, y)
         newton = y - excess * jnp.exp(tail - log_prob(y))
         is_inside, is_close = (newton > low) & (newton < high), abs(excess) < info.eps**0.6
         trusted = is_inside & (is_close | is_narrow(low, high) & (count % 4 > 0))
@@ -62,9 +70,9 @@ def continuous_quantile(
 
 
 def discrete_quantile(
-    log_tails: Tails, support: tuple[float, float], spacing: float, u: Scalar
+    log_tails: LogTails, support: tuple[float, float], spacing: float, u: Scalar
 ) -> Scalar:
-    """The least multiple of `spacing` at which F reaches `u`."""
+    """Return the least multiple of `spacing` at which F reaches `u`, by bisection."""
     u = lax.stop_gradient(jnp.asarray(u, float))
     largest = 0.5 / jnp.finfo(u.dtype).eps
     low, high = jnp.clip(jnp.array(support, u.dtype) / spacing, -largest, largest)
@@ -74,8 +82,8 @@ def discrete_quantile(
         middle = jnp.round(jnp.sinh((jnp.arcsinh(low) + jnp.arcsinh(high)) / 2))
         middle = jnp.clip(middle, low + 1, high - 1)
         excess = lax.stop_gradient(_excess(log_tails(middle * spacing), u)[0])
-        is_short = _is_short(excess, middle)
-        return jnp.where(is_short, middle, low), jnp.where(is_short, high, middle)
+        is_below = _is_below_root(excess, middle)
+        return jnp.where(is_below, middle, low), jnp.where(is_below, high, middle)
 
     ends = jnp.ceil(low) - 1, jnp.floor(high)
     return spacing * lax.while_loop(lambda ends: ends[1] - ends[0] > 1, halve, ends)[1] + 0.0

@@ -1,29 +1,155 @@
-"""One of several levels."""
+"""The built-in families of yes or no, levels and counts."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Scalar
 
 from copulahmm_jax.data.levels import have_own_order, in_declared_order, levels_seen
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show_some
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.margins.base import Column, Fault, PerState, Tails, Values
-from copulahmm_jax.margins.exponential_family import AbstractExponentialFamily
-from copulahmm_jax.margins.spread import Spread
-from copulahmm_jax.numerics.logspace import log1mexp, logsumexp
-from copulahmm_jax.parameters.constraints import simplex
+from copulahmm_jax.margins.base import (
+    AbstractExponentialFamily,
+    AbstractMargin,
+    Column,
+    PerState,
+    Tails,
+)
+from copulahmm_jax.numerics.beta import beta_log_tails, log_beta_kernel
+from copulahmm_jax.numerics.gamma import gamma_log_tails
+from copulahmm_jax.numerics.logspace import Values, log1mexp, logsumexp
+from copulahmm_jax.numerics.sums import ratio
+from copulahmm_jax.parameters.constraints import (
+    positive,
+    simplex,
+    smallest_probability,
+    unit_interval,
+)
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
-from copulahmm_jax.parameters.term import Prior, fit_counts
+from copulahmm_jax.parameters.term import no_data
 
 ByLevel = Float[Array, "states levels"]
 MAX_LEVELS = 200
+
+
+class Bernoulli(AbstractExponentialFamily):
+    """1 with probability `probs`, else 0. The column may also hold true/false or yes/no."""
+
+    support = (0, 1)
+
+    probs: Learned[PerState] = parameter(unit_interval)
+
+    @property
+    def spacing(self) -> float:
+        return 1.0
+
+    def log_prob(self, y: Scalar) -> Scalar:
+        no, yes = log_masses(self.coordinates("probs"))
+        return jnp.where(y == 0, no, jnp.where(y == 1, yes, -jnp.inf))
+
+    def log_tails(self, y: Scalar) -> Tails:
+        no, yes = log_masses(self.coordinates("probs"))
+        log_cdf = jnp.where(y < 0, -jnp.inf, jnp.where(y < 1, no, 0))
+        return log_cdf, jnp.where(y < 0, 0, jnp.where(y < 1, yes, -jnp.inf))
+
+    def quantile(self, u: Scalar) -> Scalar:
+        return jnp.where(u > 1 - self.probs, 1.0, 0.0)
+
+    def from_panel(self, panel: Panel, column: str) -> Column:
+        return panel.flags(column)
+
+    def statistics(self, y: Scalar) -> Sequence[Array]:
+        return 1 - y, y
+
+    def expected_log_prob(self, weight: PerState, totals: Sequence[PerState]) -> PerState:
+        return expected_log_mass(self.coordinates("probs"), *totals)
+
+
+def log_masses(logit: Values) -> tuple[Values, Values]:
+    """Return the log probabilities of a no and a yes. An infinite logit is a structural zero."""
+    is_certain = jnp.isinf(logit)
+    finite = jnp.where(is_certain, 0, logit)
+    no = jnp.where(is_certain, jnp.minimum(-logit, 0), jax.nn.log_sigmoid(-finite))
+    return no, jnp.where(is_certain, jnp.minimum(logit, 0), jax.nn.log_sigmoid(finite))
+
+
+def expected_log_mass(logit: Values, n_no: Values, n_yes: Values) -> Values:
+    """Return the log-likelihood of these counts, without any at a structural zero."""
+    no, yes = (jnp.where(mass > -jnp.inf, mass, 0) for mass in log_masses(logit))
+    return n_no * no + n_yes * yes
+
+
+def fit_odds(probs: Parameter, n_no: Values, n_yes: Values) -> Parameter:
+    """Return `probs` set to the share of yeses. An entry without counts stays as it is."""
+    rows = probs.pool(n_no + n_yes)
+    no, yes = (
+        jnp.maximum(ratio(probs.pool(n), rows), smallest_probability()) for n in (n_no, n_yes)
+    )
+    return probs.with_coordinates(
+        jnp.where(rows > no_data(), jnp.log(yes) - jnp.log(no), probs.coordinates)
+    )
+
+
+class Poisson(AbstractExponentialFamily):
+    """Counts whose mean and variance are `rate`."""
+
+    support = (0, np.inf)
+
+    rate: Learned[PerState] = parameter(positive)
+
+    @property
+    def spacing(self) -> float:
+        return 1.0
+
+    def log_prob(self, y: Scalar) -> Scalar:
+        return self.expected_log_prob(jnp.ones(()), [y]) - lax.lgamma(y + 1.0)
+
+    def log_tails(self, y: Scalar) -> Tails:
+        log_survival, log_cdf = gamma_log_tails(jnp.floor(lax.stop_gradient(y)) + 1, self.rate)
+        return log_cdf, log_survival
+
+    def statistics(self, y: Scalar) -> Sequence[Array]:
+        return (y,)
+
+    def expected_log_prob(self, weight: PerState, totals: Sequence[PerState]) -> PerState:
+        return totals[0] * self.coordinates("rate") - weight * self.rate
+
+    def m_step(self, weight: PerState, totals: Sequence[PerState]) -> dict[str, Array]:
+        return {"rate": jnp.maximum(totals[0] / weight, smallest_probability())}
+
+
+class NegativeBinomial(AbstractMargin):
+    """Counts with this `mean` and the variance mean + mean² / `concentration`.
+
+    As the concentration grows it tends to the Poisson distribution.
+    """
+
+    support = (0, np.inf)
+
+    mean: Learned[PerState] = parameter(positive)
+    concentration: Learned[PerState] = parameter(positive)
+
+    @property
+    def spacing(self) -> float:
+        return 1.0
+
+    @property
+    def _logit(self) -> Scalar:
+        return self.coordinates("concentration") - self.coordinates("mean")
+
+    def log_prob(self, y: Scalar) -> Scalar:
+        kernel = log_beta_kernel(self.concentration, y + 1.0, self._logit)
+        return kernel - jnp.log(self.concentration + y) - jax.nn.log_sigmoid(-self._logit)
+
+    def log_tails(self, y: Scalar) -> Tails:
+        return beta_log_tails(self.concentration, jnp.floor(y) + 1, self._logit)
 
 
 class Categorical(AbstractExponentialFamily):
@@ -38,12 +164,12 @@ class Categorical(AbstractExponentialFamily):
     probs: Learned[ByLevel] = parameter(simplex)
     levels: tuple[Hashable, ...] | None = eqx.field(static=True, default=None)
 
-    def __init__(self, probs: Any = None, levels: Iterable[Hashable] | None = None):
+    def __init__(self, probs: Learned[ByLevel] = None, levels: Iterable[Hashable] | None = None):
         name = self.label("probs")
         stored = Parameter.of(probs, simplex, name)
         if levels is None and stored.layout.shape:
             levels = range(stored.layout.shape[-1])
-        self.levels = None if levels is None else _checked(levels)
+        self.levels = None if levels is None else _checked_levels(levels)
         # Until the levels are known, two stand in for them.
         self.probs = stored.sized((2 if self.levels is None else len(self.levels),), name)
 
@@ -78,23 +204,19 @@ class Categorical(AbstractExponentialFamily):
         edges = jnp.cumsum(self.probs)
         return (edges < u * edges[-1]).sum(dtype=float)
 
-    def estimates(self, column: str) -> Iterator[tuple[str, np.ndarray]]:
-        labels = (f"P({column} = {level!r})" for level in self.levels or ())
-        return zip(labels, np.asarray(self.probs).T, strict=True)
-
     def with_levels(self, panel: Panel, column: str, needs_order: bool = False) -> Self:
         if self.levels is not None:
             return self
         levels, stored = _levels_in(panel, column, needs_order), self.stored("probs")
-        held = np.full((*stored.layout.shape[:-1], len(levels)), np.nan)
-        probs = stored.restructured(held, stored.layout.ties, self.label("probs"))
+        none_fixed = np.full((*stored.layout.shape[:-1], len(levels)), np.nan)
+        probs = stored.restructured(none_fixed, stored.layout.ties, self.label("probs"))
         return self.replace(probs=probs, levels=levels)
 
-    def read(self, panel: Panel, column: str) -> Column:
+    def from_panel(self, panel: Panel, column: str) -> Column:
         codes = panel.codes(column, self.levels or _levels_in(panel, column))
         return np.where(codes >= 0, codes, np.nan)
 
-    def write(self, values: Column, column: str) -> dict[str, Any]:
+    def to_table(self, values: Column, column: str) -> dict[str, np.ndarray]:
         import pandas as pd
 
         return {column: pd.Series(self.levels).to_numpy()[values.astype(int)]}
@@ -119,23 +241,12 @@ class Categorical(AbstractExponentialFamily):
         levels = jnp.asarray(self._numeric_levels())
         return {column: jnp.where(jnp.isnan(value), value, levels[value.astype(int)])}
 
-    def faults(self, values: Column, in_copula: bool) -> Sequence[Fault]:
-        return []
+    def statistics(self, y: Scalar) -> Sequence[Array]:
+        return list(y == self._codes)
 
-    def location(self) -> PerState:
-        return self.probs @ self._codes.astype(float)
-
-    def start(
-        self, y: Float[Array, " rows"], weights: Float[Array, "states rows"], spread: Spread
-    ) -> Self:
-        # A cluster is often pure, and EM would not leave a probability of 0.
-        shares = self.sums(y, weights)[1]
-        return self.started(probs=0.7 * shares + 0.27 * shares.mean(0) + 0.03 / len(self._codes))
-
-    def features(self, y: Float[Array, " rows"]) -> Sequence[Any]:
-        return list(y == self._codes[:, None])
-
-    def sums(self, y: Float[Array, " rows"], weights: Float[Array, "states rows"]) -> list[Array]:
+    def total_statistics(
+        self, y: Float[Array, " rows"], weights: Float[Array, "states rows"]
+    ) -> list[Array]:
         counts = jax.ops.segment_sum(weights.T, y.astype(int), len(self._codes)).T
         return [counts.sum(1), counts]
 
@@ -145,21 +256,19 @@ class Categorical(AbstractExponentialFamily):
         log_probs = simplex.complete(stored.coordinates, stored.layout.held)
         return (totals[0] * jnp.where(log_probs > -jnp.inf, log_probs, 0)).sum(1)
 
-    def maximise(self, weight: PerState, totals: Sequence[ByLevel], prior: Prior) -> Self:
-        return self.replace(probs=fit_counts(self.stored("probs"), totals[0]))
 
-
-def _checked(given: Iterable[Hashable]) -> tuple[Hashable, ...]:
+def _checked_levels(given: Iterable[Hashable]) -> tuple[Hashable, ...]:
+    """Return the user's levels as Python values, or raise if they cannot serve as levels."""
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise ModelError(f"Categorical's levels must be a list of text or numbers, not {given!r}.")
     levels = tuple(level.item() if isinstance(level, np.generic) else level for level in given)
-    is_sound = all(
+    are_valid = all(
         level.strip()
         if isinstance(level, str)
         else isinstance(level, int | float) and np.isfinite(level)
         for level in levels
     )
-    if not is_sound or not 1 <= len(set(levels)) == len(levels) <= MAX_LEVELS:
+    if not are_valid or not 1 <= len(set(levels)) == len(levels) <= MAX_LEVELS:
         raise ModelError(
             f"Categorical needs 1 to {MAX_LEVELS} different levels, each text or a finite number, "
             f"but has {show_some(levels)}."

@@ -1,0 +1,89 @@
+"""The guard against a state that shrinks onto one value, where the likelihood has no bound."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool
+
+from copulahmm_jax.margins.base import (
+    AbstractMargin,
+    Flags,
+    PerState,
+)
+from copulahmm_jax.margins.continuous import (
+    AbstractNormal,
+    Beta,
+    Exponential,
+    Gamma,
+    StudentT,
+    Weibull,
+)
+from copulahmm_jax.margins.scales import margin_width
+from copulahmm_jax.margins.summary import COLLAPSED_WIDTH, ColumnSummary
+from copulahmm_jax.margins.wrappers import Rounded, dispatched_by_margin
+from copulahmm_jax.parameters.part import parameters_of
+
+
+@functools.singledispatch
+def width_parameter(margin: AbstractMargin) -> str | None:
+    """Return the name of the parameter that runs to a limit on a constant column, if just one."""
+    return None
+
+
+width_parameter.register(AbstractNormal | StudentT, lambda _: "scale")
+width_parameter.register(Gamma | Weibull, lambda _: "concentration")
+width_parameter.register(Beta, lambda _: "concentration1")
+
+
+def _can_narrow(margin: AbstractMargin) -> Bool[np.ndarray, " states"]:
+    """Return in which states fitting can shrink the margin onto one value."""
+    if (name := width_parameter(margin)) is not None:
+        return margin.is_live(name)
+    is_free = [p.layout.live.reshape(p.layout.shape[0], -1) for p in parameters_of(margin)]
+    return np.logical_and(np.concatenate(is_free, 1).any(1), margin.has_points)
+
+
+@dispatched_by_margin
+def margin_penalty(margin: AbstractMargin, summary: ColumnSummary) -> PerState | float:
+    """Return what one pseudo-row adds to the objective in each state, which is at most 0.
+
+    It is (log r - r + 1) / 2, for r the column's variance over the state's: up to a constant, the
+    normal log density of a row that lies one overall standard deviation from the state's centre.
+    """
+    if not (can_narrow := _can_narrow(margin)).any():
+        return 0.0
+    r = summary.variance / margin_width(margin) ** 2
+    return jnp.where(can_narrow, (jnp.log(r) - r + 1) / 2, 0)
+
+
+@margin_penalty.register
+def _(margin: Exponential, summary: ColumnSummary) -> PerState:
+    # Only exact zeros make this likelihood unbounded: add the least exposure that was seen.
+    return jnp.where(margin.is_live("rate"), -margin.rate * summary.smallest_positive, 0)
+
+
+@dispatched_by_margin
+def margin_collapsed(margin: AbstractMargin, summary: ColumnSummary) -> Flags:
+    """Return which states have shrunk onto one value."""
+    if not (can_narrow := _can_narrow(margin)).any():
+        return False
+    return can_narrow & (margin_width(margin) < COLLAPSED_WIDTH * summary.resolution)
+
+
+@margin_collapsed.register
+def _(margin: Gamma | Beta, summary: ColumnSummary) -> Flags:
+    # Below this width, rounding in the log density outweighs the data.
+    narrowest = float(jnp.finfo(float).eps) ** 0.275
+    least = jnp.maximum(COLLAPSED_WIDTH * summary.resolution, narrowest)
+    return _can_narrow(margin) & (margin_width(margin) < least)
+
+
+@margin_collapsed.register
+def _(margin: Exponential, summary: ColumnSummary) -> Flags:
+    return margin.is_live("rate") & (1 / margin.rate < COLLAPSED_WIDTH * summary.smallest_positive)
+
+
+# The probability of an interval is at most 1, so a rounded margin needs no guard.
+margin_penalty.register(Rounded, lambda margin, summary: 0.0)
+margin_collapsed.register(Rounded, lambda margin, summary: False)
