@@ -1,16 +1,15 @@
 """Dependence between the columns of a `Joint`."""
 
-from copulahmm_jax.copulas.base import AbstractCopula
-from copulahmm_jax.copulas.families import (
+from copulahmm_jax.copulas.archimedean import (
     ClaytonCopula,
     FrankCopula,
     GumbelCopula,
     JoeCopula,
     PositiveFrankCopula,
 )
-from copulahmm_jax.copulas.gaussian import GaussianCopula
+from copulahmm_jax.copulas.base import AbstractCopula
+from copulahmm_jax.copulas.elliptical import GaussianCopula, StudentTCopula
 from copulahmm_jax.copulas.rotated import Rotated
-from copulahmm_jax.copulas.student import StudentTCopula
 
 __all__ = [
     "AbstractCopula",

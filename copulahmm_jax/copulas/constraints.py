@@ -4,8 +4,9 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
+from copulahmm_jax.numerics.logspace import Values
 from copulahmm_jax.parameters.constraints import (
     AnyArray,
     Constraint,
@@ -14,20 +15,18 @@ from copulahmm_jax.parameters.constraints import (
     smallest_probability,
 )
 
-Values = Float[Array, "*shape"]
-
 
 def _to_root(log_distance: Values) -> Values:
     return jnp.arcsinh(jnp.exp(log_distance / 2))
 
 
 def _from_root(point: Values, power_of_eps: float) -> Values:
-    """The log distance from the edge. It stops where its slope would drown in rounding."""
+    """Return the log distance from the edge, stopped where its slope would drown in rounding."""
     return jnp.log(jnp.sinh(point) ** 2 + float(jnp.finfo(float).eps) ** power_of_eps)
 
 
 class AtLeastZero(Constraint):
-    """The coordinate is log(value - `least`). It is searched by a square root, near the edge."""
+    """A number from `least` up. Its coordinate is log(value - least); a search takes the root."""
 
     has_boundary = True
     least: ClassVar[float] = 0

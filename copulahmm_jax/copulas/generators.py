@@ -1,7 +1,8 @@
 r"""The generators of the Archimedean copulas $C(u) = \psi(\sum_j \psi^{-1}(u_j))$.
 
 Each has one field, `strength`, which is 0 at independence, where $\psi(t) = e^{-t}$. It is a
-scalar or `[states, 1]`. Arguments are finite, and t is carried as its logarithm.
+scalar or `[..., states, 1]`. Arguments are finite, and t is carried as its logarithm. The
+derivatives are the polynomials of Hofert, Mächler and McNeil (2012), found by recurrence.
 """
 
 import functools
@@ -32,20 +33,24 @@ Order = int | Int[Array, "*shape"]
 
 
 class Generator(Protocol):
+    """A generator ψ at one `strength`."""
+
+    def __init__(self, strength: Values, /) -> None: ...
+
     def log_inverse(self, log_cdf: Values, log_survival: Values) -> Values:
-        r"""$\log \psi^{-1}(u)$."""
+        r"""Return $\log \psi^{-1}(u)$."""
         ...
 
     def log_tails(self, log_t: Values) -> Tails:
-        r"""$\log \psi(t)$ and $\log(1 - \psi(t))$."""
+        r"""Return $\log \psi(t)$ and $\log(1 - \psi(t))$."""
         ...
 
     def log_derivative(self, log_t: Values, order: Order, highest: int) -> Values:
-        r"""$\log |\psi^{(order)}(t)|$, for orders from 1 to `highest`."""
+        r"""Return $\log |\psi^{(order)}(t)|$, for orders from 1 to `highest`."""
         ...
 
     def log_rate(self, log_t: Values, order: int) -> Values:
-        r"""About $\log |\psi^{(order + 1)} / \psi^{(order)}|$: how fast a derivative changes."""
+        r"""Return about $\log |\psi^{(order + 1)} / \psi^{(order)}|$, a derivative's rate."""
         ...
 
 
@@ -81,8 +86,8 @@ class Gumbel(NamedTuple):
         return hazard_tails(log_t / (1 + self.strength))
 
     def log_derivative(self, log_t: Values, order: Order, highest: int) -> Values:
-        alpha, rest = _shares(self.strength)
-        table = _log_coefficients(alpha, lambda m, k: (m - k + k * rest, alpha), highest)
+        alpha, _ = _shares(self.strength)
+        table = _log_coefficients(self.strength, lambda m, k, a, b: (m - k + k * b, a), highest)
         y = alpha * log_t
         return _log_polynomial(table, order, y) - order * log_t - jnp.exp(y)
 
@@ -111,9 +116,9 @@ class Joe(NamedTuple):
     def log_derivative_at(
         self, log_h: Values, log_rest: Values, order: Order, highest: int
     ) -> Values:
-        """Given the logarithms of h = exp(-t) and of 1 - h."""
-        alpha, rest = _shares(self.strength)
-        table = _log_coefficients(alpha, lambda _, k: (k, k - 2 + rest), highest)
+        """Return `log_derivative`, given the logarithms of h = exp(-t) and of 1 - h."""
+        alpha, _ = _shares(self.strength)
+        table = _log_coefficients(self.strength, lambda m, k, a, b: (k, k - 2 + b), highest)
         return _log_polynomial(table, order, log_h - log_rest) + alpha * log_rest
 
     def log_rate(self, log_t: Values, order: int) -> Values:
@@ -134,7 +139,7 @@ class Frank(NamedTuple):
         )
 
     def _pieces(self, log_t: Values) -> tuple[Values, Values, Values]:
-        """The logarithms of h / θ, of 1 - h and of 1 - exp(-t)."""
+        """Return the logarithms of h / θ, of 1 - h and of 1 - exp(-t)."""
         minus_t, log_rest = hazard_tails(log_t)
         log_gap = log_add(log_rest, minus_t - self.strength)
         return minus_t + log_exprel(-self.strength), log_gap, log_rest
@@ -152,11 +157,11 @@ class Frank(NamedTuple):
 
     @staticmethod
     def log_numerator(h: Values, order: Order, highest: int) -> Values | float:
-        """That of the polylogarithm, which is an Eulerian polynomial."""
+        """Return the log of the Eulerian polynomial in h that is the numerator of a derivative."""
         if highest <= 2:
             return 0.0
         numbers, log_scales = map(jnp.asarray, _eulerian_numbers(highest))
-        numerator = functools.reduce(lambda total, each: total * h + each, numbers[::-1, order])
+        numerator = functools.reduce(lambda total, number: total * h + number, numbers[::-1, order])
         return log(numerator) + log_scales[order]
 
     def log_rate(self, log_t: Values, order: int) -> Values:
@@ -165,40 +170,42 @@ class Frank(NamedTuple):
 
 
 def log_rising(theta: Values, order: Order, highest: int) -> Values | int:
-    """log (1 + θ)(1 + 2θ)..., with `order` - 1 factors."""
+    """Return log (1 + θ)(1 + 2θ)..., with `order` - 1 factors."""
     return sum((order > k) * jnp.log1p(k * theta) for k in range(1, highest))
 
 
 def _shares(strength: Values) -> tuple[Values, Values]:
-    """1/θ and 1 - 1/θ."""
+    """Return 1/θ and 1 - 1/θ."""
     return 1 / (1 + strength), strength / (1 + strength)
 
 
 def _with_singularity(strength: Values, smooth: Values, singular: Values) -> Values:
-    """Gumbel's and Joe's derivatives are infinite at t = 0, except at independence."""
+    """Return the larger rate, but the smooth one at independence, where t = 0 is no pole."""
     return jnp.where(strength > jnp.finfo(float).eps, jnp.maximum(smooth, singular), smooth)
 
 
-def nothing() -> float:
-    """Stands for log 0 where sums and differences must stay finite."""
+def log_zero() -> float:
+    """Return a stand-in for log 0, with which sums and differences stay finite."""
     return -(float(jnp.finfo(float).max) ** 0.45)
 
 
 def _log_coefficients(
-    first: Values, factors: Callable[..., tuple], highest: int
+    strength: Values, factors: Callable[..., tuple], highest: int
 ) -> Float[Array, "powers orders states 1"]:
-    """log c[m, k] for k and m from 1 to `highest`, where c[1, 1] is `first`.
+    """Return log c[m, k] for k and m from 1 to `highest`, where c[1, 1] is 1/θ.
 
-    With `factors(m, k)` = (a, b), c[m + 1, k] = a c[m, k] + b c[m, k - 1]. No term is negative.
+    With `factors(m, k, 1/θ, 1 - 1/θ)` = (p, q), c[m + 1, k] = p c[m, k] + q c[m, k - 1]. No term is
+    negative.
     """
     powers = jnp.arange(1.0, highest + 1)[:, None, None]
+    shares = _shares(jnp.reshape(strength, (1, -1, 1)))
 
     def following(row: Array, m: Array) -> tuple[Array, Array]:
-        stay, rise = (jnp.log(jnp.where(each > 0, each, 1)) for each in factors(m, powers))
-        lower = jnp.where(powers > 1, jnp.roll(row, 1, 0), nothing())
-        return jnp.where(powers <= m + 1, log_add(row + stay, lower + rise), nothing()), row
+        stay, rise = (jnp.log(jnp.where(x > 0, x, 1)) for x in factors(m, powers, *shares))
+        lower = jnp.where(powers > 1, jnp.roll(row, 1, 0), log_zero())
+        return jnp.where(powers <= m + 1, log_add(row + stay, lower + rise), log_zero()), row
 
-    start = jnp.where(powers == 1, jnp.log(first), nothing())
+    start = jnp.where(powers == 1, jnp.log(shares[0]), log_zero())
     if highest <= 2:
         return jnp.stack([start, following(start, powers[0, 0, 0])[0]][:highest], 1)
     return lax.scan(following, start, powers.ravel())[1].swapaxes(0, 1)
@@ -207,9 +214,10 @@ def _log_coefficients(
 def _log_polynomial(
     table: Float[Array, "powers orders states 1"], order: Order, log_x: Values
 ) -> Values:
-    """log Σ c[order, k] xᵏ."""
+    """Return log Σ c[order, k] xᵏ."""
     states = np.arange(table.shape[2])[:, None]
     chosen = table[:, order - 1] if isinstance(order, int) else table[:, order - 1, states, 0]
+    chosen = jnp.expand_dims(chosen, range(1, log_x.ndim + 2 - chosen.ndim))
     terms = [coefficient + k * log_x for k, coefficient in enumerate(chosen, 1)]
     if len(terms) <= 2:
         return functools.reduce(log_add, terms)
@@ -219,7 +227,7 @@ def _log_polynomial(
 
 @functools.cache
 def _eulerian_numbers(highest: int) -> tuple[Float[np.ndarray, "powers orders"], np.ndarray]:
-    """Those of each order's polynomial, over a scale that keeps them in range; and its log."""
+    """Return each order's Eulerian numbers over a scale that keeps them in range, and its log."""
     numbers, powers = np.zeros((highest + 1, highest - 1)), np.arange(highest - 1)
     numbers[:3, 0] = 1
     for n in range(2, highest):

@@ -1,7 +1,7 @@
 """The cells of a block of rows, as a copula sees them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from copulahmm_jax.numerics.gaussian import Gaps
 
 OnRows = Float[Array, "states rows"]
+RowFlags = Bool[Array | np.ndarray, "#states #rows"] | bool
 Patterns = Bool[Array, "patterns d"] | None
 
 
@@ -24,37 +25,37 @@ class Ranks(NamedTuple):
     its interval spans the whole scale.
     """
 
-    points: dict[int, Any]
-    intervals: dict[int, tuple[Any, Any]]
+    points: dict[int, OnRows]
+    intervals: dict[int, tuple[OnRows, OnRows]]
     gaps: Gaps | None
 
     def n_columns(self, patterns: Patterns) -> int:
-        """Counting any that have neither points nor intervals, and so are integrated out."""
+        """Return the number of columns, with those that are integrated out."""
         return len(self.points if self.gaps is None else self.gaps.by_column(patterns))
 
-    def seen(self, patterns: Patterns) -> dict[int, Any]:
-        """For each column of `points`, the rows on which it is one."""
+    def seen(self, patterns: Patterns) -> dict[int, RowFlags]:
+        """Return, for each column of `points`, the rows on which it is seen as a point."""
         if self.gaps is None:
             return dict.fromkeys(self.points, True)
         by_column = self.gaps.by_column(patterns)
-        return {j: by_column[j] for j in self.points}
+        return {j: by_column[j][None] for j in self.points}
 
     def restricted(self, patterns: Patterns, kept: Sequence[int]) -> tuple[Patterns, "Ranks"]:
-        """The patterns and ranks with all other columns integrated out."""
+        """Return the patterns and ranks with all other columns integrated out."""
         is_kept = np.isin(np.arange(self.n_columns(patterns)), kept)
         gaps = self.gaps
         if gaps is None:
             gaps, patterns = Gaps(jnp.zeros(self.points[0].shape[-1], int), None), jnp.ones(1, bool)
         if gaps.seen is None:
-            patterns = jnp.atleast_2d(jnp.asarray(patterns) & is_kept)
+            patterns = jnp.atleast_2d(jnp.asarray(patterns)) & is_kept[None]
         else:
-            gaps = Gaps(None, gaps.seen & is_kept)
-        points = {j: own for j, own in self.points.items() if j in kept}
-        intervals = {j: own for j, own in self.intervals.items() if j in kept}
+            gaps = Gaps(None, gaps.seen & is_kept[None])
+        points = {j: point for j, point in self.points.items() if j in kept}
+        intervals = {j: ends for j, ends in self.intervals.items() if j in kept}
         return patterns, Ranks(points, intervals, gaps)
 
-    def flipped(self, flips: dict[int, Any]) -> "Ranks":
-        """The ranks of 1 - u where a column's flag is set, on a scale that is symmetric about 0."""
+    def flipped(self, flips: dict[int, RowFlags]) -> "Ranks":
+        """Return the ranks of 1 - u where a column's flag is set. The scale must be symmetric."""
         points, intervals = dict(self.points), dict(self.intervals)
         for j, flip in flips.items():
             if j in points:
@@ -65,7 +66,7 @@ class Ranks(NamedTuple):
         return Ranks(points, intervals, self.gaps)
 
     def rescaled(self, rescale: Callable[[OnRows], OnRows]) -> "Ranks":
-        """The ranks on another scale, given an increasing map that keeps infinities."""
+        """Return the ranks on another scale, given an increasing map that keeps infinities."""
         points = {j: rescale(point) for j, point in self.points.items()}
         intervals = {j: (rescale(low), rescale(high)) for j, (low, high) in self.intervals.items()}
         return Ranks(points, intervals, self.gaps)

@@ -1,13 +1,13 @@
 """A copula with some of its columns reversed."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from copulahmm_jax.copulas.base import AbstractBlockCopula, AbstractCopula, TailDependence
 from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
@@ -20,6 +20,8 @@ from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
 from copulahmm_jax.numerics.hazards import logit_tails
 from copulahmm_jax.parameters.constraints import AnyArray
 
+Flip = bool | tuple[bool, ...] | tuple[str, ...]
+
 
 class Rotated(AbstractBlockCopula):
     """`copula`, with 1 - u in place of u in the columns that `flip` picks.
@@ -30,16 +32,16 @@ class Rotated(AbstractBlockCopula):
     """
 
     copula: AbstractCopula
-    flip: Any = eqx.field(static=True)
+    flip: Flip = eqx.field(static=True)
 
-    def __init__(self, copula: AbstractCopula, flip: Any = True):
+    def __init__(self, copula: AbstractCopula, flip: bool | str | Iterable[bool | str] = True):
         if not isinstance(copula, AbstractCopula):
             raise ModelError(f"Rotated wraps a copula such as ClaytonCopula(), not {copula!r}.")
         self.copula, self.flip = copula, _read_flip(flip)
 
     def joining(self, margins: dict[str, AbstractMargin]) -> Self:
         flip = (self.flip,) * len(margins) if isinstance(self.flip, bool) else self.flip
-        is_named = all(isinstance(each, str) for each in flip)
+        is_named = all(isinstance(item, str) for item in flip)
         if not set(flip) <= set(margins) if is_named else len(flip) != len(margins):
             raise ModelError(
                 f"Rotated's flip is {list(flip)}, but the columns are {[*margins]}. Give one True "
@@ -51,7 +53,7 @@ class Rotated(AbstractBlockCopula):
     def _flags(self) -> np.ndarray:
         if isinstance(self.flip, bool):
             return np.full(2, self.flip)
-        if any(isinstance(each, str) for each in self.flip):
+        if any(isinstance(item, str) for item in self.flip):
             raise ModelError("Rotated names its columns, so it must be part of a Joint first.")
         return np.array(self.flip)
 
@@ -61,16 +63,17 @@ class Rotated(AbstractBlockCopula):
 
     @property
     def kendall_tau(self) -> Float[Array, "states d d"]:
-        """For each pair of columns."""
-        inner: Any = self.copula
+        """Kendall's tau of each pair of columns."""
+        tau = self.copula.kendall_tau  # pyright: ignore[reportAttributeAccessIssue]
         signs = 1 - 2 * self._flags()
-        return self._by_pair(inner.kendall_tau, 1) * np.outer(signs, signs)
+        by_pair = self._by_pair(tau, 1)
+        return jnp.where(np.outer(signs, signs) > 0, by_pair, -by_pair)
 
     @property
     def tail_dependence(self) -> TailDependence:
-        """For each pair of columns."""
-        inner: Any = self.copula
-        lower, upper, *mixed = map(self._by_pair, inner.tail_dependence, (1, 1, 0, 0))
+        """The tail dependence of each pair of columns."""
+        inner = self.copula.tail_dependence  # pyright: ignore[reportAttributeAccessIssue]
+        lower, upper, *mixed = map(self._by_pair, inner, (1, 1, 0, 0))
 
         def corner(first_is_upper: bool, second_is_upper: bool) -> Array:
             first, second = self._flags()[:, None] ^ first_is_upper, self._flags() ^ second_is_upper
@@ -79,44 +82,45 @@ class Rotated(AbstractBlockCopula):
             )
 
         corners = (False, False), (True, True), (False, True), (True, False)
-        return TailDependence(*(corner(*each) for each in corners))
+        return TailDependence(*(corner(*pair) for pair in corners))
 
-    def tabulate(self, patterns: Patterns) -> Any:
+    def tabulate(self, patterns: Patterns) -> PyTree:
         return self.copula.tabulate(patterns)
 
-    def log_density(self, tables: Any, ranks: Ranks) -> OnRows:
+    def log_density(self, tables: PyTree, ranks: Ranks) -> OnRows:
         def rescale(logit: OnRows) -> OnRows:
             by_state = jax.vmap(lambda one, *tails: jax.vmap(one.rank_of)(*tails))
             return by_state(self.copula, *logit_tails(logit))
 
-        flipped = ranks.flipped({j: True for j, flip in enumerate(self.flip) if flip})
+        flipped = ranks.flipped({j: True for j, flip in enumerate(self._flags()) if flip})
         is_logit = type(self.copula).rank_of is AbstractCopula.rank_of
         return self.copula.log_density(tables, flipped if is_logit else flipped.rescaled(rescale))
 
     def row_size(self, n_intervals: int) -> int:
         return self.copula.row_size(n_intervals)
 
-    def start(self) -> Self:
-        return self.replace(copula=self.copula.start())
+    def with_starts(self) -> Self:
+        return self.replace(copula=self.copula.with_starts())
 
-    def draw(self, rng: Random, states: Int[np.ndarray, " rows"], d: int) -> AnyArray:
-        u = self.copula.draw(rng, states, d)
+    def draw_ranks(self, rng: Random, states: Int[np.ndarray, " rows"], d: int) -> AnyArray:
+        u = self.copula.draw_ranks(rng, states, d)
         return array_module(rng).where(np.atleast_2d(self.flip), 1 - u, u)
 
-    def penalty(self) -> PerState | float:
-        return self.copula.penalty()
+    def collapse_penalty(self) -> PerState | float:
+        return self.copula.collapse_penalty()
 
-    def collapsed(self) -> Flags:
-        return self.copula.collapsed()
+    def is_collapsed(self) -> Flags:
+        return self.copula.is_collapsed()
 
 
-def _read_flip(flip: Any) -> bool | tuple[bool, ...] | tuple[str, ...]:
+def _read_flip(flip: object) -> Flip:
+    """Return the user's `flip` as one flag, a flag for each column, or names."""
     if isinstance(flip, bool | np.bool_):
         return bool(flip)
     listed = list(flip) if isinstance(flip, Iterable) and not isinstance(flip, str) else [flip]
-    if all(isinstance(each, str) for each in listed):
+    if all(isinstance(item, str) for item in listed):
         return tuple(map(str, listed))
-    if len(listed) > 1 and all(np.ndim(each) == 0 and each in (0, 1) for each in listed):
+    if len(listed) > 1 and all(np.ndim(item) == 0 and item in (0, 1) for item in listed):
         return tuple(map(bool, listed))
     raise ModelError(
         "Rotated's flip must be one True or False for each column, the names of the columns to "

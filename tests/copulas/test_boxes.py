@@ -16,7 +16,7 @@ from tests.copulas.test_families import FAMILIES, build
 )
 def test_counts_drawn_from_the_model_get_their_boxes(name, size, median, worst):
     copula, law = build(name, size), stats.poisson(2)
-    counts = law.ppf(copula.draw(np.random.default_rng(0), np.ones(8, int), size))
+    counts = law.ppf(copula.draw_ranks(np.random.default_rng(0), np.ones(8, int), size))
     cells = special.logit(law.cdf(np.stack([counts - 1, counts], 2)))
     cells[0, 1] = oracles.MISSING
     values = {key: each[1] for key, each in FAMILIES[name].values.items()}

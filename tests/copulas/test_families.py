@@ -140,7 +140,7 @@ def test_densities_and_masses_sum_to_one(name):
 
 @functools.cache
 def sample(name, state):
-    return build(name, 3).draw(np.random.default_rng(state), np.full(PAIRS, state), 3)
+    return build(name, 3).draw_ranks(np.random.default_rng(state), np.full(PAIRS, state), 3)
 
 
 @functools.cache
@@ -217,7 +217,7 @@ def test_a_two_column_frank_takes_negative_dependence():
     copula = build("frank", 2, theta=theta)
     expected = [[oracles.from_cdf(oracles.frank, row, own) for row in logits] for own in theta]
     assert_close(of_pairs(copula, logits), expected, 1e-11)
-    u = copula.draw(np.random.default_rng(0), np.full(PAIRS, 1), 2)
+    u = copula.draw_ranks(np.random.default_rng(0), np.full(PAIRS, 1), 2)
     assert abs(stats.kendalltau(*u.T).statistic + 0.4567) < 0.03
     with pytest.raises(ch.ModelError, match="3 or more columns"):
         build("frank", 3, theta=theta)

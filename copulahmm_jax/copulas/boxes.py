@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from copulahmm_jax.copulas.base import OnRows
-from copulahmm_jax.copulas.generators import Generator, Order, nothing
+from copulahmm_jax.copulas.generators import Generator, Order, log_zero
+from copulahmm_jax.copulas.ranks import OnRows
 from copulahmm_jax.numerics.elementary import log
 from copulahmm_jax.numerics.hazards import larger_and_gap, log_add
 from copulahmm_jax.numerics.logspace import Mask, Values
@@ -25,19 +25,19 @@ _LOG_GAUSS_NODES = np.log(0.5 + np.array([-1, 1]) / 12**0.5).tolist()
 def log_box(
     generator: Generator, log_t: OnRows, order: Order, log_widths: Sequence[OnRows], highest: int
 ) -> OnRows:
-    """For the box that starts at t, with `order` points and at most `highest` columns in all.
+    """Return the log of that sum, for a box from t with `order` points and `highest` columns.
 
-    `nothing()` stands for the logarithm of 0, and its negative for that of infinity.
+    `log_zero()` stands for the logarithm of 0, and its negative for that of infinity.
     """
     # Gauss's error is width⁴ / 4320, and m differences lose width⁻ᵐ.
     narrow_below = float(np.log(5 * jnp.finfo(float).eps ** (1 / (4 + len(log_widths)))))
     log_t, orders, sides = log_t[None], jnp.broadcast_to(order, log_t.shape)[None], []
     # A side may be narrow at one end of a wider side and not at the other, so the wider goes first.
-    for width in _descending(log_widths):
+    for width in _descending([width[None] for width in log_widths]):
         rate = generator.log_rate(lax.stop_gradient(log_t), highest + 2)
-        is_narrow = (width + rate < narrow_below) & (jnp.maximum(log_t, width) < -nothing() / 2)
+        is_narrow = (width + rate < narrow_below) & (jnp.maximum(log_t, width) < -log_zero() / 2)
         near, far = (width + node for node in _LOG_GAUSS_NODES)
-        steps = jnp.where(is_narrow, near, nothing()), jnp.where(is_narrow, far, width)
+        steps = jnp.where(is_narrow, near, log_zero()), jnp.where(is_narrow, far, width)
         sides.append((is_narrow, width, log_t))
         log_t = log_add(jnp.concatenate([log_t, log_t]), jnp.concatenate(steps))
         orders = jnp.concatenate([orders + is_narrow] * 2)
@@ -52,6 +52,7 @@ def log_box(
 
 
 def _descending(values: Sequence[Values]) -> list[Values]:
+    """Return the arrays sorted entry by entry, the largest first."""
     values = list(values)
     for end in range(len(values) - 1, 0, -1):
         for i in range(end):
@@ -64,17 +65,18 @@ def _descending(values: Sequence[Values]) -> list[Values]:
 def _at_nodes(
     generator: Generator, log_t: Nodes, orders: Array, from_above: Mask, highest: int
 ) -> Nodes:
-    at_zero, at_infinity = log_t < nothing() / 2, log_t > -nothing() / 2
+    """Return the log of |ψ| or its derivative at each node, or of 1 - ψ if `from_above`."""
+    at_zero, at_infinity = log_t < log_zero() / 2, log_t > -log_zero() / 2
     log_t = jnp.where(at_zero | at_infinity, 0, log_t)
     log_cdf, log_survival = generator.log_tails(log_t)
     derivative = generator.log_derivative(log_t, jnp.maximum(orders, 1), highest)
-    value = jnp.where(at_infinity, nothing(), jnp.where(orders > 0, derivative, log_cdf))
-    complement = jnp.where(at_zero, nothing(), jnp.where(at_infinity, 0, log_survival))
+    value = jnp.where(at_infinity, log_zero(), jnp.where(orders > 0, derivative, log_cdf))
+    complement = jnp.where(at_zero, log_zero(), jnp.where(at_infinity, 0, log_survival))
     return jnp.where(from_above & (orders == 0), complement, value)
 
 
-def _joined(near: Nodes, far: Nodes, is_narrow: Mask, log_width: OnRows) -> Nodes:
-    """A side's integral or difference, from the values at its two nodes."""
+def _joined(near: Nodes, far: Nodes, is_narrow: Mask, log_width: Nodes) -> Nodes:
+    """Return the log of a side's integral or difference, from the values at its two nodes."""
     larger, gap = larger_and_gap(near, far)
     # A difference that rounding has swallowed is below the last digit, and not impossible.
     drop = jnp.expm1(-jnp.where(is_narrow | (gap > 0), gap, jnp.finfo(float).eps))
