@@ -201,7 +201,11 @@ def _exponential(
         return _followed_by(total, total, done < halvings)
 
     short = _repeat(add_term, n_terms, Passage(*(0 * part for part in identity)))
-    return _repeat(double, halvings.max(initial=0), short)
+    total = _repeat(double, halvings.max(initial=0), short)
+    if xp is np:
+        return total
+    is_reached = halvings[:, None, None] <= _TRACED_DOUBLINGS
+    return Passage(*(jnp.where(is_reached, part, jnp.nan) for part in total))
 
 
 def _followed_by(
@@ -231,5 +235,4 @@ def _repeat(body: Callable[[int | Array, Carry], Carry], count: int | Array, car
     def step(i: Array, carry: Carry) -> Carry:
         return jax.lax.cond(i < count, body, lambda _, carry: carry, i, carry)
 
-    carry = jax.lax.fori_loop(0, _TRACED_DOUBLINGS, step, carry)
-    return jax.tree.map(lambda array: jnp.where(count <= _TRACED_DOUBLINGS, array, jnp.nan), carry)
+    return jax.lax.fori_loop(0, _TRACED_DOUBLINGS, step, carry)

@@ -19,6 +19,7 @@ from copulahmm_jax.analysis.marginals import (
     mixture_quantiles,
 )
 from copulahmm_jax.analysis.summaries import Covariates, model_of
+from copulahmm_jax.data.times import TimeLike
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.model.hmm import HMM
@@ -46,7 +47,7 @@ def forecast(
     times: ArrayLike | None = None,
     covariates: "Covariates | pd.DataFrame" = None,
     quantiles: Sequence[float] = (0.05, 0.5, 0.95),
-    since: object = None,
+    since: TimeLike | None = None,
     seed: int = 0,
 ) -> "pd.DataFrame":
     """A table with a row for each subject and `horizon`, counted from the subject's last row.
@@ -102,7 +103,7 @@ def forecast(
 
 
 def _horizons(
-    model: HMM, steps: ArrayLike | None, times: ArrayLike | None, since: object
+    model: HMM, steps: ArrayLike | None, times: ArrayLike | None, since: TimeLike | None
 ) -> Float[np.ndarray, " horizons"]:
     """Return the steps or times that were asked for, if the model can answer for them."""
     is_timed = model.transitions.is_timed

@@ -16,6 +16,7 @@ from copulahmm_jax.data.design import Design
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import Places, show
 from copulahmm_jax.data.table import copy_to_array
+from copulahmm_jax.data.times import TimeLike
 from copulahmm_jax.emissions.base import AbstractEmission
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.covariates import terms_on
@@ -187,7 +188,7 @@ class Landmark:
             self.now[subjects, :, None] * conditioned(matrices, self.next_likelihood[subjects])[0]
         )
 
-    def alive_at(self, time: object) -> None:
+    def alive_at(self, time: TimeLike) -> None:
         """Move on to a time on the panel's scale, by which no further endpoint was reached.
 
         Of a subject whose follow-up closed before then, that is not known.

@@ -238,7 +238,7 @@ class _Margin(AbstractMarginal):
         scores = np.linspace(-reach, reach, 65 if self.spacing is None else 1025)
         # A margin that reads few covariates, or none, is the same in many states.
         leaves = [leaf.reshape(self.n_states, -1) for leaf in jax.tree.leaves(self.margin)]
-        _, kind = distinct(leaves, self.n_states)
+        kind = distinct(leaves, self.n_states)[1].ravel()
         means, firsts = np.empty(self.n_states), np.unique(kind, return_index=True)[1]
         for batch in batches(firsts, len(scores)):
             states = batch.repeat(len(scores))

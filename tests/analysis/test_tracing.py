@@ -85,6 +85,13 @@ def test_the_derivative_in_time_is_kolmogorovs():
     assert_allclose(probs, np.moveaxis(jax.jit(exponential)(RATES, times), -1, 0), rtol=1e-12)
 
 
+def test_a_time_that_cannot_be_traced_spoils_no_other():
+    model = chain(RATES, True)
+    probs = jax.jit(ch.transition_probabilities)(model, np.array([2, -1, np.inf, 1e30]))
+    assert_allclose(probs[0], linalg.expm(2 * generator(RATES)), atol=1e-14)
+    assert np.isnan(probs[1:]).all()
+
+
 def test_a_traced_number_of_steps_is_whole_and_has_no_derivative():
     model = chain(BASE, False)
     probs = jax.vmap(lambda n: ch.transition_probabilities(model, n))(jnp.array([0, 6, 1.5, -1]))

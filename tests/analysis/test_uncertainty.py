@@ -154,9 +154,9 @@ def test_hidden_states_and_given_rows_against_second_differences(hidden):
 def test_a_resample_is_the_data_with_subjects_repeated(hidden):
     fit, _ = hidden
     resample = resampling.resampler(fit.model, fit.data)(np.random.default_rng(0))
-    copies = np.asarray(resample.subject_weights)
-    assert copies.sum() == 150 and (copies == 0).any()
     each = np.asarray(ch.log_likelihood(fit.model, fit.data, per="subject"))
+    copies = np.round(ch.log_likelihood(fit.model, resample, per="subject") / each)
+    assert copies.sum() == 150 and (copies == 0).any()
     assert_allclose(ch.e_step(fit.model, resample)[1], copies @ each)
 
     swapped = ch.reorder_states(fit.model, [1, 0])
