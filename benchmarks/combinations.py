@@ -13,16 +13,17 @@ from collections import Counter
 import cyclopts
 import jax
 
-from tests.combinations.checks import CHECKS, Case, curvature
+from tests.combinations.checks import BATCH_CHECKS, CHECKS, Case, curvature
 
 app = cyclopts.App(help=__doc__)
 
 
-def failures(structure: int, draws: int) -> list[str]:
+def failures(structure: int, draws: int, only_batch: bool) -> list[str]:
     """The names of the checks that failed, once for each draw."""
     case, failed, began = Case(structure), [], time.process_time()
     # Second derivatives are the slowest to compile, so only every fourth structure has them.
-    for check in CHECKS + [curvature] * (structure % 4 == 0):
+    checks = [] if only_batch else CHECKS + [curvature] * (structure % 4 == 0)
+    for check in checks + BATCH_CHECKS:
         for draw in range(draws):
             try:
                 check(case, draw)
@@ -36,12 +37,14 @@ def failures(structure: int, draws: int) -> list[str]:
 
 
 @app.default
-def main(first: int, stop: int, *, draws: int = 6, optimise: bool = False) -> int:
+def main(
+    first: int, stop: int, *, draws: int = 6, optimise: bool = False, only_batch: bool = False
+) -> int:
     """Check the structures from `first` up to `stop`, each with `draws` sets of values."""
     jax.config.update("jax_disable_most_optimizations", not optimise)
     failed = Counter()
     for structure in range(first, stop):
-        failed.update(failures(structure, draws))
+        failed.update(failures(structure, draws, only_batch))
         jax.clear_caches()
     print(f"{stop - first} structures, {(stop - first) * draws} models. Failures: {dict(failed)}")
     return int(bool(failed))

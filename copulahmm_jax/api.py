@@ -80,12 +80,22 @@ from copulahmm_jax.margins import (
     Weibull,
     ZeroInflated,
 )
+from copulahmm_jax.model.batch import Batch
 from copulahmm_jax.model.batches import batches
-from copulahmm_jax.model.decoding import filtered, log_likelihood, sample_states, smoothed, viterbi
+from copulahmm_jax.model.decoding import (
+    filtered,
+    log_emissions,
+    log_likelihood,
+    sample_states,
+    smoothed,
+    viterbi,
+)
 from copulahmm_jax.model.em import e_step, em_step, m_step
 from copulahmm_jax.model.hmm import HMM, Endpoint
+from copulahmm_jax.model.online import Belief, filter_step
 from copulahmm_jax.model.prepared import prepare
 from copulahmm_jax.model.reorder import reorder_states
+from copulahmm_jax.model.sampling import sample
 from copulahmm_jax.model.simulation import simulate
 from copulahmm_jax.parameters.constraints import (
     correlation,
@@ -115,6 +125,8 @@ __all__ = [
     "AbstractSolver",
     "AbstractTransitions",
     "Anderson",
+    "Batch",
+    "Belief",
     "Bernoulli",
     "Beta",
     "Bootstrap",
@@ -171,6 +183,7 @@ __all__ = [
     "em_step",
     "endpoint_probabilities",
     "episodes",
+    "filter_step",
     "filtered",
     "fit",
     "fixed",
@@ -183,6 +196,7 @@ __all__ = [
     "initialize",
     "linear",
     "load",
+    "log_emissions",
     "log_jacobian",
     "log_likelihood",
     "m_step",
@@ -201,6 +215,7 @@ __all__ = [
     "reorder_states",
     "report",
     "residuals",
+    "sample",
     "sample_states",
     "save",
     "select",

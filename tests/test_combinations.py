@@ -25,3 +25,10 @@ def test_random_models_can_be_written_with_and_without_values():
     for recipe in map(generator.recipe, range(60)):
         assert generator.given(recipe).is_complete
         assert generator.blank(recipe).state_names == generator.given(recipe).state_names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", checks.BATCH_CHECKS)
+@pytest.mark.parametrize("structure", [0, 1, 69])
+def test_a_batch_of_a_random_model_agrees_with_its_panel(structure, check):
+    check(checks.Case(structure), 1)

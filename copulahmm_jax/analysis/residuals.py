@@ -81,7 +81,7 @@ def cell_ranges(
     """In the panel's own order, so that no draw depends on the order of the user's table."""
     panel = data.source.panel
     # A finished step is taken given its kind, a visit or an entry, so an open one draws its kind.
-    by_kind = data.rows.shown is not None and len(model.emissions()) > 1
+    by_kind = data.objective.has_unfinished_rows and len(model.emissions()) > 1
     ranges = np.asarray(decode(Rosenblatt(steps, by_kind), model, data)[0], float)[panel.order]
     rows, kinds = np.arange(panel.n_rows), 0
     if by_kind:

@@ -1,4 +1,4 @@
-"""The laws of the hidden chain."""
+"""The hidden chain: its initial distribution and its transitions."""
 
 from copulahmm_jax.chains.base import AbstractInitial, AbstractTransitions
 from copulahmm_jax.chains.continuous import ContinuousTime

@@ -1,7 +1,10 @@
-"""What an initial law and a transition law provide."""
+"""What an initial distribution and the transitions provide, and the defaults for one's own."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple, Self
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +12,25 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree, Scalar
 
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.numerics.sums import row_totals
-from copulahmm_jax.parameters.part import map_parameters, parameters_of
-from copulahmm_jax.parameters.term import AbstractTerm, Preconditioner, Prior, ascend
+from copulahmm_jax.numerics.sums import ratio, row_totals
+from copulahmm_jax.parameters.constraints import AnyArray
+from copulahmm_jax.parameters.network import weight_penalty
+from copulahmm_jax.parameters.parameter import Expanded, Parameter
+from copulahmm_jax.parameters.part import layouts_of, map_parameters, parameters_of, with_parameters
+from copulahmm_jax.parameters.regression import at_centre, map_regressions, regressions_of
+from copulahmm_jax.parameters.term import AbstractTerm, Preconditioner, Prior, ascend, no_data
+
+# The information of a user's part with covariates is a square matrix over its entries.
+MAX_REGRESSED_ENTRIES = 500
+Terms = Float[Array, "terms rows"]
 
 
 class Steps(NamedTuple):
-    """For each row of a panel, the step that leaves it."""
+    """For each row, the step of the chain that leaves it."""
 
-    is_taken: Bool[np.ndarray, "*rows"]
-    gap: Float[np.ndarray, "*rows"]
-    is_entry: Bool[np.ndarray, "*rows"]
+    is_taken: Bool[AnyArray, "*rows"]
+    gap: Float[AnyArray, "*rows"]
+    is_entry: Bool[AnyArray, "*rows"]
     """Whether it enters an endpoint at a known time."""
     n_hidden: int
 
@@ -30,39 +41,94 @@ class Steps(NamedTuple):
         return Steps(is_taken, np.where(is_row, self.gap[index], 0), is_entry, self.n_hidden)
 
 
-class AbstractChainLaw(AbstractTerm):
-    """By default its statistics are expected counts, to which Newton's method fits it."""
+class WithCovariates(NamedTuple):
+    """What a part encoded for one block, and the terms of each of its regressions."""
+
+    encoded: PyTree
+    terms: list[Terms]
+
+
+class AbstractChainPart(AbstractTerm):
+    """A part of the hidden chain. By default its sufficient statistics are expected counts."""
 
     # Whether its parameters have one axis (initial) or two (transitions) over the states.
     has_state_axes: ClassVar[bool] = False
 
-    def term(self) -> Any:
-        """The term of EM's objective that reads it."""
-        return self
+    @abc.abstractmethod
+    def log_table(self) -> Float[Array, "*states outcomes"]:
+        """Return `log_initial()` or `log_matrix()`."""
 
-    def maximise(self, statistics: Any, prior: Prior) -> Self:
-        return ascend(self, lambda law: law.objective(statistics, prior))
+    def m_step(self, counts: Float[Array, "*states outcomes"]) -> Mapping[str, Array] | None:
+        """Return each parameter's value at the maximum, by name, given the expected counts.
 
-    def preconditioner(self, statistics: Any, prior: Prior) -> Preconditioner:
+        These are of first rows in each state, or of moves from each state to each. The default,
+        None, leaves the maximum to Newton's method, and so does any fixed or shared parameter.
+        """
+        return None
+
+    def term(self) -> PyTree:
+        """Return the term of EM's objective that reads the part."""
+        return CustomRegression(self) if regressions_of(self) else self
+
+    def objective(self, statistics: PyTree, prior: Prior) -> Scalar:
+        return expected_log(statistics, self.log_table())
+
+    def maximise(self, statistics: PyTree, prior: Prior) -> Self:
+        is_plain = all(p.layout.live.all() and not p.layout.ties for p in parameters_of(self))
+        if not is_plain or (values := self.m_step(statistics)) is None:
+            return ascend(self, lambda part: part.objective(statistics, prior))
+        if unknown := sorted(values.keys() - self.own_parameters().keys()):
+            raise ModelError(f"{self.label('m_step')} returns {unknown}, which are no parameters.")
+
+        def moved(stored: Parameter, value: Array) -> Parameter:
+            value = jnp.broadcast_to(jnp.asarray(value, float), stored.layout.shape)
+            # Without counts a closed form divides 0 by 0, and on a boundary it has no coordinates.
+            return stored.with_value(
+                value, jnp.isfinite(stored.layout.constraint.coordinates(value))
+            )
+
+        best = self.replace(**{name: moved(self.stored(name), v) for name, v in values.items()})
+        has_fallen = best.objective(statistics, prior) < self.objective(statistics, prior)
+        return jax.tree.map(functools.partial(jnp.where, has_fallen), self, best)
+
+    def preconditioner(self, statistics: PyTree, prior: Prior) -> Preconditioner:
+        """Divide by a quarter of the counts, which is the most that they say of a log odds."""
         information, parameters = 1 + statistics.sum() / 4, parameters_of(self)
         return lambda arrays: [
             p.pool(array) / information for p, array in zip(parameters, arrays, strict=True)
         ]
 
     def at_origin(self) -> Self:
-        """With coordinates of 0 for whatever was left out."""
+        """Return the part with coordinates of 0 for whatever was left out."""
         return map_parameters(lambda p: p.at_origin(), self)
 
 
 def expected_log(counts: Array, log_probs: Array) -> Scalar:
+    """Return Σ n log p, in which an outcome of probability 0 counts for nothing."""
     return (counts * jnp.where(log_probs > -jnp.inf, log_probs, 0)).sum()
 
 
-class AbstractTransitions(AbstractChainLaw):
-    """The law of the next state. One of your own needs only `log_matrix`."""
+def log_tables(part: AbstractChainPart, terms: Sequence[Terms]) -> Float[Array, "... rows"]:
+    """Return the part's `log_table` on each row, given the terms of each of its regressions."""
+
+    def on_row(terms: Sequence[Array]) -> Array:
+        return map_regressions(lambda regression, x: regression.at(x), part, terms).log_table()
+
+    return jax.vmap(on_row, -1, -1)(list(terms))
+
+
+class AbstractTransitions(AbstractChainPart):
+    """The distribution of the next state. One of your own needs only `log_matrix`."""
 
     # Whether a step takes the time between its rows, and not one tick.
     is_timed: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def log_matrix(self) -> Float[Array, "states states"]:
+        """Return the log probabilities of a step, over the hidden states and then endpoints."""
+
+    def log_table(self) -> Float[Array, "states states"]:
+        return self.log_matrix()
 
     @property
     def emission_states(self) -> tuple[int, ...] | None:
@@ -72,21 +138,19 @@ class AbstractTransitions(AbstractChainLaw):
         """
         return None
 
-    @abc.abstractmethod
-    def log_matrix(self) -> Float[Array, "states states"]:
-        """Log probabilities of one step, over the hidden states and then the endpoints."""
-
     @property
     def allowed(self) -> Bool[np.ndarray, "states states"] | None:
-        origin = map_parameters(lambda p: p.forgotten(), self)
+        """The moves that are possible, or None until the number of states is known."""
+        blank = map_parameters(lambda p: p.forgotten(), at_centre(self))
         with jax.ensure_compile_time_eval():
-            return np.asarray(origin.at_origin().log_matrix()) > -np.inf
+            return np.asarray(blank.at_origin().log_matrix()) > -np.inf
 
     def implied_states(self) -> int | None:
-        """Hidden states and endpoints together."""
+        """Return the number of hidden states and endpoints together, if the part says it."""
         return None if self.allowed is None else self.allowed.shape[-1]
 
     def for_states(self, n_states: int, n_endpoints: int) -> Self:
+        """Return the part as it stands in a model of this size, or raise if it cannot."""
         allowed, size = np.asarray(self.allowed), n_states + n_endpoints
         if allowed.shape != (size, size) or (allowed != np.eye(size))[n_states:].any():
             raise ModelError(
@@ -95,11 +159,12 @@ class AbstractTransitions(AbstractChainLaw):
             )
         return self
 
-    def survey(self, steps: Steps) -> Any:
-        """What `start` needs to know of the data."""
+    def survey(self, steps: Steps) -> PyTree:
+        """Return the summary of the data that `start` needs."""
         return None
 
-    def start(self, is_open: Bool[Array, " hidden"], uniforms: Array, spread: Any) -> Self:
+    def start(self, is_open: Bool[Array, " hidden"], uniforms: Array, spread: PyTree) -> Self:
+        """Return the part with starting values for what was left out, given a uniform a move."""
         return self.at_origin()
 
     def encode(self, steps: Steps) -> PyTree:
@@ -120,29 +185,33 @@ class AbstractTransitions(AbstractChainLaw):
         """
         return gradient
 
-    def objective(self, statistics: Any, prior: Prior) -> Scalar:
-        return expected_log(statistics, self.log_matrix())
-
-    def departures(self, statistics: Any) -> Float[Array, " states"]:
-        """About how many steps leave each state."""
+    def departures(self, statistics: PyTree) -> Float[Array, " states"]:
+        """Return about how many steps leave each state."""
         return statistics.sum(1)
 
 
-class AbstractInitial(AbstractChainLaw):
-    """The law of each subject's first hidden state. One of your own needs only `log_initial`."""
+class AbstractInitial(AbstractChainPart):
+    """The distribution of the first hidden state. One of your own needs only `log_initial`."""
 
     @abc.abstractmethod
-    def log_initial(self) -> Float[Array, " hidden"]: ...
+    def log_initial(self) -> Float[Array, " hidden"]:
+        """Return the log probability of each hidden state."""
+
+    def log_table(self) -> Float[Array, " hidden"]:
+        return self.log_initial()
 
     def implied_states(self) -> int | None:
-        return jax.eval_shape(lambda: self.at_origin().log_initial()).shape[-1]
+        """Return the number of hidden states, if the part says it."""
+        return jax.eval_shape(lambda: at_centre(self).at_origin().log_initial()).shape[-1]
 
     def for_chain(self, transitions: AbstractTransitions, n_states: int) -> Self:
+        """Return the part as it stands beside these transitions, or raise if it cannot."""
         if self.implied_states() != n_states:
             raise ModelError(f"{self.label('log_initial')} must have {n_states} entries.")
         return self
 
     def start(self) -> Self:
+        """Return the part with starting values for what was left out."""
         return self.at_origin()
 
     def forward(
@@ -155,13 +224,88 @@ class AbstractInitial(AbstractChainLaw):
         """Return the sufficient statistics, given the posterior weights of the first rows."""
         return row_totals(weights)
 
-    def objective(self, statistics: Any, prior: Prior) -> Scalar:
-        return expected_log(statistics, self.log_initial())
-
-    def chain_term(self, transitions: AbstractTransitions) -> Any:
-        """The term of EM's objective that holds the transitions' parameters."""
+    def chain_term(self, transitions: AbstractTransitions) -> PyTree:
+        """Return the term of EM's objective that holds the transitions' parameters."""
         return transitions.term()
 
-    def chain_statistics(self, first: Any, moves: Any) -> Any:
-        """Those of `chain_term`."""
+    def chain_statistics(self, first: PyTree, moves: PyTree) -> PyTree:
+        """Return the statistics of `chain_term`, given this part's and the transitions'."""
         return moves
+
+
+class Quadratic(NamedTuple):
+    """Σ n by state left, and Σ n θ, Σ n s and Σ n s s', for s the score of an outcome at θ."""
+
+    departures: Float[Array, " states"]
+    anchor: Float[Array, " entries"]
+    gradient: Float[Array, " entries"]
+    information: Float[Array, "entries entries"]
+
+
+class CustomRegression(AbstractTerm):
+    """A user's part whose parameters depend on covariates. Its M-step is one of Fisher scoring."""
+
+    part: AbstractChainPart
+
+    @property
+    def is_exact(self) -> bool:
+        return False
+
+    def _position(self) -> Float[Array, " entries"]:
+        entries = jnp.concatenate([p.coordinates.ravel() for p in parameters_of(self)])
+        return jnp.where(jnp.isinf(entries), 0, entries)
+
+    def _split(self, entries: Float[Array, " entries"]) -> list[Array]:
+        shapes = [layout.shape for layout in layouts_of(self)]
+        pieces = jnp.split(entries, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+        return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+    def forward(self, cells: WithCovariates, *_: object) -> tuple[Array, list[Terms]]:
+        table = log_tables(self.part, cells.terms)
+        return jnp.exp(table) if table.ndim > 2 else table, cells.terms
+
+    def statistics(self, saved: list[Terms], gradient: Float[Array, "... rows"]) -> Quadratic:
+        position = self._position()
+        if len(position) > MAX_REGRESSED_ENTRIES:
+            raise ModelError(
+                f"With covariates, {type(self.part).__name__} may have {MAX_REGRESSED_ENTRIES} "
+                f"parameters, but has {len(position):,}. Use network() in a built-in chain."
+            )
+
+        def at(step: Array) -> Array:
+            pairs = zip(parameters_of(self), self._split(step), strict=True)
+            moved = [
+                Expanded.of(
+                    p.layout.constraint.complete(p.coordinates + s, p.layout.held), p.layout
+                )
+                for p, s in pairs
+            ]
+            return log_tables(with_parameters(self.part, moved), saved)
+
+        table, scores = at(0 * position), jax.jacfwd(at)(0 * position)
+        counts = gradient * jnp.exp(table) if table.ndim > 2 else gradient
+        scores = jnp.where(table[..., None] > -jnp.inf, scores, 0).reshape(-1, len(position))
+        weighted = counts.reshape(-1, 1) * scores
+        departures = counts.reshape(len(counts), -1).sum(1)
+        return Quadratic(departures, counts.sum() * position, weighted.sum(0), weighted.T @ scores)
+
+    def objective(self, statistics: Quadratic, prior: Prior | None) -> Scalar:
+        weight = statistics.departures.sum()
+        shift = (self._position() - ratio(statistics.anchor, weight)) * (weight > no_data())
+        # A unit of information on every entry bounds the step where the data say nothing.
+        gain = shift @ (statistics.gradient - (statistics.information @ shift + shift) / 2)
+        return gain if prior is None else gain + weight_penalty(self)
+
+    def maximise(self, statistics: Quadratic, prior: Prior) -> Self:
+        return ascend(self, lambda term: term.objective(statistics, prior))
+
+    def preconditioner(self, statistics: Quadratic, prior: Prior) -> Preconditioner:
+        parameters = parameters_of(self)
+        diagonal = self._split(jnp.diagonal(statistics.information))
+        return lambda arrays: [
+            p.pool(array) / (1 + p.pool(information))
+            for p, array, information in zip(parameters, arrays, diagonal, strict=True)
+        ]
+
+    def departures(self, statistics: Quadratic) -> Float[Array, " states"]:
+        return statistics.departures

@@ -1,7 +1,7 @@
 """A chain that moves at any time, and is seen at the rows' times."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, cast
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,15 @@ from copulahmm_jax.chains.regressed import Events
 from copulahmm_jax.numerics.exponential import Matrices, exponential_and_adjoint, product
 from copulahmm_jax.numerics.sums import ratio
 from copulahmm_jax.parameters import constraints
+from copulahmm_jax.parameters.constraints import namespace
 from copulahmm_jax.parameters.part import Learned, parameter
 from copulahmm_jax.parameters.term import Preconditioner, Prior, no_data
 
 Square = Float[Array, "states states"]
 
 
-class Gaps(NamedTuple):
-    """`entries` marks, on a step that enters an endpoint at a known time, the endpoints."""
+class Intervals(NamedTuple):
+    """The length of each step and, if it enters an endpoint at a known time, the endpoints."""
 
     time: Float[Array, "*blocks rows"]
     entries: Bool[Array, "*blocks states rows"] | None
@@ -51,7 +52,7 @@ class ContinuousTime(AbstractMatrixLaw):
 
     rates: Learned[Square] = parameter(constraints.rates)
 
-    def __init__(self, rates: Any = None, allowed: Any = None, formula: str | None = None):
+    def __init__(self, rates: object = None, allowed: object = None, formula: str | None = None):
         self.rates = self._store(rates, constraints.rates, allowed, formula)
 
     def _completed(self, held: np.ndarray, is_tied: bool) -> Float[np.ndarray, "states states"]:
@@ -59,30 +60,34 @@ class ContinuousTime(AbstractMatrixLaw):
         return np.where(np.eye(size), 0, np.pad(held, ((0, size - len(held)), (0, 0))))
 
     def survey(self, steps: Steps) -> Float[np.ndarray, ""]:
-        return np.array(steps.gap[steps.gap > 0].mean() if steps.gap.any() else 1.0)
+        """Return the mean of the gaps between rows, or 1 if there is none."""
+        xp, count = namespace(steps.gap), (steps.gap > 0).sum()
+        return xp.where(count > 0, steps.gap.sum() / xp.maximum(count, 1), 1.0)
 
     def start(self, is_open: Bool[Array, " hidden"], uniforms: Array, spread: Scalar) -> Self:
-        """A stay lasts about four of the usual gaps."""
+        """Start with stays that last about four of the usual gaps."""
         allowed = np.asarray(self.allowed)
         n_exits = np.maximum(allowed.sum(1, keepdims=True), 1)
         return self.started(rates=(0.5 + uniforms.reshape(allowed.shape)) / (4 * spread * n_exits))
 
-    def encode(self, steps: Steps) -> Gaps:
+    def encode(self, steps: Steps) -> Intervals:
         is_endpoint = np.arange(len(self.is_live("rates"))) >= steps.n_hidden
         entries = steps.is_entry[:, None] & is_endpoint[None, :, None]
-        return Gaps(cast(Array, steps.gap), cast(Array, entries) if is_endpoint.any() else None)
+        return Intervals(
+            cast(Array, steps.gap), cast(Array, entries) if is_endpoint.any() else None
+        )
 
-    def events(self, predictors: Float[Array, "states states rows"], cells: Gaps) -> Events:
+    def events(self, predictors: Float[Array, "states states rows"], cells: Intervals) -> Events:
         rates = jnp.exp(predictors)
-        matrices, follow = _steps(rates, cells)
+        matrices, to_jumps = _steps(rates, cells)
 
-        def count(slope: Matrices) -> tuple[Array, Array]:
-            jumps, exposure = follow(slope)
+        def count(gradient: Matrices) -> tuple[Array, Array]:
+            jumps, exposure = to_jumps(gradient)
             return jumps, rates * exposure
 
         return matrices, count
 
-    def forward(self, cells: Gaps) -> tuple[Matrices, tuple[Matrices, Callable]]:
+    def forward(self, cells: Intervals) -> tuple[Matrices, tuple[Matrices, Callable]]:
         matrices, to_jumps = _steps(jnp.exp(self.log_matrix()), cells)
         return matrices, (matrices, to_jumps)
 
@@ -120,22 +125,27 @@ class ContinuousTime(AbstractMatrixLaw):
         return statistics.steps
 
 
-def _steps(rates: Float[Array, "states states *rows"], cells: Gaps) -> tuple[Matrices, Any]:
-    """Each step's matrix, and the map from a gradient in those to the jumps and exposures."""
+def _steps(
+    rates: Float[Array, "states states *rows"], cells: Intervals
+) -> tuple[Matrices, Callable]:
+    """Return each step's matrix, and the map from a gradient in those to jumps and exposures.
+
+    The gradient in a log rate is the expected jumps less the rate times the expected exposure.
+    """
     passed, adjoint = exponential_and_adjoint(rates, cells.time)
 
     def enter(passed: Matrices, rates: Array) -> Matrices:
         if cells.entries is None:
             return passed
         entering = product(passed, rates if rates.ndim == 3 else rates[..., None])
-        return jnp.where(cells.entries, entering, passed)
+        return jnp.where(cells.entries[None], entering, passed)
 
     matrices, pull_back = jax.vjp(enter, passed, rates)
 
-    def follow(slope: Matrices) -> tuple[Array, Array]:
-        in_passed, in_rates = pull_back(slope)
+    def to_jumps(gradient: Matrices) -> tuple[Array, Array]:
+        in_passed, in_rates = pull_back(gradient)
         in_generator = adjoint(in_passed)
         exposure = jnp.moveaxis(jnp.diagonal(in_generator), -1, 0)[:, None]
         return rates * (in_generator + in_rates), exposure
 
-    return matrices, follow
+    return matrices, to_jumps

@@ -1,11 +1,11 @@
 """A chain that takes one step a row."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from copulahmm_jax.chains.base import AbstractInitial, AbstractTransitions
 from copulahmm_jax.chains.matrix import AbstractMatrixLaw
@@ -21,7 +21,7 @@ from copulahmm_jax.parameters.term import AbstractCounts
 
 
 class Initial(AbstractCounts, AbstractInitial):
-    """The law of each subject's first hidden state. A zero in `probs` stays zero.
+    """The distribution of each subject's first hidden state. A zero in `probs` stays zero.
 
     With a `formula`, the log odds against the first state are linear in the first row's covariates.
     """
@@ -30,7 +30,7 @@ class Initial(AbstractCounts, AbstractInitial):
 
     probs: Learned[Float[Array, " states"]] = parameter(simplex)
 
-    def __init__(self, probs: Any = None, formula: str | None = None):
+    def __init__(self, probs: object = None, formula: str | None = None):
         self.probs = with_formula(probs, formula)
 
     @property
@@ -45,7 +45,7 @@ class Initial(AbstractCounts, AbstractInitial):
         return shape[-1] if shape else None
 
     def for_chain(self, transitions: AbstractTransitions, n_states: int) -> Self:
-        probs, name = self.stored("probs"), "The initial law"
+        probs, name = self.stored("probs"), "The initial distribution"
         if probs.layout.ties:  # Equal across states, so uniform.
             uniform = np.full(n_states, 1 / n_states)
             if is_regression(probs):
@@ -55,12 +55,12 @@ class Initial(AbstractCounts, AbstractInitial):
             probs = Parameter.of(fixed(uniform), simplex, name)
         return self.replace(probs=probs.broadcast((n_states,), name))
 
-    def term(self) -> Any:
+    def term(self) -> PyTree:
         return RegressedLaw(self) if is_regression(self.stored("probs")) else self
 
     def events(self, predictors: Float[Array, "states rows"], cells: None) -> Events:
         log_probs = jax.nn.log_softmax(predictors, 0)
-        return log_probs, lambda first: (first, first.sum(0) * jnp.exp(log_probs))
+        return log_probs, lambda first: (first, first.sum(0, keepdims=True) * jnp.exp(log_probs))
 
     def start(self) -> Self:
         return self.started(probs=jnp.ones(()))
@@ -79,7 +79,7 @@ class Transitions(AbstractCounts, AbstractMatrixLaw):
 
     matrix: Learned[Float[Array, "states states"]] = parameter(stochastic)
 
-    def __init__(self, matrix: Any = None, allowed: Any = None, formula: str | None = None):
+    def __init__(self, matrix: object = None, allowed: object = None, formula: str | None = None):
         self.matrix = self._store(matrix, stochastic, allowed, formula)
 
     def _completed(self, held: np.ndarray, is_tied: bool) -> Float[np.ndarray, "states states"]:
@@ -93,14 +93,14 @@ class Transitions(AbstractCounts, AbstractMatrixLaw):
         odds = jnp.exp(predictors - over_middle(jnp.maximum, jax.lax.stop_gradient(predictors)))
         matrices = odds * (1 / over_middle(jnp.add, odds))
 
-        def count(slope: Array) -> tuple[Array, Array]:
-            moves = slope * matrices
+        def count(gradient: Array) -> tuple[Array, Array]:
+            moves = gradient * matrices
             return moves, over_middle(jnp.add, moves) * matrices
 
         return matrices, count
 
     def start(self, is_open: Bool[Array, " hidden"], uniforms: Array, spread: None) -> Self:
-        """Sticky and a little uneven, so that states with one emission can still part."""
+        """Start sticky and a little uneven, so that states with one emission can still part."""
         size = len(self.is_live("matrix"))
-        odds = 1 + is_open.sum() * np.eye(size) - 0.5 * (np.arange(size) >= len(is_open))
+        odds = 1 + is_open.sum() * np.eye(size) - 0.5 * (np.arange(size) >= len(is_open))[None]
         return self.started(matrix=odds * (0.5 + uniforms.reshape(odds.shape)))

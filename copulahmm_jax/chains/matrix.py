@@ -1,32 +1,35 @@
 """What discrete and continuous time share: one square parameter, with moves ruled out by zeros."""
 
 import abc
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from copulahmm_jax.chains.base import AbstractTransitions
 from copulahmm_jax.chains.regressed import Events, RegressedLaw, formula_of, with_formula
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.parameters.constraints import Constraint, namespace
+from copulahmm_jax.parameters.constraints import AnyArray, Constraint, namespace
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.regression import is_regression
 
 
 class AbstractMatrixLaw(AbstractTransitions):
+    """Transitions whose one parameter is a matrix over the states."""
+
     has_state_axes = True
     # The parameter's field, and its name in messages.
     field: ClassVar[str]
     title: ClassVar[str]
 
     @abc.abstractmethod
-    def events(self, predictors: Float[Array, "states states *rows"], cells: Any) -> Events: ...
+    def events(self, predictors: Float[Array, "states states *rows"], cells: PyTree) -> Events:
+        """Return each row's transition probabilities, given the linear predictors of its moves."""
 
     @abc.abstractmethod
     def _completed(self, held: np.ndarray, is_tied: bool) -> Float[np.ndarray, "states states"]:
-        """The hidden states' held values, checked, with the endpoints' rows below them."""
+        """Return the hidden states' fixed values, checked, with the endpoints' rows below them."""
 
     @property
     def formula(self) -> str | None:
@@ -41,7 +44,7 @@ class AbstractMatrixLaw(AbstractTransitions):
         return self.among(None)
 
     def among(self, n_hidden: int | None) -> str:
-        """The constructor call, with `allowed` only if nothing else shows what it rules out."""
+        """Return the constructor call, with `allowed` only if nothing else shows the zeros."""
         hidden = {"formula": None}  # The parameter shows it.
         allowed = self.allowed
         if allowed is not None and self.is_timed:
@@ -53,10 +56,13 @@ class AbstractMatrixLaw(AbstractTransitions):
     def log_matrix(self) -> Float[Array, "states states"]:
         return self.coordinates(self.field)
 
-    def term(self) -> Any:
+    def term(self) -> PyTree:
         return RegressedLaw(self) if is_regression(self.stored(self.field)) else self
 
-    def _store(self, value: Any, constraint: Constraint, allowed: Any, formula: str | None) -> Any:
+    def _store(
+        self, value: object, constraint: Constraint, allowed: object, formula: str | None
+    ) -> Parameter:
+        """Return the matrix as a parameter, with zeros for the moves that are not allowed."""
         matrix = Parameter.of(with_formula(value, formula), constraint, self.title)
         if allowed is None:
             return matrix
@@ -89,7 +95,7 @@ class AbstractMatrixLaw(AbstractTransitions):
         if is_written and (exits != 0).any():
             raise ModelError(f"{self.title} must keep each endpoint in place: nobody leaves one.")
 
-        def with_endpoint_rows(rows: Any) -> Any:
+        def with_endpoint_rows(rows: AnyArray) -> AnyArray:
             return namespace(rows).pad(rows[:n_states], ((0, n_endpoints), (0, 0)))
 
         held = self._completed(held[:n_states], bool(ties))

@@ -1,11 +1,11 @@
-"""A chain that starts in its own stationary law."""
+"""A chain that starts in its own stationary distribution."""
 
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Scalar
+from jaxtyping import Array, Bool, Float, PyTree, Scalar
 
 from copulahmm_jax.chains.base import AbstractInitial, AbstractTransitions, expected_log
 from copulahmm_jax.errors import ModelError
@@ -15,14 +15,16 @@ from copulahmm_jax.parameters.term import AbstractTerm, Preconditioner, Prior, a
 
 
 class Counts(NamedTuple):
+    """The expected first rows in each state, and the transitions' own statistics."""
+
     first: Float[Array, " states"]
-    moves: Any
+    moves: PyTree
 
 
 class Stationary(AbstractInitial):
-    """The initial law δ with δA = δ, for `initial="stationary"`. It has no parameter of its own.
+    """The distribution δ with δA = δ, for `initial="stationary"`. It has no parameter of its own.
 
-    `probs` is filled in when the law is read from a complete model.
+    `probs` is filled in when `initial` is read from a complete model.
     """
 
     has_state_axes = True
@@ -35,23 +37,26 @@ class Stationary(AbstractInitial):
     def for_chain(self, transitions: AbstractTransitions, n_states: int) -> Self:
         if transitions.implied_states() != n_states:
             raise ModelError(
-                'With an endpoint the stationary law has everyone in it, so initial="stationary" '
-                "cannot be used. Leave `initial` out to estimate it."
+                "With an endpoint the stationary distribution has everyone in it, so "
+                'initial="stationary" cannot be used. Leave `initial` out to estimate it.'
             )
         if regressions_of(transitions):
             raise ModelError(
                 "With covariates the transitions change from row to row, so there is no one "
-                "stationary law. Leave `initial` out to estimate it."
+                "stationary distribution. Leave `initial` out to estimate it."
             )
         if not _recurrent(transitions).any():
             raise ModelError(
                 "The allowed moves leave several closed classes of states, so there is no one "
-                "stationary law. Allow a move between them, or leave `initial` out."
+                "stationary distribution. Allow a move between them, or leave `initial` out."
             )
         return self.replace(probs=None)
 
     def log_law(self, transitions: AbstractTransitions) -> Float[Array, " states"]:
-        """By the Grassmann-Taksar-Heyman elimination, which subtracts nothing."""
+        """Return log δ, by the elimination of Grassmann, Taksar and Heyman (1985).
+
+        It subtracts nothing, and so is accurate for a chain that mixes slowly.
+        """
         recurrent = np.flatnonzero(_recurrent(transitions))
         states = jnp.arange(len(recurrent))
 
@@ -59,38 +64,44 @@ class Stationary(AbstractInitial):
             earlier = states < state
             leaving = jnp.where(earlier, moves[state], -jnp.inf)
             entering = jnp.where(earlier, moves[:, state], -jnp.inf) - logsumexp(leaving, axis=0)
-            return logsumexp(jnp.stack([moves, entering[:, None] + leaving]), axis=0), entering
+            return logsumexp(
+                jnp.stack([moves, entering[:, None] + leaving[None]]), axis=0
+            ), entering
 
-        def restore(law: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
+        def restore(log_probs: Array, step: tuple[Array, Array]) -> tuple[Array, None]:
             state, entering = step
-            return jnp.where(states == state, logsumexp(law + entering, axis=0), law), None
+            return jnp.where(
+                states == state, logsumexp(log_probs + entering, axis=0), log_probs
+            ), None
 
         closed = transitions.log_matrix()[recurrent][:, recurrent]
         _, entering = lax.scan(eliminate, closed, states[1:], reverse=True)
-        law, _ = lax.scan(restore, jnp.zeros_like(closed[0]), (states[1:], entering))
+        log_probs, _ = lax.scan(restore, jnp.zeros_like(closed[0]), (states[1:], entering))
         full = jnp.full(len(transitions.log_matrix()), -jnp.inf)
-        return full.at[recurrent].set(law - logsumexp(law, axis=0))
+        return full.at[recurrent].set(log_probs - logsumexp(log_probs, axis=0))
 
     def chain_term(self, transitions: AbstractTransitions) -> "StationaryChain":
         return StationaryChain(transitions)
 
-    def chain_statistics(self, first: Array, moves: Any) -> Counts:
+    def chain_statistics(self, first: Array, moves: PyTree) -> Counts:
         return Counts(first, moves)
 
     def log_initial(self) -> Float[Array, " states"]:
         if self.probs is None:
-            raise ModelError("A stationary law has values only as `initial` of a complete model.")
+            raise ModelError(
+                "A stationary distribution has values only as `initial` of a complete model."
+            )
         return jnp.log(self.probs)
 
     def forward(self, cells: None, transitions: AbstractTransitions) -> tuple[Array, None]:
         return self.log_law(transitions), None
 
-    def objective(self, statistics: Any, prior: Prior) -> Scalar:
+    def objective(self, statistics: PyTree, prior: Prior) -> Scalar:
         return jnp.zeros(())
 
 
 class StationaryChain(AbstractTerm):
-    """The matrix answers for the first rows too, so normalised counts do not maximise it."""
+    """The transitions' term when they also set the initial distribution. It has no closed form."""
 
     transitions: AbstractTransitions
 
@@ -101,7 +112,7 @@ class StationaryChain(AbstractTerm):
     def maximise(self, statistics: Counts, prior: Prior) -> Self:
         counted = StationaryChain(self.transitions.maximise(statistics.moves, prior))
         is_better = counted.objective(statistics, prior) > self.objective(statistics, prior)
-        start: Any = lax.cond(is_better, lambda: counted, lambda: self)
+        start = lax.cond(is_better, lambda: counted, lambda: self)
         return ascend(start, lambda chain: chain.objective(statistics, prior))
 
     def preconditioner(self, statistics: Counts, prior: Prior) -> Preconditioner:
@@ -116,7 +127,7 @@ class StationaryChain(AbstractTerm):
 
 
 def _recurrent(transitions: AbstractTransitions) -> Bool[np.ndarray, " states"]:
-    """The states that every state leads to: the one closed class, or none if there are several."""
+    """Return the states that all lead to: the one closed class, or none if there are several."""
     reach = np.asarray(transitions.allowed)
     reach = reach | np.eye(len(reach), dtype=bool)
     for _ in range(len(reach).bit_length()):

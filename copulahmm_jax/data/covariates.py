@@ -209,6 +209,10 @@ def written_in(
                         "knots or scales",
                         "I(age - 60) or bs(age, knots=[60], lower_bound=20, upper_bound=90)",
                     )
+                case Factor(column) | Name(column) if part is factor and _names_text(text, named):
+                    written = part if isinstance(part, Factor) else Factor(column)
+                    contrasts = _named_levels(text, named)
+                    levels[text] = _learn_levels(column_of(column, []), written, contrasts)
                 case Factor(column) | Equals(column):
                     raise _not_learned(text, "levels", f"C({_quoted(column)}, levels=[...])")
                 case Name(column) if part is factor and _named_levels(text, named):
@@ -282,6 +286,11 @@ def _named_levels(text: str, names: Sequence[str]) -> dict[str, bool]:
     pattern = re.compile(rf"(?:^|:){re.escape(text)}\[(T\.)?(.*?)\](?=:|$)")
     matches = sorted(pair for name in names for pair in pattern.findall(name))
     return {level: bool(is_contrast) for is_contrast, level in matches}
+
+
+def _names_text(text: str, names: Sequence[str]) -> bool:
+    """Return whether the terms name text levels of the factor, which then need no table."""
+    return any(isinstance(_as_level(level), str) for level in _named_levels(text, names))
 
 
 def _learn_levels(column: Column, factor: Factor, named: dict[str, bool]) -> tuple[Level, ...]:

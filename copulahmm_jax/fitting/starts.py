@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from copulahmm_jax.model import hosts
+from copulahmm_jax.model.batch import Batch
 from copulahmm_jax.model.blocks import combine, distribute
 from copulahmm_jax.model.covariates import with_designs, with_levels
 from copulahmm_jax.model.encoding import Sample
@@ -33,17 +34,20 @@ def initialize(model: HMM, data: Data, key: PRNGKeyArray) -> HMM:
     Each key clusters the rows under its own random weighting of the columns, so that different
     keys start in different places. Given values stay, and the clusters are matched to them.
     """
+    if isinstance(data, Batch) and not is_tracing():
+        data = data.to_panel(model)
     data = prepare(model, data)
     model = sized_for(model, data)
     if model.is_complete:
         return model
-    if not is_tracing():
+    if data.host is not None and not is_tracing():
         check_estimable(model, data)
     return start_from(model, data, key, guide=model)
 
 
 def start_from(model: HMM, data: Prepared, key: Any, guide: HMM) -> HMM:
     """Complete `model`, with the clusters matched to the values given in `guide`."""
+    assert data.sample is not None
     is_open = data.objective.is_open
     start = _start(model, guide, data.sample, data.objective.priors, is_open, key)
     return hosts.from_first(start) if data.executor.spans_hosts else start
@@ -54,7 +58,8 @@ def sized_for(model: HMM, data: Prepared) -> HMM:
     if data.host is not None:
         model = with_levels(model, data.host.panel)
     data.objective.groups[0].check_suits(model)
-    model = with_designs(model, data.designs)
+    if all(design.is_learned for design in data.designs):
+        model = with_designs(model, data.designs)
     each = zip(model.factors(), data.objective.priors.emission, strict=True)
     return model.with_factors([factor.sized_for(prior.spread) for factor, prior in each])
 

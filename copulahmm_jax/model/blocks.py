@@ -72,7 +72,9 @@ class Group:
     def check_suits(self, model: HMM) -> None:
         """Raise if these blocks were encoded for a model of another structure."""
         designs = zip(regressions_of(model), self.designs, strict=False)
-        if self.signature != signature(model) or not all(r.suits(design) for r, design in designs):
+        if self.signature != signature(model) or not all(
+            r.design == design or r.suits(design) for r, design in designs
+        ):
             raise ModelError(
                 "These data were prepared for a model with other columns, parts, covariates or "
                 "states. Call prepare() with this model."

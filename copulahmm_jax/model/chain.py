@@ -160,13 +160,23 @@ class Chain(NamedTuple):
         moves = model.transitions.term().statistics(for_transitions, gradient)
         return first, initial.chain_statistics(first, moves)
 
+    def as_shown(self, by_row: Array, instead: Array | None = None) -> Array:
+        """Return results by row, in which an unfinished row has those of the row before.
+
+        Its subject is still in that row's state. They are taken from `instead`, if it is given.
+        """
+        if self.block.unfinished is None:
+            return by_row
+        is_unfinished = jnp.expand_dims(self.block.unfinished, range(1, by_row.ndim - 1))
+        return jnp.where(
+            is_unfinished, jnp.roll(by_row if instead is None else instead, 1, 0), by_row
+        )
+
     def summing_unfinished(self, lanes: Lane) -> Lane:
         """Return `lanes` in which the best path sums over the ends of a step that is under way."""
         if self.block.unfinished is None:
             return lanes
-        moves = lanes.log_transitions
-        moves = moves[None, ..., None] if moves.ndim == 2 else moves
-        onward = jnp.roll(lanes.log_emissions, -1, 0)[:, None] + moves
+        onward = onward_terms(lanes)
         # The recursion adds the best end, so the row before takes the excess of the sum over it.
         excess = finite(logsumexp(onward, axis=2)) - finite(onward.max(2))
         is_before = jnp.roll(self.block.unfinished, -1, 0)[:, None]
@@ -193,6 +203,13 @@ class Chain(NamedTuple):
             return jnp.where(leaving.all(1, keepdims=True), 0, total)[exits].swapaxes(1, 2)
         total = safe_log((self.transitions * leaving.T[None, :, exits]).sum(1))
         return jnp.where(leaving.all(1)[None, exits], 0, total).swapaxes(0, 1)
+
+
+def onward_terms(lanes: Lane) -> Float[Array, "steps states states lanes"]:
+    """Return the log probability of each move out of a row, jointly with the next row."""
+    moves = lanes.log_transitions
+    moves = moves[None, ..., None] if moves.ndim == 2 else moves
+    return jnp.roll(lanes.log_emissions, -1, 0)[:, None] + moves
 
 
 def by_step(by_row: OnRows, block: Block) -> ByStep:

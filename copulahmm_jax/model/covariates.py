@@ -1,19 +1,25 @@
 """Learning levels, knots and scales from the rows that each part reads."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from copulahmm_jax.data.closing import DAY
-from copulahmm_jax.data.design import Design
+from copulahmm_jax.data.covariates import LevelCodes
+from copulahmm_jax.data.design import Design, level_codes
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.times import time_unit
+from copulahmm_jax.emissions.arrays import column_codings
 from copulahmm_jax.emissions.joint import Joint
 from copulahmm_jax.emissions.missingness import LinearAbsence
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.parameters.linear import Linear
 from copulahmm_jax.parameters.regression import (
+    AbstractRegression,
     at_centre,
     map_regressions,
     regressions_of,
@@ -44,22 +50,57 @@ def _counts_time(model: HMM) -> bool:
     return model.transitions.is_timed or has_slope
 
 
-def learn_designs(model: HMM, panel: Panel, rows: list[np.ndarray]) -> HMM:
-    """`rows` are those of each of the model's terms. What the model has learned before stays."""
-    designs = [
-        regression.learn(panel, np.unique(own))
-        for term, own in zip(model.terms(), rows, strict=True)
-        for regression in regressions_of(term)
-    ]
-    return with_designs(model, designs)
+def learn_designs(
+    model: HMM, panel: Panel, rows: list[np.ndarray], standardise: bool = True
+) -> HMM:
+    """Return the model with the levels, knots and scales of its covariates, unless it has them.
+
+    `rows` are those that each of the model's terms reads. Without `standardise`, the terms are not
+    centred or scaled, which only a fit needs.
+    """
+
+    def learned(regression: AbstractRegression, read: np.ndarray) -> Design:
+        design = regression.learn(panel, np.unique(read))
+        if standardise or regression.design.is_learned:
+            return design
+        return replace(
+            design, centres=(0.0,) * len(design.scales), scales=(1.0,) * len(design.scales)
+        )
+
+    by_term = zip(model.terms(), rows, strict=True)
+    return with_designs(model, [learned(r, read) for t, read in by_term for r in regressions_of(t)])
 
 
-def with_designs(model: HMM, designs: list[Design] | tuple[Design, ...]) -> HMM:
-    return map_regressions(
-        lambda regression, design: regression.with_design(design), model, designs
-    )
+def with_designs(model: HMM, designs: Sequence[Design]) -> HMM:
+    """Return the model in which each regression that has no learned design takes the next one."""
+
+    def with_design(regression: AbstractRegression, design: Design) -> AbstractRegression:
+        is_raw = not any(design.centres) and all(scale == 1 for scale in design.scales)
+        if is_raw and not regression.design.is_learned and term_names(regression) == design.names:
+            return regression.replace(design=design)  # No value changes, so nothing is compiled.
+        return regression.with_design(design)
+
+    return map_regressions(with_design, model, designs)
 
 
 def terms_on(part: Any, panel: Panel, rows: np.ndarray) -> list[np.ndarray]:
     """The terms of each of a part's regressions on these sorted rows."""
     return [each.design.matrix(panel, rows)[rows] for each in regressions_of(part)]
+
+
+def term_names(regression: AbstractRegression) -> tuple[str, ...] | None:
+    """Return the terms that a regression's coefficients name, if it has named any."""
+    return regression._named_terms if isinstance(regression, Linear) else None
+
+
+def covariate_codes(model: HMM) -> LevelCodes:
+    """Return the number that stands for each level of each categorical column in a `Batch`.
+
+    A column that is both measured and a covariate has the codes of its measurement.
+    """
+    codes = dict(level_codes([r.design._as_written(term_names(r)) for r in regressions_of(model)]))
+    for emission in model.emissions():
+        for column, levels in column_codings(emission).items():
+            if isinstance(levels, tuple) and all(isinstance(level, str) for level in levels):
+                codes[column] = {str(level): float(code) for code, level in enumerate(levels)}
+    return codes

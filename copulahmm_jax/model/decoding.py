@@ -1,5 +1,6 @@
-"""The hidden states, given the data. Results follow the row order of the user's table."""
+"""The likelihood and the hidden states. Results by row follow the user's table or batch."""
 
+import functools
 from typing import Literal
 
 import jax
@@ -7,11 +8,29 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.model.batch import Batch
 from copulahmm_jax.model.executor import Task
+from copulahmm_jax.model.fates import read_fates
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.open_gaps import holds_visit
-from copulahmm_jax.model.prepared import Data, Prepared, for_prediction, prepare
-from copulahmm_jax.model.rows import Filter, SamplePath, Smooth, Viterbi, check_possible, map_rows
+from copulahmm_jax.model.prepared import (
+    Data,
+    Prepared,
+    for_prediction,
+    for_scoring,
+    from_batch,
+)
+from copulahmm_jax.model.rows import (
+    Emit,
+    Filter,
+    SamplePath,
+    Smooth,
+    Viterbi,
+    check_possible,
+    map_rows,
+)
+from copulahmm_jax.numerics.compiling import compiled, is_tracing
 
 
 def log_likelihood(
@@ -21,10 +40,11 @@ def log_likelihood(
 
     `per="subject"` gives its terms in the order of `data.ids`, and `per="row"` in the order of the
     user's table, each row given the earlier ones. Subject weights multiply the terms.
+    Derivatives flow into the model, and into a `Batch`'s values, covariates, times and weights.
     """
     if per not in (None, "subject", "row"):
         raise ValueError(f'per must be None, "subject" or "row", but is {per!r}.')
-    data = prepare(model, data)
+    data = for_scoring(model, data)
     if per is None:
         total = data.objective.log_likelihood(model)
         check_possible(model, data, total)
@@ -37,18 +57,42 @@ def log_likelihood(
         terms = jnp.where(data.rows.is_given, 0, terms)
     if per == "row":
         return terms
-    return jax.ops.segment_sum(terms, data.rows.subjects, len(data.index))
+    return jax.ops.segment_sum(terms.ravel(), data.rows.subjects.ravel(), len(data.index))
 
 
 def decode(
     task: Task, model: HMM, data: Data, key: PRNGKeyArray | None = None
 ) -> tuple[Array, Float[Array, " rows"]]:
     """Return a task's result and its log terms, which have been checked to be possible."""
-    data = prepare(model, data)
+    data = for_scoring(model, data)
     data.check_has_rows()
-    result, log_terms = map_rows(task, model, data, key)
+    if data.host is None or data.batch is None or is_tracing():
+        result, log_terms = map_rows(task, model, data, key)
+    else:
+        result, log_terms = _on_padded_rows(task, model, data.batch, data.host.panel, key)
     check_possible(model, data, log_terms)
-    return result, log_terms
+    return (
+        jax.device_put((result, log_terms))
+        if isinstance(result, np.ndarray)
+        else (result, log_terms)
+    )
+
+
+def _on_padded_rows(
+    task: Task, model: HMM, batch: Batch, panel: Panel, key: PRNGKeyArray | None
+) -> tuple[Array, Array]:
+    """Return `map_rows` for a small panel, by one compiled call that serves any number of rows."""
+    rows = np.argsort(panel.order)
+    places = panel.subject[rows], rows - panel.starts[panel.subject[rows]]
+    result, log_terms = jax.device_get(_map_batch(task, model, batch, key))
+    return result[places], log_terms[places]
+
+
+@functools.partial(compiled, static_argnums=0)
+def _map_batch(
+    task: Task, model: HMM, batch: Batch, key: PRNGKeyArray | None
+) -> tuple[Array, Array]:
+    return map_rows(task, model, from_batch(model, batch.replace(given=None)), key)
 
 
 def posteriors(model: HMM, data: Data) -> Float[Array, "rows states"]:
@@ -58,44 +102,39 @@ def posteriors(model: HMM, data: Data) -> Float[Array, "rows states"]:
 
 def closing_weights(model: HMM, data: Prepared) -> Float[np.ndarray, " states"]:
     """Return what the rows that only close a follow-up add to each state's expected visits."""
-    panel, found = data.source.panel, np.zeros(len(model.state_names))
-    if panel.is_closing.any() or data.rows.shown is not None:
+    panel, weights = data.source.panel, np.zeros(len(model.state_names))
+    if panel.is_closing.any() or data.objective.has_unfinished_rows:
         is_bare = panel.is_closing & ~holds_visit(model, panel)
-        if data.rows.shown is not None:
-            is_bare |= np.asarray(data.rows.shown)[panel.order] != panel.order
+        if (unfinished := read_fates(model, panel).unfinished) is not None:
+            is_bare |= unfinished
         states = np.asarray(posteriors(model, data), float)[panel.order[is_bare]]
-        found = panel.weight[panel.subject[is_bare]] @ states
-    return data.executor.over_hosts(found)
+        weights = panel.weight[panel.subject[is_bare]] @ states
+    return data.executor.over_hosts(weights)
 
 
-def smoothed(model: HMM, data: Data) -> Float[Array, "rows states"]:
-    """Each row's state probabilities given all of its subject's rows."""
-    return _states(Smooth(), model, data)
+def log_emissions(model: HMM, data: Data) -> Float[Array, "*rows states"]:
+    """Return the log density of each row in each state, with missing cells integrated out.
+
+    It is -inf in the states that the row's entry flags or known state rule out.
+    """
+    return decode(Emit(), *for_prediction(model, data))[0]
 
 
-def filtered(model: HMM, data: Data) -> Float[Array, "rows states"]:
-    """State probabilities given a row and the earlier ones, but not its `after_visit` flag."""
-    model, data = for_prediction(model, data)
-    found = decode(Filter(), model, data)[0]
-    if data.rows.shown is None:
-        return found
-    # An unfinished row is its subject's last, so the rows so far are all the rows.
-    is_unfinished = data.rows.shown != jnp.arange(len(found))
-    return jnp.where(is_unfinished[:, None], smoothed(model, data), found)
+def smoothed(model: HMM, data: Data) -> Float[Array, "*rows states"]:
+    """Return each row's state probabilities given all of its subject's rows."""
+    return decode(Smooth(as_shown=True), *for_prediction(model, data))[0]
 
 
-def viterbi(model: HMM, data: Data) -> Int[Array, " rows"]:
-    """Each subject's most probable path of states."""
-    return _states(Viterbi(), model, data)
+def filtered(model: HMM, data: Data) -> Float[Array, "*rows states"]:
+    """Return state probabilities given the rows so far, but not the last `after_visit` flag."""
+    return decode(Filter(as_shown=True), *for_prediction(model, data))[0]
 
 
-def sample_states(model: HMM, data: Data, key: PRNGKeyArray) -> Int[Array, " rows"]:
-    """A path for each subject, drawn from the joint posterior."""
-    return _states(SamplePath(), model, data, key)
+def viterbi(model: HMM, data: Data) -> Int[Array, "*rows"]:
+    """Return each subject's most probable path of states."""
+    return decode(Viterbi(), *for_prediction(model, data))[0]
 
 
-def _states(task: Task, model: HMM, data: Data, key: PRNGKeyArray | None = None) -> Array:
-    """Return a task's states, with an unfinished row still in those of the row before."""
-    model, data = for_prediction(model, data)
-    found = decode(task, model, data, key)[0]
-    return found if data.rows.shown is None else found[data.rows.shown]
+def sample_states(model: HMM, data: Data, key: PRNGKeyArray) -> Int[Array, "*rows"]:
+    """Return a path for each subject, drawn from the joint posterior."""
+    return decode(SamplePath(), *for_prediction(model, data), key)[0]

@@ -17,7 +17,7 @@ from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.maximisation import improve, propose
 from copulahmm_jax.model.objective import Objective
-from copulahmm_jax.model.prepared import Data, Prepared, RowIndex, prepare
+from copulahmm_jax.model.prepared import Data, Prepared, RowIndex, for_scoring, prepare
 from copulahmm_jax.model.rows import check_possible
 from copulahmm_jax.model.threads import stop_if_cancelled
 from copulahmm_jax.numerics.compiling import compiled
@@ -45,7 +45,7 @@ def e_step(
             posterior, as in stochastic EM; -1 leaves a row's state open. The second result is then
             log p(data, path).
     """
-    data = prepare(model, data)
+    data = for_scoring(model, data)
     objective = data.objective if states is None else on_path(model, data, states)
     is_known = temperature is not None and not isinstance(temperature, Tracer)
     if is_known and (np.ndim(temperature) or not 0 < np.asarray(temperature) < np.inf):

@@ -1,21 +1,26 @@
 """Encoding a panel's rows as the blocks that one model structure reads."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from copulahmm_jax.chains.regressed import LawCells
+from copulahmm_jax.chains.base import WithCovariates
 from copulahmm_jax.data.packing import Cutting, Packing, round_up
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import Index
 from copulahmm_jax.model.blocks import Block, Encoded, Group, signature
+from copulahmm_jax.model.covariates import learn_designs, with_levels
 from copulahmm_jax.model.executor import Executor
-from copulahmm_jax.model.fates import Fates, flags_visits
+from copulahmm_jax.model.fates import Fates, flags_visits, read_fates
+from copulahmm_jax.model.follow_up import check_rows
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.objective import Priors
 from copulahmm_jax.numerics.hardware import tuning
 from copulahmm_jax.parameters.part import Part, layouts_of
 from copulahmm_jax.parameters.regression import encode_terms, regressions_of
+from copulahmm_jax.parameters.term import Prior
 
 # The work on a block takes up to about this many bytes for each row and state.
 BYTES_A_CELL = 2000
@@ -41,12 +46,53 @@ class Sample(NamedTuple):
     shared: list[PyTree]
 
 
-def block_cells(model: HMM, panel: Panel) -> int:
-    """Return about how many rows a block should hold."""
+def checked(
+    model: HMM, panel: Panel, standardise: bool = True
+) -> tuple[HMM, Panel, Fates, list[np.ndarray], Priors]:
+    """Check every row against the model, and learn what the model leaves to the data.
+
+    Returns the model with its levels and designs, the panel as the model reads it, the states that
+    each row may be in, the rows that each factor scores, and priors that have no pseudo-rows yet.
+    """
+    model = with_levels(model, panel)
+    check_rows(model, panel)
+    fates = read_fates(model, panel)
+    if fates.allowed is not None and regressions_of(model.endpoints):
+        panel = panel.ending_at(fates.allowed[:, model.n_states :].any(1) & ~panel.goes_on)
+    _, indices = route(model, panel, fates, np.arange(panel.n_rows, dtype=np.int32)[None])
+    factor_rows = [index[index >= 0] for index in indices]
+    model = learn_designs(
+        model,
+        panel,
+        [panel.starts, np.flatnonzero(fates.steps.is_taken), *factor_rows],
+        standardise,
+    )
+    factors = zip(model.factors(), factor_rows, strict=True)
+    spreads = [factor.survey(panel, rows) for factor, rows in factors]
+    priors = flat_priors(model, model.transitions.survey(fates.steps), spreads)
+    return model, panel, fates, factor_rows, priors
+
+
+def flat_priors(model: HMM, for_transitions: PyTree, for_factors: Sequence[PyTree]) -> Priors:
+    """Return priors without pseudo-rows, given the summaries of the data that those imitate."""
+
+    def flat(n_states: int, summary: PyTree) -> Prior:
+        return Prior(cast(Array, np.zeros(n_states)), summary)
+
+    factors = zip(model.factors(), for_factors, strict=True)
+    emission = [flat(factor.n_states, summary) for factor, summary in factors]
+    return Priors(flat(0, None), flat(0, for_transitions), emission)
+
+
+def block_cells(model: HMM, panel: Panel | None) -> int:
+    """Return about how many rows a block should hold: of this panel, or of any data."""
     size = int(min(tuning().block_size, Executor().memory / BYTES_A_CELL))
     states = len(model.state_names)
     cells = max(size // max(states, 4), 2048)
-    widest = max(factor.row_size(panel) * factor.n_states for factor in model.factors())
+    widest = max(
+        (len(f.columns) ** 2 if panel is None else f.row_size(panel)) * f.n_states
+        for f in model.factors()
+    )
     if model.transitions.is_timed or regressions_of(model.transitions):
         widest = max(widest, 10 * states**2)
     return min(cells, max(WIDEST_ARRAY * size // widest, 256))
@@ -85,9 +131,9 @@ def lay_out(model: HMM, panel: Panel, fates: Fates, packing: Packing) -> Group:
         arrays["unfinished"] = fates.unfinished[index] & is_row
 
     def with_terms(part: Part, cells: PyTree, is_read: np.ndarray) -> PyTree:
-        for regression in regressions_of(part):
-            return LawCells(cells, encode_terms(regression, panel, np.where(is_read, flat, -1)))
-        return cells
+        rows = np.where(is_read, flat, -1)
+        terms = [encode_terms(regression, panel, rows) for regression in regressions_of(part)]
+        return WithCovariates(cells, terms) if terms else cells
 
     steps = fates.steps.at(flat)
     blocks = Block(

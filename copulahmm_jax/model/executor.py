@@ -4,17 +4,16 @@ import abc
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxlib.xla_client import Device
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from copulahmm_jax.errors import ModelError
@@ -26,7 +25,7 @@ from copulahmm_jax.numerics.compiling import compiled, is_traced
 from copulahmm_jax.numerics.hardware import platform
 from copulahmm_jax.parameters.part import Tree
 
-Devices = int | Sequence[Device] | None
+Devices = int | Sequence[Hashable] | None
 AXIS = "subjects"
 BY_BLOCK = PartitionSpec(AXIS)
 # The rest of a device's memory is for the work on a block, and for results.
@@ -64,7 +63,7 @@ class Executor:
     """Where the blocks live and who works on them. `prepare` chooses it once."""
 
     # This process's own; none for JAX's default.
-    devices: tuple[Device, ...] = ()
+    devices: tuple[Any, ...] = ()
     spans_hosts: bool = False
     # If set, the blocks stay on the host, and stream through so many bytes of each device.
     stream_bytes: float | None = None

@@ -1,12 +1,15 @@
-"""What endpoint flags and known states say about each row."""
+"""The states that each row may be in, given its endpoint flags and any known state."""
 
+import functools
+import operator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from copulahmm_jax.chains.base import Steps
-from copulahmm_jax.data.closing import GAP
+from copulahmm_jax.data.closing import CENSORED, GAP
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.times import time_unit
 from copulahmm_jax.errors import DataError
@@ -18,7 +21,12 @@ from copulahmm_jax.model.open_gaps import (
     holds_visit,
     open_cells,
     open_columns,
+    right_flags,
+    time_columns,
 )
+from copulahmm_jax.parameters.constraints import namespace
+
+Rows = Bool[Array, " rows"]
 
 
 class Fates(NamedTuple):
@@ -53,71 +61,159 @@ def check_times(model: HMM, panel: Panel) -> None:
         time_unit(panel.time_cells, model.time_unit)
 
 
-def read_fates(model: HMM, panel: Panel) -> Fates:
-    check_times(model, panel)
-    goes_on = panel.goes_on
-    gap = np.diff(panel.time, append=0) * goes_on
-    steps = Steps(goes_on, gap, np.zeros_like(goes_on), model.n_states)
-    closing = panel.is_closing
-    is_bare = closing & ~holds_visit(model, panel) if closing.any() else closing
-    if not model.endpoints and panel.state is None:
-        return Fates(None, None, None, None, steps, _unfinished(model, panel, is_bare, None))
-    hidden, size = model.n_states, len(model.state_names)
-    flags = np.zeros((panel.n_rows, len(model.endpoints)))
-    for e, endpoint in enumerate(model.endpoints):
-        flags[:, e] = panel.flags(endpoint.column)
-        if (rows := np.flatnonzero(closing & (flags[:, e] == 1))).size:
-            problem = "a closing row says that the subject has reached no endpoint. Clear one flag."
-            raise panel.error(rows, endpoint.column, problem)
-    flags[is_bare] = np.nan
-    is_after = flags_visits(model, panel)
-    is_flagged = (flags == 1).any(1)
-    is_entry = (flags[:, ~is_after] == 1).any(1)
-    last_row = panel.lasts[panel.subject]
+class Evidence(NamedTuple):
+    """What the rows say of their states, in NumPy arrays from a panel or JAX's from a `Batch`."""
 
-    measured = {column: ~panel.is_blank(column) for column in model.measured_columns}
-    is_recorded = np.logical_or.reduce([is_flagged, closing, *measured.values()])
-    n_recorded = np.cumsum(is_recorded)
-    is_followed = n_recorded[last_row] > n_recorded
+    # For each endpoint 1, 0, or NaN if it is missing.
+    flags: Float[Array, "rows endpoints"]
+    # For each measured column, the rows that have a value.
+    measured: dict[str, Rows]
+    known_state: Int[Array, " rows"] | None
+    goes_on: Rows
+    last_row: Int[Array, " rows"]
+    time: Float[Array, " rows"]
+    is_closing: Rows
+    # The rows with a value that is right-censored by the end of follow-up, and those with others.
+    has_open_value: Rows
+    holds_visit: Rows
+    # Whether an endpoint has rows of its own that only say how the visit before ended.
+    follows_at_once: Bool[Array, "#rows endpoints"]
+    outlived: Rows | None
 
-    allowed = np.zeros((panel.n_rows, size), bool)
-    allowed[:, :hidden] = ~is_entry[:, None]
+
+class Inferred(NamedTuple):
+    """The fields of `Fates` in full, whether or not any row needs them."""
+
+    allowed: Bool[Array, "rows states"]
+    # For each `after_visit` flag: 1 if the visit ended in the endpoint, 0 if not, 2 if unknown.
+    endings: Int[Array, "rows endpoints"]
+    records: Bool[Array, "rows 2"]
+    steps: Steps
+    unfinished: Rows
+    is_entry: Rows
+
+
+def infer_states(model: HMM, rows: Evidence) -> Inferred:
+    """Return what the evidence allows. Nothing is checked: a contradiction allows no state."""
+    xp, hidden, is_timed = namespace(rows.time), model.n_states, model.transitions.is_timed
+    after_visit = np.array([[endpoint.after_visit for endpoint in model.endpoints]], bool)
+    on_visit = after_visit & ~rows.follows_at_once
+    is_bare = rows.is_closing & ~rows.holds_visit
+    flags = xp.where(is_bare[:, None], np.nan, rows.flags)
+    is_flagged, is_entry = (flags == 1).any(1), ((flags == 1) & ~on_visit).any(1)
+
+    def any_of(masks: Iterable[Rows]) -> Rows:
+        return functools.reduce(operator.or_, masks, xp.zeros_like(is_bare))
+
+    is_recorded = any_of([is_flagged, rows.is_closing, *rows.measured.values()])
+    n_recorded = xp.cumsum(is_recorded)
+    is_followed = n_recorded[rows.last_row] > n_recorded
+    in_endpoints = []
     for e, endpoint in enumerate(model.endpoints):
-        _check_final(panel, endpoint.column, flags[:, e] == 1, (flags == 1).sum(1) > 1, last_row)
-        if not is_after[e]:
-            scored = () if endpoint.emission is None else endpoint.emission.columns
-            unscored = {name: seen for name, seen in measured.items() if name not in scored}
-            _check_entry(model, panel, endpoint.column, flags[:, e] == 1, unscored)
-            is_open = np.isnan(flags[:, e]) & ~is_flagged & ~np.any([*unscored.values()], 0)
-            # An endpoint that would have followed the last visit at once cannot end an open step.
-            may_end = is_bare & (not (model.transitions.is_timed or endpoint.after_visit))
-            if follows_at_once(model, endpoint, panel):
-                may_end &= np.any([measured[name] for name in scored], 0)
-            allowed[:, hidden + e] = (flags[:, e] == 1) | (is_open & (may_end | ~closing))
-    if panel.state is not None:
-        is_hidden = np.arange(size) < hidden
-        allowed &= _known(panel, panel.state, allowed & (is_hidden | ~is_followed[:, None]))
-    is_overruled = is_followed & np.any(allowed[:, hidden:], 1)
-    records = np.stack([is_recorded, is_followed], 1) if is_overruled.any() else None
+        scored = () if endpoint.emission is None else endpoint.emission.columns
+        has_other = any_of(seen for name, seen in rows.measured.items() if name not in scored)
+        has_scored = any_of(seen for name, seen in rows.measured.items() if name in scored)
+        is_open = xp.isnan(flags[:, e]) & ~is_flagged & ~has_other
+        # An endpoint that would have followed the last visit at once cannot end an open step.
+        may_end = is_bare & (not (is_timed or endpoint.after_visit))
+        may_end &= has_scored | ~rows.follows_at_once[:, e]
+        may_enter = (flags[:, e] == 1) | (is_open & (may_end | ~rows.is_closing))
+        in_endpoints.append(may_enter & ~on_visit[:, e])
+    allowed = xp.stack([~is_entry] * hidden + in_endpoints, 1)
+    if rows.known_state is not None:
+        known = rows.known_state[:, None]
+        allowed &= (known == np.arange(allowed.shape[1])[None]) | (known < 0)
+
     # A flag tells how its visit ended, and so does the lack of an entry by the time of a cut.
-    is_told = is_after & ~is_entry[:, None] & ~np.isnan(flags)
-    if panel.outlived is not None:
-        is_told[panel.outlived] |= [endpoint.after_visit for endpoint in model.endpoints]
-    steps = steps._replace(
-        is_taken=goes_on | is_told.any(1),
-        is_entry=np.where(goes_on, np.roll(is_entry, -1), is_flagged & ~is_entry),
+    is_told = on_visit & ~is_entry[:, None] & ~xp.isnan(flags)
+    if rows.outlived is not None:
+        is_told |= rows.outlived[:, None] & after_visit
+    steps = Steps(
+        is_taken=rows.goes_on | is_told.any(1),
+        gap=xp.where(rows.goes_on, xp.roll(rows.time, -1) - rows.time, 0),
+        is_entry=xp.where(rows.goes_on, xp.roll(is_entry, -1), is_flagged & ~is_entry),
+        n_hidden=hidden,
     )
-    unfinished = _unfinished(model, panel, is_bare, allowed[:, hidden:].any(1) & ~is_flagged)
-    if not (is_after.any() or is_told.any()):
-        return Fates(allowed, None, None, records, steps, unfinished)
+    # An open gap shows that the subject was alive, even in a table without closing rows.
+    may_end = allowed[:, hidden:].any(1) & ~is_flagged
+    is_bare |= may_end & rows.has_open_value & ~rows.holds_visit
+    unfinished = is_bare & xp.roll(rows.goes_on, 1) & (not is_timed)
+    endings, records = xp.where(is_told, flags == 1, 2), xp.stack([is_recorded, is_followed], 1)
+    return Inferred(allowed, endings, records, steps, unfinished, is_entry)
 
-    said = np.where(is_told, flags == 1, 2)
-    _, first, exits = np.unique(said @ 3 ** np.arange(len(is_after)), True, True)
-    said = np.pad(said[first], ((0, 0), (hidden, 0)), constant_values=2)
-    leaving = np.where((said == 1).any(1, keepdims=True), said == 1, said != 0)
-    # Line 0 rules nothing out.
-    leaving = np.concatenate([np.ones((1, size), bool), leaving])
-    return Fates(allowed, exits + 1, leaving, records, steps, unfinished)
+
+def leaving_states(
+    endings: Int[Array, "kinds endpoints"], n_hidden: int
+) -> Bool[Array, "1+kinds states"]:
+    """Return the states to which each kind of visit may lead, below a line that rules none out."""
+    xp = namespace(endings)
+    endings = xp.pad(endings, ((1, 0), (n_hidden, 0)), constant_values=2)
+    return xp.where((endings == 1).any(1, keepdims=True), endings == 1, endings != 0)
+
+
+def read_fates(model: HMM, panel: Panel) -> Fates:
+    """Return the masks of a panel's rows, or raise if its flags and values disagree."""
+    check_times(model, panel)
+    if not (model.endpoints or panel.state is not None or panel.is_closing.any()):
+        goes_on, gap = panel.goes_on, np.diff(panel.time, append=0)
+        steps = Steps(goes_on, gap * goes_on, np.zeros_like(goes_on), model.n_states)
+        return Fates(None, None, None, None, steps, None)
+    evidence = _evidence(model, panel)
+    _check_flags(model, panel, evidence)
+    inferred, hidden = infer_states(model, evidence), model.n_states
+    allowed, endings, records, unfinished = (
+        np.asarray(array)
+        for array in (inferred.allowed, inferred.endings, inferred.records, inferred.unfinished)
+    )
+    if panel.state is not None:
+        _check_known(panel, panel.state, allowed, records[:, 1], hidden)
+    exits = leaving = None
+    if flags_visits(model, panel).any() or (endings < 2).any():
+        _, first, kinds = np.unique(endings @ 3 ** np.arange(endings.shape[1]), True, True)
+        exits, leaving = kinds + 1, np.asarray(leaving_states(inferred.endings[first], hidden))
+    return Fates(
+        allowed=allowed if model.endpoints or panel.state is not None else None,
+        exits=exits,
+        leaving=leaving,
+        records=records if (records[:, 1] & allowed[:, hidden:].any(1)).any() else None,
+        steps=inferred.steps,
+        unfinished=unfinished if unfinished.any() else None,
+    )
+
+
+def _evidence(model: HMM, panel: Panel) -> Evidence:
+    flags = np.array([panel.flags(endpoint.column) for endpoint in model.endpoints], float)
+    at_once = [[follows_at_once(model, endpoint, panel) for endpoint in model.endpoints]]
+    open_values = [np.zeros(panel.n_rows, bool), *open_cells(model, panel).values()]
+    fields = {
+        "flags": flags.reshape(-1, panel.n_rows).T,
+        "measured": {column: ~panel.is_blank(column) for column in model.measured_columns},
+        "known_state": panel.state,
+        "goes_on": panel.goes_on,
+        "last_row": panel.lasts[panel.subject],
+        "time": panel.time,
+        "is_closing": panel.is_closing,
+        "has_open_value": np.logical_or.reduce(open_values),
+        "holds_visit": holds_visit(model, panel),
+        "follows_at_once": np.array(at_once, bool),
+        "outlived": panel.outlived,
+    }
+    return Evidence(**fields)
+
+
+def _check_flags(model: HMM, panel: Panel, rows: Evidence) -> None:
+    is_flagged = np.asarray(rows.flags) == 1
+    for flagged, endpoint in zip(is_flagged.T, model.endpoints, strict=True):
+        if (faults := np.flatnonzero(panel.is_closing & flagged)).size:
+            problem = "a closing row says that the subject has reached no endpoint. Clear one flag."
+            raise panel.error(faults, endpoint.column, problem)
+    is_double, on_visits = is_flagged.sum(1) > 1, flags_visits(model, panel)
+    for flagged, endpoint, on_visit in zip(is_flagged.T, model.endpoints, on_visits, strict=True):
+        _check_final(panel, endpoint.column, flagged, is_double, np.asarray(rows.last_row))
+        if not on_visit:
+            scored = () if endpoint.emission is None else endpoint.emission.columns
+            unscored = {c: np.asarray(seen) for c, seen in rows.measured.items() if c not in scored}
+            _check_entry(model, panel, endpoint.column, flagged, unscored)
 
 
 def flags_visits(model: HMM, panel: Panel) -> Bool[np.ndarray, " endpoints"]:
@@ -127,17 +223,6 @@ def flags_visits(model: HMM, panel: Panel) -> Bool[np.ndarray, " endpoints"]:
     """
     each = [e.after_visit and not follows_at_once(model, e, panel) for e in model.endpoints]
     return np.array(each, bool)
-
-
-def _unfinished(model: HMM, panel: Panel, is_bare: Mask, may_end: Mask | None) -> Mask | None:
-    """An open gap shows that the subject was alive, even in a panel without closing rows."""
-    if model.transitions.is_timed:
-        return None
-    if may_end is not None and may_end.any():
-        is_open = np.any([*open_cells(model, panel).values()], 0)
-        is_bare = is_bare | (may_end & is_open & ~holds_visit(model, panel))
-    found = is_bare & np.roll(panel.goes_on, 1)
-    return found if found.any() else None
 
 
 def _check_final(
@@ -184,13 +269,21 @@ def _check_entry(
         raise panel.error(rows, column, problem)
 
 
-def _known(panel: Panel, state: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+def _check_known(
+    panel: Panel, state: np.ndarray, allowed: np.ndarray, is_followed: Mask, n_hidden: int
+) -> None:
     size = allowed.shape[1]
     if (rows := np.flatnonzero(state >= size)).size:
         problem = f"the model's states are 0 to {size - 1}. Recode this one, or add states."
         raise panel.error(rows, panel.state_column, problem)
-    known = (state[:, None] == np.arange(size)) | (state[:, None] < 0)
-    if (rows := np.flatnonzero(~(known & allowed).any(1))).size:
+    is_possible = allowed[:, :n_hidden].any(1) | (allowed.any(1) & ~is_followed)
+    if (rows := np.flatnonzero(~is_possible)).size:
         problem = "this state contradicts the row's endpoint flags or values. Correct one of them."
         raise panel.error(rows, panel.state_column, problem)
-    return known
+
+
+def optional_flags(model: HMM) -> list[str]:
+    """Return the yes/no columns that a table of living subjects has no need of."""
+    times = time_columns(model)
+    open_flags = [f for column, f in right_flags(model).items() if column in times or f == CENSORED]
+    return list(dict.fromkeys([*(endpoint.column for endpoint in model.endpoints), *open_flags]))

@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from copulahmm_jax.chains.base import AbstractTransitions
+from copulahmm_jax.chains.base import AbstractChainPart, AbstractTransitions, log_tables
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.emissions.base import AbstractEmission
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.part import expand
-from copulahmm_jax.parameters.regression import map_regressions, regressions_of
+from copulahmm_jax.parameters.regression import map_regressions
 
 # One matrix for each regression of a part.
 Terms = Sequence[Float[np.ndarray, "rows terms"]]
@@ -26,7 +27,7 @@ def distinct(terms: Terms, n_rows: int) -> tuple[Terms, Int[np.ndarray, " rows"]
     if not terms:
         return terms, np.zeros(n_rows, int)
     _, first, places = np.unique(np.hstack(terms), True, True, axis=0)
-    return [each[first] for each in terms], places
+    return [each[first] for each in terms], places.ravel()
 
 
 def initial_laws(model: HMM, terms: Terms) -> Float[np.ndarray, "laws hidden"]:
@@ -66,17 +67,16 @@ def _padded(rows: np.ndarray) -> np.ndarray:
     return np.resize(rows, (round_up(max(len(rows), 16), 1), *rows.shape[1:]))
 
 
-def _regressed(law: Any, terms: Terms) -> np.ndarray:
-    (regression,), (rows,) = regressions_of(law), terms
-    values = np.asarray(_at_rows(regression, _padded(rows)), float)[: len(rows)]
+def _regressed(part: AbstractChainPart, terms: Terms) -> np.ndarray:
+    values = np.asarray(_at_rows(part, [*map(_padded, terms)]), float)[: len(terms[0])]
     if not (values < np.log(np.finfo(float).max) / 2).all():
         raise ModelError("A rate overflows at these covariates. Check their values and units.")
     return np.exp(values)
 
 
 @compiled
-def _at_rows(regression: Any, terms: Any) -> Float[Array, "rows ..."]:
-    return jnp.moveaxis(regression.at_rows(terms.T), -1, 0)
+def _at_rows(part: AbstractChainPart, terms: Sequence[AnyArray]) -> Float[Array, "rows ..."]:
+    return jnp.moveaxis(log_tables(part, [jnp.transpose(rows) for rows in terms]), -1, 0)
 
 
 @compiled

@@ -117,6 +117,11 @@ class Objective:
         return sum(blocks.weight.size for blocks in self.blocks)
 
     @property
+    def has_unfinished_rows(self) -> bool:
+        """Whether some closing row may leave a step of the chain under way."""
+        return self.groups[0].blocks.unfinished is not None
+
+    @property
     def is_open(self) -> Bool[Array, " states"] | None:
         """The states that the chain may enter, or None for all."""
         return self.groups[0].is_open
@@ -240,7 +245,11 @@ _differentiable_likelihood.defjvp(_likelihood_jvp, symbolic_zeros=True)
 
 def _dense(tangent: HMM) -> HMM:
     def dense(leaf: Array | SymbolicZero) -> Array | np.ndarray:
-        return np.zeros(np.shape(leaf), leaf.aval.dtype) if isinstance(leaf, SymbolicZero) else leaf
+        return (
+            np.zeros(np.shape(leaf), jnp.result_type(leaf))
+            if isinstance(leaf, SymbolicZero)
+            else leaf
+        )
 
     return jax.tree.map(dense, tangent)
 

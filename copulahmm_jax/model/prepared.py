@@ -1,14 +1,16 @@
 """The host-side work, done once: checks, codes and packing."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import register_dataclass
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from copulahmm_jax.data.closing import CENSORED
 from copulahmm_jax.data.design import Design
@@ -17,32 +19,42 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.spelling import folded
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model import hosts
+from copulahmm_jax.model.batch import Batch, coded_columns, padded
+from copulahmm_jax.model.batch_encoding import (
+    batch_priors,
+    batch_sample,
+    cells_of,
+    check_columns,
+    lay_out_batch,
+)
 from copulahmm_jax.model.blocks import Group
-from copulahmm_jax.model.covariates import learn_designs, with_designs, with_levels
+from copulahmm_jax.model.covariates import covariate_codes, with_designs, with_levels
 from copulahmm_jax.model.encoding import (
     Sample,
     block_cells,
+    checked,
     cutting,
+    flat_priors,
     lay_out,
-    route,
     row_work,
     take_sample,
 )
 from copulahmm_jax.model.executor import Devices, Executor
-from copulahmm_jax.model.fates import Fates, read_fates
-from copulahmm_jax.model.follow_up import check_rows
+from copulahmm_jax.model.fates import Fates, optional_flags, read_fates
 from copulahmm_jax.model.hmm import HMM, check_model
-from copulahmm_jax.model.objective import Objective, Priors
+from copulahmm_jax.model.objective import Objective
 from copulahmm_jax.model.open_gaps import (
     censoring_open_gaps,
     holds_visit,
-    right_flags,
-    time_columns,
     with_open_gaps,
 )
 from copulahmm_jax.model.threads import Item, Result
-from copulahmm_jax.parameters.regression import regressions_of
-from copulahmm_jax.parameters.term import Prior
+from copulahmm_jax.numerics.compiling import compiled, is_tracing
+
+NEEDS_TABLE = "This needs a table, and a Batch holds only arrays. Pass batch.to_panel(model)."
+# Up to so many subjects with up to so many rows each are padded to a fixed shape for prediction,
+# so that a new patient does not cause a new compilation.
+FEW_SUBJECTS, FEW_STEPS = 4, 64
 
 
 class Totals(NamedTuple):
@@ -66,18 +78,18 @@ class Source:
 class RowIndex(NamedTuple):
     """For each row of the user's table, its place among all blocks' cells, and its subject."""
 
-    cells: Int[Array, " rows"]
-    subjects: Int[Array, " rows"]
-    is_given: Bool[Array, " rows"] | None = None
-    # The row whose state each row shows: its own, or for an unfinished one that of the row before.
-    shown: Int[Array, " rows"] | None = None
+    cells: Int[Array, "*rows"]
+    subjects: Int[Array, "*rows"]
+    is_given: Bool[Array, "*rows"] | None = None
+    # In a `Batch`, whose rows are [sequences, steps], the cells within the lengths.
+    is_row: Bool[Array, "*rows"] | None = None
 
 
 @functools.partial(
     register_dataclass,
     data_fields=["objective", "sample", "rows", "index"],
     meta_fields=["is_minibatch"],
-    drop_fields=["host"],
+    drop_fields=["host", "batch"],
 )
 @dataclass(frozen=True, eq=False)
 class Prepared:
@@ -88,15 +100,19 @@ class Prepared:
     """
 
     objective: Objective
-    sample: Sample
+    sample: Sample | None
     rows: RowIndex
     index: Int[Array, " subjects"]
     """Each subject's position in the `ids` of the whole data. A minibatch is padded with -1."""
     is_minibatch: bool = False
     host: Source | None = None
+    batch: Batch | None = None
+    """The batch that the data came from or, for a few new subjects, their padded rows."""
 
     @property
     def source(self) -> Source:
+        if self.host is None and self.batch is not None:
+            raise DataError(NEEDS_TABLE)
         if self.host is None:
             raise DataError(
                 "These data have passed through jit or another JAX transform, which takes their "
@@ -139,10 +155,13 @@ class Prepared:
         return replace(self, objective=self.objective.with_penalty(rows))
 
 
-Data = Panel | Prepared
+Data = Panel | Prepared | Batch
 
 
 def panel_of(data: Data) -> Panel:
+    """Return the table behind the data, or raise if they have none."""
+    if isinstance(data, Batch):
+        raise DataError(NEEDS_TABLE)
     if not isinstance(data, Panel | Prepared):
         raise DataError(
             f"Expected a Panel, but got a {type(data).__name__}. Use Panel.from_frame(table, "
@@ -182,6 +201,8 @@ def prepare(
     check_model(model)
     if isinstance(data, Prepared) and devices is None and memory is None:
         return data
+    if isinstance(data, Batch) and devices is None and memory is None:
+        return from_batch(model, data, for_fitting=True)
     if memory is not None and not memory > 0:
         raise ModelError(f"memory must be a positive number of bytes, but is {memory!r}.")
     panel, executor = panel_of(data), Executor.of(devices)
@@ -216,11 +237,9 @@ def for_fitting(model: HMM, data: Data) -> HMM:
     return with_open_gaps(model, panel_of(data)) if is_followed else model
 
 
-def optional_flags(model: HMM) -> list[str]:
-    """Return the yes/no columns that a table of living subjects has no need of."""
-    times = time_columns(model)
-    open_flags = [f for column, f in right_flags(model).items() if column in times or f == CENSORED]
-    return list(dict.fromkeys([*(endpoint.column for endpoint in model.endpoints), *open_flags]))
+def for_scoring(model: HMM, data: Data) -> Prepared:
+    """Return `prepare(model, data)`, but of a batch without what only starts and M-steps read."""
+    return from_batch(model, data) if isinstance(data, Batch) else prepare(model, data)
 
 
 def for_prediction(model: HMM, data: Data) -> tuple[HMM, Prepared]:
@@ -230,12 +249,58 @@ def for_prediction(model: HMM, data: Data) -> tuple[HMM, Prepared]:
     case. An open gap is scored as one, even if the model's own data had none.
     """
     check_model(model)
-    if isinstance(data, Panel):
-        known = {*map(folded, data.columns)}
-        if absent := [name for name in optional_flags(model) if folded(name) not in known]:
-            data = data.with_zeros(absent)
-        model = censoring_open_gaps(model, data)
-    return model, prepare(model, data)
+    if isinstance(data, Batch):
+        has_role = data.censored is not None
+        absent = [c for c in optional_flags(model) if not (has_role and c == CENSORED)]
+        zeros = dict.fromkeys(absent, np.zeros(data.shape))
+        return model, from_batch(model, data.replace(columns=zeros | data.columns))
+    if not isinstance(data, Panel):
+        return model, prepare(model, data)
+    known = {*map(folded, data.columns)}
+    if absent := [name for name in optional_flags(model) if folded(name) not in known]:
+        data = data.with_zeros(absent)
+    model = censoring_open_gaps(model, data)
+    if data.n_subjects > FEW_SUBJECTS or data.lengths.max() > FEW_STEPS or not model.is_complete:
+        return model, prepare(model, data)
+    prepared = _prepare(model, data, Executor(), None, standardise=False)
+    model = with_designs(model, prepared.designs)
+    # A covariate on a row that nothing reads may hold what no array can.
+    with contextlib.suppress(ModelError, DataError):
+        lanes = 1 if data.n_subjects == 1 else FEW_SUBJECTS
+        columns = coded_columns(model, prepared.source.panel, covariate_codes(model))
+        prepared = replace(prepared, batch=padded(model, data, columns, (lanes, FEW_STEPS)))
+    return model, prepared
+
+
+def from_batch(model: HMM, batch: Batch, for_fitting: bool = False) -> Prepared:
+    """Return the batch laid out for the model. Outside a trace it gets the checks of a panel."""
+    check_model(model)
+    check_columns(model, {*batch.columns, *[CENSORED] * (batch.censored is not None)})
+    if (
+        not is_tracing()
+        and np.any(batch.lengths)
+        and (batch.weights is None or np.any(batch.weights))
+    ):
+        checked(model, batch.to_panel(model))
+    return replace(_encode_batch(model, batch, for_fitting), batch=batch)
+
+
+@functools.partial(compiled, static_argnames="for_fitting")
+def _encode_batch(model: HMM, batch: Batch, for_fitting: bool) -> Prepared:
+    (group, flat), given = lay_out_batch(model, batch), []
+    (n_sequences, steps), is_row = batch.shape, flat.rows.is_read.reshape(batch.shape)
+    subjects = jnp.broadcast_to(jnp.arange(n_sequences)[:, None], (n_sequences, steps))
+    rows = RowIndex(cells_of(model, batch), subjects, is_row=is_row)
+    if batch.given is not None:
+        is_given = jnp.cumprod(batch.given & is_row, 1) > 0
+        rows = rows._replace(is_given=is_given)
+        given = [lay_out_batch(model, batch.replace(lengths=is_given.sum(1)))[0]]
+    priors = flat_priors(model, None, [None] * len(model.factors()))
+    objective = Objective(
+        [group], given, batch_priors(model, flat) if for_fitting else priors, Executor()
+    )
+    sample = batch_sample(model, batch) if for_fitting else None
+    return Prepared(objective, sample, rows, jnp.arange(n_sequences))
 
 
 def _levels(model: HMM) -> list[Any]:
@@ -243,41 +308,10 @@ def _levels(model: HMM) -> list[Any]:
     return [node.levels for node in nodes if hasattr(node, "levels")]
 
 
-def checked(model: HMM, panel: Panel) -> tuple[HMM, Panel, Fates, list[np.ndarray], Priors]:
-    """Check every row against the model, and learn what the model leaves to the data.
-
-    Returns the model with its levels and designs, the panel as the model reads it, the states that
-    each row may be in, the rows that each factor scores, and priors that have no pseudo-rows yet.
-    """
-    model = with_levels(model, panel)
-    check_rows(model, panel)
-    fates = read_fates(model, panel)
-    if fates.allowed is not None and regressions_of(model.endpoints):
-        panel = panel.ending_at(fates.allowed[:, model.n_states :].any(1) & ~panel.goes_on)
-    _, indices = route(model, panel, fates, np.arange(panel.n_rows, dtype=np.int32)[None])
-    factor_rows = [index[index >= 0] for index in indices]
-    model = learn_designs(
-        model, panel, [panel.starts, np.flatnonzero(fates.steps.is_taken), *factor_rows]
-    )
-    factors = zip(model.factors(), factor_rows, strict=True)
-    spreads = [factor.survey(panel, rows) for factor, rows in factors]
-    priors = flat_priors(model, model.transitions.survey(fates.steps), spreads)
-    return model, panel, fates, factor_rows, priors
-
-
-def flat_priors(model: HMM, for_transitions: PyTree, for_factors: Sequence[PyTree]) -> Priors:
-    """Return priors without pseudo-rows, given the summaries of the data that those imitate."""
-
-    def flat(n_states: int, summary: PyTree) -> Prior:
-        return Prior(cast(Array, np.zeros(n_states)), summary)
-
-    factors = zip(model.factors(), for_factors, strict=True)
-    emission = [flat(factor.n_states, summary) for factor, summary in factors]
-    return Priors(flat(0, None), flat(0, for_transitions), emission)
-
-
-def _prepare(model: HMM, panel: Panel, executor: Executor, memory: float | None) -> Prepared:
-    model, panel, fates, factor_rows, priors = checked(model, panel)
+def _prepare(
+    model: HMM, panel: Panel, executor: Executor, memory: float | None, standardise: bool = True
+) -> Prepared:
+    model, panel, fates, factor_rows, priors = checked(model, panel, standardise)
     executor = executor.for_work(panel.n_rows * row_work(model))
     sample = take_sample(model, panel, fates)
     groups, placed = _groups(model, panel, fates, executor)
@@ -308,9 +342,6 @@ def _row_index(panel: Panel, fates: Fates, placed: Int[np.ndarray, " cells"]) ->
     rows = RowIndex(cast(Array, cells), in_table_order(panel.subject.astype(np.int32, copy=False)))
     if panel.given is not None and panel.given.any():
         rows = rows._replace(is_given=in_table_order(panel.given))
-    if fates.unfinished is not None:
-        shown = panel.order[np.arange(panel.n_rows) - fates.unfinished]
-        rows = rows._replace(shown=in_table_order(shown.astype(np.int32)))
     return rows
 
 

@@ -11,20 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.inference import log_space
 from copulahmm_jax.inference.blocks import best_path, smooth, weighted
-from copulahmm_jax.inference.log_space import over_lanes
+from copulahmm_jax.inference.log_space import Lane, finite, over_lanes
 from copulahmm_jax.model.blocks import Block, Group, log_densities
-from copulahmm_jax.model.chain import Chain, by_step
+from copulahmm_jax.model.chain import ByStep, Chain, by_step, onward_terms
 from copulahmm_jax.model.encoding import route
 from copulahmm_jax.model.executor import Task
 from copulahmm_jax.model.expectation import with_ends
 from copulahmm_jax.model.fates import read_fates
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Prepared, prepare
+from copulahmm_jax.model.prepared import Prepared, RowIndex, prepare
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.logspace import logsumexp
 from copulahmm_jax.parameters.regression import at_centre
@@ -32,40 +32,64 @@ from copulahmm_jax.parameters.regression import at_centre
 ByRow = tuple[Array, Float[Array, "steps lanes"]]
 
 
+def filter_lanes(model: HMM, chain: Chain, lanes: Lane) -> log_space.Filter:
+    """Return the forward recursion, with each row's `after_visit` flags in its evidence."""
+    block = chain.block
+    # A row that records something shows that the one before it was no entry.
+    barred = None if block.records is None else chain.barring_endpoints(block.records[:, 0])
+    forward: log_space.Filter = over_lanes(log_space.forward, lanes, barred)
+    if block.exits is None:
+        return forward
+    # A row's flag is its own evidence, although the next row's prediction implies it.
+    flags = logsumexp(forward.log_filtered + chain.exit_terms(), axis=1)
+    flags = jnp.where(lanes.last | (not model.transitions.is_timed), flags, 0)
+    earlier = jnp.roll(flags, 1, 0)
+    flags -= jnp.where(block.first | (earlier == -jnp.inf), 0, earlier)
+    return forward._replace(log_evidence=forward.log_evidence + flags)
+
+
+def filtered_as_shown(chain: Chain, lanes: Lane, log_filtered: ByStep) -> ByStep:
+    """Return the filtered probabilities of the states that the rows show."""
+    if chain.block.unfinished is None:
+        return jnp.exp(log_filtered)
+    # An unfinished row is its subject's last, so one step of smoothing gives the state before it.
+    joint = log_filtered + logsumexp(onward_terms(lanes), axis=2)
+    joint = jnp.where(chain.is_endpoint[None, :, None], -jnp.inf, joint)
+    smoothed = jnp.exp(joint - finite(logsumexp(joint, axis=1))[:, None])
+    return chain.as_shown(jnp.exp(log_filtered), smoothed)
+
+
 @dataclass(frozen=True)
 class Filter(Task):
     """State probabilities, and each row's log probability, given the earlier rows.
 
-    The probabilities are also given the row itself, unless the task `predicts`.
+    The probabilities are also given the row itself, unless the task `predicts`. On an unfinished
+    row they are of the state in which its step will end, unless they are wanted `as_shown`.
     """
 
     predicts: bool = False
+    as_shown: bool = False
 
     def on_block(
         self, model: HMM, group: Group, tables: PyTree, block: Block, argument: None
     ) -> ByRow:
         chain = Chain.of(model, group, block)
         lanes = chain.lanes(log_densities(model, tables, block.encoded), hindsight=False)
-        # A row that records something shows that the one before it was no entry.
-        barred = None if block.records is None else chain.barring_endpoints(block.records[:, 0])
-        forward = over_lanes(log_space.forward, lanes, barred)
-        terms = forward.log_evidence
-        if block.exits is not None:
-            # A row's flag is its own evidence, although the next row's prediction implies it.
-            flags = logsumexp(forward.log_filtered + chain.exit_terms(), axis=1)
-            flags = jnp.where(lanes.last | (not model.transitions.is_timed), flags, 0)
-            earlier = jnp.roll(flags, 1, 0)
-            terms += flags - jnp.where(block.first | (earlier == -jnp.inf), 0, earlier)
+        forward = filter_lanes(model, chain, lanes)
         if self.predicts:
             probs = jax.nn.softmax(forward.log_predicted + chain.initial_terms(), 1)
+        elif self.as_shown:
+            probs = filtered_as_shown(chain, lanes, forward.log_filtered)
         else:
             probs = jnp.exp(forward.log_filtered)
-        return chain.by_emission_state(probs, 1), weighted(terms, block.weight)
+        return chain.by_emission_state(probs, 1), weighted(forward.log_evidence, block.weight)
 
 
 @dataclass(frozen=True)
 class Smooth(Task):
-    """State probabilities given all rows."""
+    """State probabilities given all rows; `as_shown` is as in `Filter`."""
+
+    as_shown: bool = False
 
     def on_block(
         self, model: HMM, group: Group, tables: PyTree, block: Block, argument: None
@@ -74,7 +98,8 @@ class Smooth(Task):
         lanes = chain.lanes(log_densities(model, tables, block.encoded))
         posterior = smooth(lanes, block.weight, chain.matrices)
         terms = jnp.full(block.weight.shape, posterior.log_likelihood)
-        return chain.by_emission_state(posterior.smoothed, 1), terms
+        probs = chain.as_shown(posterior.smoothed) if self.as_shown else posterior.smoothed
+        return chain.by_emission_state(probs, 1), terms
 
 
 @dataclass(frozen=True)
@@ -87,7 +112,7 @@ class Viterbi(Task):
         chain = Chain.of(model, group, block)
         lanes = chain.lanes(log_densities(model, tables, block.encoded))
         path, terms = best_path(chain.summing_unfinished(lanes))
-        return chain.as_emission_states(path), weighted(terms, block.weight)
+        return chain.as_emission_states(chain.as_shown(path)), weighted(terms, block.weight)
 
 
 @dataclass(frozen=True)
@@ -103,7 +128,7 @@ class SamplePath(Task):
         key = jax.random.fold_in(argument, block.number)
         noise = jax.random.gumbel(key, lanes.log_emissions.shape)
         path, terms = over_lanes(log_space.sample_path, lanes, noise)
-        return chain.as_emission_states(path), terms
+        return chain.as_emission_states(chain.as_shown(path)), terms
 
 
 @dataclass(frozen=True)
@@ -126,14 +151,18 @@ def map_rows(
     groups, executor = data.objective.groups, data.executor
     if not isinstance(task, Emit):
         groups = with_ends(model, groups, executor, isinstance(task, Viterbi), key)
-    return _in_table_order(executor.stack(task, model, groups, key), data.rows.cells)
+    return _in_table_order(executor.stack(task, model, groups, key), data.rows)
 
 
 @compiled
-def _in_table_order(shares: list[PyTree], cells: Int[Array, " rows"]) -> PyTree:
+def _in_table_order(shares: list[PyTree], rows: RowIndex) -> PyTree:
     def join(*results: Array) -> Array:
         by_cell = [jnp.moveaxis(r, -1, 2).reshape(-1, *r.shape[2:-1]) for r in results]
-        return jnp.concatenate(by_cell)[cells]
+        by_row = jnp.concatenate(by_cell)[rows.cells]
+        if rows.is_row is None:
+            return by_row
+        is_row = jnp.expand_dims(rows.is_row, range(2, by_row.ndim))
+        return jnp.where(is_row, by_row, -1 if jnp.issubdtype(by_row.dtype, jnp.integer) else 0)
 
     return jax.tree.map(join, *shares)
 
@@ -141,12 +170,20 @@ def _in_table_order(shares: list[PyTree], cells: Int[Array, " rows"]) -> PyTree:
 def check_possible(model: HMM, data: Prepared, log_terms: Float[Array, "*rows"]) -> None:
     """Outside a trace, raise if some of `log_terms` is not finite, naming the row to blame."""
     if not isinstance(log_terms, Tracer) and not _is_finite(log_terms):
-        if data.is_minibatch:
+        if data.host is None and data.batch is not None:
+            data = prepare(model, data.batch.to_panel(model))
+        elif data.host is None:
+            raise DataError(
+                "Some row has probability 0. Pass the Panel for an error that names it."
+            )
+        elif data.is_minibatch:
             data = prepare(model, data.source.panel)
         raise _impossible(model, data, np.asarray(map_rows(Filter(), model, data)[1]))
 
 
 def _is_finite(values: Array) -> bool:
+    if isinstance(values, np.ndarray):
+        return bool(np.isfinite(values).all())
     # Results by row are reduced where they lie, so that they need not leave an accelerator.
     return bool(_all_finite(values)) if values.ndim else math.isfinite(values)
 

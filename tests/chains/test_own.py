@@ -72,3 +72,36 @@ def test_a_field_that_is_no_parameter_is_refused():
 
     with pytest.raises(ch.ModelError, match="width"):
         ch.HMM(Loose(), 2)
+
+
+class Counted(Sticky):
+    def m_step(self, counts):
+        return {"stay": jnp.trace(counts) / counts.sum()}
+
+
+def test_a_closed_form_m_step_ends_where_newton_s_method_does(table):
+    data = ch.Panel.from_frame(table, id="id")
+    models = [ch.HMM(TRUTH.emission, 2, Coin(0.8), kind(0.6)) for kind in (Sticky, Counted)]
+    newton, closed = (ch.em_step(model, data)[0].transitions.stay for model in models)
+    assert_allclose(closed, newton, rtol=1e-9)
+    held = ch.HMM(TRUTH.emission, 2, Coin(0.8), Counted(ch.fixed(0.6)))
+    assert ch.em_step(held, data)[0].transitions.stay == 0.6
+
+
+def test_their_parameters_take_covariates():
+    def model(initial, transitions):
+        emission = ch.Joint({"a": ch.Normal(ch.fixed([0, 3]), ch.fixed(1))})
+        return ch.HMM(emission, 2, initial, transitions)
+
+    rng = np.random.default_rng(0)
+    plan = {"id": np.arange(400).repeat(6), "x": rng.normal(size=2400)}
+    own = model(Coin(ch.linear("x", 0.5, {"x": 1.0})), Sticky(ch.linear("x", 0.8, {"x": -1.0})))
+    built_in = model(
+        ch.Initial(ch.linear("x", [0.5, 0.5], {"x": [0, -1]})),
+        ch.Transitions(ch.linear("x", [[0.8, 0.2], [0.2, 0.8]], {"x": [[0, 1], [1, 0]]})),
+    )
+    data = ch.Panel.from_frame(ch.simulate(own, ch.Panel.from_frame(plan, id="id")), id="id")
+    assert_allclose(ch.log_likelihood(own, data), ch.log_likelihood(built_in, data), rtol=1e-12)
+    fit = ch.fit(model(Coin(ch.linear("x")), Sticky(ch.linear("x"))), data, restarts=1)
+    assert fit.converged and 0 < fit.log_likelihood - ch.log_likelihood(own, data) < 10
+    assert_allclose(fit.model.transitions.stay.coefficients["x"], -1, atol=0.25)

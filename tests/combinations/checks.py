@@ -167,4 +167,81 @@ def fitting(case, draw):
     assert gain < stats.chi2.isf(1e-4, fit.n_parameters + 1), gain
 
 
+def _as_batch(case, draw):
+    """The model, the panel, the batch of its rows, and each table row's place in that batch."""
+    model, panel = case.model(draw), generator.panel(case.table)
+    rows = np.argsort(panel.order)
+    places = panel.subject[rows], rows - panel.starts[panel.subject[rows]]
+    return model, panel, ch.Batch.from_panel(model, panel, steps=generator.VISITS + 1), places
+
+
+def batch_agrees(case, draw):
+    """A batch under jit gives the panel's likelihood, posteriors and next model."""
+    model, _, batch, places = _as_batch(case, draw)
+
+    def results(model, data):
+        by_row = ch.log_likelihood(model, data, per="row"), ch.smoothed(model, data)
+        return by_row, ch.log_likelihood(model, data), ch.e_step(model, data)[0].visits
+
+    (by_row, *totals), (expected, *sums) = jax.jit(results)(model, batch), results(model, case.data)
+    for found, wanted in zip(by_row, expected, strict=True):
+        assert_allclose(np.asarray(found)[places], wanted, rtol=0, atol=1e-10)
+    for found, wanted in zip(totals, sums, strict=True):
+        assert_allclose(found, wanted, rtol=1e-12, atol=1e-10)
+
+
+def batch_fits(case, draw):
+    """EM never falls on a batch that the model has drawn."""
+    model, _, batch, _ = _as_batch(case, draw)
+    covariates = {name: np.nan_to_num(batch.columns[name][:, :3]) for name in model.covariates}
+    design = ch.Batch(covariates, time=np.tile([0, 0.5, 2], (len(batch), 1)))
+
+    @jax.jit
+    def study(model, key):
+        data = ch.prepare(model, ch.sample(model, key, design)[1])
+        return jax.lax.scan(lambda model, _: ch.em_step(model, data), model, length=EM_STEPS)[1]
+
+    history = study(model, jax.random.key(draw))
+    assert np.isfinite(history).all() and (np.diff(history) > -1e-9).all(), history
+
+
+def data_gradient(case, draw):
+    """The slope in continuous values, covariates, times and weights is that of differences."""
+    (model, _, batch, _), rng = _as_batch(case, draw), np.random.default_rng(draw)
+    margins = [m for node in nodes(case.recipe(0)) for m in getattr(node, "margins", {}).items()]
+    on_grid = {c for c, m in margins if m.family in laws.DISCRETE or "Rounded" in m.wrappers}
+    smooth = [c for c in batch.columns if len(c) == 1 and c not in on_grid]
+    # In proportion to the value, so that an exact zero stays one.
+    moves = {c: np.nan_to_num(batch.columns[c]) * rng.normal(size=batch.shape) for c in smooth}
+    ageing, reweighing = rng.normal(size=batch.shape), rng.normal(size=len(batch))
+    weights = np.ones(len(batch)) if batch.weights is None else batch.weights
+
+    def score(step):
+        columns = batch.columns | {c: batch.columns[c] + step * move for c, move in moves.items()}
+        time, weighted = batch.time + step * ageing, weights + step * reweighing
+        return ch.log_likelihood(model, batch.replace(columns=columns, time=time, weights=weighted))
+
+    both = jax.jit(jax.value_and_grad(score))
+    difference = (both(WIDTH)[0] - both(-WIDTH)[0]) / (2 * WIDTH)
+    assert_allclose(both(0.0)[1], difference, 1e-5, 1e-4)
+
+
+def row_by_row(case, draw):
+    """`filter_step` gives the panel's filtered probabilities and each row's likelihood."""
+    table = case.table.drop(columns=["known", "given", "w"], errors="ignore")
+    model, panel = case.model(draw), generator.panel(table[table.id < ENUMERATED])
+    batch, probs, terms = jax.device_get(ch.Batch.from_panel(model, panel)), [], []
+    for subject, length in enumerate(batch.lengths):
+        belief = None
+        for step in range(length):
+            row = {name: cells[subject, step] for name, cells in batch.columns.items()}
+            belief, term = ch.filter_step(model, belief, row, batch.time[subject, step])
+            probs.append(belief.probs)
+            terms.append(term)
+    expected = ch.filtered(model, panel), ch.log_likelihood(model, panel, per="row")
+    for found, wanted in zip((probs, terms), expected, strict=True):
+        assert_allclose(found, np.asarray(wanted)[panel.order], rtol=0, atol=1e-10)
+
+
 CHECKS = [enumeration, gradient, em_never_falls, row_order, relabelling, saving, fitting]
+BATCH_CHECKS = [batch_agrees, batch_fits, data_gradient, row_by_row]

@@ -1,0 +1,123 @@
+"""Filtering one row at a time, as new visits arrive."""
+
+import math
+from collections.abc import Mapping
+from operator import itemgetter
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, Float, Int, Scalar, ScalarLike
+
+from copulahmm_jax.data.closing import CENSORED, DIED
+from copulahmm_jax.errors import DataError
+from copulahmm_jax.model.batch import Batch, FollowUp
+from copulahmm_jax.model.batch_encoding import Origin, check_columns, columns_read, lay_out_batch
+from copulahmm_jax.model.blocks import density_tables, log_densities
+from copulahmm_jax.model.chain import Chain
+from copulahmm_jax.model.covariates import covariate_codes
+from copulahmm_jax.model.fates import optional_flags
+from copulahmm_jax.model.hmm import HMM, check_complete
+from copulahmm_jax.model.rows import filter_lanes, filtered_as_shown
+from copulahmm_jax.numerics.compiling import compiled
+
+
+class Belief(NamedTuple):
+    """What `filter_step` knows of one subject after a row."""
+
+    probs: Float[Array, " states"]
+    """The state probabilities given the rows so far, as `filtered` gives them."""
+    log_probs: Float[Array, " chain_states"]
+    # The latest row, whose covariates and flags govern the step out of it.
+    row: dict[str, Scalar]
+    time: Scalar
+    n_rows: Int[Array, ""]
+    first_time: Scalar
+
+
+jax.export.register_namedtuple_serialization(Belief, serialized_name="copulahmm_jax.Belief")
+
+
+def filter_step(
+    model: HMM,
+    belief: Belief | None,
+    row: Mapping[str, ScalarLike | str | None],
+    time: ScalarLike | None = None,
+) -> tuple[Belief, Scalar]:
+    """Return the belief after one more row, and that row's log-likelihood given the earlier ones.
+
+    Args:
+        model: A complete model.
+        belief: None before a subject's first row, and then what the last call returned.
+        row: A value for each column that the model reads, coded as in a `Batch`; outside a trace a
+            level may also be its text. NaN or None is missing. A flag that is left out says no.
+        time: The row's own time. Without it, rows are numbered.
+    """
+    check_complete(model)
+    if not isinstance(row, Mapping) or not isinstance(belief, Belief | None):
+        raise DataError(
+            'filter_step takes a belief or None, and then a row by name, such as {"y": 1.5}.'
+        )
+    if time is None and model.transitions.is_timed:
+        raise DataError(f"{type(model.transitions).__name__} needs each row's time. Pass time=.")
+    flags = [*optional_flags(model), CENSORED]
+    row = dict.fromkeys(flags, 0.0) | dict(row)
+    check_columns(model, row, "The row")
+    values = {name: _number(model, name, row[name]) for name in [*columns_read(model), CENSORED]}
+    time = None if time is None else _number(model, "time", time)
+    following, log_likelihood = _step(model, belief, values, time)
+    if not isinstance(log_likelihood, Tracer) and not math.isfinite(log_likelihood):
+        number = 0 if belief is None else int(belief.n_rows)
+        raise DataError(
+            f"Row {number}, {row}, has probability 0 under the model, given the earlier rows. "
+            "Check that each value is in its margin's support, that no covariate is missing, that "
+            "the time is later than the last, and that no endpoint was reached before."
+        )
+    return following, log_likelihood
+
+
+def _number(model: HMM, name: str, value: ScalarLike | str | None) -> Scalar:
+    if isinstance(value, str):
+        codes = covariate_codes(model).get(name, {})
+        if value not in codes:
+            raise DataError(f"{name!r} is {value!r}, which is none of its levels, {[*codes]}.")
+        value = codes[value]
+    if np.ndim(cast(float, value)):
+        raise DataError(
+            f"{name!r} must be one value, but has shape {np.shape(cast(float, value))}."
+        )
+    if isinstance(value, jax.Array):
+        return value.astype(float)
+    return cast(Array, np.array(np.nan if value is None else value, jnp.result_type(float)))
+
+
+@compiled
+def _step(
+    model: HMM, belief: Belief | None, row: dict[str, Scalar], time: Scalar | None
+) -> tuple[Belief, Scalar]:
+    """Filter a batch of the last row and this one, in which the belief stands in for the last."""
+    n_rows = jnp.zeros((), int) if belief is None else belief.n_rows
+    time = n_rows.astype(float) if time is None else time
+    rows = [(row, time)] if belief is None else [(belief.row, belief.time), (row, time)]
+    columns, times = jax.tree.map(lambda *values: jnp.stack(values)[None], *rows)
+    batch = Batch(columns, time=times, censored=columns[CENSORED] * (DIED in row))
+    origin = None if belief is None else Origin(n_rows - 1, belief.first_time)
+    group, flat = lay_out_batch(model, batch.replace(follow_up=FollowUp({})), origin)
+    block = jax.tree.map(itemgetter(0), group.blocks)
+    chain = Chain.of(model, group, block)
+    lanes = chain.lanes(log_densities(model, density_tables(model, group), block.encoded), False)
+    if belief is not None:
+        # After a flagged or closing row, no other can come.
+        is_over = jnp.array([belief.row[e.column] for e in model.endpoints]) == 1
+        is_over = is_over.any() | flat.rows.is_closing[0]
+        log_emissions = lanes.log_emissions.at[0].set(jnp.where(is_over, -jnp.inf, 0))
+        lanes = lanes._replace(log_initial=belief.log_probs, log_emissions=log_emissions)
+    forward = filter_lanes(model, chain, lanes)
+    probs = chain.by_emission_state(filtered_as_shown(chain, lanes, forward.log_filtered), 1)
+    first_time = time if belief is None else belief.first_time
+    following = Belief(
+        probs[-1, :, 0], forward.log_filtered[-1, :, 0], row, time, n_rows + 1, first_time
+    )
+    return following, forward.log_evidence[-1, 0]

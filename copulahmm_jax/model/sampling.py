@@ -1,0 +1,192 @@
+"""Drawing batches of sequences from a model, in JAX."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import Tracer
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Scalar
+
+from copulahmm_jax.chains.base import AbstractChainPart, log_tables
+from copulahmm_jax.emissions.arrays import sample_row
+from copulahmm_jax.emissions.base import ArrayRows
+from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.model.batch import Batch
+from copulahmm_jax.model.batch_encoding import columns_read, finite_terms
+from copulahmm_jax.model.covariates import covariate_codes
+from copulahmm_jax.model.hmm import HMM, check_complete
+from copulahmm_jax.numerics.compiling import compiled, is_traced
+
+
+class Step(NamedTuple):
+    """One planned row of one sequence, as it turned out."""
+
+    # -1 if the row never takes place.
+    state: Int[Array, ""]
+    # The `after_visit` endpoint in which the visit ends, or -1.
+    ending: Int[Array, ""]
+    time: Scalar
+
+
+def sample(
+    model: HMM, key: PRNGKeyArray, design: tuple[int, int] | Batch
+) -> tuple[Int[Array, "sequences steps"], Batch]:
+    """Return hidden states and a `Batch` drawn from the model. It can be traced and vmapped.
+
+    A sequence that reaches an endpoint is shorter; past its length, states are -1 and columns NaN.
+    An entry takes one of the planned rows, and under `after_visit` it is the flag on the last
+    living row. In continuous time that row falls at the very time of the entry.
+
+    Args:
+        model: A complete model.
+        key: A JAX key.
+        design: `(sequences, steps)`, or a `Batch` that supplies lengths, times and covariates.
+    """
+    check_complete(model)
+    if not isinstance(design, Batch):
+        sizes = np.asarray(design, object) if isinstance(design, tuple | list) else np.zeros(0)
+        if sizes.shape != (2,) or not all(isinstance(n, int | np.integer) and n > 0 for n in sizes):
+            raise DataError(
+                f"design must be (sequences, steps), such as (250, 20), or a Batch of times and "
+                f"covariates, but is {design!r}."
+            )
+        design = Batch({}, time=np.tile(np.arange(design[1]), (design[0], 1)))
+    drawn = {*model.measured_columns, *(endpoint.column for endpoint in model.endpoints)}
+    if clashes := sorted(drawn & {*model.covariates}):
+        raise ModelError(f"sample() draws {clashes}, so it cannot also take them as covariates.")
+    if absent := [name for name in model.covariates if name not in design.columns]:
+        raise DataError(f"design must be a Batch with the covariates {absent}.")
+    if design.censored is not None and (is_traced(design.censored) or np.any(design.censored)):
+        raise DataError("sample() does not draw closing rows. For this design, use simulate().")
+    if design.time is None and model.transitions.is_timed:
+        raise DataError("In continuous time, design must have times: Batch(covariates, time=time).")
+    states, batch, is_sound = _sample(model, key, design)
+    if not isinstance(is_sound, Tracer) and not np.all(is_sound):
+        sequence, step = np.argwhere(~np.asarray(is_sound))[0]
+        raise DataError(
+            f"Sequence {sequence}, row {step} of the design has a covariate that is missing or no "
+            "level of its column, or a time that is not later than the one before. Correct it."
+        )
+    return states, batch
+
+
+@compiled
+def _sample(model: HMM, key: PRNGKeyArray, design: Batch) -> tuple[Array, Batch, Array]:
+    """Return the states, the batch, and the planned rows whose covariates and times are sound."""
+    (n_sequences, steps), codes = design.shape, covariate_codes(model)
+    number = jnp.broadcast_to(jnp.arange(steps)[None], design.shape)
+    is_planned = number < design.lengths[:, None]
+    planned = number.astype(float) if design.time is None else design.time
+    covariates = {name: design.columns[name] for name in model.covariates}
+    is_sound = ~is_planned | (number == 0) | (planned > jnp.roll(planned, 1, 1))
+
+    def reading(is_read: Array) -> ArrayRows:
+        rows = ArrayRows(covariates, is_read, number, planned, jnp.zeros_like(is_read))
+        return jax.tree.map(jnp.ravel, rows)._replace(codes=codes)
+
+    def at_covariates(part: AbstractChainPart, is_read: Array) -> tuple[Array | None, Array]:
+        """Return any log probabilities or rates by row, and the rows that have their covariates."""
+        rows, by_row = reading(is_read), None
+        if terms := finite_terms(part, rows):
+            by_row = jnp.moveaxis(log_tables(part, terms), -1, 0)
+            by_row = by_row.reshape(*design.shape, *by_row.shape[1:])
+        return by_row, rows.has_covariates_for(part).reshape(design.shape)
+
+    ends_visits = any(e.after_visit for e in model.endpoints) and not model.transitions.is_timed
+    is_left = is_planned if ends_visits else number + 1 < design.lengths[:, None]
+    initial, has_initial = at_covariates(model.initial_law, is_planned & (number == 0))
+    moves, has_moves = at_covariates(model.transitions, is_left)
+    for_paths, for_rows = jax.random.split(key)
+    chain = lax.stop_gradient((model, initial, moves))
+    keys = jax.random.split(for_paths, n_sequences)
+    path = jax.vmap(_path, (None, 0, 0, 0, 0, 0))(*chain, keys, planned, design.lengths)
+
+    # An entry between two planned rows keeps the covariates of the earlier one.
+    is_early, is_row = path.time < planned, path.state >= 0
+    covariates = {n: jnp.where(is_early, jnp.roll(v, 1, 1), v) for n, v in covariates.items()}
+    keys, elapsed = jax.random.split(for_rows, design.shape), path.time - planned[:, :1]
+    columns = {name: jnp.full(design.shape, jnp.nan) for name in columns_read(model)}
+    for emission, states in zip(model.emissions(), model.emitting_states(), strict=True):
+        first = states.start or 0
+        emits = (first <= path.state) & (path.state < states.stop)
+        is_sound &= reading(emits).has_covariates_for(emission).reshape(design.shape)
+        draw = functools.partial(sample_row, emission, codes=codes)
+        state = jnp.where(emits, path.state - first, 0)
+        drawn = jax.vmap(jax.vmap(draw))(keys, state, covariates, number, elapsed)
+        columns |= {name: jnp.where(emits, values, columns[name]) for name, values in drawn.items()}
+    for state, endpoint in enumerate(model.endpoints, model.n_states):
+        is_flagged = (path.ending if endpoint.after_visit else path.state) == state
+        columns[endpoint.column] = is_flagged.astype(float)
+    columns = {name: jnp.where(is_row, v, jnp.nan) for name, v in (columns | covariates).items()}
+    time = None if design.time is None else jnp.where(is_row, path.time, jnp.nan)
+    batch = Batch(columns, lengths=is_row.sum(1), time=time, weights=design.weights, censored=False)
+    return path.state, batch, is_sound & has_initial & has_moves
+
+
+def _path(
+    model: HMM,
+    initial: Float[Array, "steps hidden"] | None,
+    moves: Float[Array, "steps states states"] | None,
+    key: PRNGKeyArray,
+    planned: Float[Array, " steps"],
+    length: Int[Array, ""],
+) -> Step:
+    """Return one sequence's rows. `initial` and `moves` are None if they have no covariates."""
+    hidden, is_timed = model.n_states, model.transitions.is_timed
+    ends_visit = jnp.array([False] * hidden + [e.after_visit for e in model.endpoints])
+
+    def advance(row: Step, inputs: PyTree) -> tuple[Step, Step]:
+        key, log_moves, until, has_next = inputs
+        log_moves = model.transitions.log_matrix() if log_moves is None else log_moves
+        is_living = (row.state >= 0) & (row.state < hidden) & (row.ending < 0)
+        goes_on, none = is_living & has_next, jnp.full_like(row.state, -1)
+        if is_timed:
+            until = jnp.where(goes_on, until, row.time)
+            last, state, time = _jump(
+                key, log_moves, jnp.maximum(row.state, 0), row.time, until, hidden
+            )
+            ending = jnp.where(goes_on & ends_visit[state], state, none)
+            state = jnp.where(ends_visit[state], last, state)
+            return Step(jnp.where(goes_on, state, none), ending, time), row
+        state = jax.random.categorical(key, log_moves[row.state]).astype(row.state.dtype)
+        ended = row._replace(ending=jnp.where(is_living & ends_visit[state], state, none))
+        return Step(jnp.where(goes_on & ~ends_visit[state], state, none), none, until), ended
+
+    keys = jax.random.split(key, len(planned) + 1)
+    log_initial = model.initial.log_initial() if initial is None else initial[0]
+    state = jnp.where(length > 0, jax.random.categorical(keys[0], log_initial), -1).astype(
+        jnp.int32
+    )
+    inputs = keys[1:], moves, jnp.roll(planned, -1), jnp.arange(len(planned)) + 1 < length
+    return lax.scan(advance, Step(state, jnp.full_like(state, -1), planned[0]), inputs)[1]
+
+
+def _jump(
+    key: PRNGKeyArray,
+    log_rates: Float[Array, "states states"],
+    state: Int[Array, ""],
+    time: Scalar,
+    until: Scalar,
+    n_hidden: int,
+) -> tuple[Int[Array, ""], Int[Array, ""], Scalar]:
+    """Return the last hidden state, and the state and time at `until` or at an entry before it.
+
+    Each stay ends with the first of independent exponential times, one for each move.
+    """
+
+    def stay(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        key, _, state, time = carry
+        key, draw = jax.random.split(key)
+        waits = jnp.exp(-jax.random.gumbel(draw, log_rates.shape[:1]) - log_rates[state])
+        arrival = time + waits.min()
+        following = jnp.where(arrival < limit, waits.argmin().astype(state.dtype), state)
+        return key, state, following, jnp.where(arrival < limit, arrival, limit)
+
+    start, limit = lax.stop_gradient((time, until))
+    _, last, state, reached = lax.while_loop(
+        lambda carry: (carry[2] < n_hidden) & (carry[3] < limit), stay, (key, state, state, start)
+    )
+    return last, state, jnp.where(reached < limit, reached, until)
