@@ -129,7 +129,9 @@ class AbstractFromTFP(AbstractMargin):
         if self.family.__name__ == "GammaGamma":  # It is a scaled beta prime distribution.
             first, second, scale = self._values()
             return beta_log_tails(first, second, jnp.log(y) - jnp.log(scale))
-        has_cdf = self._has("log_cdf", self.interior_point)
+        # Far out, TFP's noncentral chi-squared CDF falls back to about 1/3.
+        is_wrong = self.family.__name__ == "NoncentralChi2"
+        has_cdf = not is_wrong and self._has("log_cdf", self.interior_point)
         log_tails = self._log_tails_from_cdf if has_cdf else self._log_tails_from_density
         # In forward mode a branch that is not taken cannot leak its NaN.
         return differentiated_forwards(log_tails)(jnp.asarray(y, float), *self._values())
@@ -173,6 +175,9 @@ class AbstractFromTFP(AbstractMargin):
         elif self.support == (-np.inf, np.inf):
             size = jnp.nan_to_num(constant.stddev(), nan=constant.parameters.get("scale", 1.0))
             tail = integrated_tail(log_probs, y, direction * size)
+        elif self.support == (0, np.inf):
+            reach = direction * constant.stddev() / constant.mean()
+            tail = integrated_tail(lambda x: log_probs(jnp.exp(x)) + x, jnp.log(y), reach)
         else:
             raise NotImplementedError("it has no distribution function")
         other = log1mexp(tail)

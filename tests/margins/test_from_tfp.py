@@ -34,6 +34,7 @@ def test_an_inverse_gamma_reaches_down_to_0():
             stats.betabinom(150, 0.5, 0.8),
             [0, 40, 70, 149, 150],
         ),
+        ("NoncentralChi2", {"df": 5, "noncentrality": 2}, stats.ncx2(5, 2), [0.1, 5, 30, 1e150]),
         ("Skellam", {"rate1": 9, "rate2": 4}, stats.skellam(9, 4), [-20, 0, 5, 6, 30]),
         (
             "GammaGamma",
