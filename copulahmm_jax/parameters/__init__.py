@@ -1,1 +1,1 @@
-"""Parameters: their ranges, masks and ties, and the parts that hold them."""
+"""Parameters: their ranges, fixed entries, ties and covariates, and the parts that hold them."""

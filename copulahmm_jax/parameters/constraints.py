@@ -1,4 +1,4 @@
-"""The ranges that parameters live in, and their unconstrained coordinates.
+"""The ranges of parameters, and their unconstrained coordinates.
 
 Coordinates always have the shape of the parameter. The maps to coordinates run on NumPy arrays
 too, so that building a model compiles nothing.
@@ -14,14 +14,16 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 AnyArray = Any  # NumPy or JAX
+Mask = Bool[np.ndarray, "*shape"]
 
 
 def smallest_probability() -> float:
-    """Where an estimate that runs to zero stops, so that its coordinate stays finite."""
+    """Return the least estimate of a probability, at which its coordinate is still finite."""
     return float(jnp.finfo(float).eps) ** 2
 
 
 def namespace(array: AnyArray) -> Any:
+    """Return `jax.numpy` for a JAX array, and else `numpy`."""
     return jnp if isinstance(array, jax.Array) else np
 
 
@@ -30,56 +32,59 @@ class Constraint(abc.ABC):
     """A range of values and a smooth map onto it from the real line."""
 
     event_ndim: ClassVar[int] = 0
-    # A step of 1 in a coordinate means the same whatever the data's units.
+    # Whether a step of 1 in a coordinate means the same whatever the data's units.
     dimensionless: ClassVar[bool] = True
-    # At a boundary the gradient in the search coordinate vanishes, even if it is no maximum.
+    # Whether the range has an edge, where the gradient in the search coordinate is always 0.
     has_boundary: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def value(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]: ...
+    def value(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        """Return the value in natural units at these coordinates."""
 
     @abc.abstractmethod
-    def coordinates(self, value: AnyArray) -> AnyArray: ...
+    def coordinates(self, value: AnyArray) -> AnyArray:
+        """Return the unconstrained coordinates of `value`."""
 
     def shaped(self, value: AnyArray) -> AnyArray:
-        """Spell out any shorthand for a value."""
+        """Return `value` with any shorthand spelled out."""
         return value
 
     def checked(self, value: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
-        """The finite `value` as it will be used; a `ValueError` says what it must be."""
+        """Return `value` as it will be used, or raise a `ValueError` that says what it must be."""
         return value
 
-    def structural(self, value: Float[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
-        """Entries that are held by the mere fact of their value."""
+    def structural(self, value: Float[np.ndarray, "*shape"]) -> Mask:
+        """Return which entries their value alone fixes, such as probabilities of 0."""
         return np.zeros(value.shape, bool)
 
-    def used(self, shape: tuple[int, ...]) -> Bool[np.ndarray, "*shape"]:
-        """Coordinates that the value depends on."""
-        return np.ones(shape, bool)
+    def used(self, shape: tuple[int, ...]) -> Mask:
+        """Return which coordinates the value depends on."""
+        return np.broadcast_to(True, shape)
 
-    def references(self, live: Bool[np.ndarray, "*shape"], tied: bool) -> Bool[np.ndarray, "..."]:
-        """Live entries that the others determine."""
-        return np.zeros(live.shape, bool)
+    def references(self, is_free: Mask, is_shared: bool) -> Mask:
+        """Return which free entries the others determine."""
+        return np.zeros(is_free.shape, bool)
 
     def complete(
-        self, raw: Float[Array, "*shape"], held: Float[np.ndarray, "*shape"]
+        self, raw: Float[Array, "*shape"], fixed: Float[np.ndarray, "*shape"]
     ) -> Float[Array, "*shape"]:
-        """Coordinates that agree with the `held` values, which are NaN where nothing is held."""
-        is_held = ~np.isnan(held)
-        if not is_held.any():
+        """Return `raw` with the coordinates of the `fixed` values, which are NaN elsewhere."""
+        is_fixed = ~np.isnan(fixed)
+        if not is_fixed.any():
             return raw
         with np.errstate(divide="ignore"):
-            return jnp.where(is_held, self.coordinates(self.filled(held)), raw)
+            return jnp.where(is_fixed, self.coordinates(self.filled(fixed)), raw)
 
-    def filled(self, held: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
-        """`held` with any valid value in place of its NaNs."""
-        return np.where(np.isnan(held), 0.5, held)
+    def filled(self, fixed: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        """Return `fixed` with any valid value in place of its NaNs."""
+        return np.where(np.isnan(fixed), 0.5, fixed)
 
     def to_search(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        """Coordinates for a line search, in which a boundary is an ordinary point."""
+        """Return coordinates for a line search, in which a boundary is an ordinary point."""
         return coordinates
 
     def from_search(self, point: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        """Return the coordinates of a point of `to_search`."""
         return point
 
 
@@ -116,6 +121,12 @@ class RealVector(Real):
     event_ndim = 1
 
 
+class Weights(RealVector):
+    """The weights of a module, end to end. All states share them."""
+
+    dimensionless = True
+
+
 class PositiveVector(Positive):
     """A vector of positive numbers in each state."""
 
@@ -142,7 +153,7 @@ class UnitInterval(Constraint):
             raise ValueError("must lie between 0 and 1")
         return value
 
-    def structural(self, value: Float[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
+    def structural(self, value: Float[np.ndarray, "*shape"]) -> Mask:
         return (value == 0) | (value == 1)
 
     def to_search(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -153,13 +164,15 @@ class UnitInterval(Constraint):
 
 
 class UnitTable(UnitInterval):
+    """A table of probabilities in each state."""
+
     event_ndim = 2
 
 
 class Simplex(Constraint):
     """Probabilities that sum to 1 along the last axis; searched by their square roots.
 
-    The coordinates are log-probabilities. The free ones are log odds against the first live entry
+    The coordinates are log-probabilities. The free ones are log odds against the first free entry
     or, with `against_diagonal`, against staying.
     """
 
@@ -173,7 +186,7 @@ class Simplex(Constraint):
     def coordinates(self, value: AnyArray) -> AnyArray:
         if isinstance(value, np.ndarray):
             return np.log(value)
-        # A traced zero is not structure, and its leaf must stay finite.
+        # A traced zero is not fixed, and its leaf must stay finite.
         return jnp.log(jnp.where(value > 0, value, jnp.finfo(float).tiny))
 
     def checked(self, value: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
@@ -184,27 +197,27 @@ class Simplex(Constraint):
             raise ValueError("must be non-negative and sum to 1 in each row")
         return np.where(abs(total - 1) < 1e-15, value, value / total)
 
-    def structural(self, value: Float[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
+    def structural(self, value: Float[np.ndarray, "*shape"]) -> Mask:
         return value == 0
 
-    def references(self, live: Bool[np.ndarray, "*shape"], tied: bool) -> Bool[np.ndarray, "..."]:
-        if not live.ndim:
-            return live
-        first = live & (live.cumsum(-1) == 1)
-        if tied or not self.against_diagonal or live.ndim < 2:
+    def references(self, is_free: Mask, is_shared: bool) -> Mask:
+        if not is_free.ndim:
+            return is_free
+        first = is_free & (is_free.cumsum(-1) == 1)
+        if is_shared or not self.against_diagonal or is_free.ndim < 2:
             return first
-        diagonal = live & np.eye(*live.shape[-2:], dtype=bool)
+        diagonal = is_free & np.eye(*is_free.shape[-2:], dtype=bool)
         return np.where(diagonal.any(-1, keepdims=True), diagonal, first)
 
     def complete(
-        self, raw: Float[Array, "*shape"], held: Float[np.ndarray, "*shape"]
+        self, raw: Float[Array, "*shape"], fixed: Float[np.ndarray, "*shape"]
     ) -> Float[Array, "*shape"]:
-        live = np.isnan(held)
-        any_live = live.any(-1, keepdims=True)
-        remaining = np.where(any_live, 1 - np.nansum(held, -1, keepdims=True), 1)
-        shares = jax.nn.log_softmax(jnp.where(live | ~any_live, raw, -jnp.inf))
+        is_free = np.isnan(fixed)
+        has_free = is_free.any(-1, keepdims=True)
+        remaining = np.where(has_free, 1 - np.nansum(fixed, -1, keepdims=True), 1)
+        shares = jax.nn.log_softmax(jnp.where(is_free | ~has_free, raw, -jnp.inf))
         with np.errstate(divide="ignore"):
-            return jnp.where(live, shares + np.log(remaining), np.log(self.filled(held)))
+            return jnp.where(is_free, shares + np.log(remaining), np.log(self.filled(fixed)))
 
     def to_search(self, coordinates: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         return jnp.exp(coordinates / 2)
@@ -214,11 +227,13 @@ class Simplex(Constraint):
 
 
 class Stochastic(Simplex):
+    """A transition matrix, whose log odds are against staying."""
+
     against_diagonal = True
 
 
 class Rates(Positive):
-    """A square matrix of hazards. A zero is structure, and the diagonal is 0."""
+    """A square matrix of hazards. A zero is fixed, and the diagonal is 0."""
 
     event_ndim = 1
 
@@ -231,7 +246,7 @@ class Rates(Positive):
             raise ValueError("must be non-negative off its diagonal, and 0 or less on it")
         return np.where(is_diagonal, 0, value)
 
-    def structural(self, value: Float[np.ndarray, "*shape"]) -> Bool[np.ndarray, "*shape"]:
+    def structural(self, value: Float[np.ndarray, "*shape"]) -> Mask:
         return value == 0
 
 
@@ -248,11 +263,12 @@ class UnitLower(Constraint):
     def coordinates(self, value: AnyArray) -> AnyArray:
         return namespace(value).tril(value, -1)
 
-    def used(self, shape: tuple[int, ...]) -> Bool[np.ndarray, "*shape"]:
+    def used(self, shape: tuple[int, ...]) -> Mask:
         return np.tril(np.ones(shape, bool), -1) if shape else np.ones((), bool)
 
 
 def check_positive_definite(matrix: Float[np.ndarray, "*states d d"]) -> None:
+    """Raise a `ValueError` that says what `matrix` must be, unless it is a covariance."""
     if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
         raise ValueError("must be a square matrix for each state")
     variance = np.diagonal(matrix, axis1=-2, axis2=-1)
@@ -274,11 +290,12 @@ class Correlation(UnitLower):
     dimensionless = True
 
     def unscaled(self, coordinates: Float[Array, "*states d d"]) -> tuple[Array, Array]:
-        """The unit lower triangle, and the squared lengths of its rows."""
+        """Return the unit lower triangle, and the squared lengths of its rows."""
         rows = super().value(jnp.sinh(coordinates))
         return rows, (rows**2).sum(-1)
 
     def cholesky(self, coordinates: Float[Array, "*states d d"]) -> Float[Array, "*states d d"]:
+        """Return the lower Cholesky factor L."""
         rows, squares = self.unscaled(coordinates)
         return rows * jax.lax.rsqrt(squares)[..., None]
 
@@ -304,8 +321,8 @@ class Correlation(UnitLower):
             raise ValueError("must have ones on its diagonal")
         return value
 
-    def filled(self, held: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
-        return np.where(np.isnan(held), np.eye(held.shape[-1]), held)
+    def filled(self, fixed: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        return np.where(np.isnan(fixed), np.eye(fixed.shape[-1]), fixed)
 
 
 real = Real()

@@ -1,12 +1,11 @@
 """The change of variables from a model's leaves to its parameters in natural units."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Scalar
+from jaxtyping import Array, Float, PyTree, Scalar
 
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.constraints import Constraint, Correlation, Simplex, UnitInterval
@@ -19,8 +18,8 @@ Entries = Float[Array, "*shape"]
 
 
 @compiled
-def log_jacobian(model: Any) -> Scalar:
-    """log |det ∂(free parameters in natural units) / ∂(leaves)|, of a model or any part.
+def log_jacobian(model: PyTree) -> Scalar:
+    """Return log |det ∂(free parameters in natural units) / ∂(leaves)|, of a model or any part.
 
     Added to a log prior density in natural units, it gives the density of the leaves. A tied value
     counts once. Probabilities that sum to 1 count without one of them, as a Dirichlet density
@@ -29,11 +28,12 @@ def log_jacobian(model: Any) -> Scalar:
     """
     total = jnp.zeros(())
     # The baseline is the stored intercept less a multiple of the slopes, which keeps volumes.
-    for each in regressions_of(model):
-        if isinstance(each, Linear) and each.design.is_learned:
-            total -= np.log(each.design.scales) @ [p.layout.n_free for p in each.slopes.values()]
+    for linear in regressions_of(model):
+        if isinstance(linear, Linear) and linear.design.is_learned:
+            sizes = [slope.layout.n_free for slope in linear.slopes.values()]
+            total -= np.log(linear.design.scales) @ sizes
     for p in parameters_of(at_baseline(model)):
-        if p.layout.n_free:
+        if p.layout.n_free and not p.holds_weights:
             terms = _terms(p.layout.constraint, p.coordinates, p.layout)
             total += terms.ravel()[p.layout.sources].sum()
     return total
@@ -41,7 +41,7 @@ def log_jacobian(model: Any) -> Scalar:
 
 @functools.singledispatch
 def _terms(constraint: Constraint, coordinates: Entries, layout: Layout) -> Entries:
-    """A share of the log determinant for each free entry. By default, they map one by one."""
+    """Return each free entry's share of the log determinant. By default it is diagonal."""
     coordinates = jnp.where(layout.live, coordinates, 0)
     _, slopes = jax.jvp(constraint.value, (coordinates,), (jnp.ones_like(coordinates),))
     return jnp.log(abs(jnp.where(layout.live, slopes, 1)))
@@ -55,7 +55,7 @@ def _(constraint: UnitInterval, coordinates: Entries, layout: Layout) -> Entries
 
 @_terms.register(Simplex)
 def _(constraint: Simplex, coordinates: Entries, layout: Layout) -> Entries:
-    # The product of a row's live probabilities, over the mass that they share.
+    # The product of a row's free probabilities, over the mass that they share.
     mass = np.where(layout.live.any(-1), 1 - np.nansum(layout.held, -1), 1)
     return _spread(jnp.where(layout.live, coordinates, 0).sum(-1) - np.log(mass), layout)
 
@@ -68,6 +68,6 @@ def _(constraint: Correlation, coordinates: Entries, layout: Layout) -> Entries:
 
 
 def _spread(by_row: Float[Array, "*rows"], layout: Layout) -> Entries:
-    """Each row's term, in equal shares for its free entries."""
+    """Return each row's term, in equal shares for its free entries."""
     n_free = np.maximum((layout.slots >= 0).sum(-1), 1)
     return jnp.broadcast_to((by_row / n_free)[..., None], layout.shape)

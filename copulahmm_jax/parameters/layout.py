@@ -1,63 +1,143 @@
-"""Which entries of a parameter are held, tied or free."""
+"""Which entries of a parameter are fixed, tied or free."""
 
 import functools
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from copulahmm_jax.parameters.constraints import Constraint
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.parameters.constraints import AnyArray, Constraint, Weights
 
-
-def _number(groups: Int[np.ndarray, "*shape"], chosen: Bool[np.ndarray, "*shape"]) -> np.ndarray:
-    """Consecutive numbers for the groups of the chosen entries, and -1 elsewhere."""
-    numbers = np.full(groups.shape, -1)
-    numbers[chosen] = np.unique(groups[chosen], return_inverse=True)[1]
-    return numbers
+# A function that only copies, reorders or pads with zeros the entries of an array.
+Rearrangement = Callable[[AnyArray], AnyArray]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The static half of a parameter. It is hashable, so `jit` specialises on it."""
+    """The static half of a parameter. It is hashable, so `jit` specialises on it.
+
+    Arrays are kept as bytes, which are empty where there is nothing to say. So the layout of a
+    module's weights costs the same to hash and compare, however many they are.
+    """
 
     constraint: Constraint
     shape: tuple[int, ...]
-    held_bytes: bytes
-    ties: tuple[int, ...]
+    ties: tuple[int, ...] = ()
+    """The axes along which all entries are tied. `groups` has these ties and any others."""
+    fixed_bytes: bytes = b""
+    tie_bytes: bytes = b""
+    output_bytes: bytes = b""
 
     @staticmethod
     def of(
-        constraint: Constraint, held: Float[np.ndarray, "*shape"], ties: tuple[int, ...] = ()
+        constraint: Constraint,
+        fixed: Float[np.ndarray, "*shape"],
+        ties: tuple[int, ...] = (),
+        tie_numbers: Int[np.ndarray, "*#shape"] | None = None,
     ) -> "Layout":
-        # One bit pattern for NaN and one for zero, so that equal layouts have equal bytes.
-        held = np.where(np.isnan(held), np.nan, held + 0.0).astype(np.float64)
-        return Layout(constraint, held.shape, held.tobytes(), tuple(sorted(set(ties))))
+        """Return the layout with the values `fixed`, which is NaN at the other entries.
+
+        Entries are one parameter if they differ only along the axes `ties`, or have the same
+        positive number in `tie_numbers`.
+        """
+        layout = Layout(constraint, np.shape(fixed), tuple(sorted(set(ties))))
+        if not (is_open := np.isnan(fixed)).all():
+            # One bit pattern for NaN and one for zero, so that equal layouts have equal bytes.
+            values = np.where(is_open, np.nan, fixed + 0.0).astype(np.float64)
+            layout = replace(layout, fixed_bytes=values.tobytes())
+        if tie_numbers is None or not tie_numbers.any():
+            return layout
+        numbers = np.broadcast_to(tie_numbers, layout.shape).astype(np.int64)
+        if (numbers != numbers.max(layout.ties, keepdims=True)).any():
+            raise ModelError("A shared parameter must have the same ties in every state.")
+        layout = replace(layout, tie_bytes=numbers.tobytes())
+        others = layout.groups[~layout.references]
+        if np.isin(layout.groups[layout.references], others).any():
+            raise ModelError("The reference of a row of probabilities cannot be tied to others.")
+        return layout
+
+    def with_outputs(self, outputs: Int[np.ndarray, "*shape"]) -> "Layout":
+        """Return this layout as that of a network's baseline, with these `outputs`."""
+        return replace(self, output_bytes=outputs.astype(np.int64).tobytes())
+
+    def with_fixed(self, fixed: Float[np.ndarray, "*shape"]) -> "Layout":
+        """Return the layout with the same ties and other fixed values."""
+        return Layout.of(self.constraint, fixed, self.ties, self.tie_numbers)
+
+    @property
+    def holds_weights(self) -> bool:
+        """Whether the entries are the weights of a `module` or `network`."""
+        return isinstance(self.constraint, Weights)
+
+    @property
+    def has_fixed(self) -> bool:
+        return bool(self.fixed_bytes)
+
+    @property
+    def is_tied(self) -> bool:
+        return bool(self.ties or self.tie_bytes)
 
     @property
     def held(self) -> Float[np.ndarray, "*shape"]:
-        """The held values in natural units, and NaN elsewhere."""
-        return np.frombuffer(self.held_bytes).reshape(self.shape)
+        """The fixed values in natural units, and NaN elsewhere."""
+        if not self.has_fixed:
+            return np.broadcast_to(np.nan, self.shape)
+        return np.frombuffer(self.fixed_bytes).reshape(self.shape)
+
+    @property
+    def tie_numbers(self) -> Int[np.ndarray, "*shape"] | None:
+        """The same positive number at entries that are tied other than along an axis, if any."""
+        return self._integers(self.tie_bytes)
+
+    @property
+    def outputs(self) -> Int[np.ndarray, "*shape"] | None:
+        """For a network's baseline, the output of the module that shifts each entry, or -1."""
+        return self._integers(self.output_bytes)
+
+    def _integers(self, content: bytes) -> Int[np.ndarray, "*shape"] | None:
+        return np.frombuffer(content, np.int64).reshape(self.shape) if content else None
 
     @functools.cached_property
     def live(self) -> Bool[np.ndarray, "*shape"]:
-        """Entries that fitting may move."""
-        return np.asarray(np.isnan(self.held) & self.constraint.used(self.shape))
+        """Which entries fitting may move."""
+        is_used = self.constraint.used(self.shape)
+        return np.asarray(np.isnan(self.held) & is_used) if self.has_fixed else is_used
 
     @functools.cached_property
     def references(self) -> Bool[np.ndarray, "*shape"]:
+        """Which free entries the others determine, as one of each row of probabilities is."""
         return np.asarray(self.constraint.references(self.live, bool(self.ties)))
+
+    @property
+    def untied_shape(self) -> tuple[int, ...]:
+        """The shape with a length of 1 on each axis of `ties`."""
+        return tuple(1 if axis in self.ties else size for axis, size in enumerate(self.shape))
+
+    @functools.cached_property
+    def is_dense(self) -> bool:
+        """Whether the free coordinates are just an array of `untied_shape`, and need no index."""
+        return bool(not self.tie_bytes and self.live.all() and not self.references.any())
 
     @functools.cached_property
     def groups(self) -> Int[np.ndarray, "*shape"]:
-        """A number for each set of tied live entries, and -1 for the other entries."""
-        untied = [1 if axis in self.ties else size for axis, size in enumerate(self.shape)]
-        entries = np.arange(np.prod(untied, dtype=int)).reshape(untied)
-        return _number(np.broadcast_to(entries, self.shape), self.live)
+        """The number of each free entry's group of tied entries, and -1 for the other entries."""
+        size = math.prod(self.untied_shape)
+        groups = np.broadcast_to(np.arange(size).reshape(self.untied_shape), self.shape)
+        if (numbers := self.tie_numbers) is not None:
+            # A group goes by its first entry, so that coordinates stay in row-major order.
+            _, first, group = np.unique(numbers, return_index=True, return_inverse=True)
+            groups = np.where(numbers > 0, groups.flat[first][group].reshape(self.shape), groups)
+        return groups if self.is_dense else _renumbered(groups, self.live)
 
     @functools.cached_property
     def slots(self) -> Int[np.ndarray, "*shape"]:
         """Each entry's place in the vector of free coordinates, or -1."""
-        return _number(self.groups, self.live & ~self.references)
+        if self.is_dense:
+            return self.groups
+        return _renumbered(self.groups, self.live & ~self.references)
 
     @functools.cached_property
     def sources(self) -> Int[np.ndarray, " free"]:
@@ -65,11 +145,20 @@ class Layout:
         slots, entries = np.unique(self.slots, return_index=True)
         return entries[slots >= 0]
 
-    @property
+    @functools.cached_property
     def n_free(self) -> int:
-        return len(self.sources)
+        return math.prod(self.untied_shape) if self.is_dense else len(self.sources)
 
     @functools.cached_property
     def active(self) -> Int[np.ndarray, " active"]:
-        """Flat positions within one state's entries that are live in some state."""
+        """The flat positions, within one state's entries, that are free in some state."""
         return np.flatnonzero(self.live.any(0))
+
+
+def _renumbered(
+    groups: Int[np.ndarray, "*shape"], is_chosen: Bool[np.ndarray, "*shape"]
+) -> Int[np.ndarray, "*shape"]:
+    """Return consecutive numbers for the groups of the chosen entries, and -1 elsewhere."""
+    numbers = np.full(groups.shape, -1)
+    numbers[is_chosen] = np.unique(groups[is_chosen], return_inverse=True)[1]
+    return numbers

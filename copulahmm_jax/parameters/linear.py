@@ -7,26 +7,27 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from copulahmm_jax.data.design import Design
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.parameters.constraints import AnyArray, Constraint
-from copulahmm_jax.parameters.layout import Layout
+from copulahmm_jax.parameters.constraints import AnyArray, Constraint, Mask
+from copulahmm_jax.parameters.layout import Layout, Rearrangement
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.regression import AbstractRegression, Terms, structure
 from copulahmm_jax.parameters.specs import AbstractDependence, Spec, as_spec
 
-# The key of the one blank slope that stands for all, until the data say what the terms are.
+# The key of the one slope that stands for all, until the data say what the terms are.
 EVERY_TERM = ""
 
 
 @dataclass(frozen=True)
 class Slope(Constraint):
-    """A shift in the coordinates of `base`.
+    """The range of a coefficient, which shifts the coordinates of `base`.
 
-    Log odds are taken against a reference. Once some slopes are fixed, it `is_pinned` to 0.
+    Log odds are taken against a reference outcome. If the user fixes some coefficients, the slope
+    `is_pinned`: the reference is the baseline's, and its coefficient is fixed at 0.
     """
 
     base: Constraint
@@ -54,12 +55,13 @@ class Slope(Constraint):
             raise ValueError("must give log odds for each outcome, with 0 for the reference")
         return value
 
-    def used(self, shape: tuple[int, ...]) -> Bool[np.ndarray, "*shape"]:
+    def used(self, shape: tuple[int, ...]) -> Mask:
         return self.base.used(shape)
 
-    def references(self, live: Bool[np.ndarray, "*shape"], tied: bool) -> Bool[np.ndarray, "..."]:
-        has_one = live.ndim > 0 and not self.is_pinned
-        return self.base.references(live, tied) if has_one else np.zeros(live.shape, bool)
+    def references(self, is_free: Mask, is_shared: bool) -> Mask:
+        if self.is_pinned or not is_free.ndim:
+            return np.zeros(is_free.shape, bool)
+        return self.base.references(is_free, is_shared)
 
 
 class Linear(AbstractRegression):
@@ -90,8 +92,8 @@ class Linear(AbstractRegression):
         """For each term, the change in the parameter's unconstrained scale per unit."""
         if any(slope.free is None for slope in self.slopes.values()):
             return None
-        each = zip(self.slopes.items(), self.design.scales or [1] * len(self.slopes), strict=True)
-        return {term: slope.coordinates / scale for (term, slope), scale in each}
+        pairs = zip(self.slopes.items(), self.design.scales or [1] * len(self.slopes), strict=True)
+        return {term: slope.coordinates / scale for (term, slope), scale in pairs}
 
     @property
     def _named_terms(self) -> tuple[str, ...] | None:
@@ -101,8 +103,10 @@ class Linear(AbstractRegression):
         return self.shifts(terms[:, None])[..., 0]
 
     def shifts(self, terms: Float[Array, "terms rows"]) -> Float[Array, "*shape rows"]:
-        each = zip(self.slopes.values(), self.standardised(terms.T).T, strict=True)
-        return jnp.asarray(sum(slope.coordinates[..., None] * term for slope, term in each))
+        pairs = zip(self.slopes.values(), self.standardised(terms.T).T, strict=True)
+        rows = (1,) * len(self.layout.shape) + terms.shape[1:]
+        shifts = (slope.coordinates[..., None] * term.reshape(rows) for slope, term in pairs)
+        return jnp.asarray(sum(shifts))
 
     def sized(self, event: tuple[int, ...], name: str) -> Self:
         intercept = self.intercept.sized(event, name)
@@ -116,11 +120,11 @@ class Linear(AbstractRegression):
         return self.replace(intercept=intercept, slopes=OrderedDict(slopes))
 
     def restructured(
-        self, held: np.ndarray, ties: tuple[int, ...], name: str, move: Callable = lambda a: a
+        self, fixed: np.ndarray, ties: tuple[int, ...], name: str, move: Rearrangement = lambda a: a
     ) -> Self:
         slopes = OrderedDict((term, p.rearranged(move, name)) for term, p in self.slopes.items())
         return self.replace(slopes=slopes).around(
-            self.intercept.restructured(held, ties, name, move)
+            self.intercept.restructured(fixed, ties, name, move)
         )
 
     def learn(self, panel: Panel, rows: np.ndarray) -> Design:
@@ -134,28 +138,36 @@ class Linear(AbstractRegression):
             return self
         if not design.names:
             raise ModelError(f"The formula {self.formula!r} has no terms. Leave it out.")
-        slopes = [self.slopes.get(term) or self.slopes[EVERY_TERM] for term in design.names]
-        layout = self.layout
-        is_held = (structure(layout).live & ~layout.live).any()
-        if is_held or (layout.ties and not all(slope.layout.ties for slope in slopes)):
+        slopes = OrderedDict(
+            (term, scaled(self.slopes.get(term) or self.slopes[EVERY_TERM], scale))
+            for term, scale in zip(design.names, design.scales, strict=True)
+        )
+        return self.replace(design=design, slopes=slopes).with_baseline(self.intercept)
+
+    def with_baseline(self, baseline: Parameter) -> Self:
+        linear, layout, design = self.around(baseline), baseline.layout, self.design
+        if not design.is_learned:
+            return linear
+        uncentred = linear.replace(design=replace(design, centres=(0.0,) * len(self.slopes)))
+        slopes, ties = linear.slopes.values(), (layout.ties, layout.tie_bytes)
+        are_tied_alike = all((p.layout.ties, p.layout.tie_bytes) == ties for p in slopes)
+        has_fixed = (structure(layout).live & ~layout.live).any()
+        if has_fixed or (layout.is_tied and not are_tied_alike):
             # What is fixed or tied is so with the terms at 0, so the intercept must stay there.
-            design = replace(design, centres=(0.0,) * len(slopes))
-        intercept = self.intercept
-        if intercept.free is not None and any(slope.free is not None for slope in slopes):
-            centred = self.without_effect().at(jnp.array(design.centres))
-            intercept = intercept.with_coordinates(centred.coordinates)
-        scaled = map(_scaled, slopes, design.scales)
-        slopes = OrderedDict(zip(design.names or (), scaled, strict=True))
-        return self.replace(intercept=intercept, design=design, slopes=slopes)
+            return uncentred
+        if baseline.free is None or all(slope.free is None for slope in slopes):
+            return linear
+        at_centres = uncentred.without_effect().at(jnp.array(design.centres))
+        return linear.replace(intercept=baseline.with_coordinates(at_centres.coordinates))
 
     def without_effect(self) -> Self:
         slopes = ((term, slope.started(jnp.zeros(()))) for term, slope in self.slopes.items())
         return self.replace(slopes=OrderedDict(slopes))
 
-    def terms_at(self, values: dict[str, Any]) -> np.ndarray:
+    def terms_at(self, values: Mapping[str, object]) -> Float[np.ndarray, " terms"]:
         return self.design.at(values, self._named_terms)
 
-    def reported(self) -> dict[str, tuple[Any, Layout]]:
+    def reported(self) -> dict[str, tuple[Array | None, Layout]]:
         coefficients = (self.coefficients or {}).items()
         return {"baseline": (self.baseline, self.layout)} | {
             f"coefficients[{term!r}]": (value, self.slopes[term].layout)
@@ -168,42 +180,46 @@ class Linear(AbstractRegression):
         return f"linear({self.formula!r}{''.join(shown)})"
 
 
-def _lists(value: Any) -> Any:
+def _lists(value: Array | dict[str, Array]) -> object:
+    """Return arrays as nested lists, rounded to four digits."""
     if isinstance(value, dict):
         return {term: _lists(item) for term, item in value.items()}
     return np.vectorize(lambda x: float(f"{x:.4g}"))(value).tolist()
 
 
 def _conformed(slope: Parameter, zeros: Layout, term: str) -> Parameter:
+    """Return `slope` at the shape of `zeros`, and fixed at 0 where no covariate has an effect."""
     name, constraint = f"The coefficient of {term!r}", slope.layout.constraint
-    if slope.free is None:  # It takes any shape, as when the data give a margin more levels.
+    if slope.free is None and slope.layout.tie_numbers is None:
+        # It takes any shape, as when the data give a margin more levels.
         slope = Parameter(None, Layout.of(constraint, np.array(np.nan), slope.layout.ties))
     slope = slope.broadcast(zeros.shape, name)
-    is_still = ~np.isnan(zeros.held)
+    has_no_effect = ~np.isnan(zeros.held)
     if slope.layout.ties and zeros.references.any():
         rows = zeros.live[zeros.live.any(-1)] if zeros.live.ndim > 1 else None
         if rows is None or (rows != rows[0]).any():
             raise ModelError(f"{name} is shared, so every state must have the same outcomes.")
     if isinstance(constraint, Slope) and constraint.is_pinned:
-        is_still = is_still | zeros.references
-    held = np.where(is_still, 0, slope.layout.held)
-    if np.array_equal(held, slope.layout.held, equal_nan=True):
+        has_no_effect = has_no_effect | zeros.references
+    fixed = np.where(has_no_effect, 0, slope.layout.held)
+    if np.array_equal(fixed, slope.layout.held, equal_nan=True):
         return slope
-    return slope.restructured(held, slope.layout.ties, name)
+    return slope.restructured(fixed, slope.layout.ties, name)
 
 
-def _scaled(slope: Parameter, scale: float) -> Parameter:
-    layout = Layout.of(slope.layout.constraint, slope.layout.held * scale, slope.layout.ties)
+def scaled(slope: Parameter, scale: float) -> Parameter:
+    """Return `slope` with its free and fixed entries multiplied by `scale`."""
+    layout = slope.layout.with_fixed(slope.layout.held * scale)
     return Parameter(None if slope.free is None else slope.free * scale, layout)
 
 
 @dataclass(frozen=True)
-class _Written(AbstractDependence):
+class _LinearSpec(AbstractDependence):
     design: Design
-    baseline: Any
+    baseline: Spec
     coefficients: dict[str, Spec]
 
-    def map(self, change: Callable[[Any], Spec]) -> Self:
+    def map(self, change: Callable[[Spec], Spec]) -> Self:
         coefficients = {term: change(spec) for term, spec in self.coefficients.items()}
         return replace(self, baseline=change(self.baseline), coefficients=coefficients)
 
@@ -218,11 +234,11 @@ class _Written(AbstractDependence):
         except ValueError:
             raise ModelError(f"{name} needs coefficients of its baseline's shape.") from None
         stored = Linear(intercept, self.design, slopes)
-        # Blank probabilities without a length have no free entry, and would pass for complete.
+        # Probabilities without a value or a length have no free entry, so would pass for complete.
         return stored.broadcast(shape, name) if shape else stored
 
 
-def linear(formula: str, baseline: Any = None, coefficients: Any = None) -> Any:
+def linear(formula: str, baseline: object = None, coefficients: object = None) -> Any:
     """Make a parameter linear in the terms of `formula`, on its unconstrained scale.
 
     Args:
@@ -234,12 +250,12 @@ def linear(formula: str, baseline: Any = None, coefficients: Any = None) -> Any:
     """
     spec = as_spec(coefficients)
     if spec.value is None:
-        return _Written(Design.of(formula), as_spec(baseline), {EVERY_TERM: spec})
+        return _LinearSpec(Design.of(formula), as_spec(baseline), {EVERY_TERM: spec})
     if not isinstance(spec.value, Mapping) or not spec.value or EVERY_TERM in spec.value:
         raise ModelError(f'coefficients must map terms to values, as {{"age": 0.1}}: {spec.value}.')
     by_term = {}
-    for term, given in spec.value.items():
-        own = as_spec(given)
-        hold = own.hold if spec.hold is False else spec.hold
-        by_term[term] = Spec(own.value, hold, own.ties or spec.ties)
-    return _Written(Design.of(formula), as_spec(baseline), by_term)
+    for term, written in spec.value.items():
+        inner = as_spec(written)
+        mask = inner.hold if spec.hold is False else spec.hold
+        by_term[term] = replace(inner, hold=mask, ties=inner.ties or spec.ties)
+    return _LinearSpec(Design.of(formula), as_spec(baseline), by_term)

@@ -1,72 +1,83 @@
 """One description of a parameter, for counting, starting, fitting, reordering and saving."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Bool, Float
+from numpy.typing import ArrayLike
 
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.constraints import AnyArray, Constraint, UnitLower, namespace
-from copulahmm_jax.parameters.layout import Layout
+from copulahmm_jax.parameters.layout import Layout, Rearrangement
 from copulahmm_jax.parameters.specs import AbstractDependence, as_spec
 
 
-class Expanded(eqx.Module):
+# These two are plain dataclasses, which JAX flattens without calling Python.
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Expanded:
     """A parameter with every entry spelled out, so that `vmap` can take it state by state."""
 
     coordinates: Float[Array, "*shape"]
     value: Float[Array, "*shape"]
-    layout: Layout = eqx.field(static=True)
+    layout: Layout = dataclasses.field(metadata={"static": True})
 
     @staticmethod
     def of(coordinates: Float[Array, "*shape"], layout: Layout) -> "Expanded":
-        value, is_held = layout.constraint.value(coordinates), ~np.isnan(layout.held)
-        if is_held.any():
-            value = jnp.where(is_held, np.nan_to_num(layout.held), value)
+        """Return the parameter at these coordinates, with its fixed values exactly as given."""
+        value = layout.constraint.value(coordinates)
+        if layout.has_fixed:
+            value = jnp.where(~np.isnan(layout.held), np.nan_to_num(layout.held), value)
         return Expanded(coordinates, value, layout)
 
 
-class Parameter(eqx.Module):
-    """Its one leaf is the vector of free, unconstrained coordinates: None until it has a value."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A parameter as a model stores it.
+
+    Its one leaf is the vector of free, unconstrained coordinates, or None until it has a value.
+    """
 
     free: Float[Array, " free"] | None
-    layout: Layout = eqx.field(static=True)
-
-    if not TYPE_CHECKING:
-        # Every compiled call flattens each parameter, and equinox's own lookup is in Python.
-        __getattribute__ = object.__getattribute__
+    layout: Layout = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def of(given: Any, constraint: Constraint, name: str) -> "Parameter":
-        """Check what the user wrote for the parameter called `name`."""
-        if isinstance(given, AbstractDependence):
-            return given.stored(constraint, name)
-        spec = as_spec(given)
+    def of(written: object, constraint: Constraint, name: str) -> "Parameter":
+        """Check what the user wrote for the parameter called `name`, and return it as stored."""
+        if isinstance(written, AbstractDependence):
+            return written.stored(constraint, name)
+        spec = as_spec(written)
         if spec.value is None:
-            return Parameter(None, Layout.of(constraint, np.array(np.nan), spec.ties))
-        value = constraint.shaped(as_array(spec.value, name))
+            fixed = np.full(np.shape(spec.tie_numbers), np.nan)  # pyright: ignore
+            return Parameter(None, Layout.of(constraint, fixed, spec.ties, spec.tie_numbers))
+        value = natural_value(spec.value, constraint, name)
+        if spec.tie_numbers is not None:
+            value = namespace(value).broadcast_arrays(value, spec.tie_numbers)[0]
         if isinstance(value, np.ndarray):
-            try:
-                value = constraint.checked(value)
-            except ValueError as error:
-                raise ModelError(f"{name} {error}, but is {value.tolist()}.") from None
             value, mask = with_mask(value, spec.hold, constraint, name)
-            held = np.where(mask | constraint.structural(value), value, np.nan)
+            fixed = np.where(mask | constraint.structural(value), value, np.nan)
         elif spec.hold is False:
-            held = np.full(value.shape, np.nan)
+            fixed = np.full(value.shape, np.nan)
         else:
             raise ModelError(f"{name} is traced, so it cannot be fixed. Give a concrete value.")
         if spec.ties and value.ndim == constraint.event_ndim:
-            value, held = value[None], held[None]  # Ties run along the state axis.
+            value, fixed = value[None], fixed[None]  # Ties run along the state axis.
         with np.errstate(divide="ignore"):
             coordinates = constraint.coordinates(value)
-        return _checked_ties(coordinates, Layout.of(constraint, held, spec.ties), name)
+        layout = Layout.of(constraint, fixed, spec.ties, spec.tie_numbers)
+        return packed_with_ties_checked(coordinates, layout, name)
+
+    @property
+    def holds_weights(self) -> bool:
+        """Whether it holds the weights of a `module` or `network`, which may be millions."""
+        return self.layout.holds_weights
 
     @property
     def coordinates(self) -> Float[Array, "*shape"]:
@@ -75,32 +86,41 @@ class Parameter(eqx.Module):
 
     @property
     def value(self) -> Float[Array, "*shape"] | None:
-        """Every entry in natural units, after any axes of a stack. Held ones are as given."""
-        return None if self.free is None else _value(self)
+        """Every entry in natural units, after any axes of a stack of models."""
+        if self.free is None:
+            return None
+        check_is_array(self.free)
+        return _value(self)
 
     def expand(self) -> Expanded:
+        """Return the form that `vmap` can take state by state."""
         return Expanded.of(self.coordinates, self.layout)
 
     def with_coordinates(self, coordinates: AnyArray) -> "Parameter":
-        """Take the live entries of `coordinates`, which must agree where they are tied."""
+        """Return a copy with the free entries of `coordinates`, which must agree where tied."""
         return _packed(coordinates, self.layout)
 
     def with_value(
         self, value: Float[Array, "*shape"], where: Bool[Array, "*#shape"]
     ) -> "Parameter":
-        """Move the live entries under `where` to `value`."""
+        """Return a copy whose free entries under `where` are those of `value`."""
         coordinates = self.layout.constraint.coordinates(value)
         return self.with_coordinates(jnp.where(where, coordinates, self.coordinates))
 
     def pool(self, terms: Float[Array, "*#shape"]) -> Float[Array, "*shape"]:
-        """For each live entry, the sum of `terms` over the entries tied to it; 0 elsewhere."""
-        terms = jnp.where(self.layout.live, terms, 0)
-        if not self.layout.ties:
+        """Return for each free entry the sum of `terms` over its group of ties, and else 0."""
+        layout = self.layout
+        terms = jnp.where(layout.live, terms, 0)
+        if not layout.is_tied:
             return terms
-        return jnp.where(self.layout.live, terms.sum(self.layout.ties, keepdims=True), 0)
+        if layout.tie_numbers is None:  # Groups that are whole axes need no scatter.
+            sums = terms.sum(layout.ties, keepdims=True)
+        else:
+            sums = jnp.zeros(terms.size, terms.dtype).at[layout.groups].add(terms)[layout.groups]
+        return jnp.where(layout.live, sums, 0)
 
     def started(self, value: Float[Array, "*#shape"]) -> "Parameter":
-        """This parameter if it has a value; else `value`, averaged over ties."""
+        """Return this parameter if it has a value, and else `value` averaged over ties."""
         if self.free is not None:
             return self
         value = jnp.broadcast_to(value, self.layout.shape)
@@ -108,84 +128,137 @@ class Parameter(eqx.Module):
         return self.with_coordinates(total / jnp.maximum(self.pool(jnp.ones(())), 1))
 
     def forgotten(self) -> "Parameter":
-        """Its structure and held values, and no other."""
+        """Return a copy without its free values. Weights stay, since no rule could restart them."""
+        if self.holds_weights:
+            return self
         return Parameter(None if self.layout.n_free else _leaf(np.zeros(0)), self.layout)
 
     def at_origin(self) -> "Parameter":
-        """This parameter if it has a value; else with coordinates of 0."""
-        is_blank = self.free is None
-        return Parameter(_leaf(np.zeros(self.layout.n_free)), self.layout) if is_blank else self
+        """Return this parameter if it has a value, and else one with free coordinates of 0."""
+        if self.free is not None:
+            return self
+        return Parameter(_leaf(np.zeros(self.layout.n_free)), self.layout)
 
     def broadcast(self, shape: tuple[int, ...], name: str) -> "Parameter":
-        """The parameter at the shape that it has in a model."""
-        own, event = self.layout.shape, self.layout.constraint.event_ndim
-        fits = len(own) <= len(shape) and all(
-            size == wanted or (size == 1 and place >= event)
-            for place, (size, wanted) in enumerate(zip(own[::-1], shape[::-1], strict=False))
+        """Return the parameter at the shape that it has in a model."""
+        if self.holds_weights:
+            return Parameter(self.free, dataclasses.replace(self.layout, shape=shape))
+        current, event = self.layout.shape, self.layout.constraint.event_ndim
+        fits = len(current) <= len(shape) and all(
+            size == wanted or (size == 1 and axis >= event)
+            for axis, (size, wanted) in enumerate(zip(current[::-1], shape[::-1], strict=False))
         )
         if not fits:
             raise ModelError(
-                f"{name} has shape {own}, but this model needs {shape}. Values that differ by "
+                f"{name} has shape {current}, but this model needs {shape}. Values that differ by "
                 "state have the state as their first axis."
             )
         return self.rearranged(lambda array: namespace(array).broadcast_to(array, shape), name)
 
     def sized(self, event: tuple[int, ...], name: str) -> "Parameter":
-        """The parameter with this shape in each state, and the state axis it has so far."""
+        """Return the parameter with this shape in each state, and the state axis it has so far."""
         states = self.layout.shape[: -len(event)] or ((1,) if self.layout.ties else ())
         return self.broadcast((*states[-1:], *event), name)
 
     def for_states(self, n_states: int, name: str) -> "Parameter":
+        """Return the parameter with a first axis of `n_states`."""
         shape, event = self.layout.shape, self.layout.constraint.event_ndim
         return self.broadcast((n_states, *shape[len(shape) - event :]), name)
 
     @property
     def n_states(self) -> int | None:
-        """The number of states that the given value implies, if any."""
+        """The number of states that its shape implies, if any."""
         shape, event = self.layout.shape, self.layout.constraint.event_ndim
         return shape[0] if len(shape) > event and not (self.layout.ties and shape[0] == 1) else None
 
-    def rearranged(self, move: Callable[[AnyArray], AnyArray], name: str) -> "Parameter":
-        """Apply `move`, which only copies or reorders entries, to the values and their masks."""
-        return self.restructured(move(self.layout.held), self.layout.ties, name, move)
+    def rearranged(self, move: Rearrangement, name: str) -> "Parameter":
+        """Return the parameter with `move` applied to its values and to all of its layout."""
+        layout = self.layout
+        if self.holds_weights:
+            return self.for_states(len(move(np.zeros((layout.shape[0], 1)))), name)
+        moved = self.restructured(move(layout.held), layout.ties, name, move)
+        if layout.outputs is None:
+            return moved
+        return Parameter(moved.free, moved.layout.with_outputs(np.asarray(move(layout.outputs))))
 
     def restructured(
         self,
-        held: Float[np.ndarray, "*shape"],
+        fixed: Float[np.ndarray, "*shape"],
         ties: tuple[int, ...],
         name: str,
-        move: Callable[[AnyArray], AnyArray] = lambda array: array,
+        move: Rearrangement = lambda array: array,
     ) -> "Parameter":
-        """The same live values under other `held` values and `ties`."""
-        layout = Layout.of(self.layout.constraint, held, ties)
+        """Return the same free values, after `move`, under other `fixed` values and `ties`."""
+        numbers = self.layout.tie_numbers
+        numbers = None if numbers is None else np.asarray(move(numbers))
+        layout = Layout.of(self.layout.constraint, fixed, ties, numbers)
         if self.free is None:
             return Parameter(None, layout).forgotten()
         free = self.free if isinstance(self.free, Tracer) else np.asarray(self.free)
-        return _checked_ties(move(self._scatter(free)), layout, name)
+        return packed_with_ties_checked(move(self._scatter(free)), layout, name)
 
-    def _scatter(self, free: AnyArray) -> AnyArray:
-        """The free coordinates in their places, and zeros elsewhere."""
+    def _scatter(self, free: AnyArray | None) -> AnyArray:
+        """Return the free coordinates in their places, with zeros elsewhere."""
         if free is None:
             raise ModelError("A parameter has no value yet. Call fit() or initialize() first.")
-        if free.ndim > 1:
-            raise ModelError(
-                f"This is a stack of {len(free)} models. Map over it with jax.vmap, or take one "
-                "out with jax.tree.map(lambda leaf: leaf[0], stack)."
-            )
-        xp, slots = namespace(free), self.layout.slots
-        if slots.size == free.size:
-            return free.reshape(slots.shape)
-        return xp.asarray(xp.pad(free, (1, 0))[slots + 1])
+        check_is_single(free)
+        xp, layout = namespace(free), self.layout
+        if layout.is_dense:
+            return xp.broadcast_to(free.reshape(layout.untied_shape), layout.shape)
+        return xp.asarray(xp.pad(free, (1, 0))[layout.slots + 1])
+
+
+class AbstractField:
+    """The descriptor of a part's field, which reads what is stored as its `value`."""
+
+    # The stored types that have a `value`. Anything else reads back as it is.
+    kinds: ClassVar[tuple[type, ...]]
+    name: str
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, part: object, owner: type) -> Any:
+        if part is None:
+            return None
+        stored = part.__dict__.get(self.name)
+        return stored.value if type(stored) in self.kinds else stored
+
+    def __set__(self, part: object, stored: object) -> None:
+        # An argument that is left out of a dataclass's constructor arrives as the descriptor.
+        part.__dict__[self.name] = None if stored is self else stored
+
+    def __repr__(self) -> str:
+        return "None"  # As the default in a constructor's signature.
 
 
 @compiled
 def _value(parameter: Parameter) -> Float[Array, "*shape"]:
-    is_stack = np.ndim(parameter.free) > 1  # pyright: ignore[reportArgumentType]
+    is_stack = parameter.free is not None and parameter.free.ndim > 1
     return jax.vmap(_value)(parameter) if is_stack else parameter.expand().value
 
 
-def as_array(value: Any, name: str) -> AnyArray:
-    """A finite NumPy array, or a JAX one if anything in `value` is traced."""
+def check_is_array(free: object) -> None:
+    """Refuse to read a parameter whose leaf is a placeholder, as it is inside `eqx.tree_at`."""
+    if not isinstance(free, jax.Array | np.ndarray):
+        raise ModelError(
+            f"This parameter cannot be read, since its leaf is a {type(free).__name__}. To set "
+            "one, use replace(model, lambda m: m.transitions.matrix, value), and not eqx.tree_at."
+        )
+
+
+def check_is_single(free: AnyArray) -> None:
+    """Refuse the leaf of a stack of models."""
+    check_is_array(free)
+    if free.ndim > 1:
+        raise ModelError(
+            f"This is a stack of {len(free)} models. Map over it with jax.vmap, or take one "
+            "out with jax.tree.map(lambda leaf: leaf[0], stack)."
+        )
+
+
+def as_array(value: object, name: str) -> AnyArray:
+    """Return `value` as a finite NumPy array, or as a JAX one if anything in it is traced."""
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
         return jnp.asarray(value, float)
     try:
@@ -197,48 +270,64 @@ def as_array(value: Any, name: str) -> AnyArray:
     return array
 
 
+def natural_value(written: object, constraint: Constraint, name: str) -> AnyArray:
+    """Return what the user wrote as an array. Unless it is traced, its range is checked."""
+    value = constraint.shaped(as_array(written, name))
+    try:
+        return constraint.checked(value) if isinstance(value, np.ndarray) else value
+    except ValueError as error:
+        raise ModelError(f"{name} {error}, but is {value.tolist()}.") from None
+
+
 def with_mask(
-    value: np.ndarray, hold: Any, constraint: Constraint, name: str
-) -> tuple[np.ndarray, np.ndarray]:
-    """`value` and the mask of `fixed`, at one shape."""
-    mask, is_matrix = np.asarray(hold, bool), isinstance(constraint, UnitLower)
+    value: Float[np.ndarray, "*#shape"], where: ArrayLike, constraint: Constraint, name: str
+) -> tuple[Float[np.ndarray, "*shape"], Bool[np.ndarray, "*shape"]]:
+    """Return `value` and the mask `where` of `fixed`, broadcast to one shape."""
+    mask, is_matrix = np.asarray(where, bool), isinstance(constraint, UnitLower)
     if is_matrix and mask.ndim < 2:
         mask = mask[..., None, None]
     try:
         value, mask = np.broadcast_arrays(value, mask)
     except ValueError:
         raise ModelError(
-            f"The mask of fixed() has shape {np.shape(hold)}, but {name} has {value.shape}."
+            f"The mask of fixed() has shape {np.shape(where)}, but {name} has {value.shape}."
         ) from None
     if is_matrix and (mask.any((-2, -1)) != mask.all((-2, -1))).any():
         raise ModelError(f"{name} can only be fixed by whole states. Give one flag a state.")
     return value, mask
 
 
-def _leaf(free: AnyArray) -> Float[Array, " free"]:
-    if not isinstance(free, np.ndarray):
-        return free
-    with jax.ensure_compile_time_eval():
-        return jax.device_put(free.astype(jnp.result_type(float)))
-
-
 def against_references(coordinates: AnyArray, layout: Layout) -> AnyArray:
+    """Return log probabilities as log odds against each row's reference, and others unchanged."""
     if not layout.references.any():
         return coordinates
     xp = namespace(coordinates)
     return coordinates - xp.where(layout.references, coordinates, 0).sum(-1, keepdims=True)
 
 
-def _packed(coordinates: AnyArray, layout: Layout) -> Parameter:
-    flat = against_references(coordinates, layout).reshape(-1)
-    return Parameter(_leaf(flat if layout.n_free == flat.size else flat[layout.sources]), layout)
-
-
-def _checked_ties(coordinates: AnyArray, layout: Layout, name: str) -> Parameter:
+def packed_with_ties_checked(coordinates: AnyArray, layout: Layout, name: str) -> Parameter:
+    """Return the parameter at `coordinates`. Unless they are traced, tied ones must agree."""
     packed = _packed(coordinates, layout)
-    if layout.ties and not isinstance(coordinates, jax.Array):
+    if layout.is_tied and not isinstance(coordinates, jax.Array):
         kept = packed._scatter(np.asarray(packed.free))[layout.live]
-        given = np.asarray(against_references(coordinates, layout))[layout.live]
-        if not np.allclose(kept, given, rtol=1e-6, atol=1e-6):
+        written = np.asarray(against_references(coordinates, layout))[layout.live]
+        if not np.allclose(kept, written, rtol=1e-6, atol=1e-6):
             raise ModelError(f"{name} is tied, so it takes the same value in every tied place.")
     return packed
+
+
+def _packed(coordinates: AnyArray, layout: Layout) -> Parameter:
+    """Return the parameter whose free coordinates are the first entry of each group."""
+    if layout.is_dense:
+        first = tuple(map(slice, layout.untied_shape))
+        return Parameter(_leaf(coordinates.reshape(layout.shape)[first].reshape(-1)), layout)
+    flat = against_references(coordinates, layout).reshape(-1)
+    return Parameter(_leaf(flat[layout.sources]), layout)
+
+
+def _leaf(free: AnyArray) -> Float[Array, " free"]:
+    """Return `free` as a JAX array, which is concrete even under a trace if `free` is."""
+    if not isinstance(free, np.ndarray):
+        return free
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(free.astype(jnp.result_type(float)))

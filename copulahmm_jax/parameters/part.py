@@ -1,20 +1,22 @@
-"""The base of everything that holds parameters."""
+"""The base of everything that holds parameters, and functions over trees of such parts."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.parameters.constraints import Constraint
 from copulahmm_jax.parameters.layout import Layout
-from copulahmm_jax.parameters.parameter import Expanded, Parameter
+from copulahmm_jax.parameters.modules import DeclaredModuleField, ModuleField, StoredModule
+from copulahmm_jax.parameters.parameter import AbstractField, Expanded, Parameter
 from copulahmm_jax.parameters.regression import is_regression
 
 Tree = TypeVar("Tree")
@@ -23,73 +25,100 @@ Natural = TypeVar("Natural")
 Learned = Natural | Any
 
 
+class ParameterField(AbstractField):
+    """The descriptor of a field that is declared with `parameter`."""
+
+    kinds = (Parameter, Expanded)
+
+    def __init__(self, constraint: Constraint):
+        self.constraint = constraint
+
+    def converted(self, written: Any, name: str) -> Parameter:
+        """Return what the field stores for the argument `written`."""
+        return written if is_stored(written) else Parameter.of(written, self.constraint, name)
+
+
 def parameter(constraint: Constraint) -> Any:
     """Declare a field of a part as a parameter in the range `constraint`."""
-    return dataclasses.field(default=None, metadata={"constraint": constraint})
+    field = ParameterField(constraint)
+    return dataclasses.field(default=field, metadata={"constraint": constraint})
 
 
-def is_parameter(node: Any) -> bool:
+def is_parameter(node: object) -> bool:
     return isinstance(node, Parameter | Expanded)
 
 
-def is_stored(node: Any) -> bool:
-    """Whether `node` is what a `parameter` field holds."""
+def is_stored(node: object) -> bool:
+    """Return whether `node` is what a `parameter` field holds: a parameter or a regression."""
     return is_parameter(node) or is_regression(node)
+
+
+@functools.cache
+def _declared_fields(kind: type) -> dict[str, ParameterField | DeclaredModuleField]:
+    """Return the descriptor of each field that is declared with `parameter` or `module`."""
+    fields = {f.name: inspect.getattr_static(kind, f.name, None) for f in dataclasses.fields(kind)}
+    declared = ParameterField | DeclaredModuleField
+    return {name: field for name, field in fields.items() if isinstance(field, declared)}
 
 
 class Part(eqx.Module):
     """Stores each `parameter` field as a `Parameter`, and reads it back in natural units."""
 
+    # Python's own lookup. That of equinox builds a module for each method, which doubles `prepare`.
+    __getattribute__ = object.__getattribute__
+
     def __check_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            given = vars(self).get(field.name)
-            if "constraint" in field.metadata and not is_stored(given):
-                stored = Parameter.of(given, field.metadata["constraint"], self.label(field.name))
-                object.__setattr__(self, field.name, stored)
+        # A `converter` would be given the attribute, which has lost its fixed entries and ties.
+        stored = vars(self)
+        for name, field in _declared_fields(type(self)).items():
+            stored[name] = field.converted(stored.get(name), self.label(name))
+        self._attach_module_fields()
 
-    if not TYPE_CHECKING:
-
-        def __getattribute__(self, name: str) -> Any:
-            # equinox would build a module for each method looked up, which was half of `prepare`.
-            found = object.__getattribute__(self, name)
-            return found.value if type(found) in (Parameter, Expanded) else found
+    def _attach_module_fields(self) -> None:
+        """Give a descriptor to each field that holds `module(value)` and was not declared so."""
+        for name in (name for name, stored in vars(self).items() if type(stored) is StoredModule):
+            if not isinstance(inspect.getattr_static(type(self), name, None), ModuleField):
+                ModuleField().attach(type(self), name)
 
     def stored(self, name: str) -> Parameter:
-        """The parameter behind the attribute `name`."""
+        """Return the parameter behind the attribute `name`."""
         return vars(self)[name]
 
     def coordinates(self, name: str) -> Float[Array, "..."]:
-        """The attribute `name` on its unconstrained scale, without a round trip."""
+        """Return the attribute `name` on its unconstrained scale, as it is stored."""
         return vars(self)[name].coordinates
 
     def is_live(self, name: str) -> Bool[np.ndarray, "..."]:
-        """Which entries of the attribute `name` fitting may move."""
+        """Return which entries of the attribute `name` fitting may move."""
         return vars(self)[name].layout.live
 
     def own_parameters(self) -> dict[str, Parameter]:
+        """Return the parameters in its own fields, without those of the parts inside it."""
         return {name: value for name, value in vars(self).items() if is_stored(value)}
 
     def label(self, name: str) -> str:
+        """Return what messages call the attribute `name`."""
         return f"{type(self).__name__}'s {name}"
 
-    def replace(self, **fields: Any) -> Self:
-        """A copy with other stored fields, unchecked."""
+    def replace(self, **fields: object) -> Self:
+        """Return a copy with other stored fields, without any check."""
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), **fields)
         return copy
 
     def sized(self, **events: tuple[int, ...]) -> Self:
-        """A copy whose named parameters have these shapes in each state."""
+        """Return a copy whose named parameters have these shapes in each state."""
         return self.replace(
             **{name: self.stored(name).sized(to, self.label(name)) for name, to in events.items()}
         )
 
     def started(self, **values: Float[Array, "..."]) -> Self:
-        """A copy in which the named parameters, if left out, take these values."""
+        """Return a copy in which the named parameters, if left out, take these values."""
         return self.replace(**{name: self.stored(name).started(v) for name, v in values.items()})
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
+        self._attach_module_fields()
         # cloudpickle sends a script's class before its fields, so equinox registers it with none.
         children, tree = jax.tree.flatten(self, is_leaf=lambda node: node is not self)
         lost = state.keys() - vars(tree.unflatten(children)).keys()
@@ -106,13 +135,14 @@ class Part(eqx.Module):
         return self.as_call()
 
     def as_call(self, **texts: str | None) -> str:
-        """The constructor call, with the arguments that have a value, or else these `texts`."""
+        """Return the constructor call as text. `texts` stand for arguments; None hides one."""
         leaves = jax.tree.leaves([p for p in parameters_of(self) if isinstance(p, Parameter)])
         if stacked := next((np.shape(leaf)[:-1] for leaf in leaves), ()):
             return f"<{type(self).__name__}, in a stack of shape {stacked}>"
         shown = []
         for name, argument in inspect.signature(type(self)).parameters.items():
-            value = getattr(self, name, None)
+            value = vars(self).get(name)
+            value = value if isinstance(value, StoredModule) else getattr(self, name, None)
             if name in texts:
                 shown += [] if texts[name] is None else [f"{name}={texts[name]}"]
             elif argument.kind is argument.VAR_POSITIONAL:
@@ -122,7 +152,18 @@ class Part(eqx.Module):
         return _bracket(f"{type(self).__name__}(", shown, ")")
 
 
-def _show(value: Any, indent: int) -> str:
+def construct(kind: type[Tree], values: Mapping[str, Any]) -> Tree:
+    """Return a new part of this class, from those of its arguments that are in `values`."""
+    positional, named = (), {}
+    for name, argument in inspect.signature(kind).parameters.items():
+        if argument.kind is argument.VAR_POSITIONAL:
+            positional = values[name]
+        elif name in values:
+            named[name] = values[name]
+    return kind(*positional, **named)
+
+
+def _show(value: object, indent: int) -> str:
     if isinstance(value, jax.Array | np.ndarray) and not isinstance(value, Tracer):
         return np.array2string(np.asarray(value), 80, 4, separator=", ", prefix=" " * indent)
     if isinstance(value, Mapping):
@@ -138,34 +179,36 @@ def _bracket(opening: str, items: list[str], closing: str) -> str:
     return f"{opening}{body}\n{closing}"
 
 
-def parameters_of(tree: Any) -> list[Any]:
-    """The parameters in `tree`, in the order of its leaves."""
+def parameters_of(tree: PyTree) -> list[Any]:
+    """Return the parameters in `tree`, in the order of its leaves."""
     return [node for node in jax.tree.leaves(tree, is_leaf=is_parameter) if is_parameter(node)]
 
 
-def layouts_of(tree: Any) -> list[Layout]:
+def layouts_of(tree: PyTree) -> list[Layout]:
+    """Return the layouts of the parameters in `tree`, in the order of its leaves."""
     return [parameter.layout for parameter in parameters_of(tree)]
 
 
-def stored_in(tree: Any) -> list[Any]:
-    """The same, with each regression as one."""
+def stored_in(tree: PyTree) -> list[Any]:
+    """Return the parameters in `tree`, with each regression as one."""
     return [node for node in jax.tree.leaves(tree, is_leaf=is_stored) if is_stored(node)]
 
 
 def with_parameters(tree: Tree, parameters: list[Any]) -> Tree:
-    """`tree` with `parameters` in place of its own."""
+    """Return `tree` with `parameters` in place of its own."""
     remaining = iter(parameters)
     return map_parameters(lambda _: next(remaining), tree)
 
 
 def map_parameters(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    """Return `tree` with `function` applied to each parameter."""
     return jax.tree.map(
         lambda node: function(node) if is_parameter(node) else node, tree, is_leaf=is_parameter
     )
 
 
-def named_parameters(tree: Any) -> dict[str, Parameter]:
-    """The parameters in `tree`, each under the attribute path that reads it."""
+def named_parameters(tree: PyTree) -> dict[str, Parameter]:
+    """Return the parameters in `tree`, each under the attribute path that reads it."""
     return {
         jax.tree_util.keystr(path).lstrip("."): node
         for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_parameter)
@@ -174,9 +217,9 @@ def named_parameters(tree: Any) -> dict[str, Parameter]:
 
 
 def for_states(tree: Tree, n_states: int, prefix: str) -> Tree:
-    """`tree` with a state axis of this length on every parameter."""
+    """Return `tree` with a state axis of this length on every parameter."""
 
-    def sized(path: Any, node: Any) -> Any:
+    def sized(path: jax.tree_util.KeyPath, node: Any) -> Any:
         name = prefix + jax.tree_util.keystr(path)
         return node.for_states(n_states, name) if is_stored(node) else node
 
@@ -184,5 +227,29 @@ def for_states(tree: Tree, n_states: int, prefix: str) -> Tree:
 
 
 def expand(tree: Tree) -> Tree:
-    """`tree` in the form that `vmap` can take state by state."""
+    """Return `tree` in the form that `vmap` can take state by state."""
     return map_parameters(lambda p: p.expand() if isinstance(p, Parameter) else p, tree)
+
+
+def map_states(
+    function: Callable[..., PyTree],
+    expanded: PyTree,
+    *arguments: PyTree,
+    states: Int[Array, " rows"] | None = None,
+) -> PyTree:
+    """Return `vmap(function)(expanded, *arguments)`, but with one copy of any module's weights.
+
+    With `states`, row i is `function` of the part in state `states[i]`. The states' copies of the
+    weights must be equal, and their whole gradient goes to the first.
+    """
+
+    def take(parameter: Expanded) -> Expanded:
+        index = 0 if parameter.layout.holds_weights else states
+        return parameter if index is None else jax.tree.map(lambda leaf: leaf[index], parameter)
+
+    layouts = layouts_of(expanded)
+    # A part with only weights would leave `vmap` nothing to tell the number of states by.
+    counter = np.arange(layouts[0].shape[0]) if states is None else states
+    axes = with_parameters(expanded, [None if p.holds_weights else 0 for p in layouts])
+    mapped = jax.vmap(lambda part, rest, _: function(part, *rest), (axes, 0, 0))
+    return mapped(map_parameters(take, expanded), arguments, counter)

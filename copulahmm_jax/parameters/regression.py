@@ -1,58 +1,70 @@
 """A parameter that depends on covariates: an intercept, and a shift on its unconstrained scale."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int, PyTree
 
 from copulahmm_jax.data.design import Design
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.parameters.layout import Layout
+from copulahmm_jax.parameters.layout import Layout, Rearrangement
 from copulahmm_jax.parameters.parameter import Expanded, Parameter
 
+Tree = TypeVar("Tree")
 # A design's terms in the user's units.
 Terms = Float[Array, " terms"]
 
 
 class AbstractRegression(eqx.Module):
-    """It stands where a `Parameter` would, and takes the same changes of shape and structure."""
+    """A parameter that depends on covariates, whose coordinates are `intercept + shift(terms)`.
+
+    It stands where a `Parameter` would, and has the same methods to change shape and structure.
+    """
 
     intercept: Parameter
     design: Design = eqx.field(static=True)
 
     @abc.abstractmethod
-    def shift(self, terms: Terms) -> Float[Array, "*shape"]: ...
+    def shift(self, terms: Terms) -> Float[Array, "*shape"]:
+        """Return what the covariates add to the coordinates at these terms."""
 
     @abc.abstractmethod
     def around(self, intercept: Parameter) -> Self:
-        """The same dependence, at the shape and with the zeros of this intercept."""
+        """Return a copy with this intercept, and with its shape and zeros throughout."""
 
     @abc.abstractmethod
     def learn(self, panel: Panel, rows: np.ndarray) -> Design:
-        """Its design, with the levels, knots and centring of these rows unless it has its own."""
+        """Return its design, with the levels, knots and centres of these rows if it has none."""
 
     @abc.abstractmethod
-    def with_design(self, design: Design) -> Self: ...
+    def with_design(self, design: Design) -> Self:
+        """Return the same function of the covariates under a design that `learn` gave."""
 
     @abc.abstractmethod
     def without_effect(self) -> Self:
-        """With no effect wherever one was left out."""
+        """Return a copy in which each effect that has no value is 0."""
 
     @abc.abstractmethod
-    def terms_at(self, values: dict[str, Any]) -> np.ndarray: ...
+    def terms_at(self, values: Mapping[str, object]) -> Float[np.ndarray, " terms"]:
+        """Return the design's terms at these values of the covariates."""
 
     @abc.abstractmethod
-    def baseline_parameter(self) -> Parameter: ...
+    def baseline_parameter(self) -> Parameter:
+        """Return the plain parameter behind the attribute `baseline`."""
 
     @abc.abstractmethod
-    def reported(self) -> dict[str, tuple[Array, Layout]]:
-        """What a reader wants to see of it, in the user's units, by attribute."""
+    def with_baseline(self, baseline: Parameter) -> Self:
+        """Return a copy with this baseline and the same effects."""
+
+    @abc.abstractmethod
+    def reported(self) -> dict[str, tuple[Array | None, Layout]]:
+        """Return the value, in the user's units, and the layout of each attribute for tables."""
 
     @property
     def layout(self) -> Layout:
@@ -79,68 +91,75 @@ class AbstractRegression(eqx.Module):
         return self.around(self.intercept.for_states(n_states, name))
 
     def restructured(
-        self, held: np.ndarray, ties: tuple[int, ...], name: str, move: Callable = lambda a: a
+        self, fixed: np.ndarray, ties: tuple[int, ...], name: str, move: Rearrangement = lambda a: a
     ) -> Self:
-        return self.around(self.intercept.restructured(held, ties, name, move))
+        return self.around(self.intercept.restructured(fixed, ties, name, move))
 
     def suits(self, design: Design) -> bool:
-        """Whether terms made by `design` mean what this regression takes them to."""
+        """Return whether terms made by `design` mean what this regression takes them to."""
         if not self.design.is_learned:
             return (self.design.formula, self.design.columns) == (design.formula, design.columns)
         return self.design == replace(
             design, centres=self.design.centres, scales=self.design.scales
         )
 
-    def standardised(self, terms: Terms) -> Terms:
+    def standardised(self, terms: Float[Array, "*rows terms"]) -> Float[Array, "*rows terms"]:
+        """Return the terms less their centres, over their scales."""
         if not self.design.is_learned:
             return terms
-        return (terms - np.array(self.design.centres)) * (1 / np.array(self.design.scales))
+        shape = (1,) * (terms.ndim - 1) + (-1,)
+        centres, scales = (np.reshape(x, shape) for x in (self.design.centres, self.design.scales))
+        return (terms - centres) * (1 / scales)
 
     def _base(self) -> Float[Array, "*shape"]:
         return jnp.where(structure(self.layout).live, self.intercept.coordinates, 0)
 
     def at(self, terms: Terms) -> Expanded:
+        """Return the parameter at these terms, with every entry spelled out."""
         layout = structure(self.layout)
         predictor = self._base() + self.shift(terms)
         return Expanded.of(layout.constraint.complete(predictor, layout.held), layout)
 
     def predictors(self, terms: Float[Array, "terms rows"]) -> Float[Array, "*shape rows"]:
-        """Each row's coordinates, before probabilities are made to sum to 1."""
+        """Return each row's coordinates, before probabilities are made to sum to 1."""
         return self._base()[..., None] + self.shifts(terms)
 
     def shifts(self, terms: Float[Array, "terms rows"]) -> Float[Array, "*shape rows"]:
+        """Return the `shift` of each row."""
         return jax.vmap(self.shift, -1, -1)(terms)
 
     def at_rows(self, terms: Float[Array, "terms rows"]) -> Float[Array, "*shape rows"]:
-        return jax.vmap(lambda own: self.at(own).coordinates, -1, -1)(terms)
+        """Return each row's coordinates."""
+        return jax.vmap(lambda row: self.at(row).coordinates, -1, -1)(terms)
 
     def parameter_at(self, terms: Terms | np.ndarray) -> Parameter:
-        """The plain parameter at these terms."""
+        """Return the plain parameter at these terms."""
         here = self.at(jnp.asarray(terms, float))
         return Parameter(None, here.layout).with_coordinates(here.coordinates)
 
-    def replace(self, **fields: Any) -> Self:
+    def replace(self, **fields: object) -> Self:
         return replace(self, **fields)
 
 
 def structure(layout: Layout) -> Layout:
-    """The layout that holds only what no covariate can move: the zeros."""
-    constraint, held = layout.constraint, layout.held
-    zeros = Layout.of(constraint, np.where(constraint.structural(held), held, np.nan))
+    """Return the layout that fixes only what no covariate can move: zeros, and certain outcomes."""
+    constraint, fixed = layout.constraint, layout.held
+    zeros = Layout.of(constraint, np.where(constraint.structural(fixed), fixed, np.nan))
     is_certain = zeros.shape and zeros.references & (zeros.live.sum(-1, keepdims=True) == 1)
     return Layout.of(constraint, np.where(is_certain, 1, zeros.held)) if zeros.shape else zeros
 
 
-def is_regression(node: Any) -> bool:
+def is_regression(node: object) -> bool:
     return isinstance(node, AbstractRegression)
 
 
-def regressions_of(tree: Any) -> list[AbstractRegression]:
+def regressions_of(tree: PyTree) -> list[AbstractRegression]:
+    """Return the regressions in `tree`, in the order of its leaves."""
     return [node for node in jax.tree.leaves(tree, is_leaf=is_regression) if is_regression(node)]
 
 
-def map_regressions(function: Callable[..., Any], tree: Any, *arguments: Any) -> Any:
-    """`function(regression, *one item of each of arguments)` in place of each regression."""
+def map_regressions(function: Callable[..., object], tree: Tree, *arguments: Iterable) -> Tree:
+    """Return `tree` with `function` applied to each regression, and one item of each argument."""
     items = [iter(argument) for argument in arguments]
     return jax.tree.map(
         lambda node: function(node, *map(next, items)) if is_regression(node) else node,
@@ -149,17 +168,23 @@ def map_regressions(function: Callable[..., Any], tree: Any, *arguments: Any) ->
     )
 
 
-def at_centre(tree: Any) -> Any:
-    """`tree` with its intercepts as plain parameters."""
+def at_centre(tree: Tree) -> Tree:
+    """Return `tree` with each regression's intercept in its place."""
     return map_regressions(lambda regression: regression.intercept, tree)
 
 
-def at_baseline(tree: Any) -> Any:
+def at_baseline(tree: Tree) -> Tree:
+    """Return `tree` with each regression's baseline in its place."""
     return map_regressions(lambda regression: regression.baseline_parameter(), tree)
 
 
-def encode_terms(regression: AbstractRegression, panel: Panel, index: np.ndarray) -> Any:
-    """[blocks, terms, rows]. Cells at -1 take a row that is read, so that nothing overflows."""
+def encode_terms(
+    regression: AbstractRegression, panel: Panel, index: Int[np.ndarray, "blocks rows"]
+) -> Float[np.ndarray, "blocks terms rows"]:
+    """Return the terms of the panel's rows at `index`.
+
+    Padding, at -1, takes the terms of a real row, so that nothing overflows there.
+    """
     is_read = np.zeros(panel.n_rows, bool)
     is_read[index[index >= 0]] = True
     matrix = regression.design.matrix(panel, is_read)
@@ -168,16 +193,16 @@ def encode_terms(regression: AbstractRegression, panel: Panel, index: np.ndarray
     return matrix[np.where(index >= 0, index, is_read.argmax())].swapaxes(1, 2)
 
 
-def with_intercepts(tree: Any, centre: Any) -> Any:
-    """The inverse of `at_centre`, after a change to `centre`."""
+def with_intercepts(tree: Tree, centre: PyTree) -> Tree:
+    """Return `centre`, a changed `at_centre(tree)`, with the regressions of `tree` put back."""
 
-    def is_slot(node: Any) -> bool:
+    def is_slot(node: object) -> bool:
         return isinstance(node, AbstractRegression | Parameter)
 
     originals = filter(is_slot, jax.tree.leaves(tree, is_leaf=is_slot))
 
     def restore(node: Any) -> Any:
-        original: Any = next(originals) if is_slot(node) else None
-        return original.around(node) if is_regression(original) else node
+        original = next(originals) if is_slot(node) else None
+        return original.around(node) if isinstance(original, AbstractRegression) else node
 
     return jax.tree.map(restore, centre, is_leaf=is_slot)

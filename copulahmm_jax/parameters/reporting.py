@@ -1,25 +1,24 @@
-"""Parameters as a reader wants them: by attribute, in natural units."""
-
-from typing import Any
+"""The values of parameters for tables: by attribute, in natural units."""
 
 import jax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.part import is_stored
 from copulahmm_jax.parameters.regression import is_regression
 
 
-def reported(tree: Any) -> dict[str, tuple[Array, Layout]]:
-    """Each parameter's value and layout, under the attribute path that reads it.
+def reported(tree: PyTree) -> dict[str, tuple[Array, Layout]]:
+    """Return each parameter's value and layout, under the attribute path that reads it.
 
     One that depends on covariates gives its baseline and coefficients, in the user's units.
+    The weights of modules are left out.
     """
-    found = {}
+    values = {}
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_stored):
         name = jax.tree_util.keystr(path).lstrip(".")
         if is_regression(node):
-            found |= {f"{name}.{part}": each for part, each in node.reported().items()}
-        elif is_stored(node):
-            found[name] = node.value, node.layout
-    return found
+            values |= {f"{name}.{field}": pair for field, pair in node.reported().items()}
+        elif is_stored(node) and not node.layout.holds_weights:
+            values[name] = node.value, node.layout
+    return values

@@ -2,36 +2,44 @@
 
 import abc
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
+from numpy.typing import ArrayLike
 
 from copulahmm_jax.errors import ModelError
+from copulahmm_jax.parameters.constraints import Constraint
 
 
 @dataclass(frozen=True)
 class Spec:
-    """A value, the mask of the entries to hold, and the axes along which it is tied."""
+    """A value as the user wrote it, the mask of its fixed entries, and its ties.
+
+    `ties` and `tie_numbers` are as in `Layout.of`.
+    """
 
     value: Any = None
-    hold: Any = False
+    hold: ArrayLike = False
     ties: tuple[int, ...] = ()
+    tie_numbers: Int[np.ndarray, "*#shape"] | None = None
 
 
 class AbstractDependence(abc.ABC):
-    """What `linear` and `network` return."""
+    """What `linear` and `network` return: a regression that does not yet know its parameter."""
 
     @abc.abstractmethod
-    def stored(self, constraint: Any, name: str) -> Any:
-        """The regression that stands for a parameter in this range."""
+    def stored(self, constraint: Constraint, name: str) -> Any:
+        """Return the regression that stands for the parameter `name`, in this range."""
 
     @abc.abstractmethod
-    def map(self, change: Callable[[Any], Spec]) -> "AbstractDependence":
-        """The same, with `change` applied to each value of the parameter's shape."""
+    def map(self, change: Callable[[Spec], Spec]) -> "AbstractDependence":
+        """Return a copy with `change` applied to each value of the parameter's shape."""
 
 
-def as_spec(value: Any) -> Spec:
+def as_spec(value: object) -> Spec:
+    """Return `value` as a `Spec`. A plain value has no fixed entry and no tie."""
     if isinstance(value, AbstractDependence):
         raise ModelError(
             "linear() and network() cannot stand inside fixed(), shared() or each other, or for a "
@@ -40,14 +48,14 @@ def as_spec(value: Any) -> Spec:
     return value if isinstance(value, Spec) else Spec(value)
 
 
-def fixed(value: Any, where: Any = None) -> Spec:
-    """Hold a parameter at `value`, or only its entries under the mask `where`.
+def fixed(value: ArrayLike | Spec, where: ArrayLike | None = None) -> Spec:
+    """Fix a parameter at `value`, or only its entries under the mask `where`.
 
-    Held entries are not estimated, not counted and not leaves of the model. A correlation or a
-    covariance is held by whole states.
+    Fixed entries are not estimated, not counted and not leaves of the model. A correlation or a
+    covariance is fixed by whole states.
     """
-    inner = as_spec(value)
-    if inner.value is None:
+    spec = as_spec(value)
+    if spec.value is None:
         raise ModelError("fixed() needs the value to hold.")
     mask = np.asarray(True if where is None else where)
     if mask.dtype != bool and (mask.size == 1 or not np.isin(mask, (0, 1)).all()):
@@ -55,10 +63,9 @@ def fixed(value: Any, where: Any = None) -> Spec:
             f"fixed() takes a mask as `where`, and not positions: {where!r:.60}. Write True for "
             "each entry to hold and False for the others, as in where=[False, True, False]."
         )
-    return Spec(inner.value, True if where is None else where, inner.ties)
+    return replace(spec, hold=True if where is None else where)
 
 
-def shared(value: Any = None) -> Spec:
+def shared(value: ArrayLike | Spec | None = None) -> Spec:
     """Tie a parameter across states. `value`, if given, is its one starting value."""
-    inner = as_spec(value)
-    return Spec(inner.value, inner.hold, (0,))
+    return replace(as_spec(value), ties=(0,))

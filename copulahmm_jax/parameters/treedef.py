@@ -1,8 +1,10 @@
 """The structure of a pytree, in a form that can be pickled and copied."""
 
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import jax
+from jaxtyping import PyTree
 
 
 class TreeDef(NamedTuple):
@@ -15,8 +17,8 @@ class TreeDef(NamedTuple):
     definition: jax.tree_util.PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
 
     @classmethod
-    def of(cls, tree: Any) -> Self:
+    def of(cls, tree: PyTree) -> Self:
         return cls(jax.tree.structure(tree))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[PyTree], "TreeDef"], tuple[PyTree]]:
         return TreeDef.of, (self.definition.unflatten([0] * self.definition.num_leaves),)

@@ -1,8 +1,7 @@
-"""Whether a part that was read is one that its constructor could have made."""
+"""The check that a part from a file is one that its constructor could have made."""
 
 import dataclasses
 import inspect
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +10,7 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Parameter
-from copulahmm_jax.parameters.part import Part, named_parameters
+from copulahmm_jax.parameters.part import Part, construct, named_parameters
 from copulahmm_jax.parameters.regression import at_centre
 from copulahmm_jax.storage.names import field_names
 
@@ -21,35 +20,37 @@ def check_consistent(part: Part, where: str) -> None:
     part = at_centre(part)
     if isinstance(part, HMM):
         _check_state_axes(part, where)
-    names = field_names(type(part))
+    kind = type(part)
+    names = field_names(kind)
     try:
-        own = part.own_parameters()
-        settings = {name: value for name, value in vars(part).items() if name not in own}
+        parameters = part.own_parameters()
+        settings = {name: value for name, value in vars(part).items() if name not in parameters}
         # An argument may have its attribute's name, or have kept the one that files use.
-        rebuilt = _construct(part, settings | {names[each]: settings[each] for each in settings})
+        rebuilt = construct(kind, settings | {names[name]: settings[name] for name in settings})
         sized = rebuilt
-        if not all(_is_sized_like(own[name], rebuilt.stored(name)) for name in own):
+        if not all(_is_sized_like(p, rebuilt.stored(name)) for name, p in parameters.items()):
             # Some lengths, such as a number of visits, come only from the values.
-            sized = _construct(part, {name: getattr(part, name) for name in _arguments(part)})
+            arguments = inspect.signature(kind).parameters
+            sized = construct(kind, {name: getattr(part, name) for name in arguments})
     except (ValueError, TypeError, AttributeError, LookupError) as error:
-        raise ModelError(f"{where} is not a valid {type(part).__name__}: {error}") from None
+        raise ModelError(f"{where} is not a valid {kind.__name__}: {error}") from None
     for name in (field.name for field in dataclasses.fields(part)):
-        found, wanted = vars(part)[name], vars(rebuilt)[name]
-        if name in own:
-            agrees = _is_sized_like(found, sized.stored(name))
-            agrees = agrees and _refines(found.layout, wanted.layout)
+        loaded, wanted = vars(part)[name], vars(rebuilt)[name]
+        if name in parameters:
+            agrees = _is_sized_like(loaded, sized.stored(name))
+            agrees = agrees and _refines(loaded.layout, wanted.layout)
         else:
-            agrees = type(found) is type(wanted)
-            agrees = agrees and jax.tree.structure(found) == jax.tree.structure(wanted)
+            agrees = type(loaded) is type(wanted)
+            agrees = agrees and jax.tree.structure(loaded) == jax.tree.structure(wanted)
         if not agrees:
             raise ModelError(
                 f"{where}.{names[name]} has a type, shape, ties or held values that do not suit "
-                f"this {type(part).__name__}."
+                f"this {kind.__name__}."
             )
 
 
 def _check_state_axes(model: HMM, where: str) -> None:
-    """Before the constructor, which would broadcast to a false `n_states`, however large."""
+    """Refuse a false `n_states`, to which the constructor would broadcast, however large."""
     for name, parameter in named_parameters(model.emission).items():
         if (size := (*parameter.layout.shape, 0)[0]) != model.n_states:
             raise ModelError(
@@ -57,30 +58,14 @@ def _check_state_axes(model: HMM, where: str) -> None:
             )
 
 
-def _arguments(part: Part) -> dict[str, inspect.Parameter]:
-    _, *arguments = inspect.signature(type(part).__init__).parameters.values()
-    return {argument.name: argument for argument in arguments}
-
-
-def _construct(part: Part, known: dict[str, Any]) -> Part:
-    """A new part of the same class, from those of its arguments that are `known`."""
-    positional, named = (), {}
-    for name, argument in _arguments(part).items():
-        if argument.kind is argument.VAR_POSITIONAL:
-            positional = known[name]
-        elif name in known:
-            named[name] = known[name]
-    return type(part)(*positional, **named)
-
-
-def _is_sized_like(found: Parameter, wanted: Parameter) -> bool:
-    """Within one state, as far as `wanted` has a size yet."""
+def _is_sized_like(loaded: Parameter, wanted: Parameter) -> bool:
+    """Return whether the two have one shape in each state, as far as `wanted` has one yet."""
     event = min(wanted.layout.constraint.event_ndim, len(wanted.layout.shape))
-    return not event or found.layout.shape[-event:] == wanted.layout.shape[-event:]
+    return not event or loaded.layout.shape[-event:] == wanted.layout.shape[-event:]
 
 
-def _refines(found: Layout, blank: Layout) -> bool:
-    """Whether `fixed` and `shared` can turn the `blank` layout into `found`."""
-    if not set(blank.ties) <= set(found.ties) <= {0, *blank.ties}:
+def _refines(loaded: Layout, default: Layout) -> bool:
+    """Return whether `fixed` and `shared` can turn the `default` layout into `loaded`."""
+    if not set(default.ties) <= set(loaded.ties) <= {0, *default.ties}:
         return False
-    return bool((np.isnan(blank.held) | (blank.held == found.held)).all())
+    return bool((np.isnan(default.held) | (default.held == loaded.held)).all())

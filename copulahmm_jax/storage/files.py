@@ -4,7 +4,8 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+
+from jaxtyping import PyTree
 
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit
@@ -44,13 +45,13 @@ def save(fit_or_model: Fit | HMM, path: str | os.PathLike[str]) -> None:
         draft.write_bytes(content)
 
 
-def load(path: str | os.PathLike[str], like: Any = None) -> Fit | HMM:
+def load(path: str | os.PathLike[str], like: PyTree = None) -> Fit | HMM:
     """Read what `save` wrote: a `Fit`, without its `data`, or an `HMM`. No code in the file is run.
 
     Args:
         path: The file.
         like: A model, fit or part that uses the classes of your own which the file names. Only its
-            classes matter, not its values.
+            classes and the code of its modules matter, not its values.
 
     Raises:
         ModelError: If the file is damaged, inconsistent, foreign, too large or of a newer format.
@@ -63,7 +64,7 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Fit | HMM:
         raise ModelError(f"Cannot load {path}. {error}") from None
 
 
-def _read(content: bytes, like: Any) -> Fit | HMM:
+def _read(content: bytes, like: PyTree) -> Fit | HMM:
     if len(content) > MAX_BYTES:
         raise ModelError(f"It is too large for a model file: over {MAX_BYTES:,} bytes.")
     document = strict_json.loads(content)
@@ -80,7 +81,7 @@ def _read(content: bytes, like: Any) -> Fit | HMM:
         raise ModelError(f"It is damaged ({error}).") from error
 
 
-def _check_header(document: Any) -> None:
+def _check_header(document: strict_json.Json) -> None:
     if not isinstance(document, dict) or document.get("type") != _SIGNATURE:
         raise ModelError("It is not a model file that copulahmm_jax.save() wrote.")
     version = document.get("format")

@@ -4,42 +4,50 @@ import dataclasses
 import math
 import re
 from collections import OrderedDict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.from_tfp import stored_class
 from copulahmm_jax.parameters.constraints import Constraint
+from copulahmm_jax.parameters.linear import Linear
+from copulahmm_jax.parameters.modules import StoredModule
 from copulahmm_jax.parameters.network import Network
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Part
-from copulahmm_jax.parameters.regression import is_regression, regressions_of
+from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.storage.consistency import check_consistent
 from copulahmm_jax.storage.names import PARTS, USER, field_names, part_name
 from copulahmm_jax.storage.parameters import ParameterReader, write_parameter
-from copulahmm_jax.storage.regressions import read_regression, write_regression
-from copulahmm_jax.storage.strict_json import check_fields, is_list_of
+from copulahmm_jax.storage.regressions import (
+    read_module,
+    read_regression,
+    write_module,
+    write_regression,
+)
+from copulahmm_jax.storage.strict_json import Json, JsonObject, check_fields, is_list_of
 
-# Of columns, branches or endpoints; a constructor may allocate the square of this.
+# The most columns, branches or endpoints of a part. A constructor may allocate its square.
 MAX_ITEMS = 2000
 
 
-def _parts_in(node: Any) -> Iterator[Part]:
-    for leaf in jax.tree.leaves(node, is_leaf=lambda each: isinstance(each, Part)):
+def _parts_in(tree: PyTree) -> Iterator[Part]:
+    """Yield every part in `tree`, at any depth."""
+    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Part)):
         if isinstance(leaf, Part):
             yield leaf
             yield from _parts_in([vars(leaf)[field.name] for field in dataclasses.fields(leaf)])
 
 
-def _optional(kind: type[Part]) -> dict[str, Any]:
+def _optional(kind: type[Part]) -> dict[str, object]:
     """Return the default of each attribute that an older file may lack."""
     return {f.name: f.default for f in dataclasses.fields(kind) if "optional" in f.metadata}
 
 
-def _write_part(part: Part, where: str) -> dict[str, Any]:
+def _write_part(part: Part, where: str) -> JsonObject:
     optional, fields = _optional(type(part)), {}
     for attribute, name in field_names(type(part)).items():
         value = vars(part)[attribute]
@@ -49,11 +57,14 @@ def _write_part(part: Part, where: str) -> dict[str, Any]:
     return {"part": part_name(type(part)), "fields": fields}
 
 
-def write(node: Any, where: str) -> Any:
+def write(node: object, where: str) -> Json:
+    """Return the JSON for a part or any of its fields, which messages call `where`."""
     if isinstance(node, Parameter):
         return write_parameter(node, where)
-    if is_regression(node):
+    if isinstance(node, Linear | Network):
         return write_regression(node, where)
+    if isinstance(node, StoredModule):
+        return write_module(node, where)
     if isinstance(node, Part):
         return _write_part(node, where)
     if type(node) is tuple:
@@ -75,24 +86,29 @@ def write(node: Any, where: str) -> Any:
 class PartReader:
     """Builds only the package's public parts, and the classes that occur in `like`."""
 
-    def __init__(self, like: Any, parameters: ParameterReader):
+    def __init__(self, like: PyTree, parameters: ParameterReader):
         self.parameters = parameters
         self.kinds = {name: entry.kind for name, entry in PARTS.items()}
-        self.networks = (each for each in regressions_of(like) if isinstance(each, Network))
+        self.networks = (node for node in regressions_of(like) if isinstance(node, Network))
+        nodes = jax.tree.leaves(like, is_leaf=lambda node: isinstance(node, StoredModule))
+        self.modules = (node for node in nodes if isinstance(node, StoredModule))
         for kind in {type(part) for part in _parts_in(like)}:
             name = part_name(kind)
             if name.startswith(USER) and self.kinds.setdefault(name, kind) is not kind:
                 raise ModelError(f"Two different parts are called {kind.__name__}. Rename one.")
 
-    def read(self, node: Any, where: str) -> Any:
+    def read(self, node: Json, where: str) -> PyTree:
+        """Check a node that `write` gave, and return what it stands for."""
         if isinstance(node, list):
             items = enumerate(_bounded(node, where))
             return tuple(self.read(item, f"{where}[{place}]") for place, item in items)
+        if isinstance(node, dict) and "module" in node:
+            return read_module(node, where, self.parameters, self.modules)
         if isinstance(node, dict):
             return self._mapping(node, where) if "items" in node else self._part(node, where)
         return node
 
-    def _mapping(self, node: dict[str, Any], where: str) -> OrderedDict[Any, Any]:
+    def _mapping(self, node: JsonObject, where: str) -> OrderedDict[Hashable, PyTree]:
         check_fields(node, ("items",), where)
         pairs = node["items"]
         if not is_list_of(pairs, list) or any(len(pair) != 2 for pair in pairs):
@@ -105,16 +121,16 @@ class PartReader:
             raise ModelError(f"{where} has the same key twice.")
         return mapping
 
-    def _part(self, node: dict[str, Any], where: str) -> Part:
+    def _part(self, node: JsonObject, where: str) -> Part:
         check_fields(node, ("part", "fields"), where)
         if not isinstance(node["fields"], dict):
             raise ModelError(f"{where}.fields must be an object.")
         kind = self._kind(node["part"], node["fields"], where)
         names = field_names(kind)
-        written = {names[each]: value for each, value in _optional(kind).items()} | node["fields"]
+        written = {names[name]: value for name, value in _optional(kind).items()} | node["fields"]
         check_fields(written, names.values(), where)
         part = object.__new__(kind)
-        # In the order of the class's fields, which is that of the networks in `like`.
+        # In the order of the class's fields, which is that of the modules in `like`.
         for field in dataclasses.fields(kind):
             stored, place = written[names[field.name]], f"{where}.{names[field.name]}"
             constraint = field.metadata.get("constraint")
@@ -127,7 +143,7 @@ class PartReader:
             check_consistent(part, where)
         return part
 
-    def _kind(self, name: Any, fields: dict[str, Any], where: str) -> type[Part]:
+    def _kind(self, name: Json, fields: JsonObject, where: str) -> type[Part]:
         kind = None
         if isinstance(name, str):
             family = re.fullmatch(r"FromTFP\((\w+)\)", name)
@@ -139,13 +155,15 @@ class PartReader:
             )
         return kind
 
-    def _parameter(self, node: Any, constraint: Constraint, where: str) -> Any:
+    def _parameter(
+        self, node: Json, constraint: Constraint, where: str
+    ) -> Parameter | Linear | Network:
         if isinstance(node, dict) and "design" in node:
             return read_regression(node, constraint, where, self.parameters, self.networks)
         return self.parameters.read(node, constraint, where)
 
 
-def _bounded(items: list[Any], where: str) -> list[Any]:
+def _bounded(items: list[Json], where: str) -> list[Json]:
     if len(items) > MAX_ITEMS:
         raise ModelError(f"The model is too large: {where} has over {MAX_ITEMS:,} items.")
     return items

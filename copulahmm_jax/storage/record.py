@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -12,9 +11,9 @@ from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.storage import names
-from copulahmm_jax.storage.strict_json import check_fields, is_list_of
+from copulahmm_jax.storage.strict_json import Json, JsonObject, check_fields, is_list_of
 
-_Rule = tuple[str, Callable[[Any], bool]]
+_Rule = tuple[str, Callable[[Json], bool]]
 _NUMBER: _Rule = ("a number", lambda node: type(node) in (int, float))
 _POSITIVE: _Rule = ("a positive number", lambda node: type(node) in (int, float) and node > 0)
 _TEXT: _Rule = ("text", lambda node: type(node) is str)
@@ -49,7 +48,8 @@ _VITERBI = "viterbi_log_joint"
 _NOT_FINITE = [{"float": "nan"}, {"float": "inf"}, {"float": "-inf"}]
 
 
-def write_record(fit: Fit) -> dict[str, Any]:
+def write_record(fit: Fit) -> JsonObject:
+    """Return the node of a fit, without its model and data."""
     values = {name: getattr(fit, attribute) for name, attribute in names.FIT.items()}
     record = {name: _write_cell(values[name]) for name in _RULES}
     record[_VITERBI] = values[_VITERBI]()
@@ -66,18 +66,18 @@ def write_record(fit: Fit) -> dict[str, Any]:
     return record
 
 
-def _write_options(options: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
+def _write_options(options: Mapping[str, object], keys: Mapping[str, str]) -> JsonObject:
     return {name: options[key] for name, key in keys.items() if key in options}
 
 
-def _write_cell(cell: Any) -> Any:
+def _write_cell(cell: object) -> Json:
     cell = cell.item() if isinstance(cell, np.generic) else cell
     return {"float": str(cell)} if isinstance(cell, float) and not math.isfinite(cell) else cell
 
 
-def read_record(node: Any, model: HMM) -> Fit:
-    optional = [name for name in _OPTIONAL if isinstance(node, dict) and name in node]
-    check_fields(node, (*_RULES, _VITERBI, *_TABLES, *optional), "fit")
+def read_record(node: Json, model: HMM) -> Fit:
+    """Check the node of a fit, and return the fit of `model` that it records."""
+    check_fields(node, (*_RULES, _VITERBI, *_TABLES), "fit", _OPTIONAL)
     for name, (wanted, holds) in (_RULES | {_VITERBI: _NUMBER}).items():
         if not holds(node[name]):
             raise ModelError(f"fit.{name} must be {wanted}.")
@@ -101,11 +101,11 @@ def read_record(node: Any, model: HMM) -> Fit:
     return Fit(model=model, settings=settings, **attributes)
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: Json) -> bool:
     return _NUMBER[1](value) and value >= 0
 
 
-def _read_pseudo_rows(node: Any, model: HMM) -> list[np.ndarray]:
+def _read_pseudo_rows(node: Json, model: HMM) -> list[np.ndarray]:
     sizes = [factor.n_states for factor in model.factors()]
     fits = is_list_of(node, list) and [*map(len, node)] == sizes
     if not (fits and all(_is_count(value) for rows in node for value in rows)):
@@ -114,8 +114,8 @@ def _read_pseudo_rows(node: Any, model: HMM) -> list[np.ndarray]:
 
 
 def _read_options(
-    node: Any, keys: Mapping[str, str], rules: Mapping[str, _Rule], where: str
-) -> dict[str, Any]:
+    node: Json, keys: Mapping[str, str], rules: Mapping[str, _Rule], where: str
+) -> JsonObject:
     """Return an object with any of these fields, under their keys in Python."""
     if not (isinstance(node, dict) and {*node} <= {*keys}):
         raise ModelError(f"{where} must be an object with some of the fields {list(keys)}.")
@@ -126,7 +126,7 @@ def _read_options(
     return {keys[name]: value for name, value in node.items()}
 
 
-def _read_table(node: Any, key: str, where: str) -> dict[str, list[Any]]:
+def _read_table(node: Json, key: str, where: str) -> dict[str, list[Json]]:
     if not isinstance(node, dict) or key not in node or not is_list_of([*node.values()], list):
         raise ModelError(f"{where} must map column names, {key!r} among them, to lists.")
     table = {

@@ -1,8 +1,7 @@
-"""A parameter that depends on covariates, as JSON."""
+"""Regressions and modules as JSON. A file holds a module's weights, and `like` gives its code."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,34 +10,38 @@ from jaxtyping import Float
 
 from copulahmm_jax.data.design import Design
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.parameters.constraints import Constraint
+from copulahmm_jax.parameters.constraints import Constraint, Weights
+from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.linear import EVERY_TERM, Linear, Slope
-from copulahmm_jax.parameters.network import Network, Outputs, Weights, checked_decay
+from copulahmm_jax.parameters.modules import ConstantArray, Skeleton, StoredModule
+from copulahmm_jax.parameters.network import Network, Outputs, checked_decay
+from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import layouts_of
-from copulahmm_jax.parameters.regression import AbstractRegression
 from copulahmm_jax.storage.names import DESIGN
 from copulahmm_jax.storage.parameters import ParameterReader, write_parameter
-from copulahmm_jax.storage.strict_json import check_fields, is_list_of, numbers
+from copulahmm_jax.storage.strict_json import Json, JsonObject, check_fields, is_list_of, numbers
 
 
-def write_regression(regression: Any, where: str) -> dict[str, Any]:
+def write_regression(regression: Linear | Network, where: str) -> JsonObject:
+    """Return the node of the regression that messages call `where`."""
     design = regression.design.to_json()
     node = {
         "design": {name: design[attribute] for name, attribute in DESIGN.items()},
         "intercept": write_parameter(regression.intercept, where),
     }
     if isinstance(regression, Network):
+        layout = Layout.of(Outputs(), np.asarray(regression.layout.outputs, float))
         node |= {
             "decay": regression.decay,
             "weights": write_parameter(regression.weights, where),
-            "outputs": write_parameter(regression.outputs, where),
+            "outputs": write_parameter(Parameter(None, layout).forgotten(), where),
         }
         has_weights = regression.weights.free is not None
         return node | ({"probe": _probe(regression).tolist()} if has_weights else {})
     slopes = [
         {
             "term": term,
-            "pinned": slope.layout.constraint.is_pinned,
+            "pinned": slope.layout.constraint == Slope(regression.layout.constraint, True),
             "slope": write_parameter(slope, where),
         }
         for term, slope in regression.slopes.items()
@@ -47,65 +50,110 @@ def write_regression(regression: Any, where: str) -> dict[str, Any]:
 
 
 def read_regression(
-    node: dict[str, Any],
+    node: JsonObject,
     constraint: Constraint,
     where: str,
     reader: ParameterReader,
-    networks: Iterator[Network],
-) -> AbstractRegression:
-    """`networks` are those of the user's template, which supply the modules' code."""
-    # Version 0.2.0 wrote no probe.
-    of_network = ("weights", "outputs", "decay", *(["probe"] if "probe" in node else []))
-    own = ("slopes",) if "slopes" in node else of_network
-    check_fields(node, ("design", "intercept", *own), where)
+    templates: Iterator[Network],
+) -> Linear | Network:
+    """Check the node of a regression, and return it. A network takes the next of `templates`."""
+    if "slopes" in node:
+        check_fields(node, ("design", "intercept", "slopes"), where)
+    else:  # Version 0.2.0 wrote no probe.
+        fields = ("design", "intercept", "weights", "outputs", "decay")
+        check_fields(node, fields, where, optional=("probe",))
     intercept = reader.read(node["intercept"], constraint, f"{where}.intercept")
     check_fields(node["design"], DESIGN, f"{where}.design")
     design = Design.from_json({DESIGN[name]: value for name, value in node["design"].items()})
+    mismatch = ModelError(f"{where} has terms, shapes or weights that do not suit each other.")
+
     if "slopes" in node:
-        found = Linear(intercept, design, _slopes(node["slopes"], constraint, where, reader))
-        terms = tuple(found.slopes)
+        linear = Linear(intercept, design, _slopes(node["slopes"], constraint, where, reader))
+        terms = tuple(linear.slopes)
         agrees = terms == design.names if design.is_learned else EVERY_TERM not in terms[1:]
-        agrees = agrees and layouts_of(found) == layouts_of(found.around(intercept))
-    else:
-        if (like := next(networks, None)) is None:
-            raise ModelError(f"{where} is a network. Pass a model with the same modules as `like`.")
-        weights = reader.read(node["weights"], Weights(), f"{where}.weights")
-        outputs = reader.read(node["outputs"], Outputs(), f"{where}.outputs")
-        found, places = (
-            Network(
-                intercept, design, weights, outputs, like.skeleton, checked_decay(node["decay"])
-            ),
-            outputs.layout.held,
+        if not agrees or layouts_of(linear) != layouts_of(linear.around(intercept)):
+            raise mismatch
+        return linear
+
+    if (like := next(templates, None)) is None:
+        raise ModelError(f"{where} is a network. Pass a model with the same modules as `like`.")
+    weights = reader.read(node["weights"], Weights(), f"{where}.weights")
+    outputs = reader.read(node["outputs"], Outputs(), f"{where}.outputs").layout.held
+    if (
+        weights.layout.shape != (*intercept.layout.shape[:1], like.weights.layout.n_free)
+        or len(design.columns) != len(like.columns)
+        or outputs.shape != intercept.layout.shape
+        or not ((outputs >= -1) & (outputs < outputs.size)).all()
+    ):
+        raise mismatch
+    network = like.replace(
+        intercept=Parameter(intercept.free, intercept.layout.with_outputs(outputs)),
+        design=design,
+        weights=weights,
+        decay=checked_decay(node["decay"]),
+    )
+    if "probe" in node:
+        _check_probe(network, node["probe"], reader.tolerance, where)
+    return network
+
+
+def write_module(stored: StoredModule, where: str) -> JsonObject:
+    """Return the node of a `module` field."""
+    return {"module": _outline(stored.skeleton), "weights": write_parameter(stored.weights, where)}
+
+
+def read_module(
+    node: JsonObject, where: str, reader: ParameterReader, templates: Iterator[StoredModule]
+) -> StoredModule:
+    """Check the node of a `module` field, and return the next of `templates` with its weights."""
+    check_fields(node, ("module", "weights"), where)
+    if (like := next(templates, None)) is None:
+        raise ModelError(f"{where} is a module. Pass a model with the same modules as `like`.")
+    weights = reader.read(node["weights"], Weights(), f"{where}.weights")
+    has_same_size = weights.layout.n_free == like.weights.layout.n_free
+    if node["module"] != _outline(like.skeleton) or not has_same_size:
+        raise ModelError(
+            f"{where} is a module, and that in `like` differs from it. Pass one with the same "
+            "layers, activation functions and integer arrays."
         )
-        agrees = weights.layout.shape == (intercept.layout.shape[0], like.weights.layout.n_free)
-        agrees = agrees and weights.layout.ties == (0,) and len(design.columns) == len(like.columns)
-        agrees = agrees and places.shape == intercept.layout.shape and bool((places >= -1).all())
-    if not agrees:
-        raise ModelError(f"{where} has terms, shapes or weights that do not suit each other.")
-    if isinstance(found, Network) and "probe" in node:
-        _check_probe(found, node["probe"], reader.tolerance, where)
-    return found
+    return StoredModule(weights, like.skeleton)
+
+
+def _outline(skeleton: Skeleton) -> JsonObject:
+    """Return what tells a module from others, since its inputs are not known and allow no probe."""
+    constants = skeleton.constants
+    # Only JAX's own functions have names that say what they compute.
+    of_jax = (f for f in constants if (getattr(f, "__module__", "") or "").split(".")[0] == "jax")
+    return {
+        "shapes": [list(shape) for shape in skeleton.shapes if shape is not None],
+        "functions": [getattr(function, "__name__", "") for function in of_jax],
+        "digests": [leaf.digest for leaf in constants if isinstance(leaf, ConstantArray)],
+    }
 
 
 def _probe(network: Network) -> Float[np.ndarray, " values"]:
     """Return the module's outputs on eight fixed inputs, which tell it from other modules."""
     inputs = 2 * np.sin(np.arange(1, 8 * len(network.columns) + 1)).reshape(8, -1)
     with jax.default_matmul_precision("highest"):
-        outputs = jax.jit(lambda each: jax.vmap(each.module)(jnp.asarray(inputs)))(network)
+        outputs = jax.jit(lambda net: jax.vmap(net.module)(jnp.asarray(inputs)))(network)
     return np.nan_to_num(np.asarray(outputs, np.float64).ravel(), posinf=0, neginf=0)
 
 
-def _check_probe(network: Network, node: Any, tolerance: float, where: str) -> None:
-    found = _probe(network)
+def _check_probe(network: Network, node: Json, tolerance: float, where: str) -> None:
+    outputs = _probe(network)
     saved = numbers(node, np.shape(node), f"{where}.probe")
-    if saved.shape != found.shape or not np.allclose(found, saved, 10 * tolerance, 10 * tolerance):
+    if saved.shape != outputs.shape or not np.allclose(
+        outputs, saved, 10 * tolerance, 10 * tolerance
+    ):
         raise ModelError(
             f"{where} is a network, and with the saved weights the module in `like` gives other "
             "outputs than it did. Pass one with the same layers and activation functions."
         )
 
 
-def _slopes(nodes: Any, base: Constraint, where: str, reader: ParameterReader) -> OrderedDict:
+def _slopes(
+    nodes: Json, base: Constraint, where: str, reader: ParameterReader
+) -> OrderedDict[str, Parameter]:
     if not is_list_of(nodes, dict) or not nodes:
         raise ModelError(f"{where}.slopes must list one slope for each term.")
     slopes = OrderedDict()

@@ -12,16 +12,22 @@ from jaxtyping import Float
 
 from copulahmm_jax.errors import ModelError
 
+# A node of a file that has not been checked yet may be anything.
+Json = Any
+JsonObject = dict[str, Json]
+
 # Text holds no raw line break, so this matches only real lists.
 _LIST_OF_NUMBERS = re.compile(r"\[\n([-+.,\de\snul]+)\]")
 
 
-def dumps(document: Any) -> bytes:
+def dumps(document: Json) -> bytes:
+    """Return indented JSON in UTF-8, with each list of numbers on one line."""
     text = json.dumps(document, indent=1, ensure_ascii=False, allow_nan=False)
     return (_LIST_OF_NUMBERS.sub(lambda m: f"[{' '.join(m[1].split())}]", text) + "\n").encode()
 
 
-def loads(content: bytes) -> Any:
+def loads(content: bytes) -> Json:
+    """Parse JSON, and refuse repeated fields and numbers that are not finite."""
     try:
         return json.loads(
             content.decode("utf-8-sig"),
@@ -47,31 +53,34 @@ def _whole(token: str) -> int:
     return int(token)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, Json]]) -> JsonObject:
     if len(members := dict(pairs)) < len(pairs):
         ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
         raise ModelError(f"It gives the field {name!r:.60} twice.")
     return members
 
 
-def check_fields(node: Any, names: Collection[str], where: str) -> None:
+def check_fields(
+    node: Json, names: Collection[str], where: str, optional: Collection[str] = ()
+) -> None:
+    """Refuse a node that is not an object with all of `names`, and at most `optional` besides."""
     if not isinstance(node, dict):
         raise ModelError(f"{where} must be an object with the fields {list(names)}.")
-    if unknown := [name for name in node if name not in names]:
+    if unknown := [name for name in node if name not in names and name not in optional]:
         raise ModelError(f"{where} has the unknown field {unknown[0]!r:.60}.")
     if missing := [name for name in names if name not in node]:
         raise ModelError(f"{where} lacks the field {missing[0]!r}.")
 
 
-def is_list_of(node: Any, *kinds: type) -> bool:
-    """By exact type, since True would pass for an int."""
+def is_list_of(node: Json, *kinds: type) -> bool:
+    """Return whether `node` is a list of exactly these types, so that True is no int."""
     return isinstance(node, list) and all(type(item) in kinds for item in node)
 
 
 def numbers(
-    node: Any, shape: tuple[int, ...], where: str, nullable: bool = False
+    node: Json, shape: tuple[int, ...], where: str, nullable: bool = False
 ) -> Float[np.ndarray, "*shape"]:
-    """Nested lists as an array, with NaN for null."""
+    """Return nested lists of numbers as an array of this shape, with NaN for null."""
     cells = np.array(node, object)
     if cells.shape != shape:
         raise ModelError(f"{where} has shape {cells.shape}, but must have {shape}.")
