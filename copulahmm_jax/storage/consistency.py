@@ -11,13 +11,13 @@ from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Part, construct, named_parameters
-from copulahmm_jax.parameters.regression import at_centre
+from copulahmm_jax.parameters.regression import AbstractRegression, map_regressions
 from copulahmm_jax.storage.names import field_names
 
 
 def check_consistent(part: Part, where: str) -> None:
     """Run the constructor's own checks, and compare `part` with what it builds."""
-    part = at_centre(part)
+    part = map_regressions(_plain_intercept, part)
     if isinstance(part, HMM):
         _check_state_axes(part, where)
     kind = type(part)
@@ -47,6 +47,11 @@ def check_consistent(part: Part, where: str) -> None:
                 f"{where}.{names[name]} has a type, shape, ties or held values that do not suit "
                 f"this {kind.__name__}."
             )
+
+
+def _plain_intercept(regression: AbstractRegression) -> Parameter:
+    """Return the intercept without a network's outputs, which no constructor of a part gives."""
+    return Parameter(regression.free, dataclasses.replace(regression.layout, output_bytes=b""))
 
 
 def _check_state_axes(model: HMM, where: str) -> None:
