@@ -41,6 +41,7 @@ nav:
   - Command line: command-line.md
   - Extending:
       - Pure functions: functions.md
+      - Arrays: arrays.md
       - Your own parts: extending.md
   - Reference:
       - Coming from another library: peers.md

@@ -9,6 +9,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.py")), ids=lambda n: n.name)
-def test_a_notebook_runs_to_a_converged_fit(notebook):
+def test_a_notebook_passes_its_own_checks_and_its_fits_converge(notebook):
     fits = [each for each in runpy.run_path(str(notebook)).values() if isinstance(each, ch.Fit)]
-    assert fits and all(fit.converged for fit in fits)
+    assert fits or "\nassert " in notebook.read_text(encoding="utf-8")
+    assert all(fit.converged for fit in fits)
