@@ -163,11 +163,8 @@ class AbstractFromTFP(AbstractMargin):
 
     def _log_tails_from_density(self, y: Scalar, *values: Scalar) -> Tails:
         """Return both log tails, by adding up the density on the side away from the mean."""
-        distribution, constant = (
-            self._distribution(values),
-            self._distribution(jax.lax.stop_gradient(values)),
-        )
-        log_probs = functools.partial(self._log_prob, distribution)
+        log_probs = functools.partial(self._log_prob, self._distribution(values))
+        constant = self._distribution(jax.lax.stop_gradient(values))
         is_upper = y >= constant.mean()
         direction = jnp.where(is_upper, 1.0, -1.0)
         if self.is_discrete:
@@ -176,7 +173,7 @@ class AbstractFromTFP(AbstractMargin):
             size = jnp.nan_to_num(constant.stddev(), nan=constant.parameters.get("scale", 1.0))
             tail = integrated_tail(log_probs, y, direction * size)
         elif self.support == (0, np.inf):
-            reach = direction * constant.stddev() / constant.mean()
+            reach = direction * jnp.nan_to_num(constant.stddev() / constant.mean(), nan=1.0)
             tail = integrated_tail(lambda x: log_probs(jnp.exp(x)) + x, jnp.log(y), reach)
         else:
             raise NotImplementedError("it has no distribution function")
