@@ -108,8 +108,10 @@ from copulahmm_jax.parameters.constraints import (
 )
 from copulahmm_jax.parameters.jacobian import log_jacobian
 from copulahmm_jax.parameters.linear import linear
+from copulahmm_jax.parameters.modules import module
 from copulahmm_jax.parameters.network import network
 from copulahmm_jax.parameters.part import parameter
+from copulahmm_jax.parameters.replacing import replace
 from copulahmm_jax.parameters.specs import fixed, shared
 from copulahmm_jax.reports import report
 from copulahmm_jax.storage import load, save
@@ -200,6 +202,7 @@ __all__ = [
     "log_jacobian",
     "log_likelihood",
     "m_step",
+    "module",
     "network",
     "odds_ratios",
     "parameter",
@@ -213,6 +216,7 @@ __all__ = [
     "real",
     "real_vector",
     "reorder_states",
+    "replace",
     "report",
     "residuals",
     "sample",

@@ -1,7 +1,6 @@
 """Starting values from the data: k-means on the columns' normal scores."""
 
 import contextlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.model import hosts
 from copulahmm_jax.model.batch import Batch
 from copulahmm_jax.model.blocks import combine, distribute
@@ -19,8 +19,8 @@ from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.objective import Priors
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
 from copulahmm_jax.numerics.compiling import compiled, is_tracing
+from copulahmm_jax.parameters.constraints import Weights
 from copulahmm_jax.parameters.layout import Layout
-from copulahmm_jax.parameters.network import Weights
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import map_parameters, parameters_of, stored_in
 from copulahmm_jax.parameters.regression import at_centre, map_regressions, with_intercepts
@@ -29,7 +29,7 @@ LLOYD_ROUNDS = 8
 
 
 def initialize(model: HMM, data: Data, key: PRNGKeyArray) -> HMM:
-    """`model` with the parameters that were left out filled in from the data.
+    """Return the model with the parameters that were left out filled in from the data.
 
     Each key clusters the rows under its own random weighting of the columns, so that different
     keys start in different places. Given values stay, and the clusters are matched to them.
@@ -45,8 +45,8 @@ def initialize(model: HMM, data: Data, key: PRNGKeyArray) -> HMM:
     return start_from(model, data, key, guide=model)
 
 
-def start_from(model: HMM, data: Prepared, key: Any, guide: HMM) -> HMM:
-    """Complete `model`, with the clusters matched to the values given in `guide`."""
+def start_from(model: HMM, data: Prepared, key: PRNGKeyArray, guide: HMM) -> HMM:
+    """Return the completed model, with the clusters matched to the values given in `guide`."""
     assert data.sample is not None
     is_open = data.objective.is_open
     start = _start(model, guide, data.sample, data.objective.priors, is_open, key)
@@ -54,7 +54,7 @@ def start_from(model: HMM, data: Prepared, key: Any, guide: HMM) -> HMM:
 
 
 def sized_for(model: HMM, data: Prepared) -> HMM:
-    """`model` with the sizes that only the data can tell, such as the number of visits."""
+    """Return the model with the sizes that only the data can tell, such as the number of visits."""
     if data.host is not None:
         model = with_levels(model, data.host.panel)
     data.objective.groups[0].check_suits(model)
@@ -65,12 +65,12 @@ def sized_for(model: HMM, data: Prepared) -> HMM:
 
 
 def forgotten(model: HMM) -> HMM:
-    """`model` with its structure and held values, and no other."""
+    """Return the model with its structure and fixed values, and no other values."""
     return map_parameters(lambda p: p if p.layout.constraint == Weights() else p.forgotten(), model)
 
 
 def check_estimable(model: HMM, data: Prepared) -> None:
-    """Across hosts, the starts come from process 0, so its rows are the ones that must suffice."""
+    """Raise if the data cannot determine the model. Across hosts, process 0's must do so."""
     spans_hosts = data.executor.spans_hosts
     with hosts.together() if spans_hosts else contextlib.nullcontext():
         check_unbiased(model, data.source.panel)
@@ -88,6 +88,7 @@ def _start(
     is_open: Array | None,
     key: PRNGKeyArray,
 ) -> HMM:
+    """Return the model with starting values from one random clustering of the sample."""
     size, n_columns = model.n_states, len(sample.scores)
     n_moves = len(model.state_names) ** 2
     # One draw for everything, since each call of the generator is slow to compile.
@@ -106,16 +107,17 @@ def _start(
     cost = _likeness_cost(guide, sample, priors, clusters) + timing
     clusters = clusters[_match(jnp.where(is_open[:, None] == is_open, cost, 1e30))]
     weights = jnp.where(allowed.all(0), clusters, allowed)
-    laws = [model.initial_law, model.transitions]
-    initial, transitions = at_centre(laws)
+    parts = [model.initial_law, model.transitions]
+    initial, transitions = at_centre(parts)
     chain = [initial.start(), transitions.start(is_open, for_moves, priors.transitions.spread)]
-    chain = map_regressions(lambda each: each.without_effect(), with_intercepts(laws, chain))
+    chain = map_regressions(lambda each: each.without_effect(), with_intercepts(parts, chain))
     return model.with_terms([*chain, *_start_factors(model, sample, priors, weights)])
 
 
 def _start_factors(
     model: HMM, sample: Sample, priors: Priors, weights: Float[Array, "states rows"]
-) -> list[Any]:
+) -> list[AbstractFactor]:
+    """Return each factor with its missing values fitted to the weighted rows of the sample."""
     encoded = jax.tree.map(lambda array: array[0], sample.encoded)
     factors = model.factors()
     # Flat densities share a row evenly among the branches that may have emitted it.
@@ -134,7 +136,7 @@ def _k_means(
     uniforms: Array,
     rounds: Array,
 ) -> Float[Array, "states rows"]:
-    """Each cluster's indicator, after k-means++ seeding and a few of Lloyd's rounds."""
+    """Return each cluster's indicator, after k-means++ seeding and a few of Lloyd's rounds."""
 
     def distances(centre: Float[Array, " columns"]) -> Float[Array, " rows"]:
         return ((points - centre[:, None]) ** 2).sum(0)
@@ -144,7 +146,7 @@ def _k_means(
         centre = points[:, (edges < u * edges[-1]).sum()]
         return jnp.minimum(nearest, distances(centre)), centre
 
-    def improve(_: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def improve(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         centres = state[0]
         nearest = jnp.where(is_open[:, None], jax.vmap(distances)(centres), jnp.inf).argmin(0)
         members = (is_row & (nearest == jnp.arange(len(centres))[:, None])).astype(float)
@@ -159,16 +161,18 @@ def _k_means(
 def _timing_cost(
     model: HMM, sample: Sample, clusters: Float[Array, "states rows"], is_open: Array
 ) -> Float[Array, "states clusters"]:
-    """Where the chain's zeros put states in an order, early clusters suit early states."""
+    """Return a cost that matches early clusters to early states, if zeros order the states."""
     size = model.n_states
     moves = np.asarray(model.transitions.allowed)[:size, :size] + np.eye(size)
     moves /= moves.sum(1, keepdims=True)
-    laws = [np.ones(size)]
+    occupancies = [np.ones(size)]
     for initial in stored_in(model.initial_law) if model.initial_law.has_state_axes else ():
-        laws = [1.0 * (initial.layout.held != 0)]
+        occupancies = [1.0 * (initial.layout.held != 0)]
     for _ in range(4 * size):
-        laws.append(laws[-1] @ moves)
-    lateness = (np.arange(len(laws)) @ laws / (np.sum(laws, 0) + 1e-300)).round(9)
+        occupancies.append(occupancies[-1] @ moves)
+    lateness = (
+        np.arange(len(occupancies)) @ occupancies / (np.sum(occupancies, 0) + 1e-300)
+    ).round(9)
     if not np.ptp(lateness):
         return jnp.zeros((size, size))
     visits = clusters @ sample.visit / jnp.maximum(clusters.sum(1), 1)
@@ -181,7 +185,7 @@ def _timing_cost(
 def _likeness_cost(
     model: HMM, sample: Sample, priors: Priors, clusters: Float[Array, "states rows"]
 ) -> Float[Array, "states clusters"]:
-    """How unlike each state's given values and known rows each cluster is."""
+    """Return how far each cluster is from each state's given values and known rows."""
     allowed = sample.allowed[: model.n_states]
     known = allowed & ~allowed.all(0)
     cost = -(known @ clusters.T) / jnp.maximum(known.sum(1, keepdims=True), 1) * 100
@@ -199,9 +203,9 @@ def _likeness_cost(
 
 
 def _match(cost: Float[Array, "states clusters"]) -> Int[Array, " states"]:
-    """A cluster for each state, cheapest pair first."""
+    """Return a cluster for each state, taking the cheapest pair first."""
 
-    def pair(_: Any, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def pair(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         cost, chosen = state
         row, cluster = jnp.divmod(cost.argmin(), len(cost))
         return cost.at[row].set(jnp.inf).at[:, cluster].set(jnp.inf), chosen.at[row].set(cluster)

@@ -11,20 +11,24 @@ from copulahmm_jax.numerics.sums import outer_sum
 
 
 def smooth(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:
-    """The weighted log-likelihood of a block, its posteriors, and its gradient in the moves."""
-    finish, doubt = scaled.smooth(block, weights, matrices)
+    """Return a block's weighted log-likelihood, its posteriors and its gradient in the moves.
+
+    The scaled recursion gives them if its error bound is at the level of rounding, and else the
+    log-space one does.
+    """
+    finish, error_bound = scaled.smooth(block, weights, matrices)
 
     def redo(by_state: Array) -> Smoothing:
         same = block._replace(log_emissions=by_state.swapaxes(0, 1))
         same = same if matrices is None else same.with_matrices(matrices)
         return smooth_in_log_space(same, weights, matrices)
 
-    is_certified = scaled.for_whole_batch(doubt < 32 * jnp.finfo(doubt.dtype).eps)
+    is_certified = scaled.for_whole_batch(error_bound < 32 * jnp.finfo(error_bound.dtype).eps)
     return lax.cond(is_certified, lambda _: finish(), redo, block.log_emissions.swapaxes(0, 1))
 
 
 def likelihood(block: Lane, weights: Weights, matrices: Matrices = None) -> Scalar:
-    """The weighted log-likelihood of a block, and nothing more."""
+    """Return a block's weighted log-likelihood, by the forward recursion alone."""
 
     def redo() -> Scalar:
         lanes = block if matrices is None else block.with_matrices(matrices)
@@ -50,12 +54,12 @@ def smooth_in_log_space(block: Lane, weights: Weights, matrices: Matrices = None
     They read the block's own log transitions. The gradient is the expected counts over `matrices`.
     """
 
-    def one(lane: Lane, weights: Float[Array, " steps"]):
-        seen = log_space.forward(lane)
-        posteriors = log_space.backward(lane, seen, weights if matrices is None else None)
-        return weighted(seen.log_evidence, weights).sum(), *posteriors
+    def on_lane(lane: Lane, weights: Float[Array, " steps"]):
+        filtering = log_space.forward(lane)
+        posteriors = log_space.backward(lane, filtering, weights if matrices is None else None)
+        return weighted(filtering.log_evidence, weights).sum(), *posteriors
 
-    log_likelihood, smoothed, pairs = log_space.over_lanes(one, block, weights)
+    log_likelihood, smoothed, pairs = log_space.over_lanes(on_lane, block, weights)
     if matrices is None:
         gradient = pairs.sum(-1)
     else:
@@ -64,12 +68,12 @@ def smooth_in_log_space(block: Lane, weights: Weights, matrices: Matrices = None
 
 
 def best_path(block: Lane) -> tuple[Int[Array, "steps lanes"], Float[Array, "steps lanes"]]:
-    """Viterbi's paths, and terms that sum to their log joint probabilities."""
+    """Return the Viterbi paths, and terms that sum to their log joint probabilities."""
     return log_space.over_lanes(log_space.best_path, block)
 
 
 def follow_best_path(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:
-    """What `smooth` gives, if Viterbi's path were certain. The likelihood is that path's."""
+    """Return what `smooth` would if the Viterbi paths were certain, with their likelihood."""
     path, terms = best_path(block)
     is_in = (path[:, None] == jnp.arange(len(block.log_initial))[None, :, None]).astype(terms.dtype)
     leaving = is_in * jnp.where(block.last, 0, weights)[:, None]

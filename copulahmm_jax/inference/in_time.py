@@ -1,9 +1,10 @@
-"""Parallel in time: long sequences, cut into pieces that then stand alone.
+"""A scan that is parallel in time, for long sequences that are cut into pieces.
 
-Each piece is a lane, whose last row is a *ghost* of the next piece's first. Its transfer matrix
-costs K forward passes, but all pieces find theirs at once. Joining the matrices tells each piece
-what the rows before and after it say. With that written into its first row and its ghost, any
-recursion for independent lanes gives the whole sequence's answer.
+Each piece is a lane, with one extra row that stands for the next piece's first. Its transfer matrix
+costs K forward passes, but all pieces find theirs at once. Products of the matrices give each piece
+its boundary messages: what the rows before and after it say. With those added to its first and its
+extra row, any recursion for independent lanes gives the whole sequence's answer. See Hassan, Särkkä
+and García-Fernández (2021), "Temporal parallelization of inference in hidden Markov models".
 """
 
 import functools
@@ -20,20 +21,23 @@ from copulahmm_jax.inference.log_space import Lane, finite
 from copulahmm_jax.numerics.hardware import tuning
 from copulahmm_jax.numerics.logspace import logsumexp, safe_log
 
-# The log probabilities with which a piece is entered, and those of all that follows its ghost.
+# The log probabilities with which a piece is entered, and those of all that follows its extra row.
 Ends = Float[Array, "pieces 2 states"]
 Starts = Bool[Array, " pieces"]
 
 
 class Transfers(NamedTuple):
-    """Given row 0's state, and up to one constant for each piece: the log probability of its rows
-    and the ghost's state, and that of its rows alone."""
+    """Each piece's log probabilities given its first state, up to one constant for the piece.
+
+    `passed` is of its rows and the next piece's first state, and `total` of its rows alone.
+    """
 
     passed: Float[Array, "states states pieces"]
     total: Float[Array, "states pieces"]
 
 
 def transfers(pieces: Lane, matrices: scaled.Matrices) -> Transfers:
+    """Return the pieces' transfer matrices, by the scaled recursion wherever that is exact."""
     passed, total, is_exact = scaled.transfers(pieces, matrices)
     return lax.cond(
         scaled.for_whole_batch(is_exact),
@@ -48,7 +52,7 @@ def transfers_in_log_space(pieces: Lane) -> Transfers:
 
 
 def best_transfers(pieces: Lane) -> Transfers:
-    """The same along the best paths."""
+    """Return the transfer matrices along the best paths."""
     return _in_log_space(pieces, functools.partial(functools.reduce, jnp.maximum))
 
 
@@ -116,14 +120,14 @@ def _backwards(
     return _propagate(matrices[::-1].mT, ends[::-1], add)[::-1]
 
 
-def informed(by_piece: Transfers, starts: Starts) -> Ends:
-    """Ends under which the posteriors and each row's likelihood are the whole sequence's."""
+def boundary_messages(by_piece: Transfers, starts: Starts) -> Ends:
+    """Return the ends under which posteriors and each row's likelihood are the whole sequence's."""
     after = _backwards(by_piece.passed, jnp.roll(starts, -1), logsumexp)
     return jnp.stack([_entering(by_piece, starts, logsumexp), after], 1)
 
 
-def pinned(by_piece: Transfers, starts: Starts, key: PRNGKeyArray | None = None) -> Ends:
-    """Ends that hold the pieces to one path: the best, or with a `key` a posterior draw."""
+def path_boundaries(by_piece: Transfers, starts: Starts, key: PRNGKeyArray | None = None) -> Ends:
+    """Return ends that hold the pieces to one path: the best, or with a `key` a posterior draw."""
     passed, total = by_piece
     before = _propagate(passed, starts, jnp.max if key is None else logsumexp)
     before += 0 if key is None else jax.random.gumbel(key, before.shape)
@@ -135,7 +139,7 @@ def pinned(by_piece: Transfers, starts: Starts, key: PRNGKeyArray | None = None)
     end = _backwards(picks, pieces < 0, jnp.max).argmax(1)
     start = choices[pieces, end]
     onward = passed[pieces, start, end] - finite(total[pieces, start])
-    # What the move into a ghost costs is counted on the row that the ghost stands for.
+    # What the move into an extra row costs is counted on the row that it stands for.
     entry = jnp.where(starts, 0, jnp.roll(onward, 1))
     is_chosen = jnp.stack([start, end], 1)[..., None] == states[None, None]
     return jnp.where(is_chosen, jnp.stack([entry, jnp.zeros_like(entry)], 1)[..., None], -jnp.inf)

@@ -5,28 +5,32 @@ one for each row, which then governs the step out of that row.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from copulahmm_jax.numerics.hardware import unroll_for
 from copulahmm_jax.numerics.logspace import logsumexp, safe_log
 
 
 class Lane(NamedTuple):
+    """The input of the recursions for one lane. A block of lanes has them on a last axis."""
+
     log_initial: Float[Array, " states"]
     log_transitions: Float[Array, "*steps states states"]
     log_emissions: Float[Array, "steps states"]
     first: Bool[Array, " steps"]
 
     def step_from(self, row: Int[Array, ""]) -> Float[Array, "states states"]:
+        """Return the log transition matrix of the step out of `row`."""
         matrices = self.log_transitions
         return matrices if matrices.ndim == 2 else matrices[row]
 
     def with_matrices(self, matrices: Float[Array, "states states steps lanes"]) -> "Lane":
+        """Return the block with these transition probabilities for each row."""
         return self._replace(log_transitions=jnp.moveaxis(safe_log(matrices), 2, 0))
 
     @property
@@ -39,12 +43,14 @@ class Lane(NamedTuple):
 
 
 class Filter(NamedTuple):
+    """Log state probabilities given the rows up to and before each row, and its log evidence."""
+
     log_filtered: Float[Array, "steps states"]
     log_predicted: Float[Array, "steps states"]
     log_evidence: Float[Array, " steps"]
 
 
-def over_lanes(function: Callable[..., Any], lanes: Lane, *arguments: Array | None) -> Any:
+def over_lanes(function: Callable[..., PyTree], lanes: Lane, *arguments: Array | None) -> PyTree:
     """Map `function` over the last axis of a block, where it vectorises."""
     moves = None if lanes.log_transitions.ndim == 2 else -1
     axes = (Lane(None, moves, -1, -1), *[-1] * len(arguments))  # pyright: ignore[reportArgumentType]
@@ -52,12 +58,15 @@ def over_lanes(function: Callable[..., Any], lanes: Lane, *arguments: Array | No
 
 
 def finite(log_value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """0 in place of -inf, to subtract from something that is then -inf too."""
+    """Return 0 in place of -inf, to subtract from something that is then -inf too."""
     return jnp.where(log_value == -jnp.inf, 0, log_value)
 
 
 def forward(lane: Lane, barred: Float[Array, "steps states"] | None = None) -> Filter:
-    """`barred` is -inf for the states from which the step into a row cannot have come."""
+    """Run the forward recursion: p(s_t | y_1..t) ∝ p(y_t | s_t) Σ_i p(i | y_1..t-1) A(i, s_t).
+
+    `barred` is -inf for the states from which the step into a row cannot have come.
+    """
 
     def step(previous, row):
         index, log_emission, first, bar = row
@@ -78,11 +87,12 @@ def forward(lane: Lane, barred: Float[Array, "steps states"] | None = None) -> F
 
 
 def backward(
-    lane: Lane, seen: Filter, weights: Float[Array, " steps"] | None = None
+    lane: Lane, filtering: Filter, weights: Float[Array, " steps"] | None = None
 ) -> tuple[Float[Array, "steps states"], Float[Array, "*steps states states"]]:
-    """Smoothed probabilities, and the pairwise ones for the step out of each row.
+    """Return the smoothed probabilities, and the pairwise ones for the step out of each row.
 
-    With `weights`, the pairwise probabilities come as their weighted sum.
+    They are p(i, j | y) = p(i | y_1..t) A(i, j) p(j | y) / p(j | y_1..t). With `weights`, the
+    pairwise probabilities come as their weighted sum.
     """
 
     def step(carry, row):
@@ -95,8 +105,8 @@ def backward(
             return (log_ratio, total), (jnp.exp(smoothed), pairs)
         return (log_ratio, total + weight * pairs), (jnp.exp(smoothed), None)
 
-    start = jnp.zeros_like(seen.log_filtered[0])
-    rows = (lane.rows, seen.log_filtered, seen.log_predicted, lane.last, weights)
+    start = jnp.zeros_like(filtering.log_filtered[0])
+    rows = (lane.rows, filtering.log_filtered, filtering.log_predicted, lane.last, weights)
     (_, total), (smoothed, pairs) = lax.scan(
         step, (start, jnp.outer(start, start)), rows, reverse=True
     )
@@ -104,7 +114,7 @@ def backward(
 
 
 def best_path(lane: Lane) -> tuple[Int[Array, " steps"], Float[Array, " steps"]]:
-    """Viterbi's path, and terms that sum to its log joint probability."""
+    """Return the most probable path (Viterbi, 1967), and terms that sum to its log probability."""
 
     def advance(previous, row):
         index, log_emission, first = row
@@ -122,12 +132,14 @@ def best_path(lane: Lane) -> tuple[Int[Array, " steps"], Float[Array, " steps"]]
 def sample_path(
     lane: Lane, gumbel: Float[Array, "steps states"]
 ) -> tuple[Int[Array, " steps"], Float[Array, " steps"]]:
-    """A draw from the joint posterior, by the Gumbel-max trick, and the filter's log evidence."""
-    seen = forward(lane)
-    return _trace_back(lane, seen.log_filtered + gumbel), seen.log_evidence
+    """Return a draw from the joint posterior, by the Gumbel-max trick, and each row's evidence."""
+    filtering = forward(lane)
+    return _trace_back(lane, filtering.log_filtered + gumbel), filtering.log_evidence
 
 
 def _trace_back(lane: Lane, scores: Float[Array, "steps states"]) -> Int[Array, " steps"]:
+    """Return the path that takes, from the last row back, the best state given the next one."""
+
     def step(following, row):
         index, score, last = row
         onward = lane.step_from(index)[:, following]

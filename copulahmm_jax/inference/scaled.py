@@ -1,4 +1,4 @@
-"""The tuned forward-backward for a block of lanes: scaled probabilities, with a certificate.
+"""Forward-backward on scaled probabilities (Rabiner, 1989), with a bound on its error.
 
 Plain scaling loses a state that falls below the smallest float and cannot be entered again. Here
 every possible cell is raised to a floor, so nothing is lost, and the posterior mass that rests on
@@ -6,7 +6,7 @@ raised cells bounds the error. A block where that mass is not negligible is redo
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, PyTree
 
 import jax.numpy as jnp
 from jax import lax
@@ -26,7 +26,9 @@ _MOST_UNROLLED = 8
 
 
 class Smoothing(NamedTuple):
-    """`weighted` is `smoothed` times the rows' weights, laid out as the densities are.
+    """The result of forward-backward on a block.
+
+    `weighted` is `smoothed` times the rows' weights, laid out as the densities are.
 
     `gradient` is the gradient in `Matrices`, or in the one log matrix: the moves' counts.
     """
@@ -37,7 +39,7 @@ class Smoothing(NamedTuple):
     gradient: Float[Array, "states states *cells"]
 
 
-class _Seen(NamedTuple):
+class _Filtering(NamedTuple):
     """The filtered probabilities are `joint` times `scale`."""
 
     joint: Float[Array, "*steps states lanes"]
@@ -56,14 +58,14 @@ def _like(array: Array, other: Array) -> Array:
 
 
 def _at_least(x: Array, floor: float) -> Array:
-    """One instruction on a CPU, where `jnp.maximum` takes three to pass on either side's NaN."""
+    """Return `maximum(x, floor)` in one instruction, where `jnp.maximum` takes three on a CPU."""
     return jnp.where(x < floor, floor, x)
 
 
-def _over_steps(advance: Callable, start: Any, steps: int, backwards: bool = False) -> Any:
-    """`lax.scan` over the steps' numbers. Read from an array, they would make slices gathers."""
+def _over_steps(advance: Callable, start: PyTree, steps: int, backwards: bool = False) -> PyTree:
+    """Run `lax.scan` over the steps' numbers. From an array, they would make slices gathers."""
 
-    def counted(carry: tuple[Any, Array], _: None) -> tuple[Any, Any]:
+    def counted(carry: tuple[PyTree, Array], _: None) -> tuple[PyTree, PyTree]:
         state, result = advance(*carry)
         return (state, carry[1] + (-1 if backwards else 1)), result
 
@@ -75,6 +77,8 @@ def _over_steps(advance: Callable, start: Any, steps: int, backwards: bool = Fal
 
 
 class _Recursion(NamedTuple):
+    """A block's probabilities, in the layout that the scaled recursions read."""
+
     initial: Float[Array, "states 1"]
     moves: Float[Array, "states states *cells"]
     # States come first where the densities are made; slicing there saves a transposition.
@@ -105,8 +109,8 @@ class _Recursion(NamedTuple):
     def _matrices_at(self, step: Array | int) -> Float[Array, "states states #lanes"]:
         if self.moves.ndim == 2:
             return self.moves[..., None]
-        own = _at(self.moves, step, 2)
-        return jnp.where(own > 0, _at_least(own, self.floor**2), 0)
+        matrices = _at(self.moves, step, 2)
+        return jnp.where(matrices > 0, _at_least(matrices, self.floor**2), 0)
 
     def move(self, vectors: Array, step: Array | int, axis: int) -> Array:
         """Sum over the states left (axis 0) or entered (axis 1), in the step out of `step`."""
@@ -118,19 +122,19 @@ class _Recursion(NamedTuple):
         )
 
     def weigh(self, predicted: Array, step: Array | int) -> tuple[Array, Array]:
-        """The joint probabilities, and the log of the factor taken out of them."""
+        """Return the joint probabilities of a step, and the log of the factor taken out of them."""
         log_emission = _at(self.log_emissions, step, 1)
-        held = lax.stop_gradient(log_emission)
-        shift = fold(jnp.maximum, held, 0) if self.is_unrolled else held.max(0)
+        constant = lax.stop_gradient(log_emission)
+        shift = fold(jnp.maximum, constant, 0) if self.is_unrolled else constant.max(0)
         density = _like(jnp.exp(log_emission - shift[None]), predicted)
         joint = _at_least(predicted * density, self.floor)
         is_possible = (predicted > 0) & _like(log_emission > -jnp.inf, predicted)
         return jnp.where(is_possible, joint, 0), shift
 
-    def forward(self, keep: Callable[[_Seen], Any]) -> Any:
-        """What `keep` takes from each step."""
+    def forward(self, keep: Callable[[_Filtering], PyTree]) -> PyTree:
+        """Run the forward recursion, and return what `keep` takes from each step."""
 
-        def advance(filtered: Array, step: Array) -> tuple[Array, Any]:
+        def advance(filtered: Array, step: Array) -> tuple[Array, PyTree]:
             first = _at(self.first, step, 0)
             predicted = jnp.where(first[None], self.initial, self.move(filtered, step - 1, 0))
             joint, shift = self.weigh(predicted, step)
@@ -138,28 +142,35 @@ class _Recursion(NamedTuple):
             scale = 1 / _at_least(evidence, self.floor / 2)
             # Reading `joint` stops XLA writing it over `predicted`, which it does not vectorise.
             predicted = jnp.where(joint > 0, _at_least(predicted, self.floor), 1)
-            return joint * scale[None], keep(_Seen(joint, predicted, scale, log(evidence) + shift))
+            return joint * scale[None], keep(
+                _Filtering(joint, predicted, scale, log(evidence) + shift)
+            )
 
         zeros = jnp.zeros_like(self.log_emissions[:, 0])
         return _over_steps(advance, zeros, len(self.first))[1]
 
 
 def _floor(like: Array) -> float:
-    """A raised move from a raised cell, floor³, must not underflow."""
+    """Return the least probability of a cell, whose cube must not underflow."""
     return float(jnp.finfo(like.dtype).tiny) ** (1 / 3.05)
 
 
 def _both_ways(
     recursion: _Recursion, last: Bool[Array, "steps lanes"], weights: Weights
-) -> tuple[_Seen, Array, Array, Weights]:
-    """Also the smoothed over the predicted, the weighted smoothed, and the mass on raised cells."""
-    states, steps, lanes = recursion.log_emissions.shape
-    seen = recursion.forward(lambda seen: seen)
+) -> tuple[_Filtering, Array, Array, Weights]:
+    """Run both recursions.
 
-    def retreat(after: tuple[Array, Array], step: Array) -> tuple[Any, Array]:
+    Returns the filter, the smoothed over the predicted probabilities, the weighted smoothed ones,
+    and the posterior mass on raised cells.
+    """
+    states, steps, lanes = recursion.log_emissions.shape
+    filtering = recursion.forward(lambda filtering: filtering)
+
+    def retreat(after: tuple[Array, Array], step: Array) -> tuple[PyTree, Array]:
         ratio, weighted = after
         joint, predicted, scale, ends, weight = (
-            _at(each, step, 0) for each in (seen.joint, seen.predicted, seen.scale, last, weights)
+            _at(array, step, 0)
+            for array in (filtering.joint, filtering.predicted, filtering.scale, last, weights)
         )
         ratio = (
             joint
@@ -177,38 +188,41 @@ def _both_ways(
         )
         return (ratio, weighted), ratio
 
-    start = jnp.zeros_like(seen.joint[0]), jnp.zeros_like(seen.joint, shape=(states, steps * lanes))
+    start = (
+        jnp.zeros_like(filtering.joint[0]),
+        jnp.zeros_like(filtering.joint, shape=(states, steps * lanes)),
+    )
     (_, weighted), ratio = _over_steps(retreat, start, steps, backwards=True)
-    doubts = jnp.where(seen.joint <= recursion.floor, ratio * seen.predicted, 0)
-    return seen, ratio, weighted, recursion.total(doubts, 1)
+    raised_mass = jnp.where(filtering.joint <= recursion.floor, ratio * filtering.predicted, 0)
+    return filtering, ratio, weighted, recursion.total(raised_mass, 1)
 
 
 def smooth(
     block: Lane, weights: Weights, matrices: Matrices = None
 ) -> tuple[Callable[[], Smoothing], Scalar]:
-    """What finishes the scaled recursion, and the posterior mass that rests on raised cells."""
+    """Return a function that finishes the smoothing, and the bound on its relative error."""
     recursion = _Recursion.of(block, matrices)
-    seen, ratio, weighted, doubts = _both_ways(recursion, block.last, weights)
-    log_likelihood, doubt = totals([weights * seen.log_evidence, doubts])
+    filtering, ratio, weighted, raised_mass = _both_ways(recursion, block.last, weights)
+    log_likelihood, error_bound = totals([weights * filtering.log_evidence, raised_mass])
 
     def finish() -> Smoothing:
-        leaving = seen.joint * (jnp.where(block.last, 0, weights) * seen.scale)[:, None]
+        leaving = filtering.joint * (jnp.where(block.last, 0, weights) * filtering.scale)[:, None]
         if matrices is None:
             gradient = outer_sum(leaving[:-1], ratio[1:]) * recursion.moves
         else:
             gradient = outer_pairs(leaving, ratio)
-        return Smoothing(log_likelihood, ratio * seen.predicted, weighted, gradient)
+        return Smoothing(log_likelihood, ratio * filtering.predicted, weighted, gradient)
 
-    return finish, lax.stop_gradient(jnp.where(jnp.isfinite(log_likelihood), doubt, jnp.inf))
+    return finish, lax.stop_gradient(jnp.where(jnp.isfinite(log_likelihood), error_bound, jnp.inf))
 
 
 def likelihood(block: Lane, weights: Weights, matrices: Matrices) -> tuple[Scalar, Scalar]:
-    """The forward recursion alone, and whether it raised no cell, and so needs no certificate."""
+    """Return the log-likelihood, and whether it is exact because no cell was raised."""
     recursion = _Recursion.of(block, matrices)
 
-    def keep(seen: _Seen) -> tuple[Array, Array]:
-        raised = jnp.where(seen.joint == recursion.floor, seen.predicted, 0)
-        return seen.log_evidence, recursion.total(raised)
+    def keep(filtering: _Filtering) -> tuple[Array, Array]:
+        raised = jnp.where(filtering.joint == recursion.floor, filtering.predicted, 0)
+        return filtering.log_evidence, recursion.total(raised)
 
     log_evidence, raised = recursion.forward(keep)
     total, raised = totals([weights * log_evidence, raised])
@@ -216,16 +230,18 @@ def likelihood(block: Lane, weights: Weights, matrices: Matrices) -> tuple[Scala
 
 
 def outer_pairs(leaving: Array, entering: Array) -> Float[Array, "states states steps lanes"]:
+    """Return each row's outer product of `leaving` with the next row's `entering`."""
     following = jnp.roll(entering, -1, 0)
     return leaving.swapaxes(0, 1)[:, None] * following.swapaxes(0, 1)[None]
 
 
 def transfers(pieces: Lane, matrices: Matrices) -> tuple[Array, Array, Array]:
-    """The probabilities of `in_time.Transfers`, and whether no cell had to be raised for them."""
+    """Return the probabilities of `in_time.Transfers`, and whether no cell was raised for them."""
     recursion = _Recursion.of(pieces, matrices)
     states, steps, lanes = recursion.log_emissions.shape
 
     def weigh(predicted: Array, step: Array | int) -> tuple[Array, Array, Array]:
+        """Return the joint probabilities of a step, and the log of the factor taken out of them."""
         joint = recursion.weigh(predicted, step)[0]
         total, raised = (
             recursion.total(recursion.total(cells))

@@ -22,9 +22,11 @@ class Posterior(NamedTuple):
 def _lane(
     log_initial: ArrayLike, log_transitions: ArrayLike, log_emissions: ArrayLike
 ) -> log_space.Lane:
-    initial, moves, emissions = (
-        jnp.asarray(array, float) for array in (log_initial, log_transitions, log_emissions)
-    )
+    arrays = [jnp.asarray(array) for array in (log_initial, log_transitions, log_emissions)]
+    # The densities set the precision, since they are the large array.
+    is_float = jnp.issubdtype(arrays[-1].dtype, jnp.floating)
+    dtype = jnp.promote_types(arrays[-1].dtype if is_float else jnp.result_type(float), jnp.float32)
+    initial, moves, emissions = (array.astype(dtype) for array in arrays)
     steps, states = emissions.shape if emissions.ndim == 2 else (0, 0)
     square = (states, states)
     if not steps or initial.shape != (states,) or moves.shape not in (square, (steps - 1, *square)):
@@ -43,14 +45,17 @@ def forward_backward(
     log_transitions: Float[ArrayLike, "*gaps states states"],
     log_emissions: Float[ArrayLike, "steps states"],
 ) -> Posterior:
-    """The log-likelihood and posteriors of one sequence, exact for any finite or -inf inputs.
+    """Return the log-likelihood and posteriors of one sequence, for any finite or -inf inputs.
 
-    `log_transitions` is one matrix, or one for each of the T - 1 steps between rows.
+    `log_transitions` is one matrix, or one for each of the T - 1 steps between rows. The
+    results have the precision of `log_emissions`.
     """
     lane = _lane(log_initial, log_transitions, log_emissions)
-    seen = log_space.forward(lane)
-    smoothed, pairwise = log_space.backward(lane, seen)
-    return Posterior(seen.log_evidence.sum(), jnp.exp(seen.log_filtered), smoothed, pairwise[:-1])
+    filtering = log_space.forward(lane)
+    smoothed, pairwise = log_space.backward(lane, filtering)
+    return Posterior(
+        filtering.log_evidence.sum(), jnp.exp(filtering.log_filtered), smoothed, pairwise[:-1]
+    )
 
 
 @compiled
@@ -59,5 +64,5 @@ def viterbi(
     log_transitions: Float[ArrayLike, "*gaps states states"],
     log_emissions: Float[ArrayLike, "steps states"],
 ) -> Int[Array, " steps"]:
-    """The most probable path of one sequence."""
+    """Return the most probable path of one sequence."""
     return log_space.best_path(_lane(log_initial, log_transitions, log_emissions))[0]

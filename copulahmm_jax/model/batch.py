@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.tree_util import GetAttrKey
-from jaxtyping import Array, Bool, Float, Int, PyTree
-from numpy.typing import ArrayLike
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from copulahmm_jax.data.closing import CENSORED, DIED
 from copulahmm_jax.data.covariates import LevelCodes

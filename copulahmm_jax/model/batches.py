@@ -22,7 +22,7 @@ from copulahmm_jax.model.prepared import Data, Prepared, RowIndex, given_rows, p
 
 
 def batches(model: HMM, data: Data, size: int, key: PRNGKeyArray) -> list[Prepared]:
-    """The subjects, shuffled and dealt evenly into prepared batches of at most `size`.
+    """Return the subjects, shuffled and dealt evenly into prepared minibatches of at most `size`.
 
     All have one shape, so one compiled step serves them, and their log-likelihoods and statistics
     add up to those of `data`. `batch.ids` lists a batch's subjects, and the array `batch.index`
@@ -36,7 +36,7 @@ def batches(model: HMM, data: Data, size: int, key: PRNGKeyArray) -> list[Prepar
     panel = data.source.panel
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     subjects = rng.permutation((index := np.asarray(data.index))[index >= 0])
-    members = [np.sort(each) for each in np.array_split(subjects, -(-len(subjects) // size))]
+    members = [np.sort(dealt) for dealt in np.array_split(subjects, -(-len(subjects) // size))]
 
     model = with_designs(with_levels(model, panel), data.designs)
     groups, placed = _split(model, panel, members)

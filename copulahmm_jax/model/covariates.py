@@ -3,10 +3,10 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from copulahmm_jax.data.closing import DAY
 from copulahmm_jax.data.covariates import LevelCodes
@@ -28,9 +28,9 @@ from copulahmm_jax.parameters.regression import (
 
 
 def with_levels(model: HMM, panel: Panel) -> HMM:
-    """`model` with the levels that its margins leave to the data, and their unit of time."""
+    """Return the model with the levels that its margins leave to the data, and its unit of time."""
 
-    def learn(node: Any) -> Any:
+    def learn(node: object) -> object:
         if not isinstance(node, Joint):
             return node
         margins = at_centre(node.margins).items()
@@ -83,9 +83,9 @@ def with_designs(model: HMM, designs: Sequence[Design]) -> HMM:
     return map_regressions(with_design, model, designs)
 
 
-def terms_on(part: Any, panel: Panel, rows: np.ndarray) -> list[np.ndarray]:
-    """The terms of each of a part's regressions on these sorted rows."""
-    return [each.design.matrix(panel, rows)[rows] for each in regressions_of(part)]
+def terms_on(part: PyTree, panel: Panel, rows: np.ndarray) -> list[np.ndarray]:
+    """Return the terms of each of a part's regressions on these sorted rows."""
+    return [regression.design.matrix(panel, rows)[rows] for regression in regressions_of(part)]
 
 
 def term_names(regression: AbstractRegression) -> tuple[str, ...] | None:

@@ -1,7 +1,7 @@
 """Encoding a panel's rows as the blocks that one model structure reads."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
@@ -99,17 +99,20 @@ def block_cells(model: HMM, panel: Panel | None) -> int:
 
 
 def row_work(model: HMM) -> int:
-    """About what a row costs: a unit for each state, and for each parameter scored row by row."""
+    """Return about what a row costs: 1 for each state, and for each parameter scored by row."""
     by_row = [term for term in model.terms() if not term.is_exact]
     by_row += [model.transitions] if model.transitions.is_timed else []
     return len(model.state_names) + sum(layout.n_free for layout in layouts_of(by_row))
 
 
 def cutting(model: HMM, fates: Fates) -> Cutting | None:
-    """When cutting in time pays. A row whose evidence reads the one before cannot be cut off."""
+    """Return the rule for cutting sequences in time, or None if they must stay whole.
+
+    They must if the evidence of some row reads the row before.
+    """
     tuned = tuning()
     rule = Cutting(tuned.cut_from_rows, tuned.cut_below_lanes, tuned.longest_piece)
-    looks_back = any(each is not None for each in (fates.exits, fates.records, fates.unfinished))
+    looks_back = any(mask is not None for mask in (fates.exits, fates.records, fates.unfinished))
     return None if looks_back or len(model.state_names) > tuned.cut_up_to_states else rule
 
 
@@ -167,6 +170,7 @@ def encode(model: HMM, panel: Panel, fates: Fates, index: Index) -> tuple[Encode
 
 
 def take_sample(model: HMM, panel: Panel, fates: Fates) -> Sample:
+    """Return the rows from which starting values are found: all, or a fixed random sample."""
     from scipy.special import ndtri
 
     rows = np.arange(panel.n_rows)
@@ -195,11 +199,6 @@ def take_sample(model: HMM, panel: Panel, fates: Fates) -> Sample:
     allowed = np.ones((1, 1), bool) if fates.allowed is None else fates.allowed[index[0]].T
     allowed = np.broadcast_to(allowed & (index >= 0), (len(model.state_names), index.size))
     visit = (index - panel.starts[panel.subject[index]])[0].astype(float)
-    fields: Any = (
-        scores[:, 0],
-        scores.mean(1),
-        visit,
-        allowed,
-        *encode(model, panel, fates, index),
-    )
-    return Sample(*fields)
+    arrays = cast(list[Array], [scores[:, 0], scores.mean(1), visit, allowed])
+    encoded, shared = encode(model, panel, fates, index)
+    return Sample(arrays[0], arrays[1], arrays[2], arrays[3], encoded, shared)

@@ -72,6 +72,7 @@ class Executor:
 
     @staticmethod
     def of(devices: Devices) -> "Executor":
+        """Return the executor for the user's `devices`, or raise if they cannot be used."""
         if devices is None:
             return Executor()
         known = jax.devices(platform())
@@ -106,6 +107,7 @@ class Executor:
 
     @property
     def n_devices(self) -> int:
+        """The number of this process's devices that share the blocks."""
         return max(len(self.devices), 1)
 
     @property
@@ -116,6 +118,7 @@ class Executor:
 
     @property
     def mesh(self) -> Mesh | None:
+        """The mesh over which the blocks are sharded, or None on one device."""
         return Mesh(np.array(self.devices), (AXIS,)) if self.n_devices > 1 else None
 
     @property
@@ -130,10 +133,12 @@ class Executor:
 
     @property
     def suits_one_call(self) -> bool:
+        """Whether a pass is fastest as one compiled call."""
         return self.can_trace and self.threads == 1
 
     @property
     def is_streamed(self) -> bool:
+        """Whether the blocks stay on the host between passes."""
         return self.stream_bytes is not None
 
     def for_work(self, work: int) -> "Executor":

@@ -194,5 +194,9 @@ def _join(shares: list[PyTree], key: PRNGKeyArray | None, number: int, best: boo
     # The blocks' own streams count up from 0, so the groups' count down.
     key = None if key is None else jax.random.fold_in(key, ~jnp.uint32(number))
     is_path = best or key is not None
-    ends = in_time.pinned(pieces, starts, key) if is_path else in_time.informed(pieces, starts)
+    ends = (
+        in_time.path_boundaries(pieces, starts, key)
+        if is_path
+        else in_time.boundary_messages(pieces, starts)
+    )
     return jnp.moveaxis(ends.reshape(-1, shares[0][1].shape[-1], *ends.shape[1:]), 1, -1)

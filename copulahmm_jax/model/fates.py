@@ -30,12 +30,14 @@ Rows = Bool[Array, " rows"]
 
 
 class Fates(NamedTuple):
-    """`allowed` holds the states that a row may be in.
+    """What the endpoint flags and known states of a panel say about each row.
+
+    `allowed` holds the states that a row may be in.
 
     `exits` numbers each row's line of `leaving`, the states that the visit may lead to according
     to its `after_visit` flags. Both are None without such flags.
 
-    Nothing is recorded after an entry. So where a blank flag leaves an entry open, `records` says
+    Nothing is recorded after an entry. So where a missing flag leaves an entry open, `records` says
     which rows record something (line 0) and which have such a row after them (line 1).
 
     In a chain of steps, a closing row that holds no visit is `unfinished`. The recursion gives it
@@ -52,6 +54,7 @@ class Fates(NamedTuple):
 
 
 def check_times(model: HMM, panel: Panel) -> None:
+    """Raise if the model needs times that the panel lacks, or times in another unit."""
     if model.transitions.is_timed and panel.time_column is None and panel.n_rows > panel.n_subjects:
         raise DataError(
             f"{type(model.transitions).__name__} needs the time of each row, and this panel has "
@@ -202,6 +205,7 @@ def _evidence(model: HMM, panel: Panel) -> Evidence:
 
 
 def _check_flags(model: HMM, panel: Panel, rows: Evidence) -> None:
+    """Raise if an endpoint's flag contradicts another flag, a value or a later row."""
     is_flagged = np.asarray(rows.flags) == 1
     for flagged, endpoint in zip(is_flagged.T, model.endpoints, strict=True):
         if (faults := np.flatnonzero(panel.is_closing & flagged)).size:
@@ -228,6 +232,7 @@ def flags_visits(model: HMM, panel: Panel) -> Bool[np.ndarray, " endpoints"]:
 def _check_final(
     panel: Panel, column: str, is_flagged: Mask, is_double: Mask, last_row: np.ndarray
 ) -> None:
+    """Raise unless the endpoint is flagged only on last rows, and alone."""
     rows = np.flatnonzero(is_flagged)
     if (early := rows[last_row[rows] != rows]).size:
         problem = (
@@ -242,6 +247,7 @@ def _check_final(
 def _check_entry(
     model: HMM, panel: Panel, column: str, is_flagged: Mask, unscored: dict[str, Mask]
 ) -> None:
+    """Raise if an entry holds a value that nothing scores, or is a first row."""
     way_out = f"If the flag says how this visit ended, use Endpoint({column!r}, after_visit=True)"
     for name, is_seen in unscored.items():
         rows = np.flatnonzero(is_flagged & is_seen)
@@ -272,6 +278,7 @@ def _check_entry(
 def _check_known(
     panel: Panel, state: np.ndarray, allowed: np.ndarray, is_followed: Mask, n_hidden: int
 ) -> None:
+    """Raise if a known state is none of the model's, or one that its row rules out."""
     size = allowed.shape[1]
     if (rows := np.flatnonzero(state >= size)).size:
         problem = f"the model's states are 0 to {size - 1}. Recode this one, or add states."

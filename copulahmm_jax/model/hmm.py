@@ -1,14 +1,14 @@
-"""An initial law, a transition law and an emission, put together."""
+"""The model: an initial distribution, transitions and an emission, with any endpoints."""
 
 import numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self, get_args
+from typing import Self, cast, get_args
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from copulahmm_jax.chains.base import AbstractInitial, AbstractTransitions
 from copulahmm_jax.chains.discrete import Initial, Transitions
@@ -63,17 +63,32 @@ class Endpoint(Part):
         self.emission = for_states(emission, 1, f"Endpoint {column!r}: emission")
 
 
+class _InitialField:
+    """The descriptor of `HMM.initial`, which fills in a stationary distribution when it is read."""
+
+    def __get__(self, model: "HMM | None", owner: type) -> AbstractInitial:
+        if model is None or "initial" not in vars(model):
+            raise AttributeError("initial")
+        initial = model.initial_law
+        if type(initial) is Stationary and model.is_complete:
+            return initial.replace(probs=_stationary_probs(model.transitions))
+        return initial
+
+    def __set__(self, model: "HMM", initial: AbstractInitial) -> None:
+        vars(model)["initial"] = initial
+
+
 class HMM(Part):
     """A hidden Markov model with `n_states` hidden states, followed by its `endpoints`.
 
     A parameter left out is estimated from a start found in the data; a parameter given is the
     start. An array for `initial` or `transitions` is short for `Initial(array)` or
     `Transitions(array)`, and a name in `endpoints` for `Endpoint(name)`. With
-    `initial="stationary"` the chain starts in its stationary law. `clock` names the columns that
-    add up to the time since the row before, for forecasts by time. `fit` sets `time_unit` if a
-    parameter is per unit of time: "days" for dates, durations and a column `day`, or else
-    "numbers", after which dates are refused. The model's leaves are exactly its `n_parameters`
-    free, unconstrained coordinates.
+    `initial="stationary"` the chain starts in its stationary distribution. `clock` names the
+    columns that add up to the time since the row before, for forecasts by time. `fit` sets
+    `time_unit` if a parameter is per unit of time: "days" for dates, durations and a column `day`,
+    or else "numbers", after which dates are refused. The model's leaves are exactly its
+    `n_parameters` free, unconstrained coordinates.
     """
 
     initial: AbstractInitial
@@ -88,8 +103,8 @@ class HMM(Part):
         self,
         emission: AbstractEmission,
         n_states: int | None = None,
-        initial: Any = None,
-        transitions: Any = None,
+        initial: object = None,
+        transitions: object = None,
         endpoints: Sequence[str | Endpoint] | str | Endpoint = (),
         clock: Sequence[str] | str | None = None,
         time_unit: TimeUnit | None = None,
@@ -127,14 +142,6 @@ class HMM(Part):
                 "time between rows. ContinuousTime reads the rows' times, and takes no clock."
             )
 
-    if not TYPE_CHECKING:
-
-        def __getattribute__(self, name: str) -> Any:
-            found = object.__getattribute__(self, name)
-            if name == "initial" and type(found) is Stationary and self.is_complete:
-                return found.replace(probs=_stationary_law(self.transitions))
-            return found
-
     def __repr__(self) -> str:
         if isinstance(self.transitions, AbstractMatrixLaw):
             return self.as_call(transitions=self.transitions.among(self.n_states))
@@ -147,6 +154,7 @@ class HMM(Part):
 
     @property
     def n_parameters(self) -> int:
+        """The number of free parameters, which leaves out zeros, fixed values and tied copies."""
         return sum(p.layout.n_free for p in parameters_of(self))
 
     @property
@@ -156,20 +164,23 @@ class HMM(Part):
 
     @property
     def measured_columns(self) -> tuple[str, ...]:
+        """The columns whose values the emissions score."""
         return tuple(
             dict.fromkeys(c for emission in self.emissions() for c in emission.value_columns)
         )
 
     @property
     def covariates(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(c for each in regressions_of(self) for c in each.design.columns))
+        """The columns that the formulas read."""
+        return tuple(dict.fromkeys(c for r in regressions_of(self) for c in r.design.columns))
 
     @property
     def state_names(self) -> list[str]:
+        """The hidden states' numbers as text, and then the endpoints' columns."""
         return [*map(str, range(self.n_states)), *(e.column for e in self.endpoints)]
 
     def emissions(self) -> list[AbstractEmission]:
-        """The hidden states' emission, then those of the endpoints that have one."""
+        """Return the hidden states' emission, and then those of the endpoints that have one."""
         return [self.emission, *(e.emission for e in self.endpoints if e.emission is not None)]
 
     def emitting_states(self) -> list[slice]:
@@ -179,6 +190,7 @@ class HMM(Part):
         return [slice(self.n_states), *scored]
 
     def factors(self) -> list[AbstractFactor]:
+        """Return the factors of all the emissions: the parts that each have their own M-step."""
         return [as_term(f) for emission in self.emissions() for f in emission.factors()]
 
     def chain_terms(self) -> list[AbstractTerm]:
@@ -194,38 +206,46 @@ class HMM(Part):
         """Return the model with the parameters of these factors, and its own chain."""
         return self.with_terms([*self.chain_terms(), *factors])
 
-    def with_terms(self, terms: Sequence[Any]) -> Self:
+    def with_terms(self, terms: Sequence[Part]) -> Self:
+        """Return the model with the parameters of these terms, which are as in `terms()`."""
         return with_parameters(self, parameters_of(terms))
 
-    def at(self, **values: Any) -> Self:
-        """The plain model at these values of its covariates."""
+    def at(self, **values: object) -> Self:
+        """Return the model without covariates that this one is at these values of them."""
         if unknown := sorted(set(values) - set(self.covariates)):
             raise ModelError(f"The model's covariates are {list(self.covariates)}, not {unknown}.")
         check_complete(self)
-        return map_regressions(lambda each: each.parameter_at(each.terms_at(values)), self)
+        return map_regressions(lambda r: r.parameter_at(r.terms_at(values)), self)
+
+
+HMM.initial = cast(AbstractInitial, _InitialField())
 
 
 @compiled
-def _stationary_law(transitions: AbstractTransitions) -> Float[Array, " states"]:
+def _stationary_probs(transitions: AbstractTransitions) -> Float[Array, " states"]:
     return jnp.exp(Stationary().log_law(transitions))
 
 
-def _check_leaves(parts: Any) -> None:
+def _check_leaves(parts: PyTree) -> None:
+    """Raise if a part holds an array that is no parameter."""
     for path, leaf in jax.tree.leaves_with_path(parts, is_leaf=is_stored):
         if not is_stored(leaf) and path[1:] != (jax.tree_util.GetAttrKey("probs"),):
             name = jax.tree_util.keystr(path[1:]).lstrip(".")
             raise ModelError(
                 f"The field {name} of one of your parts holds "
-                f"{leaf!r:.40}. Declare it with parameter(constraint), or eqx.field(static=True)."
+                f"{leaf!r:.40}. Declare it with parameter(constraint), module() or "
+                "eqx.field(static=True)."
             )
 
 
-def check_model(model: Any) -> None:
+def check_model(model: object) -> None:
+    """Raise unless `model` is an `HMM`."""
     if not isinstance(model, HMM):
         raise ModelError(f"Expected an HMM, but got a {type(model).__name__}. A Fit's is `.model`.")
 
 
 def check_complete(model: HMM) -> None:
+    """Raise unless `model` is an `HMM` whose parameters all have values."""
     check_model(model)
     if missing := [name for name, p in named_parameters(model).items() if p.free is None]:
         raise ModelError(
@@ -240,6 +260,7 @@ def _implied_states(
     transitions: AbstractTransitions,
     n_endpoints: int,
 ) -> int:
+    """Return the number of hidden states that the given values imply."""
     if size := transitions.implied_states():
         return size - n_endpoints
     sizes = [initial.implied_states(), *(p.n_states for p in stored_in(emission))]

@@ -3,10 +3,10 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show
@@ -17,7 +17,7 @@ from copulahmm_jax.parameters.part import Tree
 
 
 def _gather(vector: np.ndarray) -> np.ndarray:
-    """Every process's vector, in order. It raises if a process has died."""
+    """Return every process's vector, in order, or raise if a process has died."""
     from jax.experimental.multihost_utils import process_allgather
 
     if is_in_parallel():
@@ -27,19 +27,20 @@ def _gather(vector: np.ndarray) -> np.ndarray:
 
 
 def _gather_bytes(own: bytes) -> list[bytes]:
+    """Return every process's bytes, in order."""
     sizes = _gather(np.array([len(own)], np.int32))[:, 0]
     padded = _gather(np.pad(np.frombuffer(own, np.uint8), (0, sizes.max() - len(own))))
-    return [each[:size].tobytes() for each, size in zip(padded, sizes, strict=True)]
+    return [row[:size].tobytes() for row, size in zip(padded, sizes, strict=True)]
 
 
-def exchange(message: Any) -> list[Any]:
-    """Every process's message, which travels as JSON."""
+def exchange(message: object) -> list[PyTree]:
+    """Return every process's message, which travels as JSON."""
     return [*map(json.loads, _gather_bytes(json.dumps(message, default=str).encode()))]
 
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """An error on one process is raised on all, so that none waits for it."""
+    """Raise on all processes any error that one of them raises, so that none waits for it."""
     try:
         yield
     except Exception as error:
@@ -51,7 +52,7 @@ def together() -> Iterator[None]:
 
 
 def _gather_tree(tree: Tree) -> Tree:
-    """The leaves, each with a first axis over the processes."""
+    """Return the tree with a first axis over the processes on each leaf."""
     if is_traced(tree):
         raise ModelError(
             "Across hosts, a pass over the data cannot run inside jit or vmap. Call it plainly or "
@@ -67,22 +68,23 @@ def _gather_tree(tree: Tree) -> Tree:
 
 
 def from_first(tree: Tree) -> Tree:
-    """Process 0's values."""
-    return jax.device_put(jax.tree.map(lambda each: each[0], _gather_tree(tree)))
+    """Return process 0's values of the tree."""
+    return jax.device_put(jax.tree.map(lambda stacked: stacked[0], _gather_tree(tree)))
 
 
-def total(terms: Tree, model: Any) -> Tree:
-    """The sum of the processes' terms, bit for bit the same on each, so that they decide alike."""
+def total(terms: Tree, model: PyTree) -> Tree:
+    """Return the sum of the processes' terms, bit for bit the same on all, so that they agree."""
     terms, models = _gather_tree((terms, jax.tree.leaves(model)))
-    if not all(np.array_equal(each[:-1], each[1:], equal_nan=True) for each in models):
+    if not all(np.array_equal(leaf[:-1], leaf[1:], equal_nan=True) for leaf in models):
         raise ModelError(
             "The processes hold different parameters. Give each the same model, options and seed, "
             "on the same kind of machine."
         )
-    return jax.device_put(jax.tree.map(lambda each: each.sum(0), terms))
+    return jax.device_put(jax.tree.map(lambda stacked: stacked.sum(0), terms))
 
 
-def check_agreed(description: Any) -> None:
+def check_agreed(description: object) -> None:
+    """Raise unless all processes give the same description."""
     first, *others = exchange(description)
     for process, other in enumerate(others, 1):
         if other != first:

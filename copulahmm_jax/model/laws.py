@@ -1,14 +1,18 @@
-"""A model's laws on the host, at given terms of its covariates."""
+"""A model's probabilities and emissions at given covariates, for work on the host."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from copulahmm_jax.chains.base import AbstractChainPart, AbstractTransitions, log_tables
+from copulahmm_jax.chains.base import (
+    AbstractChainPart,
+    AbstractInitial,
+    AbstractTransitions,
+    log_tables,
+)
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.emissions.base import AbstractEmission
 from copulahmm_jax.errors import ModelError
@@ -23,22 +27,25 @@ Terms = Sequence[Float[np.ndarray, "rows terms"]]
 
 
 def distinct(terms: Terms, n_rows: int) -> tuple[Terms, Int[np.ndarray, " rows"]]:
-    """The different rows of `terms`, and each row's place among them."""
+    """Return the distinct rows of `terms`, and each row's place among them."""
     if not terms:
         return terms, np.zeros(n_rows, int)
     _, first, places = np.unique(np.hstack(terms), True, True, axis=0)
-    return [each[first] for each in terms], places.ravel()
+    return [matrix[first] for matrix in terms], places.ravel()
 
 
-def initial_laws(model: HMM, terms: Terms) -> Float[np.ndarray, "laws hidden"]:
-    """One law for each row of `terms`, or without covariates a single one."""
+def initial_laws(model: HMM, terms: Terms) -> Float[np.ndarray, "rows hidden"]:
+    """Return the initial distribution for each row of `terms`, or without covariates just one."""
     if terms:
         return _regressed(model.initial_law, terms)
     return np.exp(np.asarray(_log_initial(model.initial), float))[None]
 
 
-def transition_laws(model: HMM, terms: Terms) -> Float[np.ndarray, "laws states states"]:
-    """Likewise the probabilities of a step, or in continuous time the rates."""
+def transition_laws(model: HMM, terms: Terms) -> Float[np.ndarray, "rows states states"]:
+    """Return the transition matrix, or in continuous time the rates, for each row of `terms`.
+
+    Without covariates there is just one.
+    """
     if terms:
         return _regressed(model.transitions, terms)
     return np.exp(np.asarray(_log_matrix(model.transitions), float))[None]
@@ -47,23 +54,25 @@ def transition_laws(model: HMM, terms: Terms) -> Float[np.ndarray, "laws states 
 def padded_emission_by_row(
     emission: AbstractEmission, states: Int[np.ndarray, " rows"], terms: Terms
 ) -> AbstractEmission:
-    """With spare states at the end, so that similar numbers of rows share compiled code."""
+    """Return `emission_by_row` with spare states at the end, so that compiled code is shared."""
     return emission_by_row(emission, _padded(states), [*map(_padded, terms)])
 
 
 @compiled
-def emission_by_row(emission: AbstractEmission, states: Any, terms: Terms) -> AbstractEmission:
-    """The emission with one state for each row."""
+def emission_by_row(
+    emission: AbstractEmission, states: Int[AnyArray, " rows"], terms: Terms
+) -> AbstractEmission:
+    """Return the emission that has one state for each row: that row's state at its covariates."""
 
-    def one(state: Any, terms: Any) -> AbstractEmission:
+    def at_row(state: Array, terms: Sequence[Array]) -> AbstractEmission:
         here = map_regressions(lambda regression, x: regression.at(x), expand(emission), terms)
         return jax.tree.map(lambda leaf: leaf[state], here)
 
-    return jax.vmap(one)(states, terms)
+    return jax.vmap(at_row)(states, terms)
 
 
 def _padded(rows: np.ndarray) -> np.ndarray:
-    """Rounded up, similar numbers of rows share compiled code."""
+    """Return the rows, repeated up to a round number, so that compiled code is shared."""
     return np.resize(rows, (round_up(max(len(rows), 16), 1), *rows.shape[1:]))
 
 
@@ -80,7 +89,7 @@ def _at_rows(part: AbstractChainPart, terms: Sequence[AnyArray]) -> Float[Array,
 
 
 @compiled
-def _log_initial(initial: Any) -> Float[Array, " hidden"]:
+def _log_initial(initial: AbstractInitial) -> Float[Array, " hidden"]:
     return initial.log_initial()
 
 

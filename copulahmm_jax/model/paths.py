@@ -1,4 +1,4 @@
-"""Drawing the hidden paths of planned rows."""
+"""Drawing hidden paths for the rows that a design plans, with NumPy."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ Rows = Int[np.ndarray, " rows"]
 
 
 class Paths(NamedTuple):
-    """By planned row. A row that never takes place has the state -1."""
+    """What became of each planned row. One that never takes place has the state -1."""
 
     states: Rows
     # The `after_visit` endpoint in which the visit ends, or -1.
@@ -24,23 +24,26 @@ class Paths(NamedTuple):
 
 
 def rows_left(model: HMM, plan: Panel) -> Bool[np.ndarray, " rows"]:
-    """The rows out of which a step is drawn. A last visit has one only to say how it ends."""
+    """Return the rows out of which a step is drawn. A last visit has one to say how it ends."""
     ends_visits = any(e.after_visit for e in model.endpoints) and not model.transitions.is_timed
     return plan.goes_on | ends_visits
 
 
 def draw_paths(model: HMM, plan: Panel, rng: np.random.Generator) -> Paths:
-    """In continuous time, an entry replaces the planned row that it comes before."""
+    """Return a random path for each subject of the plan.
+
+    In continuous time, an entry to an endpoint replaces the planned row that it comes before.
+    """
     hidden, starts, lengths = model.n_states, plan.starts, plan.lengths
     ends_visit = np.array([False] * hidden + [e.after_visit for e in model.endpoints])
     is_timed = model.transitions.is_timed
     is_left = rows_left(model, plan)
-    laws = transition_laws(model, terms_on(model.transitions, plan, np.flatnonzero(is_left)))
+    matrices = transition_laws(model, terms_on(model.transitions, plan, np.flatnonzero(is_left)))
     initial = initial_laws(model, terms_on(model.initial_law, plan, starts))
     if not is_left.any():
-        laws = np.eye(len(ends_visit))[None]
-    # A row that no step leaves borrows a law, and what it draws is not used.
-    law_of = (is_left.cumsum() - 1).clip(0, len(laws) - 1)
+        matrices = np.eye(len(ends_visit))[None]
+    # A row that no step leaves borrows a matrix, and what it draws is not used.
+    matrix_of = (is_left.cumsum() - 1).clip(0, len(matrices) - 1)
 
     paths = Paths(np.full(plan.n_rows, -1), np.full(plan.n_rows, -1), plan.time.copy())
     subjects = np.arange(plan.n_subjects)
@@ -52,14 +55,21 @@ def draw_paths(model: HMM, plan: Panel, rng: np.random.Generator) -> Paths:
             goes_on = (current < hidden) & has_next & (paths.endings[rows] < 0)
             subjects, rows = subjects[goes_on], rows[goes_on] + 1
             last, current, time = _jump(
-                laws, law_of[rows - 1], current[goes_on], *plan.time[[rows - 1, rows]], hidden, rng
+                matrices,
+                matrix_of[rows - 1],
+                current[goes_on],
+                *plan.time[[rows - 1, rows]],
+                hidden,
+                rng,
             )
             paths.time[rows] = time
             paths.endings[rows] = np.where(ends_visit[current], current, -1)
             current = np.where(ends_visit[current], last, current)
         else:
-            size = laws.shape[-1]
-            upcoming = draw_categories(rng, laws.reshape(-1, size), law_of[rows] * size + current)
+            size = matrices.shape[-1]
+            upcoming = draw_categories(
+                rng, matrices.reshape(-1, size), matrix_of[rows] * size + current
+            )
             paths.endings[rows] = np.where(ends_visit[upcoming], upcoming, -1)
             goes_on = (current < hidden) & has_next & ~ends_visit[upcoming]
             subjects, current = subjects[goes_on], upcoming[goes_on]
@@ -69,19 +79,22 @@ def draw_paths(model: HMM, plan: Panel, rng: np.random.Generator) -> Paths:
 
 
 def _jump(
-    rates: Float[np.ndarray, "laws states states"],
-    laws: Rows,
+    rates: Float[np.ndarray, "matrices states states"],
+    matrix_of: Rows,
     states: Rows,
     time: Float[np.ndarray, " rows"],
     until: Float[np.ndarray, " rows"],
     n_hidden: int,
     rng: np.random.Generator,
 ) -> tuple[Rows, Rows, Float[np.ndarray, " rows"]]:
-    """The last hidden state, and the state and time at `until` or at an entry before it."""
+    """Return the last hidden state, and the state and time at `until` or at an entry before it.
+
+    This is Gillespie's algorithm: exponential stays, and moves in proportion to their rates.
+    """
     last, states, time = states.copy(), states.copy(), time.astype(float)
     moving = np.arange(len(states))
     while moving.size:
-        exits = rates[laws[moving], states[moving]]
+        exits = rates[matrix_of[moving], states[moving]]
         with np.errstate(divide="ignore"):
             arrival = time[moving] + rng.exponential(size=len(moving)) / exits.sum(1)
         jumps = arrival < until[moving]

@@ -1,10 +1,10 @@
-"""The host-side work, done once: checks, codes and packing."""
+"""Preparing data once: checking them, and laying them out as the objective of a model."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ FEW_SUBJECTS, FEW_STEPS = 4, 64
 
 
 class Totals(NamedTuple):
-    """Over the subjects of every process. `subjects` and `visits` are weighted."""
+    """Counts over the subjects of every process. `subjects` and `visits` are weighted."""
 
     rows: int
     subjects: float
@@ -111,6 +111,7 @@ class Prepared:
 
     @property
     def source(self) -> Source:
+        """The table behind the data."""
         if self.host is None and self.batch is not None:
             raise DataError(NEEDS_TABLE)
         if self.host is None:
@@ -149,9 +150,11 @@ class Prepared:
             )
 
     def with_open_states(self, is_open: Bool[np.ndarray, " states"]) -> "Prepared":
+        """Return the data with the objective of `Objective.with_open_states`."""
         return replace(self, objective=self.objective.with_open_states(is_open))
 
     def with_penalty(self, rows: Sequence[Float[ArrayLike, "*states"]]) -> "Prepared":
+        """Return the data with the objective of `Objective.with_penalty`."""
         return replace(self, objective=self.objective.with_penalty(rows))
 
 
@@ -174,7 +177,7 @@ def panel_of(data: Data) -> Panel:
 
 
 def check_one_host(data: Data, work: str) -> None:
-    """For `work` that reads the table, of which each process holds only its own subjects."""
+    """Raise if the data span hosts, since `work` reads a table and each has only its local."""
     if isinstance(data, Prepared) and data.executor.spans_hosts:
         raise ModelError(
             f"{work} needs all subjects in one process, but these span several. Gather them into "
@@ -214,20 +217,20 @@ def prepare(
     hosts.check_subjects_apart(panel)
     # Process 0 learns the formulas' knots and scales, and the columns' spreads, for all.
     with hosts.together():
-        own = _prepare(model, panel, executor, memory) if jax.process_index() == 0 else None
-    designs = hosts.exchange(own and [design.to_json() for design in own.designs])[0]
+        local = _prepare(model, panel, executor, memory) if jax.process_index() == 0 else None
+    designs = hosts.exchange(local and [design.to_json() for design in local.designs])[0]
     model = with_designs(model, [Design.from_json(design) for design in designs])
     with hosts.together():
-        own = own or _prepare(model, panel, executor, memory)
-    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(own.objective.priors)]
+        local = local or _prepare(model, panel, executor, memory)
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(local.objective.priors)]
     measures = [[*factor.measures()] for factor in model.factors()]
     hosts.check_agreed(
-        [_levels(with_levels(model, panel)), bool(own.objective.given), shapes, measures]
+        [_levels(with_levels(model, panel)), bool(local.objective.given), shapes, measures]
     )
-    rows, subjects, visits, known = zip(*hosts.exchange(own.source.totals), strict=True)
+    rows, subjects, visits, known = zip(*hosts.exchange(local.source.totals), strict=True)
     totals = Totals(sum(rows), sum(subjects), sum(visits), sorted(set().union(*known)))
-    objective = replace(own.objective, priors=hosts.from_first(own.objective.priors))
-    return replace(own, objective=objective, host=replace(own.source, totals=totals))
+    objective = replace(local.objective, priors=hosts.from_first(local.objective.priors))
+    return replace(local, objective=objective, host=replace(local.source, totals=totals))
 
 
 def for_fitting(model: HMM, data: Data) -> HMM:
@@ -246,7 +249,7 @@ def for_prediction(model: HMM, data: Data) -> tuple[HMM, Prepared]:
     """Return the model and the prepared data of subjects whom it need not have been fitted to.
 
     An absent column of `optional_flags` says no throughout, unless it is there in another letter
-    case. An open gap is scored as one, even if the model's own data had none.
+    case. An open gap is scored as one, even if the model's local data had none.
     """
     check_model(model)
     if isinstance(data, Batch):
@@ -303,7 +306,7 @@ def _encode_batch(model: HMM, batch: Batch, for_fitting: bool) -> Prepared:
     return Prepared(objective, sample, rows, jnp.arange(n_sequences))
 
 
-def _levels(model: HMM) -> list[Any]:
+def _levels(model: HMM) -> list[object]:
     nodes = jax.tree.leaves(model, is_leaf=lambda node: hasattr(node, "levels"))
     return [node.levels for node in nodes if hasattr(node, "levels")]
 
@@ -346,6 +349,7 @@ def _row_index(panel: Panel, fates: Fates, placed: Int[np.ndarray, " cells"]) ->
 
 
 def _totals(model: HMM, panel: Panel, fates: Fates) -> Totals:
+    """Return the counts of rows, subjects and scored visits, and the states that are known."""
     is_counted = True if fates.allowed is None else fates.allowed[:, : model.n_states].any(1)
     if panel.is_closing.any():
         is_counted = is_counted & (~panel.is_closing | holds_visit(model, panel))
@@ -357,7 +361,7 @@ def _totals(model: HMM, panel: Panel, fates: Fates) -> Totals:
 
 
 def given_rows(panel: Panel) -> Panel | None:
-    """The leading rows that are conditioned on. Their likelihood is taken off that of all rows."""
+    """Return the panel of the leading rows that are conditioned on, if there are any."""
     return None if panel.given is None or not panel.given.any() else panel.keeping(panel.given)
 
 

@@ -1,22 +1,24 @@
 """Renumbering hidden states."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Float, Int
 
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
-from copulahmm_jax.parameters.network import Outputs, Weights
+from copulahmm_jax.parameters.constraints import AnyArray, Weights
+from copulahmm_jax.parameters.network import Outputs
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import parameters_of, with_parameters
 from copulahmm_jax.parameters.regression import at_centre
 
 
-def state_moves(model: HMM, order: Int[np.ndarray, " states"]) -> list[Callable[[Any], Any]]:
-    """For each parameter, what taking the states in `order` does to an array of its shape."""
+def state_moves(
+    model: HMM, order: Int[np.ndarray, " states"]
+) -> list[Callable[[AnyArray], AnyArray]]:
+    """Return, for each parameter, the function that puts an array of its shape in this order."""
     full = np.concatenate([order, model.n_states + np.arange(len(model.endpoints))])
     moves = [
         (model.initial_law, model.initial_law.has_state_axes, lambda initial: initial[order]),
@@ -32,18 +34,19 @@ def state_moves(model: HMM, order: Int[np.ndarray, " states"]) -> list[Callable[
 
 
 def can_reorder(model: HMM) -> bool:
+    """Return whether it is known how the chain's parameters depend on the states."""
     return model.initial_law.has_state_axes and model.transitions.has_state_axes
 
 
 def take_states(model: HMM, order: Int[np.ndarray, " states"]) -> HMM:
-    """The model on these hidden states alone, with its probabilities renormalised."""
-    each = zip(parameters_of(model), state_moves(model, order), strict=True)
-    taken = with_parameters(model, [p.rearranged(move, "A parameter") for p, move in each])
+    """Return the model on these hidden states alone, with its probabilities renormalised."""
+    pairs = zip(parameters_of(model), state_moves(model, order), strict=True)
+    taken = with_parameters(model, [p.rearranged(move, "A parameter") for p, move in pairs])
     return taken.replace(n_states=len(order))
 
 
 def reorder_states(model: HMM, order: Sequence[int] | np.ndarray) -> HMM:
-    """The same model, in which state i is the one that was `order[i]`."""
+    """Return the same model, in which state i is the one that was `order[i]`."""
     if sorted(np.ravel(order).tolist()) != list(range(model.n_states)):
         raise ModelError(f"order must list each of the {model.n_states} hidden states once.")
     if not can_reorder(model) and list(order) != sorted(order):
@@ -52,7 +55,7 @@ def reorder_states(model: HMM, order: Sequence[int] | np.ndarray) -> HMM:
 
 
 def _description(parameter: Parameter) -> np.ndarray:
-    """All that the user said of a parameter."""
+    """Return a parameter's fixed and starting values, on a new last axis."""
     held = parameter.layout.held
     if parameter.layout.constraint == Outputs():
         return np.zeros(held.shape)
@@ -61,15 +64,15 @@ def _description(parameter: Parameter) -> np.ndarray:
 
 
 def interchangeable(model: HMM) -> list[list[int]]:
-    """The sets of states that nothing in `model`, as the user wrote it, tells apart."""
+    """Return the sets of states that nothing in `model`, as the user wrote it, tells apart."""
     described = [_description(p) for p in parameters_of(model)]
 
     def can_swap(first: int, second: int) -> bool:
         order = np.arange(model.n_states)
         order[[first, second]] = second, first
-        each = zip(described, state_moves(model, order), strict=True)
+        pairs = zip(described, state_moves(model, order), strict=True)
         return can_reorder(model) and all(
-            np.allclose(said, move(said), 1e-12, 0, equal_nan=True) for said, move in each
+            np.allclose(written, move(written), 1e-12, 0, equal_nan=True) for written, move in pairs
         )
 
     sets: list[list[int]] = []
@@ -83,12 +86,12 @@ def interchangeable(model: HMM) -> list[list[int]]:
 
 
 @compiled
-def _location(model: HMM) -> Any:
+def _location(model: HMM) -> Float[Array, " states"]:
     return at_centre(model.emission).location()
 
 
 def in_standard_order(model: HMM, sets: list[list[int]]) -> Int[np.ndarray, " states"]:
-    """The order that sorts each set of states by the location of the first measured column."""
+    """Return the order that sorts each set of states by the first measured column."""
     order = np.arange(sum(map(len, sets)))
     for members in (members for members in sets if len(members) > 1):
         location = np.asarray(_location(model))[members]

@@ -192,6 +192,7 @@ _all_finite = compiled(lambda values: jnp.isfinite(values).all())
 
 
 def _impossible(model: HMM, data: Prepared, terms: Float[np.ndarray, " rows"]) -> ValueError:
+    """Return the error that names the first row of probability 0, and its likeliest column."""
     panel = data.source.panel
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(model)):
         return ModelError("Some parameter of the model is not finite. Take smaller steps.")

@@ -1,9 +1,10 @@
 """Drawing tables from a model."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import AbstractEmission, Blank, Visits
@@ -21,8 +22,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def simulate(model: HMM, design: Any, *, seed: int | PRNGKeyArray = 0) -> "pd.DataFrame":
-    """A long table with `id`, `time`, the true `state` and the model's columns.
+def simulate(
+    model: HMM, design: Panel | ArrayLike | Sequence[int], *, seed: int | PRNGKeyArray = 0
+) -> "pd.DataFrame":
+    """Return a long table with `id`, `time`, the true `state` and the model's columns.
 
     `design` is one length for each subject, or a `Panel` that supplies ids, times and covariates.
     A subject who reaches an endpoint has no later rows. An entry takes one of the subject's rows;
@@ -53,16 +56,16 @@ def simulate(model: HMM, design: Any, *, seed: int | PRNGKeyArray = 0) -> "pd.Da
     rng = np.random.default_rng(as_seed(seed))
     paths = draw_paths(model, plan, rng)
     kept = np.flatnonzero(paths.states >= 0)
-    states, endings, times = (each[kept] for each in paths)
+    states, endings, times = (by_row[kept] for by_row in paths)
     firsts = plan.starts[plan.subject[kept]]
     # An entry between two planned rows keeps the covariates of the earlier one.
     sources = kept - (times < plan.time[kept])
 
     def draw(emission: AbstractEmission, chosen: np.ndarray, first_state: int) -> pd.DataFrame:
-        rows, own = sources[chosen], states[chosen] - first_state
+        rows, state = sources[chosen], states[chosen] - first_state
         if terms := terms_on(emission, plan, rows):
-            emission, own = padded_emission_by_row(emission, own, terms), np.arange(len(own))
-        visits = Visits(own, (kept - firsts)[chosen], (times - plan.time[firsts])[chosen])
+            emission, state = padded_emission_by_row(emission, state, terms), np.arange(len(state))
+        visits = Visits(state, (kept - firsts)[chosen], (times - plan.time[firsts])[chosen])
         return pd.DataFrame(emission.draw(rng, visits), np.flatnonzero(chosen))
 
     is_hidden = states < model.n_states
@@ -82,13 +85,14 @@ def simulate(model: HMM, design: Any, *, seed: int | PRNGKeyArray = 0) -> "pd.Da
     table = keys.join(pd.concat(parts)).assign(**flags)
     gaps = table[ends.column].to_numpy(float) if ends and ends.column else None
     for key in [key for key in table if isinstance(key, Blank)]:
-        # A column that only Missingness knows has no law, so a seen cell just holds 1.
+        # A column that only Missingness knows has no distribution, so a seen cell just holds 1.
         values = table.get(key.column, pd.Series(1.0, table.index).where(is_hidden))
         table[key.column] = values.mask(table.pop(key).eq(True))  # pyright: ignore[reportOptionalMemberAccess]
     return ends.close(model, plan, paths, table, gaps) if ends else table
 
 
-def _read_design(design: Any, model: HMM) -> Panel:
+def _read_design(design: Panel | ArrayLike | Sequence[int], model: HMM) -> Panel:
+    """Return the panel of planned rows, or raise if `design` gives none."""
     if isinstance(design, Panel):
         check_times(model, design)
         return design

@@ -6,10 +6,11 @@ import itertools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 from jax import lax
+from jaxtyping import ArrayLike, Bool
 
 from copulahmm_jax.numerics.compiling import is_tracing
 from copulahmm_jax.numerics.hardware import platform
@@ -47,6 +48,7 @@ def _pool() -> ThreadPoolExecutor:
 
 
 def is_in_parallel() -> bool:
+    """Return whether this thread is running a job of `in_parallel`."""
     return getattr(_thread, "failed", None) is not None
 
 
@@ -57,11 +59,11 @@ def stop_if_cancelled() -> None:
 
 
 def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`map` on all cores. A call from inside another stays on its thread."""
+    """Return `function` of each item, computed on all cores. A nested call stays on its thread."""
     stop_if_cancelled()
     if is_in_parallel() or len(items) <= 1 or n_workers() == 1:
         return [function(item) for item in items]
-    results: list[Any] = [None] * len(items)
+    results: dict[int, Result] = {}
     numbers, failed, errors = itertools.count(), threading.Event(), []
     settings = [(context, context.value) for context in _CONTEXTS]
 
@@ -89,11 +91,13 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
         failed.set()
     if errors:
         raise errors[0]
-    return results
+    return [results[number] for number in range(len(items))]
 
 
-def while_loop(goes_on: Callable[[Item], Any], body: Callable[[Item], Item], state: Item) -> Item:
-    """`lax.while_loop` under a trace; otherwise a Python loop, whose body can use all cores."""
+def while_loop(
+    goes_on: Callable[[Item], Bool[ArrayLike, ""]], body: Callable[[Item], Item], state: Item
+) -> Item:
+    """Run `lax.while_loop` under a trace, and else a Python loop, whose body can use all cores."""
     if is_tracing():
         return lax.while_loop(goes_on, body, state)
     while goes_on(state):
