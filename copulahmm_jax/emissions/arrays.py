@@ -10,7 +10,15 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray, PyTree, Scalar, ScalarLike
 from copulahmm_jax.data.covariates import LevelCodes
 from copulahmm_jax.data.design import level_codes
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import AbstractEmission, ArrayRows, Blank, Coding, level_numbers
+from copulahmm_jax.emissions.base import (
+    AbstractEmission,
+    ArrayRows,
+    Coding,
+    coded,
+    decoded,
+    has_text,
+    with_missing_cells,
+)
 from copulahmm_jax.emissions.regressed import as_term
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.parameters.part import expand
@@ -57,45 +65,24 @@ def sample_row(
     codes = codes or level_codes(regression.design for regression in regressions)
     row = ArrayRows(columns, yes, number[None], elapsed[None], ~yes, codes)
     here = map_regressions(lambda r: r.at(row.design_terms(r)[:, 0]), expand(emission))
-    drawn = jax.tree.map(lambda leaf: leaf[state], here).sample_columns(key, number, elapsed)
-    values = {name: value for name, value in drawn.items() if isinstance(name, str)}
-    for name, is_missing in drawn.items():
-        if isinstance(name, Blank):
-            # A column that only Missingness knows has no distribution, so a seen cell holds 1.
-            values[name.column] = jnp.where(is_missing == 1, jnp.nan, values.get(name.column, 1.0))
-    return values
+    one = jax.tree.map(lambda leaf: leaf[state], here)
+    return with_missing_cells(one.sample_columns(key, number, elapsed))
 
 
 def to_columns(emission: AbstractEmission, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
     """Return the columns that the emission reads, covariates aside, coded as in `ArrayRows`."""
-
-    def coded(column: str, coding: Coding) -> np.ndarray:
-        if isinstance(coding, tuple):
-            return np.append(level_numbers(coding), np.nan)[panel.codes(column, coding)]
-        if coding == "presence":
-            return np.where(panel.is_blank(column), np.nan, 1.0)
-        return panel.flags(column) if coding == "flag" else panel.numbers(column)
-
-    return {column: coded(column, coding) for column, coding in column_codings(emission).items()}
+    return {name: coded(panel, name, coding) for name, coding in column_codings(emission).items()}
 
 
 def from_columns(
     emission: AbstractEmission, columns: Mapping[str, ArrayLike]
 ) -> dict[str, np.ndarray]:
     """Return the columns with text levels in place of their codes, and None for a missing one."""
-    table = {name: np.asarray(values) for name, values in columns.items()}
-    for column, levels in column_codings(emission).items():
-        if column in table and _has_text(levels):
-            codes = table[column]
-            is_missing = np.isnan(codes)
-            if (unknown := codes[~is_missing & ~np.isin(codes, range(len(levels)))]).size:
-                raise DataError(
-                    f"Column {column!r} holds {unknown[0]:g}, but its levels {list(levels)} are "
-                    f"coded 0 to {len(levels) - 1}."
-                )
-            labels = np.array([*levels, None], object)
-            table[column] = labels[np.where(is_missing, -1, codes).astype(int)]
-    return table
+    codings = column_codings(emission)
+    return {
+        name: decoded(np.asarray(values), name, codings.get(name, "number"))
+        for name, values in columns.items()
+    }
 
 
 def column_codings(emission: AbstractEmission) -> dict[str, Coding]:
@@ -105,16 +92,12 @@ def column_codings(emission: AbstractEmission) -> dict[str, Coding]:
         earlier = codings.get(column, "presence")
         if earlier == "presence":
             codings[column] = coding
-        elif coding not in (earlier, "presence") and (_has_text(earlier) or _has_text(coding)):
+        elif coding not in (earlier, "presence") and (has_text(earlier) or has_text(coding)):
             raise ModelError(
                 f"Column {column!r} is read both as {earlier!r} and as {coding!r}, so no array can "
                 "code it. List the same levels, in the same order, wherever it appears."
             )
     return codings
-
-
-def _has_text(coding: Coding) -> bool:
-    return isinstance(coding, tuple) and not all(isinstance(v, int | float) for v in coding)
 
 
 def _checked(emission: AbstractEmission, rows: ArrayRows) -> ArrayRows:

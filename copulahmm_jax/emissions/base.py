@@ -8,7 +8,7 @@ import functools
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, cast, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.data.covariates import LevelCodes
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.errors import ModelError
+from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.margins.base import PerState
 from copulahmm_jax.parameters.part import Part, expand, parameters_of
 from copulahmm_jax.parameters.regression import AbstractRegression, regressions_of
@@ -96,6 +96,20 @@ class Blank:
 Drawn = dict[str | Blank, Scalar]
 
 
+@runtime_checkable
+class HasClosedForm(Protocol):
+    def statistics(self, y: Float[Array, " columns"]) -> Sequence[Array]: ...
+
+    def m_step(self, weight: Scalar, totals: Sequence[Array]) -> dict[str, Array]: ...
+
+
+@runtime_checkable
+class IsExponentialFamily(Protocol):
+    def statistics(self, y: Float[Array, " columns"]) -> Sequence[Array]: ...
+
+    def expected_log_prob(self, weight: Scalar, totals: Sequence[Array]) -> Scalar: ...
+
+
 class AbstractOnColumns(Part):
     """`columns` may be a field or a property."""
 
@@ -108,22 +122,32 @@ class AbstractOnColumns(Part):
 
 
 class AbstractEmission(AbstractOnColumns):
-    """The law of a row's `columns` in each state.
+    """The distribution of a row's `columns` in each state.
 
-    One of your own needs only `columns` and `log_prob`, which is written for one row in one state.
+    A custom one needs only `columns` and `log_prob`. Its methods are written for one row in one
+    state. Besides `marginal_log_prob` and `sample`, it may define:
+
+    - `statistics(y)`, a row's sufficient statistics, with `m_step(weight, totals)`, the parameters
+      by name that fit such totals best, or `expected_log_prob(weight, totals)`, their
+      log-likelihood, or both.
+    - `conditional_cdf(y, seen, j)`, the CDF of column j given the `seen` cells, for residuals.
+    - `precompute()`, the emission with any work done that is the same for all rows.
     """
 
     def log_prob(self, y: Float[Array, " columns"]) -> Scalar:
+        """Return the log density of one row."""
+        if isinstance(self, IsExponentialFamily):
+            return self.expected_log_prob(jnp.ones(()), self.statistics(y))
         raise ModelError(f"{type(self).__name__} has no method log_prob(y).")
 
     def marginal_log_prob(
         self, y: Float[Array, " columns"], seen: Bool[Array, " columns"]
     ) -> Scalar:
-        """Of the `seen` cells alone; the others hold any finite value. For missing cells."""
+        """Return the log density of the `seen` cells. The others hold any finite value."""
         return self.log_prob(y)
 
     def sample(self, key: PRNGKeyArray) -> Float[Array, " columns"]:
-        """One row, for `simulate`."""
+        """Return one random row."""
         raise ModelError(f"{type(self).__name__} has no method sample(key), so it cannot simulate.")
 
     @property
@@ -133,9 +157,9 @@ class AbstractEmission(AbstractOnColumns):
 
     def factors(self) -> list[Any]:
         """The factors, which between them hold this emission's parameters, in their order."""
-        from copulahmm_jax.emissions.own import OwnFactor
+        from copulahmm_jax.emissions.custom import custom_factor
 
-        return [OwnFactor(self)]
+        return [custom_factor(self)]
 
     def route(self, panel: Panel, index: Index) -> tuple[Any, list[Index]]:
         """What `combine` needs, by block, and the rows of each factor."""
@@ -166,14 +190,16 @@ class AbstractEmission(AbstractOnColumns):
 
     def sample_columns(self, key: PRNGKeyArray, number: Scalar, elapsed: Scalar) -> Drawn:
         """Return one row of one state, coded as in `ArrayRows`, for a visit at this point."""
-        return dict(zip(self.columns, jnp.ravel(self.sample(key)).astype(float), strict=True))
+        row = jnp.ravel(precomputed(self).sample(key)).astype(float)
+        return dict(zip(self.columns, row, strict=True))
 
     def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         """One array for each column."""
         keys = jax.random.split(jax.random.key(rng.integers(2**31)), len(visits.states))
         by_row = jax.tree.map(lambda leaf: leaf[visits.states], expand(self))
-        rows = jax.vmap(lambda one, key: jnp.ravel(one.sample(key)))(by_row, keys)
-        return dict(zip(self.columns, np.asarray(rows).T, strict=True))
+        rows = jax.vmap(lambda one, key: jnp.ravel(precomputed(one).sample(key)))(by_row, keys)
+        columns = zip(self.factors()[0].codings(), np.asarray(rows).T, strict=True)
+        return {name: decoded(values, name, coding) for (name, coding), values in columns}
 
     def location(self) -> PerState:
         """A typical value of the first measured column, by which states are put in order."""
@@ -236,7 +262,55 @@ def check_distinct(
         raise ModelError(f"{owner} uses {repeated} more than once. Give each column one role.")
 
 
+def precomputed(emission: AbstractEmission) -> AbstractEmission:
+    """Return a custom emission of one state after its own `precompute`, if it has that method."""
+    precompute = getattr(type(emission), "precompute", None)
+    result = precompute(emission) if callable(precompute) else emission
+    if not isinstance(result, AbstractEmission):
+        raise ModelError(
+            f"{type(emission).__name__}.precompute must return an emission, such as "
+            "self.replace(...)."
+        )
+    return result
+
+
+def with_missing_cells(drawn: Drawn) -> dict[str, Scalar]:
+    """Return a drawn row with NaN in the cells that `Missingness` removes."""
+    values = {name: value for name, value in drawn.items() if isinstance(name, str)}
+    for name, is_missing in drawn.items():
+        if isinstance(name, Blank):
+            # A column that only Missingness knows has no distribution, so a seen cell holds 1.
+            values[name.column] = jnp.where(is_missing == 1, jnp.nan, values.get(name.column, 1.0))
+    return values
+
+
+def has_text(coding: Coding) -> bool:
+    """Return whether a column has levels that cannot stand for themselves in an array."""
+    return isinstance(coding, tuple) and not all(isinstance(v, int | float) for v in coding)
+
+
 def level_numbers(levels: Sequence[Hashable]) -> Float[np.ndarray, " levels"]:
     """Return the number that stands for each level in an array: itself, or else its position."""
-    are_numbers = all(isinstance(level, int | float) for level in levels)
-    return np.array(levels if are_numbers else range(len(levels)), float)
+    return np.array(range(len(levels)) if has_text(tuple(levels)) else levels, float)
+
+
+def coded(panel: Panel, column: str, coding: Coding) -> Float[np.ndarray, " rows"]:
+    """Return a panel's column as an array holds it."""
+    if isinstance(coding, tuple):
+        return np.append(level_numbers(coding), np.nan)[panel.codes(column, coding)]
+    if coding == "presence":
+        return np.where(panel.is_blank(column), np.nan, 1.0)
+    return panel.flags(column) if coding == "flag" else panel.numbers(column)
+
+
+def decoded(values: np.ndarray, column: str, coding: Coding) -> np.ndarray:
+    """Return an array's column with text levels in place of their codes, and None for NaN."""
+    if not has_text(coding):
+        return values
+    is_missing = np.isnan(values)
+    if (unknown := values[~is_missing & ~np.isin(values, range(len(coding)))]).size:
+        raise DataError(
+            f"Column {column!r} holds {unknown[0]:g}, but its levels {list(coding)} are coded 0 to "
+            f"{len(coding) - 1}."
+        )
+    return np.array([*coding, None], object)[np.where(is_missing, -1, values).astype(int)]

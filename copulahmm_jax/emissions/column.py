@@ -15,8 +15,9 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as columns
 from copulahmm_jax.emissions import terms
 from copulahmm_jax.emissions.base import ArrayRows, Coding, Drawn, Index, Mask, OnRows, Visits
+from copulahmm_jax.emissions.built_in import AbstractBuiltInEmission
 from copulahmm_jax.emissions.cells import ABOVE, AT_MOST, Cells, ColumnTable, Levels
-from copulahmm_jax.emissions.factor import AbstractFactor, AbstractLeaf, Positions
+from copulahmm_jax.emissions.factor import AbstractFactor, Positions
 from copulahmm_jax.emissions.questions import margin_turns
 from copulahmm_jax.emissions.scored import AbstractScoredFactor
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
@@ -36,7 +37,7 @@ def quantiles(
     return jax.vmap(lambda one, u: one.from_uniform(u))(by_row, u)
 
 
-class AbstractColumn(AbstractLeaf, AbstractFactor):
+class AbstractColumn(AbstractBuiltInEmission, AbstractFactor):
     column: str = eqx.field(static=True)
     margin: AbstractMargin
 

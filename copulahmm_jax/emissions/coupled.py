@@ -16,20 +16,23 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as columns
 from copulahmm_jax.emissions import repeats, terms
 from copulahmm_jax.emissions.base import ArrayRows, Coding, Drawn, Index, Mask, OnRows, Visits
+from copulahmm_jax.emissions.built_in import AbstractBuiltInEmission
 from copulahmm_jax.emissions.cells import ABOVE, AT_MOST, ZERO, Cells, ColumnTable, Levels
 from copulahmm_jax.emissions.column import AbstractColumn
 from copulahmm_jax.emissions.factor import (
-    AbstractLeaf,
+    AbstractFactor,
     Collector,
     Gradient,
     Positions,
     labelled_entries,
 )
+from copulahmm_jax.emissions.regressed import RegressedRows, as_term
 from copulahmm_jax.emissions.scored import AbstractScoredFactor, ForwardGradient, RowScores
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState, inside_unit_interval
 from copulahmm_jax.margins.spread import Spread
 from copulahmm_jax.numerics.gaussian import Gaps
-from copulahmm_jax.parameters.part import Part, parameters_of
+from copulahmm_jax.parameters.part import Part, parameters_of, with_parameters
+from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.parameters.scoring import scoring_step
 from copulahmm_jax.parameters.term import Prior
 from copulahmm_jax.parameters.vectors import no_damping, stack
@@ -75,7 +78,7 @@ def _interval(margin: AbstractMargin, kinds: Any, lower: Any, rank: OnRows) -> t
     return jnp.where(kinds == ABOVE, rank, lower), upper
 
 
-class Coupled(AbstractLeaf, AbstractScoredFactor):
+class Coupled(AbstractBuiltInEmission, AbstractScoredFactor):
     members: list[AbstractColumn]
     copula: AbstractCopula
 
@@ -292,64 +295,77 @@ class MarginStage(Part):
 
     factor: Coupled
 
-    def precompute_forward(self, shared: Shared) -> tuple[list[PyTree], Shared]:
-        members = zip(self.factor.members, shared.levels, strict=True)
-        return [member.precompute_forward(levels) for member, levels in members], shared
+    @property
+    def _margins(self) -> list[AbstractFactor]:
+        return [*map(as_term, self.factor.members)]
 
-    def forward(
-        self, tables: tuple[list[PyTree], Shared], cells: Rows | Cells
-    ) -> tuple[OnRows, list[PyTree]]:
-        by_member, shared = tables
-        members = zip(
-            self.factor.members, by_member, shared.spelled_out(cells).columns, strict=True
-        )
-        log_probs, saved = zip(*(m.forward(table, c) for m, table, c in members), strict=True)
+    def _by_margin(self, cells: Rows | Cells | RegressedRows, shared: Shared) -> list[PyTree]:
+        """Return each margin's column, with the terms of any regressions that are its own."""
+        if not isinstance(cells, RegressedRows):
+            return shared.spelled_out(cells).columns
+        terms = iter(cells.terms)
+        return [
+            RegressedRows(column, [next(terms) for _ in regressions_of(m)])
+            if m.varies_by_row
+            else column
+            for m, column in zip(self.factor.members, cells.own.columns, strict=True)
+        ]
+
+    def precompute_forward(self, shared: Shared) -> tuple[list[PyTree], Shared]:
+        margins = zip(self._margins, shared.levels, strict=True)
+        return [margin.precompute_forward(levels) for margin, levels in margins], shared
+
+    def forward(self, tables: tuple[list[PyTree], Shared], cells: PyTree) -> tuple[OnRows, PyTree]:
+        by_margin, shared = tables
+        margins = zip(self._margins, by_margin, self._by_margin(cells, shared), strict=True)
+        log_probs, saved = zip(*(m.forward(table, c) for m, table, c in margins), strict=True)
         return jnp.asarray(sum(log_probs)), list(saved)
 
     def statistics(self, saved: list[PyTree], weights: OnRows) -> list[PyTree]:
-        members = zip(self.factor.members, saved, strict=True)
-        return [member.statistics(column, weights) for member, column in members]
+        margins = zip(self._margins, saved, strict=True)
+        return [margin.statistics(column, weights) for margin, column in margins]
 
-    def maximise(self, statistics: list[Any], prior: Prior) -> Coupled:
-        each = zip(self.factor.members, statistics, prior.spread, strict=True)
-        members = [member.maximise(sums, Prior(prior.rows, own)) for member, sums, own in each]
-        return self.factor.replace(members=members)
+    def maximise(self, statistics: list[PyTree], prior: Prior) -> Coupled:
+        margins = zip(self._margins, statistics, prior.spread, strict=True)
+        fitted = [m.maximise(sums, Prior(prior.rows, summary)) for m, sums, summary in margins]
+        return with_parameters(self.factor, parameters_of([fitted, self.factor.copula]))
 
 
 class CopulaStage(Part):
-    """The second stage: the copula, with the margins standing still."""
+    """The second stage: the copula, with the margins fixed."""
 
     factor: Coupled
 
     def _sufficient(self) -> AbstractSufficientCopula | None:
-        copula = self.factor.copula
-        is_enough = self.factor.is_continuous and isinstance(copula, AbstractSufficientCopula)
-        return copula if is_enough else None  # pyright: ignore[reportReturnType]
+        """Return the copula if sums over the ranks can fit it, and None if it needs scoring."""
+        copula, is_plain = self.factor.copula, not self.factor.varies_by_row
+        is_enough = is_plain and self.factor.is_continuous
+        return copula if is_enough and isinstance(copula, AbstractSufficientCopula) else None
 
     def precompute_forward(self, shared: Shared) -> PyTree:
         if self._sufficient() is None:
-            return self.factor.precompute_forward(shared)
+            return as_term(self.factor).precompute_forward(shared)
         return self.factor.tables(shared), shared
 
-    def forward(self, tables: PyTree, cells: Rows | Cells) -> tuple[OnRows, PyTree]:
+    def forward(self, tables: PyTree, cells: PyTree) -> tuple[OnRows, PyTree]:
         if self._sufficient() is None:
-            return self.factor.forward(tables, cells)
+            return as_term(self.factor).forward(tables, cells)
         tables, shared = tables
         margins, ranks = self.factor.margins_and_ranks(tables, shared.spelled_out(cells))
         return margins, (tables.copula_tables, ranks)
 
     def statistics(self, saved: PyTree, weights: OnRows) -> PyTree:
         if (copula := self._sufficient()) is None:
-            return self.factor.statistics(saved, weights)
+            return as_term(self.factor).statistics(saved, weights)
         tables, ranks = saved
         return copula.statistics(tables, ranks, weights)
 
-    def maximise(self, statistics: Any, prior: Prior) -> Coupled:
+    def maximise(self, statistics: PyTree, prior: Prior) -> Coupled:
         factor, copula = self.factor, self._sufficient()
         if copula is not None:
             return factor.replace(copula=copula.maximise(statistics, prior))
-        gradient = factor.gradient(statistics, prior)
-        information = factor.information(statistics, prior)
-        own = slice(stack(factor.members).shape[1], None)
-        stepped = scoring_step(factor.copula, gradient[:, own], information[:, own, own])
+        gradient = as_term(factor).gradient(statistics, prior)
+        information = as_term(factor).information(statistics, prior)
+        last = slice(stack(factor.members).shape[1], None)
+        stepped = scoring_step(factor.copula, gradient[:, last], information[:, last, last])
         return factor.replace(copula=stepped)

@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from copulahmm_jax.copulas.turns import Turns
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import (
-    AbstractEmission,
     AbstractOnColumns,
     ArrayRows,
     Coding,
@@ -192,13 +191,6 @@ def labelled_entries(part: Any, columns: tuple[str, ...]) -> Iterator[tuple[str,
         for place in np.argwhere(stored.layout.constraint.used(value.shape)[0]):
             about = [columns[i] for i in place[::-1]] or columns
             yield f"{', '.join(about)} {name}", value[:, *place]
-
-
-class AbstractLeaf(AbstractEmission):
-    """An emission that is its own one factor."""
-
-    def factors(self) -> list[Any]:
-        return [self]
 
 
 class Density(NamedTuple):

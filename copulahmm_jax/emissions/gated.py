@@ -25,6 +25,7 @@ from copulahmm_jax.emissions.base import (
     distribute_each,
     level_numbers,
 )
+from copulahmm_jax.emissions.built_in import AbstractBuiltInEmission
 from copulahmm_jax.emissions.gate import ByBranch, Gate, RowGate
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import PerState
@@ -76,7 +77,7 @@ class Mixed(NamedTuple):
     branches: list[PyTree]
 
 
-class Gated(AbstractEmission):
+class Gated(AbstractBuiltInEmission):
     """`column` takes level b with probability `probs[state, b]`, and `branches[b]` emits the rest.
 
     `branches` maps each level to an emission, and its order is that of `probs`. Where the gate is

@@ -23,8 +23,9 @@ from copulahmm_jax.emissions.base import (
     Visits,
     check_distinct,
 )
+from copulahmm_jax.emissions.built_in import AbstractBuiltInEmission
 from copulahmm_jax.emissions.cells import Cells, Levels, encode_column
-from copulahmm_jax.emissions.factor import AbstractFactor, AbstractLeaf, Positions
+from copulahmm_jax.emissions.factor import AbstractFactor, Positions
 from copulahmm_jax.emissions.scored import AbstractScoredFactor
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import PerState
@@ -43,7 +44,7 @@ Table = Float[Array, "states groups visits"]
 MAX_VISITS = 1000
 
 
-class Missingness(AbstractLeaf):
+class Missingness(AbstractBuiltInEmission):
     """Whether each cell of `columns` is blank depends on the hidden state, by probit.
 
     Put it in a `Product` beside the emission of the values. `by="state"` gives all columns one

@@ -23,8 +23,9 @@ from copulahmm_jax.emissions.base import (
     Visits,
     check_distinct,
 )
+from copulahmm_jax.emissions.built_in import AbstractBuiltInEmission
 from copulahmm_jax.emissions.cholesky import factorise
-from copulahmm_jax.emissions.factor import AbstractFactor, AbstractLeaf, Positions
+from copulahmm_jax.emissions.factor import AbstractFactor, Positions
 from copulahmm_jax.margins.base import PerState, weighted_mean_and_variance
 from copulahmm_jax.margins.normal import Normal
 from copulahmm_jax.margins.spread import COLLAPSED_WIDTH, SMALLEST_WIDTH, Spread
@@ -90,7 +91,7 @@ class Moments(NamedTuple):
         return self.weight + prior.rows, self.about(loc)[1] + imitated
 
 
-class MultivariateNormal(AbstractLeaf, AbstractFactor):
+class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
     r"""Normal `columns` with mean `loc` and `covariance` Σ, held as $Σ^{-1} = T' D^{-1} T$.
 
     `t_factor` is unit lower triangular: its row r holds minus the coefficients of column r on the

@@ -22,10 +22,11 @@ from copulahmm_jax.emissions.base import (
     combine_each,
     distribute_each,
 )
+from copulahmm_jax.emissions.built_in import AbstractBuiltInEmission
 from copulahmm_jax.margins.base import PerState
 
 
-class AbstractProduct(AbstractEmission):
+class AbstractProduct(AbstractBuiltInEmission):
     @abc.abstractmethod
     def parts(self) -> Sequence[AbstractEmission]: ...
 

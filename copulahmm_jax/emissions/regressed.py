@@ -25,7 +25,7 @@ from copulahmm_jax.parameters.regression import (
 )
 
 
-class Rows(NamedTuple):
+class RegressedRows(NamedTuple):
     own: Any
     terms: list[Float[Array, "*blocks terms rows"]]
 
@@ -43,14 +43,14 @@ class Regressed(AbstractScoredFactor):
     def columns(self) -> tuple[str, ...]:
         return self.factor.columns
 
-    def encode(self, panel: Panel, index: Index) -> tuple[Rows, Any]:
+    def encode(self, panel: Panel, index: Index) -> tuple[RegressedRows, Any]:
         cells, shared = self.factor.encode(panel, index)
         terms = [encode_terms(each, panel, index) for each in regressions_of(self)]
-        return Rows(cells, terms), shared
+        return RegressedRows(cells, terms), shared
 
-    def encode_arrays(self, rows: ArrayRows) -> tuple[Rows, PyTree]:
+    def encode_arrays(self, rows: ArrayRows) -> tuple[RegressedRows, PyTree]:
         cells, shared = self.factor.encode_arrays(rows)
-        return Rows(cells, [*map(rows.design_terms, regressions_of(self))]), shared
+        return RegressedRows(cells, [*map(rows.design_terms, regressions_of(self))]), shared
 
     def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> PyTree:
         return self.centre.survey_arrays(rows, everywhere)
@@ -58,7 +58,7 @@ class Regressed(AbstractScoredFactor):
     def precompute(self, shared: Any) -> tuple[AbstractFactor, Any]:
         return expand(self.factor), shared
 
-    def log_density(self, tables: tuple[AbstractFactor, Any], cells: Rows) -> OnRows:
+    def log_density(self, tables: tuple[AbstractFactor, Any], cells: RegressedRows) -> OnRows:
         factor, shared = tables
         return self._by_row(lambda f, own: f.log_density(f.precompute(shared), own), factor, cells)
 
@@ -66,17 +66,19 @@ class Regressed(AbstractScoredFactor):
     def has_cdf(self) -> bool:
         return self.factor.has_cdf
 
-    def turns(self, shared: Any, cells: Rows, order: Sequence[str]) -> Turns:
+    def turns(self, shared: Any, cells: RegressedRows, order: Sequence[str]) -> Turns:
         return self._by_row(lambda f, own: f.turns(shared, own, order), expand(self.factor), cells)
 
     @staticmethod
-    def _by_row(function: Callable[[Any, Any], Any], factor: AbstractFactor, cells: Rows) -> Any:
+    def _by_row(
+        function: Callable[[Any, Any], Any], factor: AbstractFactor, cells: RegressedRows
+    ) -> Any:
         def one(own: Any, terms: list[Array]) -> Any:
             here = map_regressions(lambda regression, x: regression.at(x), factor, terms)
             block = jax.tree.map(lambda cell, axis: jnp.expand_dims(cell, axis), own, axes)
             return jax.tree.map(lambda by_row: by_row[..., 0], function(here, block))
 
-        # Rows lie on the last axis, but for the masks of seen cells.
+        # RegressedRows lie on the last axis, but for the masks of seen cells.
         axes = jax.tree.map(
             lambda node: jax.tree.map(lambda _: 0, node) if isinstance(node, Gaps) else -1,
             cells.own,
@@ -84,7 +86,7 @@ class Regressed(AbstractScoredFactor):
         )
         return jax.vmap(one, (axes, -1), -1)(*cells)
 
-    def start(self, cells: Rows, shared: Any, weights: OnRows, spread: Any) -> Self:
+    def start(self, cells: RegressedRows, shared: Any, weights: OnRows, spread: Any) -> Self:
         started = with_intercepts(
             self.factor, self.centre.start(cells.own, shared, weights, spread)
         )
@@ -97,13 +99,17 @@ class Regressed(AbstractScoredFactor):
         own = dict(zip(map(id, parameters_of(self.centre)), self.centre.damping(), strict=True))
         return [own.get(id(p), np.zeros(p.layout.shape)) for p in parameters_of(self)]
 
-    def n_rows(self, cells: Rows) -> int:
+    def stages(self) -> tuple[Any, Any | None]:
+        first, second = self.factor.stages()
+        return (self, None) if second is None else (first, second)
+
+    def n_rows(self, cells: RegressedRows) -> int:
         return cells.terms[0].shape[-1]
 
     def row_size(self, panel: Panel) -> int:
         return self.centre.row_size(panel) + sum(len(p.layout.active) for p in parameters_of(self))
 
-    def seen(self, cells: Rows) -> Bool[Array, " rows"] | bool:
+    def seen(self, cells: RegressedRows) -> Bool[Array, " rows"] | bool:
         return self.centre.seen(cells.own)
 
     def signature(self) -> Hashable:

@@ -91,3 +91,20 @@ def test_a_network_finds_a_bend_that_a_line_cannot(tmp_path):
 def test_what_cannot_be_meant_is_refused(build, message):
     with pytest.raises(ch.ModelError, match=message):
         build()
+
+
+def test_two_stages_fit_the_margins_as_if_there_were_no_copula():
+    def model(copula):
+        margins = {"a": ch.Exponential(dose(1, 0.3)), "b": ch.Normal(0, 1)}
+        return ch.HMM(ch.Joint(margins, copula), initial=[1], transitions=[[1]])
+
+    rng = np.random.default_rng(0)
+    b, x = rng.normal(size=(2, 100))
+    table = {"id": np.arange(100), "a": np.exp(b + rng.normal(size=100)), "b": b, "dose": x}
+    panel, start = ch.Panel.from_frame(table, id="id"), model(ch.GaussianCopula(0.1))
+    staged, _, info = ch.IFM().step(start, None, ch.prepare(start, panel))
+    alone = ch.IFM().step(model(None), None, ch.prepare(model(None), panel))[0]
+    assert info.passes == 2 and staged.emission.copula.correlation[0, 0, 1] > 0.2
+    got, expected = (np.concatenate(jax.tree.leaves(m.emission.margins)) for m in (staged, alone))
+    assert_allclose(got, expected)
+    assert_allclose(staged.emission.margins["b"].scale, b.std())
