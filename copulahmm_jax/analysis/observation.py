@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int, PyTree
 from copulahmm_jax.data.closing import GAP
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import Gated, Joint, Missingness
-from copulahmm_jax.margins.censored import Censored
+from copulahmm_jax.margins.wrappers import Censored
 from copulahmm_jax.model.closing import Ends
 from copulahmm_jax.model.fates import flags_visits, read_fates
 from copulahmm_jax.model.hmm import HMM

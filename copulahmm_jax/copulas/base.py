@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, Scalar
 
-from copulahmm_jax.copulas._former import FormerMethods
 from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
 from copulahmm_jax.copulas.rosenblatt import ConditionalCDFs, conditional_cdfs_from_boxes
 from copulahmm_jax.copulas.sampling import (
@@ -30,7 +29,7 @@ from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.hazards import logit_tails
 from copulahmm_jax.numerics.logspace import safe_log
 from copulahmm_jax.parameters.constraints import AnyArray
-from copulahmm_jax.parameters.part import expand
+from copulahmm_jax.parameters.part import Part, expand
 from copulahmm_jax.parameters.term import Prior
 
 MAX_INTERVAL_COLUMNS = 8
@@ -48,7 +47,7 @@ class TailDependence(NamedTuple):
     upper_lower: Array
 
 
-class AbstractCopula(FormerMethods):
+class AbstractCopula(Part):
     """The joint distribution of the columns' ranks u.
 
     A family needs only `log_prob`. With `cdf` it also takes missing and discrete cells, and with

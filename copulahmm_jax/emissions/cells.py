@@ -15,8 +15,10 @@ from copulahmm_jax.emissions.factor import Positions
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.margins import Bernoulli, Categorical, Censored, Exponential, Rounded
 from copulahmm_jax.margins.base import AbstractMargin
-from copulahmm_jax.margins.spread import N_QUANTILES, Spread, survey
-from copulahmm_jax.margins.wrapper import AbstractWrapper
+from copulahmm_jax.margins.checks import margin_faults
+from copulahmm_jax.margins.scales import working_scale
+from copulahmm_jax.margins.summary import N_QUANTILES, ColumnSummary, summarise_column
+from copulahmm_jax.margins.wrappers import layers_of
 from copulahmm_jax.numerics.gaussian import Gaps
 from copulahmm_jax.numerics.sums import gather
 from copulahmm_jax.parameters.parameter import Expanded
@@ -52,11 +54,11 @@ Levels = Float[Array, " levels"] | None
 
 def read_column(margin: AbstractMargin, column: str, panel: Panel) -> Float[np.ndarray, " rows"]:
     """A bound that rules nothing out, such as a gap of more than 0 days, reads as a blank."""
-    values, sides = margin.read(panel, column), margin.sides(panel, column)
+    values, sides = margin.from_panel(panel, column), margin.sides_from_panel(panel, column)
     if sides is None:
         return values
     at_end = (sides != 0) & (values == np.where(sides == ABOVE, *margin.support))
-    has_no_mass = np.any([is_faulty for is_faulty, _ in margin.faults(values, True)], 0)
+    has_no_mass = np.any([is_faulty for is_faulty, _ in margin_faults(margin, values, True)], 0)
     return np.where(at_end & has_no_mass, np.nan, values)
 
 
@@ -64,12 +66,12 @@ def encode_margin(
     margin: AbstractMargin, column: str, panel: Panel, index: Index, tabulate: bool, edges: bool
 ) -> tuple[Cells, Any]:
     """With `edges`, each discrete level comes after the value a step lower."""
-    values, kinds = read_column(margin, column, panel), margin.sides(panel, column)
+    values, kinds = read_column(margin, column, panel), margin.sides_from_panel(panel, column)
     if margin.has_zero_mass and margin.has_points:
         sides = 0 if kinds is None else kinds
         kinds = np.where((values == 0) & (sides == 0), ZERO, sides)
     step = margin.spacing if edges else None
-    cells, levels = encode_column(values, index, tabulate, margin.interior, step)
+    cells, levels = encode_column(values, index, tabulate, margin.interior_point, step)
     if kinds is not None:
         kinds = np.where((index >= 0) & ~np.isnan(values[index]), kinds[index], 0).astype(np.int8)
     return cells._replace(kinds=kinds), levels
@@ -165,26 +167,26 @@ def look_up(function: Callable, table: ColumnTable, cells: Cells) -> Any:
 
 def survey_column(
     margin: AbstractMargin, column: str, panel: Panel, rows: Positions, in_copula: bool
-) -> Spread:
+) -> ColumnSummary:
     column_values = read_column(margin, column, panel)
-    for is_faulty, problem in margin.faults(column_values[rows], in_copula):
+    for is_faulty, problem in margin_faults(margin, column_values[rows], in_copula):
         if is_faulty.any():
             raise panel.error(rows[is_faulty], column, problem)
 
     def with_spread(values: np.ndarray) -> np.ndarray:
-        return values[~np.isnan(margin.working_scale(values))]
+        return values[~np.isnan(working_scale(margin, values))]
 
     values = with_spread(column_values[rows])
     if not values.size or values.min() == values.max():
         # Too few to set a scale, as in a rare branch, so borrow from the whole column.
-        faults = [is_faulty for is_faulty, _ in margin.faults(column_values, in_copula)]
+        faults = [is_faulty for is_faulty, _ in margin_faults(margin, column_values, in_copula)]
         values = with_spread(column_values[~np.any([np.isnan(column_values), *faults], 0)])
-    values = np.sort(values) if values.size else np.full(1, margin.interior)
-    return survey(values, margin.working_scale(values))
+    values = np.sort(values) if values.size else np.full(1, margin.interior_point)
+    return summarise_column(values, working_scale(margin, values))
 
 
 def with_fallback(
-    cells: Cells, levels: Levels, weights: OnRows, spread: Spread
+    cells: Cells, levels: Levels, weights: OnRows, spread: ColumnSummary
 ) -> tuple[Float[Array, " rows"], OnRows]:
     """Values and weights for a start. A state that has no cell gets the whole column's."""
     y = cells.values if levels is None else levels[cells.values]
@@ -250,11 +252,6 @@ def check_independent(columns: dict[str, np.ndarray], rows: np.ndarray) -> None:
         )
 
 
-def layers_of(margin: AbstractMargin) -> list[AbstractMargin]:
-    """Return any wrappers from the outside in, and last the family."""
-    return margin.layers() if isinstance(margin, AbstractWrapper) else [margin]
-
-
 def margin_codings(margin: AbstractMargin, column: str) -> list[tuple[str, Coding]]:
     """Return how arrays hold a margin's column, and its censoring flags."""
     *wrappers, family = layers_of(margin)
@@ -314,13 +311,13 @@ def encode_array(margin: AbstractMargin, column: str, rows: ArrayRows) -> Cells:
         kinds = jnp.where((values == 0) & (sides == 0), ZERO, sides)
     if kinds is not None:
         kinds = jnp.where(seen, kinds, 0).astype(jnp.int8)
-    filler = jnp.where(seen.any(), values[seen.argmax()], margin.interior)
+    filler = jnp.where(seen.any(), values[seen.argmax()], margin.interior_point)
     return Cells(jnp.where(seen, values, jax.lax.stop_gradient(filler)), seen, kinds)
 
 
 def survey_array(
     margin: AbstractMargin, column: str, rows: ArrayRows, everywhere: ArrayRows, in_copula: bool
-) -> Spread:
+) -> ColumnSummary:
     """Return what `survey_column` does, from arrays."""
     values, _ = read_array(margin, column, everywhere)
     is_usable = is_scorable(margin, values, in_copula)
@@ -334,14 +331,14 @@ def survey_array(
     last = jnp.maximum(is_used.sum() - 1, 0)
     is_used = jnp.arange(len(values)) <= last
     values = jnp.where(is_used, values, values[last])
-    values = jnp.where(jnp.isinf(values), margin.interior, values)
-    working = layers_of(margin)[-1].working_scale(values) if margin.has_points else values
+    values = jnp.where(jnp.isinf(values), margin.interior_point, values)
+    working = working_scale(layers_of(margin)[-1], values) if margin.has_points else values
 
     gaps = jnp.diff(working)
     finest = gaps.min(where=gaps > 0, initial=jnp.inf)
     resolution = jnp.maximum(finest, 1e-11 * abs(working).max())
     smallest = values.min(where=values > 0, initial=jnp.inf)
-    return Spread(
+    return ColumnSummary(
         jnp.where(gaps.any(), working.var(where=is_used), 1.0),
         jnp.where(gaps.any(), resolution, 1.0),
         jnp.where(smallest < jnp.inf, smallest, 1.0),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Scalar
 
-from copulahmm_jax.copulas.turns import Turns
+from copulahmm_jax.copulas.rosenblatt import ConditionalCDFs
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as columns
@@ -20,9 +20,14 @@ from copulahmm_jax.emissions.cells import ABOVE, AT_MOST, Cells, ColumnTable, Le
 from copulahmm_jax.emissions.factor import AbstractFactor, Positions
 from copulahmm_jax.emissions.questions import margin_turns
 from copulahmm_jax.emissions.scored import AbstractScoredFactor
-from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
-from copulahmm_jax.margins.exponential_family import AbstractExponentialFamily
-from copulahmm_jax.margins.spread import Spread
+from copulahmm_jax.margins.base import AbstractExponentialFamily, AbstractMargin, Flags, PerState
+from copulahmm_jax.margins.checks import margin_faults
+from copulahmm_jax.margins.collapse import margin_collapsed, margin_penalty, width_parameter
+from copulahmm_jax.margins.labels import margin_estimates, margin_measures
+from copulahmm_jax.margins.m_steps import maximise_margin
+from copulahmm_jax.margins.scales import margin_damping, margin_location, working_scale
+from copulahmm_jax.margins.starts import start_margin
+from copulahmm_jax.margins.summary import ColumnSummary
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.part import expand, parameters_of
@@ -34,7 +39,7 @@ def quantiles(
     margin: AbstractMargin, states: Int[Array | np.ndarray, " rows"], u: AnyArray
 ) -> Array:
     by_row = jax.tree.map(lambda leaf: leaf[states], expand(margin))
-    return jax.vmap(lambda one, u: one.from_uniform(u))(by_row, u)
+    return jax.vmap(lambda one, u: one.quantile(u))(by_row, u)
 
 
 class AbstractColumn(AbstractBuiltInEmission, AbstractFactor):
@@ -46,16 +51,16 @@ class AbstractColumn(AbstractBuiltInEmission, AbstractFactor):
         return (self.column,)
 
     def measures(self) -> dict[str, float | None]:
-        return self.margin.measures(self.column)
+        return margin_measures(self.margin, self.column)
 
     def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
-        return self.margin.estimates(self.column)
+        return margin_estimates(self.margin, self.column)
 
     def can_score(self, panel: Panel) -> Bool[np.ndarray, " rows"]:
-        faults = self.margin.faults(self.features(panel)[self.column], in_copula=False)
+        faults = margin_faults(self.margin, self.features(panel)[self.column], in_copula=False)
         return ~faults[0][0] if faults else super().can_score(panel)
 
-    def survey(self, panel: Panel, rows: Positions) -> Spread:
+    def survey(self, panel: Panel, rows: Positions) -> ColumnSummary:
         return columns.survey_column(self.margin, self.column, panel, rows, in_copula=False)
 
     def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
@@ -63,12 +68,12 @@ class AbstractColumn(AbstractBuiltInEmission, AbstractFactor):
 
     def check_estimable(self, panel: Panel, rows: Positions) -> None:
         if any(p.layout.n_free for p in parameters_of(self)):
-            width = self.margin.width_parameter
+            width = width_parameter(self.margin)
             needs_spread = width is not None and bool(self.margin.is_live(width).any())
             values, located = self.features(panel)[self.column], None
             columns.check_varies(values, self.column, needs_spread)
             if not all(p.layout.constraint.dimensionless for p in parameters_of(self)):
-                located = self.margin.working_scale(values[rows])
+                located = working_scale(self.margin, values[rows])
             columns.check_sizes(panel, self.column, values, located)
 
     def encode(self, panel: Panel, index: Index) -> tuple[Cells, Levels]:
@@ -83,7 +88,7 @@ class AbstractColumn(AbstractBuiltInEmission, AbstractFactor):
     def encode_arrays(self, rows: ArrayRows) -> tuple[Cells, None]:
         return columns.encode_array(self.margin, self.column, rows), None
 
-    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> Spread:
+    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> ColumnSummary:
         return columns.survey_array(self.margin, self.column, rows, everywhere, in_copula=False)
 
     def codings(self) -> list[tuple[str, Coding]]:
@@ -107,21 +112,21 @@ class AbstractColumn(AbstractBuiltInEmission, AbstractFactor):
         exact_or_above = jnp.where(cells.kinds[None] == ABOVE, log_survival, log_prob)
         return cells.masked(jnp.where(cells.kinds[None] == AT_MOST, log_cdf, exact_or_above))
 
-    def turns(self, shared: Levels, cells: Cells, order: Sequence[str]) -> Turns:
+    def turns(self, shared: Levels, cells: Cells, order: Sequence[str]) -> ConditionalCDFs:
         through = self.log_density(self.precompute(shared), cells)
         return margin_turns(columns.by_state(self.margin), shared, cells, through)
 
-    def start(self, cells: Cells, shared: Levels, weights: OnRows, spread: Spread) -> Self:
+    def start(self, cells: Cells, shared: Levels, weights: OnRows, spread: ColumnSummary) -> Self:
         if all(p.free is not None for p in parameters_of(self)):
             return self
         sample = columns.with_fallback(cells, shared, weights, spread)
-        return self.replace(margin=self.margin.start(*sample, spread))
+        return self.replace(margin=start_margin(self.margin, *sample, spread))
 
-    def penalty(self, spread: Spread) -> PerState | float:
-        return self.margin.penalty(spread)
+    def penalty(self, spread: ColumnSummary) -> PerState | float:
+        return margin_penalty(self.margin, spread)
 
-    def collapsed(self, spread: Spread) -> Flags:
-        return self.margin.collapsed(spread)
+    def collapsed(self, spread: ColumnSummary) -> Flags:
+        return margin_collapsed(self.margin, spread)
 
     def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         return self.draw_at(rng.random(len(visits.states)), visits.states)
@@ -134,10 +139,10 @@ class AbstractColumn(AbstractBuiltInEmission, AbstractFactor):
         padding = (0, round_up(len(u), 2) - len(u))
         padded = np.pad(states, padding, "edge"), np.pad(u, padding, "edge")
         values = np.asarray(quantiles(self.margin, *padded))[: len(u)]
-        return self.margin.write(values, self.column)
+        return self.margin.to_table(values, self.column)
 
     def location(self) -> PerState:
-        return self.margin.location()
+        return margin_location(self.margin)
 
 
 class Sums(NamedTuple):
@@ -157,7 +162,7 @@ class ExactColumn(AbstractColumn):
         return self.log_density(table, cells), decoded
 
     def statistics(self, saved: Cells, weights: OnRows) -> Sums:
-        weight, *totals = expand(self.margin).sums(saved.values, saved.masked(weights))
+        weight, *totals = expand(self.margin).total_statistics(saved.values, saved.masked(weights))
         return Sums(weight, totals)
 
     def objective(self, statistics: Sums, prior: Prior) -> Scalar:
@@ -165,7 +170,7 @@ class ExactColumn(AbstractColumn):
         return (self.margin.expected_log_prob(*statistics) + penalty).sum()
 
     def maximise(self, statistics: Sums, prior: Prior) -> Self:
-        return self.replace(margin=self.margin.maximise(*statistics, prior))
+        return self.replace(margin=maximise_margin(self.margin, *statistics, prior))
 
 
 class ScoredColumn(AbstractColumn, AbstractScoredFactor):
@@ -173,7 +178,7 @@ class ScoredColumn(AbstractColumn, AbstractScoredFactor):
         return True if cells.seen is None else cells.seen
 
     def damping(self) -> list[Any]:
-        return self.margin.damping()
+        return margin_damping(self.margin)
 
 
 def column_factor(column: str, margin: AbstractMargin) -> AbstractColumn:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.copulas.base import MAX_CDF_COLUMNS, AbstractCopula, AbstractSufficientCopula
 from copulahmm_jax.copulas.ranks import Ranks
-from copulahmm_jax.copulas.turns import Turns
+from copulahmm_jax.copulas.rosenblatt import ConditionalCDFs
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as columns
 from copulahmm_jax.emissions import repeats, terms
@@ -29,7 +29,8 @@ from copulahmm_jax.emissions.factor import (
 from copulahmm_jax.emissions.regressed import RegressedRows, as_term
 from copulahmm_jax.emissions.scored import AbstractScoredFactor, ForwardGradient, RowScores
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState, inside_unit_interval
-from copulahmm_jax.margins.spread import Spread
+from copulahmm_jax.margins.scales import margin_damping, working_scale
+from copulahmm_jax.margins.summary import ColumnSummary
 from copulahmm_jax.numerics.gaussian import Gaps
 from copulahmm_jax.parameters.part import Part, parameters_of, with_parameters
 from copulahmm_jax.parameters.regression import regressions_of
@@ -101,7 +102,7 @@ class Coupled(AbstractBuiltInEmission, AbstractScoredFactor):
     def can_score(self, panel: Panel) -> Bool[np.ndarray, " rows"]:
         return np.logical_and.reduce([member.can_score(panel) for member in self.members])
 
-    def survey(self, panel: Panel, rows: Positions) -> list[Spread]:
+    def survey(self, panel: Panel, rows: Positions) -> list[ColumnSummary]:
         return [
             columns.survey_column(member.margin, member.column, panel, rows, in_copula=True)
             for member in self.members
@@ -115,7 +116,7 @@ class Coupled(AbstractBuiltInEmission, AbstractScoredFactor):
             member.check_estimable(panel, rows)
         if any(p.layout.n_free for p in parameters_of(self.copula)):
             values = self.features(panel)
-            own = {m.column: m.margin.working_scale(values[m.column][rows]) for m in self.members}
+            own = {m.column: working_scale(m.margin, values[m.column][rows]) for m in self.members}
             columns.check_independent(own, np.arange(len(rows)))
 
     def encode(self, panel: Panel, index: Index) -> tuple[Rows | Cells, Shared]:
@@ -164,7 +165,7 @@ class Coupled(AbstractBuiltInEmission, AbstractScoredFactor):
         gaps = None if self._needs_whole_rows else Gaps(None, jnp.stack(is_point, -1))
         return Rows(cells, gaps), Shared([None] * len(cells), None, None)
 
-    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> list[Spread]:
+    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> list[ColumnSummary]:
         return [
             columns.survey_array(member.margin, member.column, rows, everywhere, in_copula=True)
             for member in self.members
@@ -240,10 +241,10 @@ class Coupled(AbstractBuiltInEmission, AbstractScoredFactor):
             return cells.columns[0].masked(log_density)
         return log_density
 
-    def turns(self, shared: Shared, cells: Rows | Cells, order: Sequence[str]) -> Turns:
+    def turns(self, shared: Shared, cells: Rows | Cells, order: Sequence[str]) -> ConditionalCDFs:
         tables, rows = self.tables(shared), shared.spelled_out(cells)
         places, ranks = [*map(self.columns.index, order)], self.margins_and_ranks(tables, rows)[1]
-        turns = tables.copula.turns(shared.patterns, ranks, places)
+        turns = tables.copula.conditional_cdfs(shared.patterns, ranks, places)
 
         def log_factor(j: int) -> OnRows:
             own = tables._replace(columns=[tables.columns[j]]), Rows([rows.columns[j]], None)
@@ -258,29 +259,31 @@ class Coupled(AbstractBuiltInEmission, AbstractScoredFactor):
         return any(mask is None for mask in masks) or functools.reduce(operator.or_, masks)
 
     def damping(self) -> list[Any]:
-        margins = [each for member in self.members for each in member.margin.damping()]
+        margins = [each for member in self.members for each in margin_damping(member.margin)]
         return margins + no_damping(self.copula)
 
     def start(
-        self, cells: Rows | Cells, shared: Shared, weights: OnRows, spread: list[Spread]
+        self, cells: Rows | Cells, shared: Shared, weights: OnRows, spread: list[ColumnSummary]
     ) -> Self:
         each = zip(
             self.members, shared.spelled_out(cells).columns, shared.levels, spread, strict=True
         )
         members = [member.start(c, levels, weights, own) for member, c, levels, own in each]
-        return self.replace(members=members, copula=self.copula.start())
+        return self.replace(members=members, copula=self.copula.with_starts())
 
-    def penalty(self, spread: list[Spread]) -> PerState | float:
+    def penalty(self, spread: list[ColumnSummary]) -> PerState | float:
         margins = (member.penalty(own) for member, own in zip(self.members, spread, strict=True))
-        return sum(margins, self.copula.penalty())
+        return sum(margins, self.copula.collapse_penalty())
 
-    def collapsed(self, spread: list[Spread]) -> Flags:
+    def collapsed(self, spread: list[ColumnSummary]) -> Flags:
         margins = (member.collapsed(own) for member, own in zip(self.members, spread, strict=True))
-        return functools.reduce(operator.or_, margins, self.copula.collapsed())
+        return functools.reduce(operator.or_, margins, self.copula.is_collapsed())
 
     def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         states = visits.states
-        ranks = zip(self.members, self.copula.draw(rng, states, len(self.members)).T, strict=True)
+        ranks = zip(
+            self.members, self.copula.draw_ranks(rng, states, len(self.members)).T, strict=True
+        )
         return functools.reduce(operator.or_, (member.draw_at(u, states) for member, u in ranks))
 
     def location(self) -> PerState:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree, Scalar
 
-from copulahmm_jax.copulas.turns import Turns
+from copulahmm_jax.copulas.rosenblatt import ConditionalCDFs
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import (
     AbstractEmission,
@@ -138,7 +138,7 @@ class AbstractCustomFactor(AbstractFactor):
     def has_cdf(self) -> bool:
         return hasattr(type(self.emission), "conditional_cdf")
 
-    def turns(self, shared: None, cells: CustomRows, order: Sequence[str]) -> Turns:
+    def turns(self, shared: None, cells: CustomRows, order: Sequence[str]) -> ConditionalCDFs:
         if len(self.columns) > 1 and not _takes_missing_cells(self.emission):
             raise ModelError(
                 f"For residuals in several columns, {type(self.emission).__name__} needs a method "
@@ -152,9 +152,9 @@ class AbstractCustomFactor(AbstractFactor):
             earlier = earlier._replace(seen=earlier.seen.at[j].set(cells.seen[j]))
             through = self.log_density(tables, earlier)
             sides = [jnp.where(cells.seen[j][None], log_earlier + side, through) for side in sides]
-            turns.append(Turns(sides[0], sides[1], sides[2], through))
+            turns.append(ConditionalCDFs(sides[0], sides[1], sides[2], through))
             log_earlier = through
-        return Turns.stack(turns)
+        return ConditionalCDFs.stack(turns)
 
     def penalty(self, spread: ProbeRows) -> PerState | float:
         if not any(p.layout.n_free for p in parameters_of(self)):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from copulahmm_jax.copulas.turns import Turns
+from copulahmm_jax.copulas.rosenblatt import ConditionalCDFs
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import (
     AbstractOnColumns,
@@ -123,7 +123,7 @@ class AbstractFactor(AbstractOnColumns, AbstractTerm):
     def has_cdf(self) -> bool:
         return type(self).turns is not AbstractFactor.turns
 
-    def turns(self, shared: Any, cells: Any, order: Sequence[str]) -> Turns:
+    def turns(self, shared: Any, cells: Any, order: Sequence[str]) -> ConditionalCDFs:
         """For residuals: these of its columns, each given those before it. It needs a CDF."""
         raise NotImplementedError
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from copulahmm_jax.copulas.turns import Turns
+from copulahmm_jax.copulas.rosenblatt import ConditionalCDFs
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import ArrayRows, Coding, Index, OnRows
 from copulahmm_jax.emissions.factor import AbstractFactor, Positions
@@ -49,8 +49,10 @@ class AbstractGate(AbstractCounts, AbstractFactor):
     def statistics(self, saved: None, weights: ByBranch) -> ByBranch:
         return weights
 
-    def turns(self, shared: None, cells: Any, order: Sequence[str]) -> Turns:
-        return Turns(*(self.log_density(each, cells) for each in gate_turns(self.log_probs)))
+    def turns(self, shared: None, cells: Any, order: Sequence[str]) -> ConditionalCDFs:
+        return ConditionalCDFs(
+            *(self.log_density(each, cells) for each in gate_turns(self.log_probs))
+        )
 
     def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
         labels = (f"P({self.column} = {level!r})" for level in self.levels)

@@ -29,7 +29,7 @@ from copulahmm_jax.emissions.factor import AbstractFactor, Positions
 from copulahmm_jax.emissions.scored import AbstractScoredFactor
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import PerState
-from copulahmm_jax.margins.bernoulli import expected_log_mass, fit_odds, log_masses
+from copulahmm_jax.margins.discrete import expected_log_mass, fit_odds, log_masses
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.normal import normal_log_tails, normal_score
 from copulahmm_jax.numerics.sums import gather, weighted_sums

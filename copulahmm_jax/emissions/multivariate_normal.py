@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Scalar
 
-from copulahmm_jax.copulas.turns import Turns, normal_turns
+from copulahmm_jax.copulas.rosenblatt import ConditionalCDFs, normal_conditional_cdfs
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import cells as encoding
 from copulahmm_jax.emissions.base import (
@@ -26,9 +26,14 @@ from copulahmm_jax.emissions.base import (
 from copulahmm_jax.emissions.built_in import AbstractBuiltInEmission
 from copulahmm_jax.emissions.cholesky import factorise
 from copulahmm_jax.emissions.factor import AbstractFactor, Positions
-from copulahmm_jax.margins.base import PerState, weighted_mean_and_variance
-from copulahmm_jax.margins.normal import Normal
-from copulahmm_jax.margins.spread import COLLAPSED_WIDTH, SMALLEST_WIDTH, Spread
+from copulahmm_jax.margins.base import PerState
+from copulahmm_jax.margins.continuous import Normal
+from copulahmm_jax.margins.summary import (
+    COLLAPSED_WIDTH,
+    SMALLEST_WIDTH,
+    ColumnSummary,
+    weighted_mean_and_variance,
+)
 from copulahmm_jax.numerics import gaussian, triangular
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.sums import ratio
@@ -140,7 +145,7 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
     def signature(self) -> Hashable:
         return MultivariateNormal, self.columns
 
-    def survey(self, panel: Panel, rows: Positions) -> Spread:
+    def survey(self, panel: Panel, rows: Positions) -> ColumnSummary:
         spreads = [encoding.survey_column(Normal(), c, panel, rows, False) for c in self.columns]
         return jax.tree.map(lambda *each: np.stack(each), *spreads)
 
@@ -174,7 +179,7 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
         values, seen, _ = zip(*cells, strict=True)
         return Rows(jnp.stack(values), gaussian.Gaps(None, jnp.stack(seen, -1))), None
 
-    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> Spread:
+    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> ColumnSummary:
         spreads = [
             encoding.survey_array(Normal(), c, rows, everywhere, False) for c in self.columns
         ]
@@ -214,10 +219,10 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
     def log_density(self, tables: Tables, cells: Rows) -> OnRows:
         return self.forward(tables, cells)[0]
 
-    def turns(self, shared: Patterns, cells: Rows, order: Sequence[str]) -> Turns:
+    def turns(self, shared: Patterns, cells: Rows, order: Sequence[str]) -> ConditionalCDFs:
         centred = cells.values[:, None] - self.loc.T[..., None]
         covariance, places = self.precompute(None).covariance, [*map(self.columns.index, order)]
-        return normal_turns(centred, covariance, cells.gaps, shared, places)
+        return normal_conditional_cdfs(centred, covariance, cells.gaps, shared, places)
 
     def _expected(self, weight: PerState | float, scatter: Matrix) -> PerState:
         whitener, log_det = self._whitener(), self.coordinates("d_factor").sum(1)
@@ -296,7 +301,7 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
         has_data = t_factor.pool(rows[:, None, None]) > no_data()
         return self.replace(t_factor=t_factor.with_value(-slopes, has_data))
 
-    def _with_best_d(self, rows: PerState, scatter: Matrix, spread: Spread) -> Self:
+    def _with_best_d(self, rows: PerState, scatter: Matrix, spread: ColumnSummary) -> Self:
         d_factor = self.stored("d_factor")
         squares = ((self.t_factor @ scatter) * self.t_factor).sum(2)
         least = jnp.maximum(
@@ -310,8 +315,8 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
             d_factor=d_factor.with_value(jnp.where(has_data, variance, 1), has_data)
         )
 
-    def start(self, cells: Rows, shared: Patterns, weights: OnRows, spread: Spread) -> Self:
-        def one(y: Array, seen: Array | None, spread: Spread) -> tuple[PerState, PerState]:
+    def start(self, cells: Rows, shared: Patterns, weights: OnRows, spread: ColumnSummary) -> Self:
+        def one(y: Array, seen: Array | None, spread: ColumnSummary) -> tuple[PerState, PerState]:
             sample = encoding.with_fallback(encoding.Cells(y, seen), None, weights, spread)
             return weighted_mean_and_variance(*sample, spread)
 
@@ -321,12 +326,12 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
         located = self.started(loc=mean, t_factor=jnp.eye(len(self.columns)))
         return located.started(d_factor=variance + (mean - located.loc) ** 2)
 
-    def penalty(self, spread: Spread) -> PerState:
+    def penalty(self, spread: ColumnSummary) -> PerState:
         best = -(jnp.log(spread.variance) + 1).sum() / 2
         penalty = self._expected(1.0, jnp.diag(spread.variance)) - best
         return jnp.where(self.is_live("d_factor").any(1), penalty, 0)
 
-    def collapsed(self, spread: Spread) -> Bool[Array, " states"]:
+    def collapsed(self, spread: ColumnSummary) -> Bool[Array, " states"]:
         variance = jnp.diagonal(_covariance(self.t_factor, self.d_factor), axis1=1, axis2=2)
         on_one_value = variance < (COLLAPSED_WIDTH * spread.resolution[None]) ** 2
         on_a_plane = self.d_factor < gaussian.singular_share() * variance

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from copulahmm_jax.copulas.turns import Turns
+from copulahmm_jax.copulas.rosenblatt import ConditionalCDFs
 from copulahmm_jax.emissions.base import AbstractEmission, OnRows
 from copulahmm_jax.emissions.cells import ABOVE, AT_MOST, Cells, Levels, look_up, tabulate_column
 from copulahmm_jax.emissions.factor import AbstractFactor
@@ -60,7 +60,9 @@ def answers(
     return jnp.stack(found)
 
 
-def margin_turns(margin: AbstractMargin, levels: Levels, cells: Cells, through: OnRows) -> Turns:
+def margin_turns(
+    margin: AbstractMargin, levels: Levels, cells: Cells, through: OnRows
+) -> ConditionalCDFs:
     """For one column alone, with the log density `through`. The margin is taken state by state."""
 
     def tails(one: AbstractMargin, y: Float[Array, " values"], _: bool) -> Any:
@@ -76,20 +78,20 @@ def margin_turns(margin: AbstractMargin, levels: Levels, cells: Cells, through: 
     below = jnp.where(kinds == AT_MOST, -jnp.inf, jnp.where(kinds == ABOVE, at_most, below))
     above = jnp.where(kinds == ABOVE, -jnp.inf, above)
     is_point = margin.has_points & (kinds == 0)
-    return Turns.stack(
+    return ConditionalCDFs.stack(
         [
-            Turns.of(
+            ConditionalCDFs.of(
                 below, above, through, is_point, True if cells.seen is None else cells.seen[None]
             )
         ]
     )
 
 
-def gate_turns(log_probs: Float[Array, "states branches"]) -> Turns:
+def gate_turns(log_probs: Float[Array, "states branches"]) -> ConditionalCDFs:
     """With the branches for rows, as the gate's own density has them."""
     places = np.arange(log_probs.shape[1])
     below, above = (
         jax.nn.logsumexp(jnp.where(is_beyond, log_probs[:, None], -jnp.inf), 2)
         for is_beyond in (places < places[:, None], places > places[:, None])
     )
-    return Turns.stack([Turns.of(below, above, log_probs, False, True)])
+    return ConditionalCDFs.stack([ConditionalCDFs.of(below, above, log_probs, False, True)])

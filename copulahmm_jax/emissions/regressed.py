@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from copulahmm_jax.copulas.turns import Turns
+from copulahmm_jax.copulas.rosenblatt import ConditionalCDFs
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import ArrayRows, Index, OnRows
 from copulahmm_jax.emissions.factor import AbstractFactor, Positions
@@ -66,7 +66,7 @@ class Regressed(AbstractScoredFactor):
     def has_cdf(self) -> bool:
         return self.factor.has_cdf
 
-    def turns(self, shared: Any, cells: RegressedRows, order: Sequence[str]) -> Turns:
+    def turns(self, shared: Any, cells: RegressedRows, order: Sequence[str]) -> ConditionalCDFs:
         return self._by_row(lambda f, own: f.turns(shared, own, order), expand(self.factor), cells)
 
     @staticmethod

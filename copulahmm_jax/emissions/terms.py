@@ -46,7 +46,7 @@ def ranked(parts: tuple[AbstractMargin, AbstractCopula], y: Values, is_table: bo
     if margin.spacing is None:
         log_prob = log_probs(margin, y, is_table)
         if not margin.has_zero_mass:
-            return Terms(log_prob, jax.vmap(lambda y: copula.rank(margin, y))(y), None)
+            return Terms(log_prob, jax.vmap(lambda y: copula.rank_of_value(margin, y))(y), None)
         around_zero = _tails(margin, jnp.array([-jnp.finfo(float).tiny, 0]))
         below, at = (tuple(tail[end : end + 1] for tail in around_zero) for end in (0, 1))
         lower, correction = _widened(below, at, margin.log_prob(jnp.zeros(())))

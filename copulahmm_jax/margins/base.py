@@ -13,9 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Scalar
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.margins._former import FormerFamilyMethods, FormerMethods
 from copulahmm_jax.margins.quantiles import Tails, continuous_quantile, discrete_quantile
-from copulahmm_jax.margins.summary import weighted_mean_and_variance as weighted_mean_and_variance
 from copulahmm_jax.numerics.logspace import Values, log_interval
 from copulahmm_jax.numerics.normal import normal_score
 from copulahmm_jax.numerics.sums import weighted_sums
@@ -28,7 +26,7 @@ Column = Float[np.ndarray, " rows"]
 Sides = Int[Array, "*shape"]
 
 
-class AbstractMargin(FormerMethods, Part):
+class AbstractMargin(Part):
     """The distribution of one column.
 
     Methods on a `Scalar` are written for one value in one state; `jax.vmap` adds the rest.
@@ -158,7 +156,7 @@ class AbstractMargin(FormerMethods, Part):
         return {column: value}
 
 
-class AbstractExponentialFamily(FormerFamilyMethods, AbstractMargin):
+class AbstractExponentialFamily(AbstractMargin):
     """A margin that is fitted from sums of sufficient statistics, and not from rows' gradients.
 
     It gives `statistics` and `expected_log_prob` in place of `log_prob`, and may give `m_step`.

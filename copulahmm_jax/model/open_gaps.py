@@ -12,7 +12,7 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import AbstractEmission, Gated, Joint, Product
 from copulahmm_jax.margins import AbstractMargin, Censored, ZeroInflated
 from copulahmm_jax.margins.base import is_off_grid
-from copulahmm_jax.margins.wrapper import AbstractWrapper
+from copulahmm_jax.margins.wrappers import AbstractWrapper, layers_of
 from copulahmm_jax.model.hmm import HMM, Endpoint
 from copulahmm_jax.model.reorder import take_states
 from copulahmm_jax.parameters.network import Weights
@@ -39,7 +39,7 @@ def margins_of(emission: AbstractEmission | None, column: str) -> Iterator[Abstr
 
 def right_flag(margin: AbstractMargin | None) -> str | None:
     """Return the column that marks the margin's right-censored cells, if it has one."""
-    layers = margin.layers() if isinstance(margin, AbstractWrapper) else []
+    layers = layers_of(margin) if isinstance(margin, AbstractWrapper) else []
     return next((layer.right_flag for layer in layers if isinstance(layer, Censored)), None)
 
 
@@ -203,7 +203,7 @@ def _with_entry_gap(
     if (gaps == 0).any() and not margin.has_zero_mass:
         step = margin.spacing if margin.is_rounded else None
         if step and isinstance(margin, AbstractWrapper) and is_off_grid(gaps, step).any():
-            margin = margin.layers()[-1]
+            margin = layers_of(margin)[-1]
         if isinstance(margin, Censored):
             margin = margin.replace(margin=ZeroInflated(margin.margin))
         else:

@@ -68,8 +68,10 @@ def _variable(node: AbstractColumn | AbstractGate) -> Variable:
     margin, levels = node.margin, ()
     low, high = margin.support
     if margin.spacing == 1 and not margin.is_rounded and low == 0 and high < _MAX_LEVELS:
-        levels = tuple(map(level_text, margin.write(np.arange(high + 1.0), name)[name]))
-    return Variable(name, read, margin.spacing, levels, lambda panel: margin.sides(panel, name))
+        levels = tuple(map(level_text, margin.to_table(np.arange(high + 1.0), name)[name]))
+    return Variable(
+        name, read, margin.spacing, levels, lambda panel: margin.sides_from_panel(panel, name)
+    )
 
 
 def level_text(level: object) -> str:

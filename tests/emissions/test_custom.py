@@ -1,5 +1,6 @@
 """Custom emissions: their parameters, optional methods, and the guard against collapse."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -150,14 +151,35 @@ class Components(ch.AbstractEmission):
         return jax.nn.logsumexp(norm.logpdf(y[0], self.loc, self.scale), b=self.weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1e-3, 1e3])
 def test_a_component_cannot_collapse_onto_tied_values(unit):
     y = np.append(np.random.default_rng(0).normal(size=200), [3.14159] * 3) * unit
     panel = ch.Panel.from_arrays(y[:, None], columns=["y"])
-    model = ch.HMM(Components([0.9, 0.1], np.array([0, 3.1]) * unit, np.array([1, 0.1]) * unit), 1)
+    loc = ch.fixed(np.array([0, 3.14159]) * unit)
+    model = ch.HMM(Components([0.9, 0.1], loc, np.array([1, 0.1]) * unit), 1)
     for options in ({}, {"penalty": 1.0}):
-        fit = ch.fit(model, panel, **options)
-        print(fit.status, fit.warnings, fit.model.emission, fit.iterations if hasattr(fit, "iterations") else "")
+        fit = ch.fit(model, panel, restarts=1, **options)
+        print(fit.converged, fit.warnings, fit.model.emission)
         assert fit.converged and fit.model.emission.scale.min() > 1e-3 * unit
-    fit = ch.fit(model, panel, penalty=0)
+    fit = ch.fit(model, panel, restarts=1, penalty=0)
+    print(fit.converged, fit.warnings, fit.model.emission)
     assert not fit.converged and "collapsed in 'y'" in fit.warnings[0]
+
+
+class Flow(ch.AbstractEmission):
+    columns = ("a", "b")
+    loc: jax.Array = ch.parameter(ch.real)
+    net: eqx.nn.Linear = ch.module()
+
+    def log_prob(self, y):
+        return norm.logpdf(y[0], self.loc) + norm.logpdf(y[1], self.net(y[:1])[0])
+
+
+def test_a_module_keeps_its_weights_through_a_start_and_is_then_fitted():
+    net, panel = eqx.nn.Linear(1, 1, key=jax.random.key(0)), spherical(Spherical)[2]
+    start = ch.initialize(ch.HMM(Flow(net=net), 2), panel, jax.random.key(0))
+    assert_allclose(start.emission.net.weight, net.weight)
+    stepped, before = ch.em_step(start, panel)
+    assert ch.log_likelihood(stepped, panel) > before
+    assert stepped.emission.net.bias != net.bias

@@ -75,6 +75,7 @@ class Wrapper(ch.AbstractEmission):
         return self.inner.sample(key)
 
 
+@pytest.mark.slow
 def test_a_wrapped_emission_simulates_fits_and_saves_like_the_bare_one(tmp_path):
     def joint(loc=None, scale=None, probs=None):
         return ch.Joint({"a": ch.Normal(loc, scale), "kind": ch.Categorical(probs, ["x", "y"])})

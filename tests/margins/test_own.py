@@ -87,3 +87,28 @@ def with_parameter(base, name):
 def test_a_parameter_that_would_hide_a_method_is_refused_by_name(base, name):
     with pytest.raises(ch.ModelError, match=f"Mine has a field called '{name}'"):
         with_parameter(base, name)()
+
+
+@pytest.mark.parametrize("base", [Gauss, ch.Normal, ch.GaussianCopula, ch.JoeCopula])
+def test_likely_names_of_parameters_are_free(base):
+    names = "damping draw interior layers location mean penalty rank shape sides start width"
+    for name in names.split():
+        assert name in with_parameter(base, name)().own_parameters()
+
+
+@pytest.mark.slow
+def test_states_are_ordered_by_a_margin_with_a_parameter_called_location():
+    class Logistic(ch.AbstractMargin):
+        location: jax.Array = ch.parameter(ch.real)
+        width: jax.Array = ch.parameter(ch.positive)
+
+        def log_prob(self, y):
+            return sum(self.log_tails(y)) - jnp.log(self.width)
+
+        def log_tails(self, y):
+            z = (y - self.location) / self.width
+            return jax.nn.log_sigmoid(z), jax.nn.log_sigmoid(-z)
+
+    data = ch.Panel.from_frame({"y": Y + 40 * (np.arange(40) < 20)})
+    fit = ch.fit(ch.HMM(ch.Joint({"y": Logistic()}), 2), data, restarts=1)
+    assert_allclose(fit.model.emission.margins["y"].location, [3, 43], atol=1)

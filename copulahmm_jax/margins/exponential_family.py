@@ -1,3 +1,0 @@
-"""Moved to `base`."""
-
-from copulahmm_jax.margins.base import AbstractExponentialFamily as AbstractExponentialFamily

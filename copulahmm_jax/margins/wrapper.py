@@ -1,3 +1,0 @@
-"""Moved to `wrappers`."""
-
-from copulahmm_jax.margins.wrappers import AbstractWrapper as AbstractWrapper
