@@ -20,7 +20,7 @@ from copulahmm_jax.data.covariates import LevelCodes
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.margins.base import PerState
-from copulahmm_jax.parameters.part import Part, expand, parameters_of
+from copulahmm_jax.parameters.part import Part, expand, map_states, parameters_of
 from copulahmm_jax.parameters.regression import AbstractRegression, regressions_of
 
 # Every column adds to the graph, and so to the time to compile it.
@@ -196,8 +196,12 @@ class AbstractEmission(AbstractOnColumns):
     def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
         """One array for each column."""
         keys = jax.random.split(jax.random.key(rng.integers(2**31)), len(visits.states))
-        by_row = jax.tree.map(lambda leaf: leaf[visits.states], expand(self))
-        rows = jax.vmap(lambda one, key: jnp.ravel(precomputed(one).sample(key)))(by_row, keys)
+        rows = map_states(
+            lambda one, key: jnp.ravel(precomputed(one).sample(key)),
+            expand(self),
+            keys,
+            states=jnp.asarray(visits.states),
+        )
         columns = zip(self.factors()[0].codings(), np.asarray(rows).T, strict=True)
         return {name: decoded(values, name, coding) for (name, coding), values in columns}
 

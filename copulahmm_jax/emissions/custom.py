@@ -31,10 +31,12 @@ from copulahmm_jax.emissions.peaks import ProbeRows, has_spike, peak_penalty, pr
 from copulahmm_jax.emissions.scored import AbstractScoredFactor
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import Flags, PerState
-from copulahmm_jax.parameters.parameter import Parameter
+from copulahmm_jax.parameters.parameter import Expanded, Parameter
 from copulahmm_jax.parameters.part import (
     expand,
+    is_parameter,
     map_parameters,
+    map_states,
     named_parameters,
     parameters_of,
     with_parameters,
@@ -125,7 +127,10 @@ class AbstractCustomFactor(AbstractFactor):
         return probe_rows(*self.encode_arrays(rows)[0])
 
     def precompute(self, shared: None) -> AbstractEmission:
-        return jax.vmap(precomputed)(by_state(self.emission))
+        emission = by_state(self.emission)
+        return (
+            jax.vmap(precomputed)(emission) if hasattr(type(emission), "precompute") else emission
+        )
 
     def log_density(self, tables: AbstractEmission, cells: CustomRows) -> OnRows:
         log_probs = _on_rows(lambda one, y, seen: one.marginal_log_prob(y, seen), tables, *cells)
@@ -160,12 +165,14 @@ class AbstractCustomFactor(AbstractFactor):
         if not any(p.layout.n_free for p in parameters_of(self)):
             return 0.0
         tables = self.precompute(None)
-        return jax.vmap(lambda one: peak_penalty(one.marginal_log_prob, spread))(tables)
+        return _on_states(lambda one: peak_penalty(one.marginal_log_prob, spread), tables)
 
     def collapsed(self, spread: ProbeRows) -> Flags:
         if not any(p.layout.n_free for p in parameters_of(self)):
             return False
-        return jax.vmap(lambda one: has_spike(one.marginal_log_prob, spread))(self.precompute(None))
+        return _on_states(
+            lambda one: has_spike(one.marginal_log_prob, spread), self.precompute(None)
+        )
 
     def start(self, cells: CustomRows, shared: None, weights: OnRows, spread: ProbeRows) -> Self:
         """Fit what was left out to the weighted rows, by Newton's method."""
@@ -189,6 +196,8 @@ class AbstractCustomFactor(AbstractFactor):
 
     def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
         for name, stored in named_parameters(self.emission).items():
+            if stored.layout.holds_weights:
+                continue
             value = np.asarray(stored.value)
             for place in np.ndindex(value.shape[1:]):
                 yield f"{name}{list(place) or ''}", value[:, *place]
@@ -285,9 +294,17 @@ def _inner(emission: AbstractEmission) -> list[AbstractEmission]:
     return [*filter(_is_built_in, jax.tree.leaves(emission, is_leaf=_is_built_in))]
 
 
+def _on_states(function: Callable[[PyTree], PyTree], tables: AbstractEmission) -> PyTree:
+    """Return `function` of each state, with one copy of any module if nothing was precomputed."""
+    leaves = jax.tree.leaves(tables, is_leaf=is_parameter)
+    if all(isinstance(p, Expanded) and p.value.shape == p.layout.shape for p in leaves):
+        return map_states(function, tables)
+    return jax.vmap(function)(tables)
+
+
 def _on_rows(function: Callable[..., PyTree], tables: AbstractEmission, *arrays: Array) -> PyTree:
     """Return `function(one state, *one row of each array)`, with states and rows as first axes."""
-    return jax.vmap(lambda one: jax.vmap(lambda *row: function(one, *row), 1)(*arrays))(tables)
+    return _on_states(lambda one: jax.vmap(lambda *row: function(one, *row), 1)(*arrays), tables)
 
 
 def _log_sides(
@@ -362,8 +379,7 @@ def _can_use_m_step(emission: AbstractEmission) -> bool:
     if not isinstance(emission, HasClosedForm):
         return False
     parameters = parameters_of(emission)
-    layouts = [p.layout for p in parameters]
-    is_free = all(not x.ties and (x.live == x.constraint.used(x.shape)).all() for x in layouts)
+    is_free = not any(p.layout.is_tied or p.layout.has_fixed for p in parameters)
     return is_free and {*map(id, parameters)} <= {*map(id, vars(emission).values())}
 
 

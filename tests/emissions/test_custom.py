@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import copulahmm_jax as ch
+from copulahmm_jax.parameters.modules import module
 
 
 class Mixture(ch.AbstractEmission):
@@ -153,24 +154,26 @@ class Components(ch.AbstractEmission):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("unit", [1e-3, 1e3])
-def test_a_component_cannot_collapse_onto_tied_values(unit):
+def test_a_component_has_a_bounded_density_on_tied_values(unit):
     y = np.append(np.random.default_rng(0).normal(size=200), [3.14159] * 3) * unit
     panel = ch.Panel.from_arrays(y[:, None], columns=["y"])
     loc = ch.fixed(np.array([0, 3.14159]) * unit)
     model = ch.HMM(Components([0.9, 0.1], loc, np.array([1, 0.1]) * unit), 1)
+
+    def peaks(emission):
+        return unit * emission.weights / emission.scale
+
     for options in ({}, {"penalty": 1.0}):
         fit = ch.fit(model, panel, restarts=1, **options)
-        print(fit.converged, fit.warnings, fit.model.emission)
-        assert fit.converged and fit.model.emission.scale.min() > 1e-3 * unit
+        assert fit.converged and (peaks(fit.model.emission) < 5).all()
     fit = ch.fit(model, panel, restarts=1, penalty=0)
-    print(fit.converged, fit.warnings, fit.model.emission)
     assert not fit.converged and "collapsed in 'y'" in fit.warnings[0]
 
 
 class Flow(ch.AbstractEmission):
     columns = ("a", "b")
     loc: jax.Array = ch.parameter(ch.real)
-    net: eqx.nn.Linear = ch.module()
+    net: eqx.nn.Linear = module()
 
     def log_prob(self, y):
         return norm.logpdf(y[0], self.loc) + norm.logpdf(y[1], self.net(y[:1])[0])
