@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import copulahmm_jax as ch
-from copulahmm_jax.parameters.modules import module
 
 
 class Mixture(ch.AbstractEmission):
@@ -173,7 +172,7 @@ def test_a_component_has_a_bounded_density_on_tied_values(unit):
 class Flow(ch.AbstractEmission):
     columns = ("a", "b")
     loc: jax.Array = ch.parameter(ch.real)
-    net: eqx.nn.Linear = module()
+    net: eqx.nn.Linear = ch.module()
 
     def log_prob(self, y):
         return norm.logpdf(y[0], self.loc) + norm.logpdf(y[1], self.net(y[:1])[0])
