@@ -46,8 +46,8 @@ class AtLeastZero(Constraint):
             )
         return value
 
-    def filled(self, held: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
-        return np.where(np.isnan(held), self.least + 1, held)
+    def filled(self, fixed: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        return np.where(np.isnan(fixed), self.least + 1, fixed)
 
     def to_search(self, coordinates: Values) -> Values:
         return _to_root(coordinates)

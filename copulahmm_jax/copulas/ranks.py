@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from copulahmm_jax.numerics.gaussian import Gaps
 
 OnRows = Float[Array, "states rows"]
-RowFlags = Bool[Array | np.ndarray, "#states #rows"] | bool
+RowFlags = Bool[Array, "#states #rows"] | bool
 Patterns = Bool[Array, "patterns d"] | None
 
 

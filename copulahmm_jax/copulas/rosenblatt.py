@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
-from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks, RowFlags
+from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
 from copulahmm_jax.numerics import triangular
 from copulahmm_jax.numerics.gaussian import Gaps
 from copulahmm_jax.numerics.normal import LOG_ROOT_TWO_PI, normal_log_tails
@@ -33,7 +33,7 @@ class ConditionalCDFs(NamedTuple):
 
     @staticmethod
     def of(
-        below: Array, above: Array, through: Array, is_point: RowFlags, seen: RowFlags
+        below: Array, above: Array, through: Array, is_point: ArrayLike, seen: ArrayLike
     ) -> "ConditionalCDFs":
         """Return the four for cells that may be points or missing, at one shape."""
         sides = below, jnp.where(is_point, -jnp.inf, through), above

@@ -59,8 +59,8 @@ class Above(Constraint):
             raise ValueError(f"must be above {self.low:g}")
         return value
 
-    def filled(self, held: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
-        return np.where(np.isnan(held), self.low + 1, held)
+    def filled(self, fixed: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+        return np.where(np.isnan(fixed), self.low + 1, fixed)
 
 
 class AbstractFromTFP(AbstractMargin):
