@@ -140,7 +140,7 @@ def split_module(module: PyTree, name: str) -> tuple[Parameter, Skeleton]:
         tuple(_constant(leaf, name) for leaf in leaves if not _is_weight(leaf)),
     )
     free = _joined(arrays)
-    if not isinstance(free, Tracer) and not np.isfinite(free).all():
+    if not isinstance(free, Tracer) and not np.isfinite(np.asarray(free)).all():
         raise ModelError(f"{name} must have finite weights.")
     return Parameter(free, Layout(Weights(), (1, free.size), (0,))), skeleton
 

@@ -55,7 +55,7 @@ class Parameter:
             return written.stored(constraint, name)
         spec = as_spec(written)
         if spec.value is None:
-            fixed = np.full(np.shape(spec.tie_numbers), np.nan)  # pyright: ignore
+            fixed = np.full(() if spec.tie_numbers is None else spec.tie_numbers.shape, np.nan)
             return Parameter(None, Layout.of(constraint, fixed, spec.ties, spec.tie_numbers))
         value = natural_value(spec.value, constraint, name)
         if spec.tie_numbers is not None:
@@ -222,7 +222,7 @@ class AbstractField:
         if part is None:
             return None
         stored = part.__dict__.get(self.name)
-        return stored.value if type(stored) in self.kinds else stored
+        return stored if stored is None or type(stored) not in self.kinds else stored.value
 
     def __set__(self, part: object, stored: object) -> None:
         # An argument that is left out of a dataclass's constructor arrives as the descriptor.

@@ -141,8 +141,10 @@ class Part(eqx.Module):
             return f"<{type(self).__name__}, in a stack of shape {stacked}>"
         shown = []
         for name, argument in inspect.signature(type(self)).parameters.items():
-            value = vars(self).get(name)
-            value = value if isinstance(value, StoredModule) else getattr(self, name, None)
+            if isinstance(stored := vars(self).get(name), StoredModule):
+                shown.append(f"{name}={stored!r}")
+                continue
+            value = getattr(self, name, None)
             if name in texts:
                 shown += [] if texts[name] is None else [f"{name}={texts[name]}"]
             elif argument.kind is argument.VAR_POSITIONAL:

@@ -38,7 +38,9 @@ def write_parameter(parameter: Parameter, where: str) -> JsonObject:
             raise ModelError(f"{where} holds a batch of models. Save them one at a time.")
         # The value of weights would only repeat `free` for each state.
         value = None if parameter.holds_weights else np.asarray(parameter.value)
-        if not all(np.isfinite(array).all() for array in (value, free) if array is not None):
+        if not (
+            np.isfinite(np.asarray(free)).all() and (value is None or np.isfinite(value).all())
+        ):
             raise ModelError(f"{where} is not finite. Fit the model again.")
     fixed = (
         np.where(np.isnan(layout.held), np.array(None), layout.held) if layout.has_fixed else None

@@ -1,6 +1,10 @@
-"""A tree of parts as JSON. It walks their fields, and knows no family."""
+"""A tree of parts as JSON. It walks their fields, and knows no family.
+
+A built-in part that is read must be one that its constructor could have made.
+"""
 
 import dataclasses
+import inspect
 import math
 import re
 from collections import OrderedDict
@@ -12,14 +16,15 @@ from jaxtyping import PyTree
 
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.from_tfp import stored_class
+from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.constraints import Constraint
+from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.linear import Linear
 from copulahmm_jax.parameters.modules import StoredModule
 from copulahmm_jax.parameters.network import Network
 from copulahmm_jax.parameters.parameter import Parameter
-from copulahmm_jax.parameters.part import Part
-from copulahmm_jax.parameters.regression import regressions_of
-from copulahmm_jax.storage.consistency import check_consistent
+from copulahmm_jax.parameters.part import Part, construct, named_parameters
+from copulahmm_jax.parameters.regression import AbstractRegression, map_regressions, regressions_of
 from copulahmm_jax.storage.names import PARTS, USER, field_names, part_name
 from copulahmm_jax.storage.parameters import ParameterReader, write_parameter
 from copulahmm_jax.storage.regressions import (
@@ -140,7 +145,7 @@ class PartReader:
                 else self._parameter(stored, constraint, place)
             )
         if not node["part"].startswith(USER):
-            check_consistent(part, where)
+            _check_consistent(part, where)
         return part
 
     def _kind(self, name: Json, fields: JsonObject, where: str) -> type[Part]:
@@ -167,3 +172,64 @@ def _bounded(items: list[Json], where: str) -> list[Json]:
     if len(items) > MAX_ITEMS:
         raise ModelError(f"The model is too large: {where} has over {MAX_ITEMS:,} items.")
     return items
+
+
+def _check_consistent(part: Part, where: str) -> None:
+    """Run the constructor's own checks, and compare `part` with what it builds."""
+    part = map_regressions(_plain_intercept, part)
+    if isinstance(part, HMM):
+        _check_state_axes(part, where)
+    kind = type(part)
+    names = field_names(kind)
+    try:
+        parameters = part.own_parameters()
+        settings = {name: value for name, value in vars(part).items() if name not in parameters}
+        # An argument may have its attribute's name, or have kept the one that files use.
+        rebuilt = construct(kind, settings | {names[name]: settings[name] for name in settings})
+        sized = rebuilt
+        if not all(_is_sized_like(p, rebuilt.stored(name)) for name, p in parameters.items()):
+            # Some lengths, such as a number of visits, come only from the values.
+            arguments = inspect.signature(kind).parameters
+            sized = construct(kind, {name: getattr(part, name) for name in arguments})
+    except (ValueError, TypeError, AttributeError, LookupError) as error:
+        raise ModelError(f"{where} is not a valid {kind.__name__}: {error}") from None
+    for name in (field.name for field in dataclasses.fields(part)):
+        loaded, wanted = vars(part)[name], vars(rebuilt)[name]
+        if name in parameters:
+            agrees = _is_sized_like(loaded, sized.stored(name))
+            agrees = agrees and _refines(loaded.layout, wanted.layout)
+        else:
+            agrees = type(loaded) is type(wanted)
+            agrees = agrees and jax.tree.structure(loaded) == jax.tree.structure(wanted)
+        if not agrees:
+            raise ModelError(
+                f"{where}.{names[name]} has a type, shape, ties or held values that do not suit "
+                f"this {kind.__name__}."
+            )
+
+
+def _plain_intercept(regression: AbstractRegression) -> Parameter:
+    """Return the intercept without a network's outputs, which no constructor of a part gives."""
+    return Parameter(regression.free, dataclasses.replace(regression.layout, output_bytes=b""))
+
+
+def _check_state_axes(model: HMM, where: str) -> None:
+    """Refuse a false `n_states`, to which the constructor would broadcast, however large."""
+    for name, parameter in named_parameters(model.emission).items():
+        if (size := (*parameter.layout.shape, 0)[0]) != model.n_states:
+            raise ModelError(
+                f"{where}.emission.{name} has {size} states, but n_states is {model.n_states}."
+            )
+
+
+def _is_sized_like(loaded: Parameter, wanted: Parameter) -> bool:
+    """Return whether the two have one shape in each state, as far as `wanted` has one yet."""
+    event = min(wanted.layout.constraint.event_ndim, len(wanted.layout.shape))
+    return not event or loaded.layout.shape[-event:] == wanted.layout.shape[-event:]
+
+
+def _refines(loaded: Layout, default: Layout) -> bool:
+    """Return whether `fixed` and `shared` can turn the `default` layout into `loaded`."""
+    if not set(default.ties) <= set(loaded.ties) <= {0, *default.ties}:
+        return False
+    return bool((np.isnan(default.held) | (default.held == loaded.held)).all())
