@@ -6,12 +6,12 @@ raised cells bounds the error. A block where that mass is not negligible is redo
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, PyTree
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Bool, Float, Scalar
+from jaxtyping import Array, Bool, Float, PyTree, Scalar
 
 from copulahmm_jax.inference.log_space import Lane
 from copulahmm_jax.numerics.elementary import log
