@@ -1,23 +1,27 @@
 """Several solvers on one model, from the same starts."""
 
+import functools
 import math
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import jax
+from jaxtyping import PRNGKeyArray
 
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.contest import check_restarts
 from copulahmm_jax.fitting.fit import fit
 from copulahmm_jax.fitting.progress import Report, reporting
 from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.fitting.run import Settings
+from copulahmm_jax.fitting.run import Settings, settings_seed
 from copulahmm_jax.fitting.solvers.base import AbstractSolver
 from copulahmm_jax.fitting.starts import forgotten, initialize
+from copulahmm_jax.model.executor import Devices
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Data, Prepared, for_fitting, prepare
+from copulahmm_jax.model.tracing import check_not_traced
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,21 +29,25 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Solver = AbstractSolver | None
+Name = TypeVar("Name", bound=Hashable)
 DEFAULT_STARTS = 3
 # A run has reached the best maximum when it is within this many nats of it.
 REACHED = 1e-3
 
 
 class Outcome(NamedTuple):
-    found: Fit | ModelError
+    """One run's fit or error, and the time that it took."""
+
+    result: Fit | ModelError
     seconds: float
     cpu_seconds: float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
-    """`table` has a row for each solver, and `runs` one for each solver and start.
+    """The result of `compare_solvers`.
 
+    `table` has a row for each solver, and `runs` one for each solver and start.
     `gap` is how far the log-likelihood lies below the best of all runs. In `table` it is that of
     the solver's best run, `reached` counts the runs with a gap under 0.001, and `passes`,
     `seconds` and `cpu_seconds` (of all cores) add up all its runs. Compiling is not timed there,
@@ -49,13 +57,13 @@ class Comparison:
     table: "pd.DataFrame"
     runs: "pd.DataFrame"
     fits: dict[Hashable, list[Fit | None]]
-    """By solver and start; None where the run failed."""
+    """The fits by solver and start, with None where the run failed."""
     starts: list[HMM]
 
     def plot(
         self, ax: "Axes | None" = None, *, x: str = "passes", start: int | None = None
     ) -> "Figure":
-        """The gap against "passes" or "seconds", by default from the start that did best."""
+        """Draw the gap against "passes" or "seconds", by default from the start that did best."""
         from copulahmm_jax.plot.convergence import convergence
 
         return convergence(self, ax=ax, x=x, start=start)
@@ -67,11 +75,15 @@ class Comparison:
 def compare_solvers(
     model: HMM,
     data: Data,
-    solvers: Mapping[Any, Solver] | Sequence[Solver],
+    solvers: Mapping[Name, Solver] | Sequence[Solver],
     *,
     restarts: int | Sequence[HMM] | None = None,
+    seed: int | PRNGKeyArray = 0,
+    penalty: float | None = None,
+    tol: float = Settings.tol,
+    max_iter: int = Settings.max_iter,
+    devices: Devices = None,
     progress: bool | Report | None = None,
-    **fit_options: Any,
 ) -> Comparison:
     """Run every solver to its end from each of the same starts, one run at a time.
 
@@ -79,38 +91,45 @@ def compare_solvers(
     list of models: by default 1 for a complete model, and otherwise 3. Other options are those of
     `fit`. A run that fails is reported in the `error` column of `runs`.
     """
+    check_not_traced("compare_solvers", model, data, restarts, seed)
     check_restarts(restarts)
-    named = _named(solvers)
-    settings = [Settings(solver, **fit_options) for solver in named.values()]
+    named, seed = _named(solvers), settings_seed(seed)
+    for solver in named.values():
+        Settings(solver, seed, penalty, tol, max_iter)  # A bad option is refused before any run.
     model = for_fitting(model, data)
     if isinstance(restarts, Sequence):
         restarts = [for_fitting(start, data) for start in restarts]
-    data = prepare(model, data)
-    starts = _starts(model, data, restarts, settings[0].seed)
+    data = prepare(model, data, devices=devices)
+    starts = _starts(model, data, restarts, seed)
+    run = functools.partial(fit, model, data, seed=seed, penalty=penalty, tol=tol, progress=False)
     outcomes: dict[Hashable, list[Outcome]] = {}
+    first_calls = []
+
+    def timed(solver: Solver, start: HMM, steps: int) -> Outcome:
+        return _timed(lambda: run(solver=solver, restarts=[start], max_iter=steps))
+
     with reporting(progress, "Comparing") as report:
         for place, (name, solver) in enumerate(named.items()):
             report(place / len(named), str(name))
-            options = fit_options | {"solver": solver}
-            outcomes[name] = [_timed(model, data, starts[0], options | {"max_iter": 2})]
-            outcomes[name] += [_timed(model, data, start, options) for start in starts]
+            first_calls.append(timed(solver, starts[0], 2).seconds)
+            outcomes[name] = [timed(solver, start, max_iter) for start in starts]
 
-    first_calls = [each.pop(0).seconds for each in outcomes.values()]
     fits = {
-        name: [found if isinstance(found, Fit) else None for found, *_ in each]
-        for name, each in outcomes.items()
+        name: [result if isinstance(result, Fit) else None for result, *_ in by_start]
+        for name, by_start in outcomes.items()
     }
     if not any(map(any, fits.values())):
-        raise next(iter(outcomes.values()))[0][0]  # pyright: ignore[reportGeneralTypeIssues]
+        raise cast(ModelError, next(iter(outcomes.values()))[0].result)
     runs = _runs(outcomes)
     return Comparison(_by_solver(runs).assign(first_call=first_calls), runs, fits, starts)
 
 
-def _named(solvers: Mapping[Any, Solver] | Sequence[Solver]) -> dict[Hashable, Solver]:
+def _named(solvers: Mapping[Name, Solver] | Sequence[Solver]) -> dict[Hashable, Solver]:
+    """Return the solvers by name. Those of a list are named after their constructor calls."""
     if not isinstance(solvers, Mapping | list | tuple) or not solvers:
         raise ModelError("compare_solvers() takes a list or dict of solvers, with at least one.")
     if isinstance(solvers, Mapping):
-        return dict(solvers)
+        return {**solvers}
     names = [
         "default" if s is None else repr(s) if isinstance(s, AbstractSolver) else type(s).__name__
         for s in solvers
@@ -124,39 +143,40 @@ def _named(solvers: Mapping[Any, Solver] | Sequence[Solver]) -> dict[Hashable, S
 def _starts(
     model: HMM, data: Prepared, restarts: int | Sequence[HMM] | None, seed: int
 ) -> list[HMM]:
+    """Return the complete models that every solver starts from."""
     if not isinstance(restarts, Sequence):
         count = restarts or (1 if model.is_complete else DEFAULT_STARTS)
         restarts = [model] + [forgotten(model) if model.is_complete else model] * (count - 1)
     keys = jax.random.split(jax.random.key(seed), len(restarts))
-    return [initialize(each, data, key) for each, key in zip(restarts, keys, strict=True)]
+    return [initialize(start, data, key) for start, key in zip(restarts, keys, strict=True)]
 
 
-def _timed(model: HMM, data: Prepared, start: HMM, options: dict[str, Any]) -> Outcome:
+def _timed(run: Callable[[], Fit]) -> Outcome:
     began, cpu_began = time.perf_counter(), time.process_time()
     try:
-        outcome = fit(model, data, restarts=[start], progress=False, **options)
+        result = run()
     except ModelError as error:
-        outcome = error
-    return Outcome(outcome, time.perf_counter() - began, time.process_time() - cpu_began)
+        result = error
+    return Outcome(result, time.perf_counter() - began, time.process_time() - cpu_began)
 
 
 def _runs(outcomes: dict[Hashable, list[Outcome]]) -> "pd.DataFrame":
     import pandas as pd
 
     rows = []
-    for name, each in outcomes.items():
-        for start, (found, seconds, cpu_seconds) in enumerate(each):
-            is_fit = isinstance(found, Fit)
+    for name, by_start in outcomes.items():
+        for start, (result, seconds, cpu_seconds) in enumerate(by_start):
+            is_fit = isinstance(result, Fit)
             rows.append(
                 {
                     "solver": name,
                     "start": start,
-                    "log_likelihood": found.log_likelihood if is_fit else math.nan,
-                    "passes": found.passes if is_fit else math.nan,
+                    "log_likelihood": result.log_likelihood if is_fit else math.nan,
+                    "passes": result.passes if is_fit else math.nan,
                     "seconds": seconds,
                     "cpu_seconds": cpu_seconds,
-                    "converged": is_fit and found.converged,
-                    "error": "" if is_fit else str(found),
+                    "converged": is_fit and result.converged,
+                    "error": "" if is_fit else str(result),
                 }
             )
     runs = pd.DataFrame(rows)
@@ -165,7 +185,7 @@ def _runs(outcomes: dict[Hashable, list[Outcome]]) -> "pd.DataFrame":
 
 
 def _by_solver(runs: "pd.DataFrame") -> "pd.DataFrame":
-    table: Any = runs.groupby("solver", sort=False, dropna=False).agg(
+    table = runs.groupby("solver", sort=False, dropna=False).agg(
         log_likelihood=("log_likelihood", "max"),
         gap=("gap", "min"),
         reached=("gap", lambda gaps: int((gaps < REACHED).sum())),
@@ -174,4 +194,4 @@ def _by_solver(runs: "pd.DataFrame") -> "pd.DataFrame":
         cpu_seconds=("cpu_seconds", "sum"),
         converged=("converged", "all"),
     )
-    return table
+    return cast("pd.DataFrame", table)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -22,7 +21,10 @@ _ID, _TIME, _WEIGHT, _GIVEN = "\0id", "\0time", "\0weight", "\0given"
 
 
 def resampler(model: HMM, data: Prepared) -> Draw:
-    """A resample is the same blocks under other weights, so nothing is laid out or compiled."""
+    """Return a function that draws the subjects with replacement.
+
+    A resample is the same blocks under other weights, so nothing is laid out or compiled again.
+    """
     panel = data.source.panel
     copies = copies_of(panel)
     if copies.sum() < 2:
@@ -43,7 +45,11 @@ def resampler(model: HMM, data: Prepared) -> Draw:
 
 
 def simulator(model: HMM, data: Prepared) -> Draw:
-    """Keeps the follow-up, times, covariates, blanks, censoring, known states and given rows."""
+    """Return a function that simulates new values from `model` on the design of `data`.
+
+    The design is the follow-up, times, covariates, missing cells, censoring, known states and
+    given rows.
+    """
     panel = data.source.panel
     copies = copies_of(panel)
     if (n_rows := copies @ panel.lengths) > max(MAX_COPIED_ROWS, panel.n_rows):
@@ -52,9 +58,9 @@ def simulator(model: HMM, data: Prepared) -> Draw:
             'Use kind="subject".'
         )
     subjects = np.repeat(np.arange(panel.n_subjects), copies)
-    follow_up, blanks = FollowUp(model, panel), blanks_of(model, panel)
+    follow_up, missing = FollowUp(model, panel), blanks_of(model, panel)
     flag = follow_up.ends is not None and panel.roles["censored"]
-    censorings = [each for each in censorings_of(model, panel) if each.flag != flag]
+    censorings = [part for part in censorings_of(model, panel) if part.flag != flag]
     covariates = panel.to_frame(model.covariates).iloc[panel.order] if model.covariates else None
 
     def draw(rng: np.random.Generator) -> Prepared:
@@ -68,7 +74,7 @@ def simulator(model: HMM, data: Prepared) -> Draw:
         if flag:
             plan = replace(plan, closing=panel.closing)
         table = simulate(model, plan, seed=int(rng.integers(2**63)))
-        columns = {name: column.to_numpy() for name, column in table.items()}
+        columns = {str(name): column.to_numpy() for name, column in table.items()}
         ids = columns["id"]
         visit = np.arange(len(ids)) - ids.searchsorted(ids)
         # Drawn gaps may leave room for more rows than were planned.
@@ -77,26 +83,32 @@ def simulator(model: HMM, data: Prepared) -> Draw:
         is_drawn = columns[flag] == 0 if flag else True
         for censoring in censorings:
             censoring.apply(columns, pattern, rng)
-        for name, is_blank in blanks.items():
-            blank = np.nan if columns[name].dtype.kind in "iuf" else np.array(None)
-            columns[name] = np.where(is_blank[pattern] & is_drawn, blank, columns[name])
-        roles: dict[str, Any] = {"id": "id", "time": "time", "censored": flag}
+        for name, is_missing in missing.items():
+            empty = np.nan if columns[name].dtype.kind in "iuf" else np.array(None)
+            columns[name] = np.where(is_missing[pattern] & is_drawn, empty, columns[name])
         if panel.state is not None:
-            roles["state"] = "state"
-            columns["state"] = np.where(
-                (panel.state[pattern] >= 0) & is_drawn, columns["state"], np.nan
-            )
+            is_known = (panel.state[pattern] >= 0) & is_drawn
+            columns["state"] = np.where(is_known, columns["state"], np.nan)
         if panel.weight_column is not None:
-            roles["weight"], columns[_WEIGHT] = _WEIGHT, (panel.weight / copies)[subjects[ids]]
+            columns[_WEIGHT] = (panel.weight / copies)[subjects[ids]]
         if panel.given is not None:
-            is_own = visit == source - panel.starts[subjects[ids]]
-            roles["given"], columns[_GIVEN] = _GIVEN, panel.given[source] & is_own
-        return prepare(model, Panel.from_frame(columns, **roles))
+            is_original = visit == source - panel.starts[subjects[ids]]
+            columns[_GIVEN] = panel.given[source] & is_original
+        replicate = Panel.from_frame(
+            columns,
+            id="id",
+            time="time",
+            censored=flag,
+            state=None if panel.state is None else "state",
+            weight=None if panel.weight_column is None else _WEIGHT,
+            given=None if panel.given is None else _GIVEN,
+        )
+        return prepare(model, replicate)
 
     return draw
 
 
 def copies_of(panel: Panel) -> Int[np.ndarray, " subjects"]:
-    """Whole weights count subjects. Any others are sampling weights, of one subject each."""
+    """Return how many subjects each stands for: its weight if all are whole, and otherwise 1."""
     are_counts = (panel.weight % 1 == 0).all()
     return panel.weight.astype(np.int64) if are_counts else np.ones(panel.n_subjects, np.int64)

@@ -1,18 +1,19 @@
 """The bootstrap: refits on resampled subjects, or on data simulated from the fit."""
 
 import itertools
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from copulahmm_jax.analysis.delta import NotSmooth
-from copulahmm_jax.analysis.priming import primed
+from copulahmm_jax.analysis.information import Information, Precision
 from copulahmm_jax.analysis.quantities import Estimates, Quantities
 from copulahmm_jax.analysis.replicates import resampler, simulator
 from copulahmm_jax.analysis.surface import Space
@@ -20,11 +21,15 @@ from copulahmm_jax.analysis.uncertainty import check_level, quantities_of, tabul
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.progress import Report, reporting
 from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.fitting.run import Run, Settings, advance_together
+from copulahmm_jax.fitting.run import Run, Settings, Status, advance, begin, finish, settings_seed
+from copulahmm_jax.fitting.solvers.lbfgs import History
+from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
 from copulahmm_jax.model.decoding import smoothed
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Prepared, check_one_host
 from copulahmm_jax.model.reorder import can_reorder, take_states
+from copulahmm_jax.model.tracing import check_not_traced
+from copulahmm_jax.numerics.compiling import compiled
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,6 +38,8 @@ if TYPE_CHECKING:
 REPLICATE_TOL = 2e-4
 # Past this share of failed replicates, the rest may not stand for them.
 MANY_FAILED = 0.05
+# With more directions than this, a warm start's L-BFGS memory would cost more than it saves.
+MAX_DIRECTIONS = 256
 Measure = TypeVar("Measure")
 
 
@@ -51,16 +58,17 @@ class Bootstrap:
         return sum(self.failures.values())
 
     def parameters(self, level: float = 0.95) -> "pd.DataFrame":
-        """The table of `Fit.parameters`, with percentile intervals."""
+        """Return the table of `Fit.parameters`, with percentile intervals."""
         quantities = quantities_of(self.fit, None, None)
         return tabulate(self.estimates(quantities, level), quantities.names)
 
-    def estimate(self, function: Callable[[HMM], Any], level: float = 0.95) -> "pd.DataFrame":
-        """The same table for the array, or dict of arrays, that `function` makes of a model."""
+    def estimate(self, function: Callable[[HMM], object], level: float = 0.95) -> "pd.DataFrame":
+        """Return that table for the array, or dict of arrays, that `function` makes of a model."""
         quantities = quantities_of(self.fit, function, None)
         return tabulate(self.estimates(quantities, level), quantities.names)
 
     def estimates(self, quantities: Quantities, level: float) -> Estimates:
+        """Return percentile intervals, widened to the likelihood's if it is flat or at a bound."""
         check_level(level)
         points = np.array([Space(model).centre for model in (self.fit.model, *self.models)])
         estimate, values = np.split(quantities.evaluate(points), [1])
@@ -73,16 +81,19 @@ class Bootstrap:
         upper = np.quantile(values, shares[1], axis=0, method="higher")
         with np.errstate(all="ignore"):
             error = np.where(values.min(0) == values.max(0), 0, values.std(0, ddof=1))
-        error, no = np.nan_to_num(error, nan=np.inf, posinf=np.inf), np.zeros(len(error), bool)
-        own = Estimates(estimate[0], error, lower, upper, no, ~no)
-        own = own._replace(boundary=_at_an_end(own.estimate, quantities.bounds))
+        error = np.nan_to_num(error, nan=np.inf, posinf=np.inf)
+        boundary, identified = (
+            _is_at_bound(estimate[0], quantities.bounds),
+            np.ones(len(error), bool),
+        )
+        percentiles = Estimates(estimate[0], error, lower, upper, boundary, identified)
         if isinstance(delta := self.fit.information, str) or delta.information.is_regular:
-            return own
-        # What the data never show, no resample shows either: there the likelihood has the say.
+            return percentiles
+        # An event that the data never show is in no resample, so its percentiles are too close.
         try:
             local = delta.estimates(quantities, level)
         except NotSmooth:
-            return own
+            return percentiles
         is_flat = local.boundary | ~local.identified
         return local._replace(
             std_error=np.where(is_flat, np.maximum(local.std_error, error), error),
@@ -102,7 +113,7 @@ def bootstrap(
     replicates: int = 200,
     *,
     kind: Literal["subject", "parametric"] = "subject",
-    seed: int = 0,
+    seed: int | PRNGKeyArray = 0,
     progress: bool | Report | None = None,
 ) -> Bootstrap:
     """Refit on many replicates of the data, each from the fit's estimates and with its solver.
@@ -112,9 +123,10 @@ def bootstrap(
         replicates: How many.
         kind: "subject" draws subjects with replacement, and holds if the model is wrong too.
             "parametric" simulates from the fit, and suits few or long sequences.
-        seed: The same seed gives the same replicates.
+        seed: A whole number or a JAX key. The same seed gives the same replicates.
         progress: As in `fit`.
     """
+    check_not_traced("bootstrap", seed)
     check_refittable(fit, replicates)
     align = _aligner(fit.model, fit.own_data())
     models, failures = refit_replicates(
@@ -124,6 +136,7 @@ def bootstrap(
 
 
 def check_refittable(fit: Fit, replicates: int) -> None:
+    """Raise unless `fit` has converged and holds its data, and `replicates` is at least 2."""
     if not isinstance(fit, Fit):
         raise ModelError(f"Expected a Fit, but got a {type(fit).__name__}. Call fit() first.")
     if not (isinstance(replicates, int | np.integer) and replicates >= 2):
@@ -137,37 +150,38 @@ def refit_replicates(
     fit: Fit,
     replicates: int,
     kind: str,
-    seed: int,
+    seed: int | PRNGKeyArray,
     progress: bool | Report | None,
     measure: Callable[[HMM, Prepared, np.random.Generator], Measure],
 ) -> tuple[list[Measure], dict[str, int]]:
-    """`measure` of each refit that converges, and how many of the others ended in each way."""
+    """Return `measure` of each refit that converges, and how many others ended in each way."""
     check_refittable(fit, replicates)
     if kind not in ("subject", "parametric"):
         raise ModelError(f'kind must be "subject" or "parametric", but is {kind!r}.')
-    settings, done = replace(_settings(fit), seed=seed), itertools.count(1)
+    settings, done = replace(_settings(fit), seed=settings_seed(seed)), itertools.count(1)
     draw = (resampler if kind == "subject" else simulator)(fit.model, fit.own_data())
 
     warm = _warm_settings(fit, settings)
     # Resamples differ only in their weights, so an accelerator takes many in one call.
-    width = Run(fit.model, fit.own_data(), warm or settings).width if kind == "subject" else 0
+    width = begin(fit.model, fit.own_data(), warm or settings).batch_width * (kind == "subject")
 
-    def refit(rngs: list[np.random.Generator]) -> list[tuple[str, Measure | None]]:
+    def refit(rngs: list[np.random.Generator]) -> list[tuple[Status, Measure | None]]:
         outcomes = []
         runs = _refits(fit.model, [draw(rng) for rng in rngs], settings, warm)
         for run, rng in zip(runs, rngs, strict=True):
-            result = measure(run.model, run.plain_data, rng) if run.status == "converged" else None
+            has_converged = run.status is Status.CONVERGED
+            result = measure(run.model, run.plain_data, rng) if has_converged else None
             outcomes.append((run.status, result))
             report(next(done) / replicates, "refitting")
         return outcomes
 
     with reporting(progress, "Bootstrap") as report:
-        rngs, size = np.random.default_rng(seed).spawn(replicates), max(width, 1)
+        rngs, size = np.random.default_rng(settings.seed).spawn(replicates), max(width, 1)
         first, *others = (rngs[start : start + size] for start in range(0, replicates, size))
         # The first goes alone, so that what it compiles is not compiled on every core.
         outcomes = [*refit(first), *itertools.chain(*fit.own_data().map(refit, others))]
     results = [result for status, result in outcomes if result is not None]
-    failures = dict(Counter(status for status, _ in outcomes if status != "converged"))
+    failures = dict(Counter(s.value for s, _ in outcomes if s is not Status.CONVERGED))
     problem = (
         f"{replicates - len(results)} of {replicates} bootstrap replicates failed: {failures}."
     )
@@ -180,27 +194,62 @@ def refit_replicates(
 
 def _warm_settings(fit: Fit, settings: Settings) -> Settings | None:
     """Return settings whose solver knows the fit's curvature, if the likelihood is smooth there."""
-    has_spike = fit.pseudo_rows is not None and settings.penalty is None
-    if settings.solver is not None or has_spike or isinstance(delta := fit.information, str):
+    has_collapsed = fit.pseudo_rows is not None and settings.penalty is None
+    if settings.solver is not None or has_collapsed or isinstance(delta := fit.information, str):
         return None
-    solver = primed(delta.information)
+    solver = _solver_with_curvature(delta.information)
     # With no penalty a collapse ends the run, which is then made again in the usual way.
     return solver and replace(settings, solver=solver, penalty=settings.penalty or 0)
+
+
+def _solver_with_curvature(information: Information) -> QuasiNewton | None:
+    """Return a solver whose L-BFGS history holds the fit's Hessian, or None if that is too large.
+
+    The history has a step and its change in the gradient along each regular direction. These are
+    conjugate, so the BFGS updates reproduce the Hessian on their span.
+    """
+    surface, size, usual = information.surface, len(information.regular), QuasiNewton().memory
+    if not 0 < size <= MAX_DIRECTIONS:
+        return None
+    # A multiple of the usual memory, so that a small model compiles nothing new.
+    solver = QuasiNewton(em_steps=0, memory=usual * math.ceil(1.5 * size / usual))
+    step, key = math.sqrt(Precision.of(surface.dtype).step), jax.random.key(0)
+
+    def point_and_gradient(direction: Float[np.ndarray, " free"]) -> Float[np.ndarray, "2 entries"]:
+        model = jax.device_put(surface.at(surface.centre + step * direction))
+        best = solver.init(model, surface.data, key).best
+        return np.array([best.point, -np.asarray(best.gradient)])
+
+    # The directions of greatest curvature come first, and so are the first to be forgotten.
+    directions = [0 * surface.centre, *information.regular[::-1]]
+    centre, *others = surface.data.map(point_and_gradient, directions)
+    pairs = np.pad((np.array(others) - centre) / step, ((solver.memory - size, 0), (0, 0), (0, 0)))
+    return replace(solver, history=_history_of(jax.device_put(pairs)))
+
+
+@compiled
+def _history_of(pairs: Float[Array, "memory 2 entries"]) -> History:
+    def add(history: History, pair: Array) -> tuple[History, None]:
+        return history.with_pair(pair[0], pair[1], True), None
+
+    return jax.lax.scan(add, History.empty(len(pairs), pairs.shape[2]), pairs)[0]
 
 
 def _refits(
     model: HMM, replicates: list[Prepared], settings: Settings, warm: Settings | None
 ) -> list[Run]:
     """Return a finished run on each replicate: a warm one or, where that fails, a usual one."""
-    runs = [Run(model, replicate, warm or settings) for replicate in replicates]
-    advance_together(runs, settings.max_iter)
+    runs = advance([begin(model, data, warm or settings) for data in replicates], settings.max_iter)
     if warm is not None:
-        runs = [r if r.status == "converged" else Run(model, r.plain_data, settings) for r in runs]
-        advance_together(runs, settings.max_iter)
-    return [run.finish() for run in runs]
+        runs = [
+            run if run.status is Status.CONVERGED else begin(model, run.plain_data, settings)
+            for run in runs
+        ]
+    return [*map(finish, advance(runs, settings.max_iter))]
 
 
 def _settings(fit: Fit) -> Settings:
+    """Return the fit's settings, with a looser tolerance if its solver is the default."""
     settings = fit.settings or Settings()
     if settings.solver is not None:
         return settings
@@ -210,7 +259,10 @@ def _settings(fit: Fit) -> Settings:
 
 
 def _aligner(fitted: HMM, data: Prepared) -> Callable[[HMM], HMM]:
-    """Gives a model's states the labels of the fitted states that explain the same rows."""
+    """Return a function that relabels a model's states to overlap most with the fitted ones.
+
+    This undoes label switching. The overlap is that of the posterior probabilities on `data`.
+    """
     from scipy.optimize import linear_sum_assignment
 
     size = fitted.n_states
@@ -231,8 +283,10 @@ def _aligner(fitted: HMM, data: Prepared) -> Callable[[HMM], HMM]:
     return align
 
 
-def _at_an_end(estimate: Float[np.ndarray, " quantities"], bounds: np.ndarray | None) -> np.ndarray:
-    """Without the likelihood's word, only a probability or a correlation shows its boundary."""
+def _is_at_bound(
+    estimate: Float[np.ndarray, " quantities"], bounds: Float[np.ndarray, "2 quantities"] | None
+) -> Bool[np.ndarray, " quantities"]:
+    """Return which estimates are at an end of a finite range, as a probability of 0 is."""
     if bounds is None:
         return np.zeros(len(estimate), bool)
     return np.isfinite(bounds).all(0) & (np.abs(estimate - bounds).min(0) < 1e-6)

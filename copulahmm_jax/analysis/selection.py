@@ -3,16 +3,20 @@
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from copulahmm_jax.analysis.validation import assign_folds, held_out
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.neighbours import fit_together
 from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.fitting.run import settings_seed
 from copulahmm_jax.model.hmm import HMM, check_model
 from copulahmm_jax.model.prepared import Data, Prepared, check_one_host, for_fitting, panel_of
+from copulahmm_jax.model.tracing import check_not_traced
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -20,15 +24,18 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 CRITERIA = ("aic", "bic", "icl")
+Name = TypeVar("Name", bound=Hashable)
+# Each subject's held-out log-likelihood, or the error of some fold.
+Scores = Float[np.ndarray, " subjects"] | ValueError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Selection:
-    """`table` has a row for each candidate, by name and in the order given."""
+    """The result of `select`. `table` has a row for each candidate, in the order given."""
 
     table: "pd.DataFrame"
     fits: dict[Hashable, Fit]
-    """By name, without the candidates that failed."""
+    """The fits by name, without the candidates that failed."""
     criterion: str
     n: str
     """What the table's BIC and ICL count. Those of the fits themselves always count visits."""
@@ -40,7 +47,7 @@ class Selection:
         return self.fits[self.best_name]
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
-        """The criteria against the number of states."""
+        """Draw the criteria against the number of states."""
         from copulahmm_jax.plot.selection import selection
 
         return selection(self, ax=ax)
@@ -50,12 +57,12 @@ class Selection:
 
 
 def select(
-    models: Mapping[Any, HMM],
+    models: Mapping[Name, HMM],
     data: Data,
     *,
     criterion: str = "bic",
     n: str = "visits",
-    folds: Any = 5,
+    folds: "int | ArrayLike | pd.Series | Mapping[Hashable, Hashable]" = 5,
     **fit_options: Any,
 ) -> Selection:
     """Fit every model, and choose by the smallest `criterion`: "aic", "bic", "icl" or "cv".
@@ -74,6 +81,7 @@ def select(
     """
     import pandas as pd
 
+    check_not_traced("select", models, data, fit_options)
     if criterion not in (*CRITERIA, "cv") or n not in ("visits", "subjects"):
         raise ModelError(
             f'criterion must be "cv" or one of {CRITERIA}, and n "visits" or "subjects".'
@@ -81,49 +89,57 @@ def select(
     _check_comparable(models)
     check_one_host(data, "select()")
     panel = panel_of(data)
-    models = {name: for_fitting(model, panel) for name, model in models.items()}
+    candidates: dict[Hashable, HMM] = {k: for_fitting(model, panel) for k, model in models.items()}
+    seed = fit_options["seed"] = settings_seed(fit_options.get("seed", 0))
     if isinstance(data, Prepared):
         fit_options.setdefault("devices", data.executor.devices or None)
-    groups = assign_folds(panel, folds, fit_options.get("seed", 0)) if criterion == "cv" else None
-    outcomes = fit_together(models, panel, **fit_options)
-    fits = {name: each for name, each in outcomes.items() if isinstance(each, Fit)}
+    groups = assign_folds(panel, folds, seed) if criterion == "cv" else None
+    outcomes = fit_together(candidates, panel, **fit_options)
+    fits = {name: fit for name, fit in outcomes.items() if isinstance(fit, Fit)}
     if not fits:
-        raise next(each for each in outcomes.values() if isinstance(each, ValueError))
+        raise next(error for error in outcomes.values() if isinstance(error, ValueError))
 
-    rows = [_row(models[name], outcome, n) for name, outcome in outcomes.items()]
+    rows = [_row(candidates[name], outcome, n) for name, outcome in outcomes.items()]
     table = pd.DataFrame(rows, pd.Index(list(models), name="name", tupleize_cols=False))
-    scores: dict[Hashable, Any] = {}
+    scores: dict[Hashable, Scores] = {}
     if groups is not None:
-        scores, unconverged = held_out(models, fits, panel, groups, fit_options)
+        scores, unconverged = held_out(candidates, fits, panel, groups, fit_options)
         _add_scores(table, scores, unconverged)
     best = list(models)[int(table[criterion].argmin())]
     table.insert(table.columns.size - 3, "delta", table[criterion] - table[criterion].min())
     if groups is not None:
-        errors = [_error(scores.get(name), scores[best], panel.weight) for name in models]
+        errors = [_delta_error(scores.get(name), scores[best], panel.weight) for name in models]
         table.insert(table.columns.size - 3, "delta_error", errors)
     return Selection(table, fits, criterion, n, best)
 
 
-def _add_scores(table: "pd.DataFrame", scores: dict[Hashable, Any], unconverged: set) -> None:
-    if all(isinstance(each, ValueError) for each in scores.values()):
-        raise next(iter(scores.values()))
-    found = [scores.get(name) for name in table.index]
-    totals = [-2 * each.sum() if isinstance(each, np.ndarray) else math.nan for each in found]
+def _add_scores(
+    table: "pd.DataFrame", scores: dict[Hashable, Scores], unconverged: set[Hashable]
+) -> None:
+    """Add the column "cv" to `table`, and note in it the folds that failed or did not converge."""
+    errors = [error for error in scores.values() if isinstance(error, ValueError)]
+    if len(errors) == len(scores):
+        raise errors[0]
+    by_row = [scores.get(name) for name in table.index]
+    totals = [-2 * row.sum() if isinstance(row, np.ndarray) else math.nan for row in by_row]
     table.insert(table.columns.size - 3, "cv", totals)
     table["converged"] &= np.array([name not in unconverged for name in table.index])
-    table["error"] += [str(each) if isinstance(each, ValueError) else "" for each in found]
+    table["error"] += [str(row) if isinstance(row, ValueError) else "" for row in by_row]
 
 
-def _error(own: Any, best: Any, weights: np.ndarray) -> float:
-    """Of the difference in "cv". A weight counts as that many subjects."""
-    if not isinstance(own, np.ndarray):
+def _delta_error(
+    scores: Scores | None, best: Scores, weights: Float[np.ndarray, " subjects"]
+) -> float:
+    """Return the standard error of a difference in "cv". A weight counts as that many subjects."""
+    if not (isinstance(scores, np.ndarray) and isinstance(best, np.ndarray)):
         return math.nan
-    differences = 2 * (best - own) / weights
+    differences = 2 * (best - scores) / weights
     return math.sqrt(weights @ (differences - np.average(differences, weights=weights)) ** 2)
 
 
-def _row(model: HMM, outcome: Fit | ValueError, n: str) -> dict[str, Any]:
-    row: dict[str, Any] = {"n_states": model.n_states, "n_parameters": model.n_parameters}
+def _row(model: HMM, outcome: Fit | ValueError, n: str) -> dict[str, object]:
+    """Return a candidate's row of the table."""
+    row: dict[str, object] = {"n_states": model.n_states, "n_parameters": model.n_parameters}
     if isinstance(outcome, ValueError):
         row |= dict.fromkeys(("log_likelihood", *CRITERIA), math.nan)
         return row | {"converged": False, "warnings": 0, "error": str(outcome)}
@@ -135,7 +151,7 @@ def _row(model: HMM, outcome: Fit | ValueError, n: str) -> dict[str, Any]:
 
 
 def _scored(model: HMM) -> dict[str, set[str]]:
-    """For each column, in words, how it enters the likelihood."""
+    """Return, for each column and in words, how it enters the likelihood."""
     ways: dict[str, set[str]] = {
         e.column: {"as the end of a visit" if e.after_visit else "as an endpoint's entry"}
         for e in model.endpoints
@@ -149,7 +165,8 @@ def _scored(model: HMM) -> dict[str, set[str]]:
     return ways
 
 
-def _check_comparable(models: Mapping[Any, HMM]) -> None:
+def _check_comparable(models: Mapping[Name, HMM]) -> None:
+    """Raise unless all the models score the same columns in the same way."""
     if not isinstance(models, Mapping) or not models:
         raise ModelError("select() takes a dict from names to models, with at least one.")
     for model in models.values():
@@ -159,8 +176,8 @@ def _check_comparable(models: Mapping[Any, HMM]) -> None:
         for column in wanted | ways:
             if wanted.get(column) != ways.get(column):
                 one, other = (
-                    " and ".join(sorted(each.get(column, ["not at all"])))
-                    for each in (wanted, ways)
+                    " and ".join(sorted(scored.get(column, ["not at all"])))
+                    for scored in (wanted, ways)
                 )
                 raise ModelError(
                     f"Column {column!r} is scored {one} by {first!r}, but {other} by {name!r}, so "

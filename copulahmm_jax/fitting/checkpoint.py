@@ -1,96 +1,131 @@
-"""Keeping a contest between the stages of a search, so that an interrupted one can go on."""
+"""Saving a search after each of its stages, so that an interrupted one can go on."""
 
-import copy
 from collections.abc import Callable
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import NotRequired, Protocol, TypedDict
 
 import jax
 import numpy as np
 
 from copulahmm_jax.fitting.contest import Contest
-from copulahmm_jax.fitting.run import Run
+from copulahmm_jax.fitting.run import Entry, Run, Status, begin, restart, score
 from copulahmm_jax.fitting.solvers.plain import EM
 from copulahmm_jax.model.maximisation import rounding_noise
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import layouts_of, parameters_of, with_parameters
 
-_FIELDS = ("status", "steps", "passes", "seconds")
+
+class SavedRun(TypedDict):
+    """How a run ended. Only the best has more than the last entry of its history."""
+
+    status: str
+    error: NotRequired[str]
+    steps: int
+    passes: int
+    seconds: float
+    penalised: list[bool]
+    history: list[Entry]
+
+
+class SavedSearch(TypedDict):
+    """A search between two stages, when the only model that is still needed is the best run's."""
+
+    # The free coordinates of each parameter of that model, and the run's place in `runs`.
+    free: list[list[float]]
+    winner: int
+    ended_with_em: bool
+    runs: list[SavedRun]
 
 
 class Checkpoint(Protocol):
-    """The finished stages of one search, as values that JSON can hold. A dict will do.
+    """A store for the finished stages of one search, as values that JSON can hold. A dict will do.
 
     It belongs to one table, one set of candidates and one set of options.
     """
 
-    def get(self, key: str, /) -> Any: ...
+    def get(self, key: str, /) -> SavedSearch | None: ...
 
-    def __setitem__(self, key: str, value: Any, /) -> None: ...
+    def __setitem__(self, key: str, value: SavedSearch, /) -> None: ...
 
 
+@dataclass(frozen=True)
 class _Section:
-    def __init__(self, whole: Checkpoint, name: str):
-        self.whole, self.name = whole, name
+    whole: Checkpoint
+    name: str
 
-    def get(self, key: str, /) -> Any:
+    def get(self, key: str, /) -> SavedSearch | None:
         return self.whole.get(f"{self.name}: {key}")
 
-    def __setitem__(self, key: str, value: Any, /) -> None:
+    def __setitem__(self, key: str, value: SavedSearch, /) -> None:
         self.whole[f"{self.name}: {key}"] = value
 
 
 def section(checkpoint: Checkpoint | None, name: str) -> Checkpoint | None:
-    """The part of a checkpoint that belongs to one of several searches, such as a fold's."""
+    """Return the part of a checkpoint that belongs to one of several searches, such as a fold's."""
     return None if checkpoint is None else _Section(checkpoint, name)
 
 
-def do_once(
-    stage: Callable[[], None], contest: Contest, checkpoint: Checkpoint | None, key: str
-) -> None:
-    """Take `contest` through `stage`, or to where that stage left it before."""
-    if checkpoint is not None and (kept := checkpoint.get(key)) and _restore(contest, kept):
-        return
-    stage()
-    if checkpoint is not None and contest.leader.status != "failed":
-        checkpoint[key] = _describe(contest)
+def run_or_restore(
+    stage: Callable[[Contest], Contest], search: Contest, checkpoint: Checkpoint | None, key: str
+) -> Contest:
+    """Return `stage(search)`: from the checkpoint if it is there, and otherwise run and saved."""
+    if checkpoint is None:
+        return stage(search)
+    if (saved := checkpoint.get(key)) and (restored := _restore(search, saved)):
+        return restored
+    search = stage(search)
+    if search.best.status is not Status.FAILED:
+        checkpoint[key] = _save(search)
+    return search
 
 
-def _describe(contest: Contest) -> dict[str, Any]:
-    """Between stages only the leader's model is still needed, and the others' results."""
-    leader = contest.leader
-    return {
-        "free": [np.asarray(p.free).tolist() for p in parameters_of(leader.model)],
-        "winner": contest.winner,
-        "ended_with_em": contest.settings.solver is None and isinstance(leader.solver, EM),
-        "runs": [
-            {name: getattr(run, name) for name in _FIELDS}
-            | {"penalised": run.penalised.tolist()}
-            | {"history": list(run.history) if run is leader else run.history[-1:]}
-            for run in contest.runs
-        ],
-    }
+def _save(search: Contest) -> SavedSearch:
+    best = search.best
+
+    def saved(run: Run) -> SavedRun:
+        return SavedRun(
+            status=run.status.value,
+            error=run.error,
+            steps=run.steps,
+            passes=run.passes,
+            seconds=run.seconds,
+            penalised=run.penalised.tolist(),
+            history=list(run.history if run is best else run.history[-1:]),
+        )
+
+    return SavedSearch(
+        free=[np.asarray(parameter.free).tolist() for parameter in parameters_of(best.model)],
+        winner=search.runs.index(best),
+        ended_with_em=search.settings.solver is None and isinstance(best.solver, EM),
+        runs=[*map(saved, search.runs)],
+    )
 
 
-def _restore(contest: Contest, kept: dict[str, Any]) -> bool:
-    """Whether it could: the kept model must suit the contest, and score what it did."""
-    layouts = layouts_of(contest.stand_in)
-    if [layout.n_free for layout in layouts] != [len(free) for free in kept["free"]]:
-        return False
-    leaves = jax.device_put([np.array(free, float) for free in kept["free"]])
-    model = with_parameters(contest.stand_in, [*map(Parameter, leaves, layouts)])
-    leader, its_record = Run(model, contest.data, contest.settings), kept["runs"][kept["winner"]]
-    leader.penalised = np.array(its_record["penalised"], bool)
-    leader._begin()
-    objective = its_record["history"][-1][0]
-    if not abs(leader._scored().objective - objective) <= rounding_noise(objective):
-        return False
-    if kept["ended_with_em"]:
-        leader.solver = EM()
-    contest.runs = [copy.copy(leader) for _ in kept["runs"]]
-    for run, record in zip(contest.runs, kept["runs"], strict=True):
-        vars(run).update({name: record[name] for name in _FIELDS})
-        run.penalised = np.array(record["penalised"], bool)
-        run.history = [*map(tuple, record["history"])]
-    contest.templates = [contest.model] * len(contest.runs)
-    contest.winner, contest.finished = kept["winner"], [kept["winner"]]
-    return True
+def _restore(search: Contest, saved: SavedSearch) -> Contest | None:
+    """Return the saved search, or None if its model has another shape or now scores differently."""
+    layouts = layouts_of(search.padded)
+    if [layout.n_free for layout in layouts] != [len(free) for free in saved["free"]]:
+        return None
+    leaves = jax.device_put([np.array(free, float) for free in saved["free"]])
+    model = with_parameters(search.padded, [*map(Parameter, leaves, layouts)])
+    chosen = saved["runs"][saved["winner"]]
+    best = begin(model, search.data, search.settings)
+    best = score(restart(best, model, np.array(chosen["penalised"], bool)))
+    objective = Entry(*chosen["history"][-1]).objective
+    if not abs(best.objective - objective) <= rounding_noise(objective):
+        return None
+
+    def restored(run: SavedRun) -> Run:
+        return replace(
+            best,
+            solver=EM() if saved["ended_with_em"] else best.solver,
+            status=Status(run["status"]),
+            error=run.get("error", ""),
+            steps=run["steps"],
+            passes=run["passes"],
+            seconds=run["seconds"],
+            penalised=np.array(run["penalised"], bool),
+            history=tuple(Entry(*entry) for entry in run["history"]),
+        )
+
+    return replace(search, runs=tuple(map(restored, saved["runs"])), chosen=saved["winner"])

@@ -1,9 +1,9 @@
 """The columns of a model that a new file must give as text."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
 from copulahmm_jax.data.levels import are_codes
 from copulahmm_jax.emissions import Gated, Joint
@@ -16,11 +16,11 @@ Levels = tuple[str, Iterable[Hashable]]
 
 def coded_columns(model: HMM) -> set[str]:
     """Return the columns whose levels cannot be told apart as numbers, such as 250.1 and 250.10."""
-    of_formulas = [pair for each in regressions_of(model) for pair in each.design.column_levels()]
+    of_formulas = [pair for part in regressions_of(model) for pair in part.design.column_levels()]
     return {column for column, levels in (*_measured(model), *of_formulas) if are_codes(levels)}
 
 
-def _measured(tree: Any) -> Iterator[Levels]:
+def _measured(tree: PyTree) -> Iterator[Levels]:
     """Yield each gate and each categorical column, with its levels."""
     for node in jax.tree.leaves(tree, lambda node: isinstance(node, Gated | Joint)):
         if isinstance(node, Gated):

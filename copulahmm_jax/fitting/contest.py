@@ -1,48 +1,81 @@
-"""All the starts of one model, and the choice among their maxima."""
+"""Multi-start search: many runs of one model, of which the less promising are dropped early."""
 
-import copy
-import functools
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.fitting import degeneracy
-from copulahmm_jax.fitting.progress import Report
-from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.fitting.run import Run, Settings, advance_together, in_batches
+from copulahmm_jax.fitting.progress import Report, silent
+from copulahmm_jax.fitting.run import (
+    Rank,
+    Run,
+    Settings,
+    Status,
+    advance_in_parallel,
+    begin,
+    finish,
+)
 from copulahmm_jax.fitting.starts import check_estimable, forgotten, sized_for, start_from
-from copulahmm_jax.model.decoding import closing_weights, decode
 from copulahmm_jax.model.hmm import HMM, check_model
-from copulahmm_jax.model.prepared import Prepared, prepare
-from copulahmm_jax.model.reorder import in_standard_order, interchangeable, take_states
-from copulahmm_jax.model.rows import Viterbi
+from copulahmm_jax.model.prepared import Prepared
+from copulahmm_jax.model.reorder import interchangeable, take_states
 from copulahmm_jax.parameters.part import named_parameters, parameters_of
 
-# The steps after which starts are dropped. On small data steps are cheap, so they all go further.
-HEATS = (12, 30, 60, 120)
-HEATS_ON_SMALL_DATA = (30, 60, 120)
-FEW_ROWS = 8192
-# A start that is behind stays in the race only for a lead of at least this many nats.
-WORTHWHILE = 1.0
-# Only the leader goes nearer to its maximum than this many nats.
-NEAR = 1e-3
-FINALISTS = 3
+# The steps after which runs are dropped. On small data steps are cheap, so all runs go further.
+ROUNDS = (12, 30, 60, 120)
+ROUNDS_ON_SMALL_DATA = (30, 60, 120)
+SMALL_DATA_ROWS = 8192
+# How many runs survive every round.
+SURVIVORS = 3
+# Any other run stays only if it may end this many nats above the best.
+WORTHWHILE_GAIN = 1.0
+# Only the best run goes nearer to its maximum than this many nats.
+PAUSE_GAIN = 1e-3
 
-_UNFINISHED = {
-    "max_iter": "The fit did not converge in {steps} steps. Raise max_iter, or refit its model.",
-    "stalled": "The fit did not converge: it stalled before a maximum. Try more starts, or fewer "
-    "states.",
-}
+
+@dataclass(frozen=True, eq=False)
+class Contest:
+    """The record of a multi-start search. The functions that extend it return a new one."""
+
+    model: HMM
+    # What the runs fit: `model`, or a larger one whose extra states `data` closes, so that several
+    # sizes share compiled code.
+    padded: HMM
+    data: Prepared
+    settings: Settings
+    runs: tuple[Run, ...] = ()
+    # The place in `runs` of the best one, which is finished. None while there are no runs.
+    chosen: int | None = None
+    # The starts that the user listed, if any. They are the first runs'.
+    listed: tuple[HMM, ...] = ()
+
+    @property
+    def best(self) -> Run:
+        assert self.chosen is not None
+        return self.runs[self.chosen]
+
+    @property
+    def as_written(self) -> HMM:
+        """The user's model behind the best run, whose given values tell which states are alike."""
+        is_listed = self.chosen is not None and self.chosen < len(self.listed)
+        return self.listed[self.chosen or 0] if is_listed else self.model
+
+    def with_best(self, run: Run) -> "Contest":
+        """Return the search with `run` in place of its best."""
+        runs = (run if place == self.chosen else old for place, old in enumerate(self.runs))
+        return replace(self, runs=tuple(runs))
 
 
 def check_restarts(restarts: object) -> None:
+    """Raise unless `restarts` is None, a positive count or a list that is not empty."""
     count = len(restarts) if isinstance(restarts, Sequence) else restarts
     if count is not None and not (isinstance(count, int | np.integer) and count >= 1):
         raise ModelError(f"restarts must be a positive count or a list of models: {restarts!r}.")
 
 
 def default_restarts(model: HMM, data: Prepared) -> int:
+    """Return the number of starts: 1 if all would be alike, and otherwise 10 to 40."""
     if model.is_complete or model.n_states == 1:
         return 1
     # Starts differ by their clusters, which an emission that is given in full has no use for.
@@ -52,190 +85,106 @@ def default_restarts(model: HMM, data: Prepared) -> int:
     return int(np.clip(100_000 // data.source.totals.rows, 10, 40))
 
 
-class Contest:
-    """The runs use `stand_in`: the model, or a larger one whose extra states `data` closes."""
+def new_search(model: HMM, padded: HMM, data: Prepared, settings: Settings) -> Contest:
+    """Return a search without runs, after checking that the data can estimate the model."""
+    data.check_has_rows()
+    check_estimable(padded, data)
+    padded = sized_for(padded, data)
+    is_smaller = model.n_states < padded.n_states
+    model = take_states(padded, np.arange(model.n_states)) if is_smaller else padded
+    return Contest(model, padded, data, settings)
 
-    def __init__(self, model: HMM, stand_in: HMM, data: Prepared, settings: Settings):
-        data.check_has_rows()
-        check_estimable(stand_in, data)
-        self.data, self.settings = data, settings
-        self.model = self.stand_in = sized_for(stand_in, data)
-        if model.n_states < stand_in.n_states:
-            self.model = take_states(self.stand_in, np.arange(model.n_states))
-        self.runs: list[Run] = []
-        # For each run, the model as the user wrote it, which decides the order of the states.
-        self.templates: list[HMM] = []
-        self.finished: list[int] = []
-        self.winner = 0
 
-    @property
-    def leader(self) -> Run:
-        return self.runs[self.winner]
+def run_starts(search: Contest, restarts: int | Sequence[HMM], report: Report) -> Contest:
+    """Return a new search after the starts that `restarts`, as `fit` takes it, stands for."""
+    if isinstance(restarts, Sequence):
+        guides = models = [_checked_start(start, search) for start in restarts]
+        search, survivors = replace(search, listed=tuple(models)), len(models)
+    else:
+        first, survivors = search.padded, SURVIVORS
+        guides = [first] * restarts
+        models = [first] + [forgotten(first) if first.is_complete else first] * (restarts - 1)
+    rng = np.random.default_rng(search.settings.seed)
+    keys = rng.integers(2**32, size=(len(models), 2), dtype=np.uint32)
+    starts = [
+        model if model.is_complete else start_from(model, search.data, key, guide)
+        for model, guide, key in zip(models, guides, keys, strict=True)
+    ]
+    return successive_halving(search, starts, survivors, report)
 
-    def from_leader(self) -> "Contest":
-        """Another contest, in which this one's leader is the only run so far."""
-        other = copy.copy(self)
-        other.runs, other.templates = [self.leader], [self.templates[self.winner]]
-        other.finished, other.winner = [0], 0
-        return other
 
-    def open_with(self, restarts: int | Sequence[HMM], report: Report) -> None:
-        """Run the starts that `fit`'s `restarts` stands for."""
-        if isinstance(restarts, Sequence):
-            templates = guides = blanks = [self._checked(start) for start in restarts]
-        else:
-            first = self.stand_in
-            templates, guides = [self.model] * restarts, [first] * restarts
-            blanks = [first] + [forgotten(first) if first.is_complete else first] * (restarts - 1)
-        keys = np.random.default_rng(self.settings.seed).integers(
-            2**32, size=(len(blanks), 2), dtype=np.uint32
-        )
-        starts = [
-            blank if blank.is_complete else start_from(blank, self.data, key, guide)
-            for blank, guide, key in zip(blanks, guides, keys, strict=True)
-        ]
-        numbers = self.add(starts, templates)
-        self.race(numbers, report, len(starts) if isinstance(restarts, Sequence) else FINALISTS)
-
-    def _checked(self, start: HMM) -> HMM:
-        check_model(start)
-        start = sized_for(start, self.data)
-        mine, theirs = (named_parameters(each) for each in (self.model, start))
-        for name in mine | theirs:
-            if name not in mine or name not in theirs or mine[name].layout != theirs[name].layout:
-                raise ModelError(
-                    f"A start differs from the model in {name}. Give them the same parts, states, "
-                    "zeros, ties and fixed values."
-                )
-        return start
-
-    def add(self, starts: list[HMM], templates: list[HMM] | None = None) -> list[int]:
-        self.runs += [Run(start, self.data, self.settings) for start in starts]
-        self.templates += templates or [self.model] * len(starts)
-        return list(range(len(self.runs) - len(starts), len(self.runs)))
-
-    def race(self, alive: list[int], report: Report, n_finalists: int) -> None:
-        """Take the most promising of these runs to their maxima, and update the winner."""
-        heats = HEATS_ON_SMALL_DATA if self.data.source.totals.rows <= FEW_ROWS else HEATS
-        heats = heats if len(alive) > n_finalists else ()
-        half = max(len(alive) // 2, n_finalists)
-        sizes = [len(alive), half, *[n_finalists] * len(heats)]
-        done = iter(np.linspace(0, 1, sum(sizes[: len(heats) + 1]) + 2)[1:-1])
-
-        def advance(batch: Sequence[Run], steps: int) -> None:
-            advance_together(batch, steps, NEAR)
-            best = max(run.objective for run in self.runs)
-            for number, run in enumerate(self.runs):
-                if any(run is other for other in batch):
-                    report(float(next(done, 0.99)), f"start {number + 1}, best so far {best:,.2f}")
-
-        def advance_all(numbers: list[int], steps: int) -> None:
-            batches = in_batches([self.runs[number] for number in numbers])
-            self.data.map(functools.partial(advance, steps=steps), batches)
-
-        reserve = []
-        for size, steps in zip(sizes[1:], heats, strict=False):
-            advance_all(alive, steps)
-            ranked = sorted(alive, key=self._rank)
-            lead = min(map(self._rank, [ranked[0], *self.finished]))
-            alive = ranked[:size] + [n for n in ranked[size:] if self._may_overtake(n, lead)]
-            reserve += [n for n in ranked[:half] if n not in alive]
-        finalists = [self.winner] if self.finished else []
-        while alive:
-            advance_all(alive, self.settings.max_iter)
-            finalists += alive
-            # Go on only for a start that might avoid the best one's collapse.
-            flaws = min(self._rank(number)[:2] for number in finalists)
-            reserve = [number for number in reserve if self._rank(number)[:2] < flaws]
-            alive, reserve = reserve[:n_finalists], reserve[n_finalists:]
-        if not self.finished and not heats:
-            self.data.map(self.finish, finalists)
-        while (best := min(finalists, key=self._rank)) not in self.finished:
-            self.finish(best)
-        self.winner = best
-
-    def finish(self, number: int) -> None:
-        if number not in self.finished:
-            self.runs[number] = self.runs[number].finish()
-            self.finished.append(number)
-
-    def _may_overtake(self, number: int, lead: tuple[int, int, float]) -> bool:
-        """Where states overlap, an early rank says little: a start may still be climbing fast."""
-        run, rank = self.runs[number], self._rank(number)
-        is_open = run.status == "running" and rank[:2] <= lead[:2]
-        return is_open and run.recent_gain >= rank[2] - lead[2] + WORTHWHILE
-
-    def _rank(self, number: int) -> tuple[int, int, float]:
-        return self.runs[number].rank()
-
-    def result(self) -> Fit:
-        run, panel, size = self.leader, self.data.source.panel, self.model.n_states
-        if run.status == "failed" or run.statistics is None or run.health is None:
+def _checked_start(start: HMM, search: Contest) -> HMM:
+    """Return a start that the user listed, sized for the data, if it has the model's structure."""
+    check_model(start)
+    start = sized_for(start, search.data)
+    wanted, listed = named_parameters(search.model), named_parameters(start)
+    for name in wanted | listed:
+        if name not in wanted or name not in listed or wanted[name].layout != listed[name].layout:
             raise ModelError(
-                "Every start ran into a log-likelihood that is not finite. Rescale columns of "
-                "extreme size, give other starting values, or use the default solver."
+                f"A start differs from the model in {name}. Give them the same parts, states, "
+                "zeros, ties and fixed values."
             )
-        totals = self.data.source.totals
-        labelled = totals.known_states
-        sets = interchangeable(self.templates[self.winner])
-        sets = [[state for state in members if state not in labelled] for members in sets]
-        sets += [[state] for state in range(size) if state in labelled]
-        order = in_standard_order(run.model, sets)
-        notes = degeneracy.describe(
-            run.model, run.statistics, run.health, run.penalised, run.collapsed, order
-        )
-        if run.status in _UNFINISHED:
-            unfinished = _UNFINISHED[run.status].format(steps=run.steps)
-            notes = [unfinished, *degeneracy.describe_runaways(run.model), *notes]
-        visits = (np.asarray(run.statistics.visits) - closing_weights(run.model, self.data)).clip(0)
-        objective, passes, seconds = map(list, zip(*run.history, strict=True))
-        log_joint = functools.partial(_viterbi_log_joint, run.model, self.data)
-        if self.data.executor.spans_hosts:  # Later, one process alone might ask for it.
-            log_joint = functools.partial(float, log_joint())
-        return Fit(
-            model=take_states(run.model, order),
-            log_likelihood=float(run.statistics.log_likelihood),
-            n=totals.visits,
-            n_subjects=totals.subjects,
-            converged=run.status == "converged",
-            passes=sum(each.passes for each in self.runs),
-            warnings=notes,
-            solver=type(run.solver).__name__,
-            visits=[*visits[order].tolist(), *visits[run.model.n_states :].tolist()],
-            trace_columns={"objective": objective, "passes": passes, "seconds": seconds},
-            restart_columns=self._restart_columns(),
-            data=self.data if self.stand_in is self.model else prepare(self.model, panel),
-            settings=self.settings,
-            pseudo_rows=_pseudo_rows(run, order),
-            roles=panel.roles,
-            reading=panel.reading,
-            viterbi_log_joint=log_joint,
-        )
-
-    def _restart_columns(self) -> dict[str, list]:
-        return {
-            "objective": [run.objective for run in self.runs],
-            "status": ["dropped" if run.status == "running" else run.status for run in self.runs],
-            "converged": [run.status == "converged" for run in self.runs],
-            "penalised": [bool(run.penalised.any()) for run in self.runs],
-            "steps": [run.steps for run in self.runs],
-            "passes": [run.passes for run in self.runs],
-            "chosen": [run is self.leader for run in self.runs],
-        }
+    return start
 
 
-def _pseudo_rows(run: Run, order: np.ndarray) -> list[np.ndarray] | None:
-    """The penalty in force at the end, with the hidden states in this order."""
-    rows = [np.asarray(prior.rows) for prior in run.data.objective.priors.emission]
-    if not any(own.any() for own in rows):
-        return None
-    hidden = len(run.model.emission.factors())
-    return [own[order] for own in rows[:hidden]] + rows[hidden:]
+def successive_halving(
+    search: Contest, starts: Sequence[HMM], survivors: int, report: Report = silent
+) -> Contest:
+    """Return the search with runs from `starts` added, and the best of all its runs chosen.
+
+    The better half of the new runs survive the first round, and `survivors` of them the later ones.
+    Any other stays while it gains fast enough to overtake. Those left go on to their maxima.
+    """
+    runs = [*search.runs, *(begin(start, search.data, search.settings) for start in starts)]
+    active = list(range(len(search.runs), len(runs)))
+    finished = [] if search.chosen is None else [search.chosen]
+    is_small = search.data.source.totals.rows <= SMALL_DATA_ROWS
+    rounds = () if len(active) <= survivors else ROUNDS_ON_SMALL_DATA if is_small else ROUNDS
+    half = max(len(active) // 2, survivors)
+    sizes = [len(active), half, *[survivors] * len(rounds)]
+    shares_done = iter(np.linspace(0, 1, sum(sizes[: len(rounds) + 1]) + 2)[1:-1].tolist())
+
+    def rank(number: int) -> Rank:
+        return runs[number].rank()
+
+    def advance(numbers: list[int], until: int) -> None:
+        def keep(place: int, run: Run) -> None:
+            number = numbers[place]
+            runs[number] = run
+            best = max(run.objective for run in runs)
+            report(next(shares_done, 0.99), f"start {number + 1}, best so far {best:,.2f}")
+
+        advance_in_parallel([runs[number] for number in numbers], until, PAUSE_GAIN, keep)
+
+    reserve = []
+    for size, until in zip(sizes[1:], rounds, strict=False):
+        advance(active, until)
+        ranked = sorted(active, key=rank)
+        best = min(map(rank, [ranked[0], *finished]))
+        active = ranked[:size] + [n for n in ranked[size:] if _may_overtake(runs[n], best)]
+        reserve += [n for n in ranked[:half] if n not in active]
+    candidates = list(finished)
+    while active:
+        advance(active, search.settings.max_iter)
+        candidates += active
+        # A dropped run returns only if it has fewer flaws, such as a collapse, than all of these.
+        flaws = min(rank(number).flaws for number in candidates)
+        reserve = [number for number in reserve if rank(number).flaws < flaws]
+        active, reserve = reserve[:survivors], reserve[survivors:]
+    if not finished and not rounds:
+        runs, finished = search.data.map(finish, runs), candidates
+    # Finishing a run can change its rank.
+    while (chosen := min(candidates, key=rank)) not in finished:
+        runs[chosen] = finish(runs[chosen])
+        finished.append(chosen)
+    return replace(search, runs=tuple(runs), chosen=chosen)
 
 
-def _viterbi_log_joint(model: HMM, data: Prepared) -> float:
-    """Given the rows that are conditioned on, if any."""
-    joint = float(np.asarray(decode(Viterbi(), model, data)[1], float).sum())
-    joint = float(data.executor.over_hosts(np.array(joint)))
-    given = data.objective.e_step(model).given if data.objective.given else None
-    return joint if given is None else joint - float(given.log_likelihood)
+def _may_overtake(run: Run, best: Rank) -> bool:
+    """Return whether the run would pass the best one by repeating its recent gain.
+
+    Where states overlap, an early rank says little, since a run may still be climbing fast.
+    """
+    flaws, loss = run.rank()
+    is_eligible = run.status is Status.RUNNING and flaws <= best.flaws
+    return is_eligible and run.recent_gain >= loss - best.loss + WORTHWHILE_GAIN

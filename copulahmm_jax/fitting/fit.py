@@ -1,16 +1,39 @@
-"""Maximum likelihood."""
+"""Fitting one model by maximum likelihood."""
 
+import functools
 from collections.abc import Sequence
 
-from copulahmm_jax.fitting.contest import Contest, check_restarts, default_restarts
+import numpy as np
+from jaxtyping import Float, Int, PRNGKeyArray
+
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.fitting import degeneracy
+from copulahmm_jax.fitting.contest import (
+    Contest,
+    check_restarts,
+    default_restarts,
+    new_search,
+    run_starts,
+)
 from copulahmm_jax.fitting.progress import Report, reporting
-from copulahmm_jax.fitting.relocation import relocate
-from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.fitting.run import Settings
+from copulahmm_jax.fitting.result import Cell, Fit
+from copulahmm_jax.fitting.run import NOT_FINITE, Run, Settings, Status, settings_seed
 from copulahmm_jax.fitting.solvers.base import AbstractSolver
+from copulahmm_jax.fitting.split_merge import split_and_merge
+from copulahmm_jax.model.decoding import closing_weights, decode
 from copulahmm_jax.model.executor import Devices
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Data, for_fitting, prepare
+from copulahmm_jax.model.prepared import Data, Prepared, for_fitting, prepare
+from copulahmm_jax.model.reorder import in_standard_order, interchangeable, take_states
+from copulahmm_jax.model.rows import Viterbi
+from copulahmm_jax.model.tracing import check_not_traced
+
+_UNFINISHED = {
+    Status.MAX_ITER: "The fit did not converge in {steps} steps. "
+    "Raise max_iter, or refit its model.",
+    Status.STALLED: "The fit did not converge: it stalled before a maximum. "
+    "Try more starts, or fewer states.",
+}
 
 
 def fit(
@@ -19,7 +42,7 @@ def fit(
     *,
     solver: AbstractSolver | None = None,
     restarts: int | Sequence[HMM] | None = None,
-    seed: int = 0,
+    seed: int | PRNGKeyArray = 0,
     penalty: float | None = None,
     tol: float = Settings.tol,
     max_iter: int = Settings.max_iter,
@@ -38,7 +61,7 @@ def fit(
             models, which all are. By default a complete model is one start; an incomplete one gets
             10, and up to 40 on small data. With a count, a complete model is the first start.
             Where starts disagree, the best goes on by dropping a state and splitting another.
-        seed: The same seed gives the same fit.
+        seed: A whole number or a JAX key. The same seed gives the same fit.
         penalty: Pseudo-rows for every state, 0 for none. By default the result is the best interior
             maximum, and only a state or branch without one keeps a single pseudo-row.
         tol: A monotone solver stops when less than this many nats remain to be gained, and any
@@ -49,15 +72,101 @@ def fit(
         progress: Whether to show a bar (by default, on a terminal), or a function of the share of
             the work done and a line of status.
     """
+    instead = "To fit inside a trace, loop over em_step, or over a solver's init and step."
+    check_not_traced("fit", model, data, restarts, seed, penalty, tol, instead=instead)
     check_restarts(restarts)
-    settings = Settings(solver, seed, penalty, tol, max_iter)
+    settings = Settings(solver, settings_seed(seed), penalty, tol, max_iter)
     model = for_fitting(model, data)
     if isinstance(restarts, Sequence):
         restarts = [for_fitting(start, data) for start in restarts]
     data = prepare(model, data, devices=devices)
-    contest = Contest(model, model, data, settings)
+    search = new_search(model, model, data, settings)
     with reporting(progress, "Fitting") as report:
-        contest.open_with(restarts or default_restarts(model, data), report)
+        search = run_starts(search, restarts or default_restarts(model, data), report)
         if not isinstance(restarts, Sequence):
-            relocate(contest, report)
-    return contest.result()
+            search = split_and_merge(search, report)
+    return to_fit(search)
+
+
+def to_fit(search: Contest) -> Fit:
+    """Return the search's best run as a `Fit`, or raise the reason why every run failed."""
+    run, data = search.best, search.data
+    if run.status is Status.FAILED and run.error != NOT_FINITE:
+        raise ModelError(run.error)
+    if run.status is Status.FAILED or run.statistics is None or run.diagnostics is None:
+        raise ModelError(
+            "Every start ran into a log-likelihood that is not finite. Rescale columns of "
+            "extreme size, give other starting values, or use the default solver."
+        )
+    panel, totals, order = data.source.panel, data.source.totals, _standard_order(search)
+    notes = degeneracy.describe(
+        run.model, run.statistics, run.diagnostics, run.penalised, run.collapsed, order
+    )
+    if run.status in _UNFINISHED:
+        unfinished = _UNFINISHED[run.status].format(steps=run.steps)
+        notes = [unfinished, *degeneracy.describe_diverging(run.model), *notes]
+    visits = (np.asarray(run.statistics.visits) - closing_weights(run.model, data)).clip(0)
+    objective, passes, seconds = map(list, zip(*run.history, strict=True))
+    log_joint = functools.partial(_viterbi_log_joint, run.model, data)
+    if data.executor.spans_hosts:  # It takes every process, and later one alone might ask for it.
+        log_joint = functools.partial(float, log_joint())
+    return Fit(
+        model=take_states(run.model, order),
+        log_likelihood=float(run.statistics.log_likelihood),
+        n=totals.visits,
+        n_subjects=totals.subjects,
+        converged=run.status is Status.CONVERGED,
+        passes=sum(run.passes for run in search.runs),
+        warnings=notes,
+        solver=type(run.solver).__name__,
+        visits=[*visits[order].tolist(), *visits[run.model.n_states :].tolist()],
+        trace_columns={"objective": objective, "passes": passes, "seconds": seconds},
+        restart_columns=_restart_columns(search),
+        data=data if search.padded is search.model else prepare(search.model, panel),
+        settings=search.settings,
+        pseudo_rows=_pseudo_rows(run, order),
+        roles=panel.roles,
+        reading=panel.reading,
+        viterbi_log_joint=log_joint,
+    )
+
+
+def _standard_order(search: Contest) -> Int[np.ndarray, " states"]:
+    """Return the order that sorts the states which the model and the data leave unlabelled."""
+    labelled = search.data.source.totals.known_states
+    sets = [[k for k in alike if k not in labelled] for alike in interchangeable(search.as_written)]
+    sets += [[k] for k in range(search.model.n_states) if k in labelled]
+    return in_standard_order(search.best.model, sets)
+
+
+def _restart_columns(search: Contest) -> dict[str, list[Cell]]:
+    runs = search.runs
+    return {
+        "objective": [run.objective for run in runs],
+        "status": ["dropped" if run.status is Status.RUNNING else run.status.value for run in runs],
+        "converged": [run.status is Status.CONVERGED for run in runs],
+        "penalised": [bool(run.penalised.any()) for run in runs],
+        "steps": [run.steps for run in runs],
+        "passes": [run.passes for run in runs],
+        "chosen": [run is search.best for run in runs],
+        "error": [run.error for run in runs],
+    }
+
+
+def _pseudo_rows(
+    run: Run, order: Int[np.ndarray, " states"]
+) -> list[Float[np.ndarray, " states"]] | None:
+    """Return each factor's pseudo-rows, with the hidden states in `order`, or None if all are 0."""
+    by_factor = [np.asarray(prior.rows) for prior in run.data.objective.priors.emission]
+    if not any(rows.any() for rows in by_factor):
+        return None
+    n_hidden = len(run.model.emission.factors())
+    return [rows[order] for rows in by_factor[:n_hidden]] + by_factor[n_hidden:]
+
+
+def _viterbi_log_joint(model: HMM, data: Prepared) -> float:
+    """Return log p(data, Viterbi paths), conditional on any `given` rows."""
+    joint = float(np.asarray(decode(Viterbi(), model, data)[1], float).sum())
+    joint = float(data.executor.over_hosts(np.array(joint)))
+    given = data.objective.e_step(model).given if data.objective.given else None
+    return joint if given is None else joint - float(given.log_likelihood)

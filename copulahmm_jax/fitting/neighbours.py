@@ -1,190 +1,266 @@
-"""Fitting several models to one table, sharing compiled code and good maxima."""
+"""Fitting related models to one table, sharing compiled code and warm-starting each other."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
+from jaxtyping import Int, PRNGKeyArray
 
 from copulahmm_jax.chains import Stationary, Transitions
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.fitting.checkpoint import Checkpoint, do_once
-from copulahmm_jax.fitting.contest import NEAR, Contest, check_restarts, default_restarts
-from copulahmm_jax.fitting.progress import Report, reporting, silent
+from copulahmm_jax.fitting.checkpoint import Checkpoint, run_or_restore
+from copulahmm_jax.fitting.contest import (
+    PAUSE_GAIN,
+    Contest,
+    check_restarts,
+    default_restarts,
+    new_search,
+    run_starts,
+    successive_halving,
+)
+from copulahmm_jax.fitting.fit import to_fit
+from copulahmm_jax.fitting.progress import Report, reporting
 from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.fitting.run import Run, Settings
-from copulahmm_jax.fitting.transplant import is_cut_from, is_nested, kind, transplant
+from copulahmm_jax.fitting.run import Settings, Status, begin, finish, settings_seed
+from copulahmm_jax.fitting.solvers.base import AbstractSolver
+from copulahmm_jax.fitting.split_merge import split_and_merge, warm_start
 from copulahmm_jax.model.executor import Devices, Executor
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import prepare
+from copulahmm_jax.model.reorder import can_reorder, take_states
+from copulahmm_jax.parameters.part import layouts_of, parameters_of
+from copulahmm_jax.parameters.regression import regressions_of
 
 # Closed states cost time on every pass, which on more rows than this outweighs compiling again.
-MAX_ROWS_TO_SHARE = 50_000
-EXCHANGES = 2
+MAX_ROWS_TO_PAD = 50_000
+WARM_START_ROUNDS = 2
 MIN_RESTARTS = 10
-# Of the work, for the progress bar.
-OPENING_SHARE = 0.6
+# The share of the progress bar that the models' own starts fill.
+STARTS_SHARE = 0.6
+Result = TypeVar("Result")
 
 
 def fit_together(
     models: Mapping[Hashable, HMM],
     panel: Panel,
     *,
+    solver: AbstractSolver | None = None,
     restarts: int | Sequence[HMM] | None = None,
+    seed: int | PRNGKeyArray = 0,
+    penalty: float | None = None,
+    tol: float = Settings.tol,
+    max_iter: int = Settings.max_iter,
     devices: Devices = None,
     progress: bool | Report | None = None,
     checkpoint: Checkpoint | None = None,
-    **options: Any,
 ) -> dict[Hashable, Fit | ValueError]:
-    """Each model's fit, or the error that it raised.
+    """Return each model's fit, or the error that it raised. The options are those of `fit`.
 
     `checkpoint` keeps each finished stage. Given it again, the search skips those stages and ends
     where it would have ended without a break.
     """
     check_restarts(restarts)
-    if checkpoint is not None and isinstance(restarts, Sequence):
+    is_listed = isinstance(restarts, Sequence)
+    if checkpoint is not None and is_listed:
         raise ModelError("A search with a checkpoint takes a count as restarts, not a list.")
-    settings, placement = Settings(**options), Executor.of(devices)
-    if placement.spans_hosts:
+    settings = Settings(solver, settings_seed(seed), penalty, tol, max_iter)
+    executor = Executor.of(devices)
+    if executor.spans_hosts:
         raise ModelError("select does not run across hosts. Call fit on each model, and compare.")
-    outcomes: dict[Hashable, Any] = {}
-    stand_ins = {name: _stand_in(model, models, panel, restarts) for name, model in models.items()}
-    families = {name: (kind(model), model.n_states) for name, model in models.items()}
+    padded_names = {name: name if is_listed else _padded(name, models, panel) for name in models}
+    families = {name: (_family(model), model.n_states) for name, model in models.items()}
     prepared = functools.cache(lambda name: prepare(models[name], panel, devices=devices))
+    shares_done = dict.fromkeys(models, 0.0)
+    errors: dict[Hashable, ValueError] = {}
+
+    def from_starts(name: Hashable) -> Contest:
+        def report_on_model(done: float, text: str) -> None:
+            shares_done[name] = done
+            share = STARTS_SHARE * sum(shares_done.values()) / len(models)
+            report(share, f"model {name!r}: {text}")
+
+        model, padded, data = models[name], models[padded_names[name]], prepared(padded_names[name])
+        if list(padded_names.values()).count(padded_names[name]) > 1:
+            states = np.arange(len(padded.state_names))
+            data = data.with_open_states((states < model.n_states) | (states >= padded.n_states))
+        # Related models of one size pool their maxima, so each needs fewer starts of its own.
+        peers = [models[other] for other in models if families[other] == families[name]]
+        usual = default_restarts(model, data)
+        starts = restarts or max(usual // len(peers), min(usual, MIN_RESTARTS))
+
+        def stage(search: Contest) -> Contest:
+            search = run_starts(search, starts, report_on_model)
+            needs_moves = not is_listed and _needs_moves(model, peers, models.values())
+            return split_and_merge(search, report_on_model) if needs_moves else search
+
+        search = new_search(model, padded, data, settings)
+        search = run_or_restore(stage, search, checkpoint, f"starts of {name!r}")
+        report_on_model(1, "fitted")
+        return search
+
+    def attempt(job: Callable[[Hashable], Result], names: list[Hashable]) -> dict[Hashable, Result]:
+        """Return the result of `job` on each name for which it raises nothing."""
+        results = {}
+
+        def keep(name: Hashable) -> None:
+            try:
+                results[name] = job(name)
+            except (DataError, ModelError) as error:
+                errors[name] = error
+
+        executor.map(keep, names)
+        return {name: results[name] for name in names if name in results}
 
     with reporting(progress, "Selecting") as report:
-        shares = dict.fromkeys(models, 0.0)
-
-        def report_on(name: Hashable, done: float, text: str) -> None:
-            shares[name] = done
-            report(OPENING_SHARE * sum(shares.values()) / len(models), f"model {name!r}: {text}")
-
-        def open_contest(name: Hashable) -> Contest:
-            model, stand_in = models[name], models[stand_ins[name]]
-            data = prepared(stand_ins[name])
-            if list(stand_ins.values()).count(stand_ins[name]) > 1:
-                states = np.arange(len(stand_in.state_names))
-                data = data.with_open_states(
-                    (states < model.n_states) | (states >= stand_in.n_states)
-                )
-            contest = Contest(model, stand_in, data, settings)
-            # Same-sized relatives pool their starts, so each needs fewer of its own.
-            peers = list(families.values()).count(families[name])
-            own = default_restarts(model, data)
-            starts = restarts or max(own // peers, min(own, MIN_RESTARTS))
-            opening = functools.partial(
-                contest.open_with, starts, functools.partial(report_on, name)
-            )
-            do_once(opening, contest, checkpoint, f"starts of {name!r}")
-            report_on(name, 1, "fitted")
-            return contest
-
-        def attempt(action: Any, name: Hashable) -> None:
-            try:
-                outcomes[name] = action(name)
-            except (DataError, ModelError) as error:
-                outcomes[name] = error
-
         # The slowest go first, so that the cores finish together.
-        names = sorted(models, key=lambda name: -models[name].n_states)
-        placement.map(functools.partial(attempt, open_contest), names)
-        names = [name for name in names if isinstance(outcomes[name], Contest)]
-        _exchange({name: outcomes[name] for name in names}, placement, report, checkpoint)
-        placement.map(functools.partial(attempt, lambda name: _with_icl(outcomes[name])), names)
-    return {name: outcomes[name] for name in models}
+        searches = attempt(from_starts, sorted(models, key=lambda name: -models[name].n_states))
+        searches |= _exchange_maxima(searches, executor, report, checkpoint)
+        fits = attempt(lambda name: _with_icl(to_fit(searches[name])), list(searches))
+    return {name: fits[name] if name in fits else errors[name] for name in models}
 
 
-def _with_icl(contest: Contest) -> Fit:
-    result = contest.result()
-    _ = result.icl  # Cached now, on all cores.
-    return result
+def _with_icl(fit: Fit) -> Fit:
+    _ = fit.icl  # It is cached now, while each fit has a core.
+    return fit
 
 
-def _stand_in(model: HMM, models: Mapping[Hashable, HMM], panel: Panel, restarts: Any) -> Hashable:
-    """The name of the largest candidate whose compiled code can fit `model` too."""
-    may_share = panel.n_rows <= MAX_ROWS_TO_SHARE and panel.state is None
-    may_share = may_share and not isinstance(restarts, Sequence)
-    # A stationary law would spread over the closed states too.
-    may_share = may_share and not isinstance(model.initial_law, Stationary)
+def _padded(name: Hashable, models: Mapping[Hashable, HMM], panel: Panel) -> Hashable:
+    """Return the name of the largest model whose compiled code can fit this one too."""
+    model = models[name]
     is_plain = isinstance(model.transitions, Transitions) and not model.covariates
-    may_share = may_share and is_plain
-    by_size = sorted(models, key=lambda name: -models[name].n_states)
+    # A stationary distribution would spread over the closed states too.
+    is_plain = is_plain and not isinstance(model.initial_law, Stationary)
+    may_pad = is_plain and panel.n_rows <= MAX_ROWS_TO_PAD and panel.state is None
     return next(
-        name
-        for name in by_size
-        if models[name] is model or (may_share and is_cut_from(model, models[name]))
+        other
+        for other in sorted(models, key=lambda other: -models[other].n_states)
+        if models[other] is model or (may_pad and _is_truncation(model, models[other]))
     )
 
 
-def _exchange(
-    by_name: dict[Hashable, Contest],
-    placement: Executor,
+def _needs_moves(model: HMM, peers: Sequence[HMM], models: Iterable[HMM]) -> bool:
+    """Return whether `model` is to make split-and-merge moves of its own.
+
+    Warm starts from a model of another size do the same work. Failing those, the richest of the
+    related `peers` of its size moves for them all, so that the search pays no more than one `fit`.
+    """
+    other_sizes = (other for other in models if other.n_states != model.n_states)
+    is_richest = model is max(peers, key=lambda peer: peer.n_parameters)
+    return is_richest and not any(_state_lists(model, other) for other in other_sizes)
+
+
+def _exchange_maxima(
+    searches: Mapping[Hashable, Contest],
+    executor: Executor,
     report: Report,
     checkpoint: Checkpoint | None,
-) -> None:
-    """Start each model from its neighbours' latest winners, until nestings are respected."""
-    names = {id(contest): name for name, contest in by_name.items()}
-    contests = [contest for contest in by_name.values() if contest.leader.status != "failed"]
-    news = {id(contest): contest.leader for contest in contests}
-    for exchange in range(EXCHANGES):
-        before = [contest.leader for contest in contests]
-
-        def borrow(contest: Contest, news: dict[int, Run] = news, exchange: int = exchange) -> None:
-            is_labelled = contest.data.source.panel.state is not None
-            rng = np.random.default_rng([contest.settings.seed, len(contest.runs)])
-            starts = [
-                transplant(news[id(other)].model, contest.stand_in, states, rng)
-                for other in contests
-                if other is not contest and id(other) in news
-                for states in _borrowings(contest.model, other.model)
-                # Known states tie each number to its meaning.
-                if not is_labelled or other.model.n_states == len(states)
-            ]
-            if starts:
-                do_once(
-                    lambda: contest.race(contest.add(starts), silent, n_finalists=1),
-                    contest,
-                    checkpoint,
-                    f"exchange {exchange} of {names[id(contest)]!r}",
-                )
-
-        done = OPENING_SHARE + (1 - OPENING_SHARE) * exchange / EXCHANGES
+) -> dict[Hashable, Contest]:
+    """Return the searches that have not failed, after warm starts from each other's best runs."""
+    searches = {name: s for name, s in searches.items() if s.best.status is not Status.FAILED}
+    improved = searches
+    for number in range(WARM_START_ROUNDS):
+        done = STARTS_SHARE + (1 - STARTS_SHARE) * number / WARM_START_ROUNDS
         report(done, "starting from neighbours")
-        placement.map(borrow, contests)
-        news = {
-            id(contest): contest.leader
-            for contest, old in zip(contests, before, strict=True)
-            if contest.leader.objective > old.objective + 10 * NEAR
+        jobs = [
+            (
+                search,
+                [source for other, source in improved.items() if other != name],
+                f"exchange {number} of {name!r}",
+            )
+            for name, search in searches.items()
+        ]
+        results = executor.map(lambda job: _warm_started(*job, checkpoint), jobs)
+        before, searches = searches, dict(zip(searches, results, strict=True))
+        improved = {
+            name: search
+            for name, search in searches.items()
+            if search.best.objective > before[name].best.objective + 10 * PAUSE_GAIN
         }
-    for contest in sorted(contests, key=lambda contest: contest.model.n_parameters):
-        _respect_nesting(contest, contests)
+    for name in sorted(searches, key=lambda name: searches[name].model.n_parameters):
+        searches[name] = _above_nested(searches[name], searches.values())
+    return searches
 
 
-def _borrowings(model: HMM, other: HMM) -> list[np.ndarray]:
-    """The lists of `other`'s states from which `model` may start."""
-    states = np.arange(other.n_states)
-    if kind(model) != kind(other) or model.is_complete:
+def _warm_started(
+    search: Contest, sources: Sequence[Contest], key: str, checkpoint: Checkpoint | None
+) -> Contest:
+    """Return the search after warm starts from the best runs of any related `sources`."""
+    is_labelled = search.data.source.panel.state is not None
+    rng = np.random.default_rng([search.settings.seed, len(search.runs)])
+    starts = [
+        warm_start(source.best.model, search.padded, states, rng)
+        for source in sources
+        for states in _state_lists(search.model, source.model)
+        # Known states tie each number to its meaning.
+        if not is_labelled or source.model.n_states == len(states)
+    ]
+
+    def stage(search: Contest) -> Contest:
+        try:
+            return successive_halving(search, starts, survivors=1)
+        except DataError:  # With a bounded support, a row may be possible in a dropped state alone.
+            return search
+
+    return run_or_restore(stage, search, checkpoint, key) if starts else search
+
+
+def _state_lists(model: HMM, source: HMM) -> list[Int[np.ndarray, " states"]]:
+    """Return the lists of states of `source`, with one split or dropped, that `model` can take."""
+    states = np.arange(source.n_states)
+    if _family(model) != _family(source) or model.is_complete:
         return []
-    if model.n_states == other.n_states:
+    if model.n_states == source.n_states:
         return [states]
-    if model.n_states == other.n_states + 1 and is_cut_from(other, model):
+    if model.n_states == source.n_states + 1 and _is_truncation(source, model):
         return [np.append(states, split) for split in states]
-    if 1 < model.n_states == other.n_states - 1 and is_cut_from(model, other):
+    if 1 < model.n_states == source.n_states - 1 and _is_truncation(model, source):
         return [np.delete(states, dropped) for dropped in states]
     return []
 
 
-def _respect_nesting(contest: Contest, contests: list[Contest]) -> None:
-    """If a model nested in this one scores higher, go on from its very maximum."""
-    model = contest.model
-    nested = [
-        c.leader for c in contests if kind(c.model) == kind(model) and is_nested(c.model, model)
-    ]
-    best = max(nested, key=lambda run: run.objective)
-    if best.objective > contest.leader.objective:
-        start = transplant(best.model, contest.stand_in, np.arange(model.n_states), None)
-        (number,) = contest.add([start])
-        contest.finish(number)
-        if contest.runs[number].objective > contest.leader.objective:
-            contest.winner = number
+def _above_nested(search: Contest, searches: Iterable[Contest]) -> Contest:
+    """Return the search, continued from the maximum of any nested model that scores higher."""
+    nested = [other.best for other in searches if _is_nested(other.model, search.model)]
+    highest = max(nested, key=lambda run: run.objective)
+    if not highest.objective > search.best.objective:
+        return search
+    start = warm_start(highest.model, search.padded, np.arange(search.model.n_states), None)
+    run = finish(begin(start, search.data, search.settings))
+    is_better = run.status is not Status.FAILED and run.objective > search.best.objective
+    chosen = len(search.runs) if is_better else search.chosen
+    return replace(search, runs=(*search.runs, run), chosen=chosen)
+
+
+def _family(model: HMM) -> tuple[object, ...]:
+    """Return a value that is equal for models that differ only in their size and constraints."""
+    return (
+        type(model.initial_law),
+        type(model.transitions),
+        [(endpoint.column, endpoint.after_visit) for endpoint in model.endpoints],
+        [(type(regression), regression.design) for regression in regressions_of(model)],
+        [factor.signature() for factor in model.factors()],
+        model.emission.contexts(),
+    )
+
+
+def _is_truncation(smaller: HMM, larger: HMM) -> bool:
+    """Return whether `smaller` is `larger` without its last states, with no start in either."""
+    has_start = any(p.free is not None and p.free.size for p in parameters_of([smaller, larger]))
+    if has_start or smaller.n_states > larger.n_states:
+        return False
+    if _family(smaller) != _family(larger) or not can_reorder(larger):
+        return False
+    return layouts_of(take_states(larger, np.arange(smaller.n_states))) == layouts_of(smaller)
+
+
+def _is_nested(simpler: HMM, richer: HMM) -> bool:
+    """Return whether `simpler` has all the fixed values and ties of `richer`, and maybe more."""
+    is_alike = _family(simpler) == _family(richer) and simpler.n_states == richer.n_states
+    return is_alike and all(
+        np.array_equal(tight.held[~np.isnan(loose.held)], loose.held[~np.isnan(loose.held)])
+        and (set(loose.ties) <= set(tight.ties) or not tight.n_free)
+        for tight, loose in zip(layouts_of(simpler), layouts_of(richer), strict=True)
+    )

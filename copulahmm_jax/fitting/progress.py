@@ -9,12 +9,15 @@ Report = Callable[[float, str], None]
 
 
 def silent(done: float, text: str) -> None:
-    """Reports nothing."""
+    """Report nothing."""
 
 
 @contextlib.contextmanager
 def reporting(progress: bool | Report | None, title: str) -> Iterator[Report]:
-    """`progress` is the user's callback, a switch, or None for a bar when there is a terminal."""
+    """Yield the function to report progress to.
+
+    `progress` is the user's own function, a switch for a bar, or None for a bar on a terminal.
+    """
     if callable(progress):
         yield progress
     elif progress or (progress is None and sys.stderr is not None and sys.stderr.isatty()):

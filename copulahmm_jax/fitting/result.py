@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.data.places import counted
 from copulahmm_jax.data.provenance import Precedent, ReadingRecord
 from copulahmm_jax.data.visits import ROLES, panel_with_roles, read_with_roles
 from copulahmm_jax.errors import DataError, ModelError
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from copulahmm_jax.analysis.resampling import Bootstrap
 
 Method = Literal["delta", "bootstrap"]
+Cell = float | int | bool | str
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -36,25 +39,25 @@ class Fit:
 
     model: HMM
     log_likelihood: float
-    """Always the plain one, without any penalty."""
+    """The log-likelihood of `model`, without any penalty."""
     n: float
     """The number of living visits, by weight."""
     n_subjects: float
-    """By weight."""
+    """The number of subjects, by weight."""
     converged: bool
     """Whether the chosen start met `tol`. If not, `warnings` says why."""
     passes: int
-    """Over the data, all starts together."""
+    """The number of passes over the data, of all starts together."""
     warnings: list[str]
     """States that are empty or collapsed, and other reasons to distrust the fit."""
     solver: str
-    """The name of its class."""
+    """The name of the solver's class."""
     visits: list[float]
     """The expected number of rows in each state."""
-    trace_columns: dict[str, list[Any]]
-    restart_columns: dict[str, list[Any]]
+    trace_columns: dict[str, list[Cell]]
+    restart_columns: dict[str, list[Cell]]
     data: Prepared | None = None
-    """None in a fit that was loaded from a file, which holds no patient data."""
+    """The prepared data, or None if the fit was loaded from a file, which holds no patient data."""
     settings: Settings | None = None
     """The options of `fit`. A file holds only `penalty`."""
     pseudo_rows: list[Float[np.ndarray, " states"]] | None = None
@@ -64,26 +67,26 @@ class Fit:
     reading: ReadingRecord | None = None
     """The options with which the data were read, as in `Panel.reading`. `read_panel` uses them."""
     viterbi_log_joint: Callable[[], float]
-    """Called only when `icl` is wanted, since it compiles the decoder."""
+    """Returns log p(data, Viterbi paths). It compiles the decoder, so only `icl` calls it."""
 
     @property
     def n_parameters(self) -> int:
-        """The free ones: zeros, ties and fixed values are not counted."""
+        """The number of free parameters. Zeros, ties and fixed values are not counted."""
         return self.model.n_parameters
 
     @property
     def aic(self) -> float:
-        """2 `n_parameters` - 2 `log_likelihood`."""
+        """Akaike's criterion, 2 `n_parameters` - 2 `log_likelihood`."""
         return 2 * self.n_parameters - 2 * self.log_likelihood
 
     @property
     def bic(self) -> float:
-        """log(`n`) `n_parameters` - 2 `log_likelihood`."""
+        """The Bayesian information criterion, log(`n`) `n_parameters` - 2 `log_likelihood`."""
         return math.log(self.n) * self.n_parameters - 2 * self.log_likelihood
 
     @functools.cached_property
     def icl(self) -> float:
-        """BIC minus twice the log posterior probability of the Viterbi paths."""
+        """The integrated completed likelihood, `bic` - 2 log p(Viterbi paths | data)."""
         return self.bic - 2 * (self.viterbi_log_joint() - self.log_likelihood)
 
     @property
@@ -98,15 +101,15 @@ class Fit:
 
     @property
     def restarts(self) -> "pd.DataFrame":
-        """How every start ended. One that was "dropped" fell behind early."""
+        """How every start ended. A "dropped" one fell behind; a "failed" one has an `error`."""
         return _table(self.restart_columns, "start")
 
     def summary(self) -> str:
-        """The criteria, every estimate and any warnings, as text."""
-        return Summary.of(self).text()
+        """Return the criteria, every estimate and any warnings, as text."""
+        return self._summary().text()
 
     def parameters(self, method: Method = "delta", *, level: float = 0.95) -> "pd.DataFrame":
-        """Every estimate in natural units, with its standard error and interval.
+        """Return every estimate in natural units, with its standard error and interval.
 
         The columns are `name`, `estimate`, `std_error`, `lower`, `upper`, `boundary` and
         `identified`. "delta" uses the observed information, with a profile interval on a
@@ -118,13 +121,13 @@ class Fit:
 
     def estimate(
         self,
-        function: Callable[[HMM], Any],
+        function: Callable[[HMM], object],
         method: Method = "delta",
         *,
         level: float = 0.95,
-        bounds: tuple[Any, Any] | None = None,
+        bounds: tuple[ArrayLike, ArrayLike] | None = None,
     ) -> "pd.DataFrame":
-        """The table of `parameters` for anything that `function` computes from the model.
+        """Return the table of `parameters` for anything that `function` computes from the model.
 
         Args:
             function: Returns a number, an array, a table or a dict of them. It may use NumPy.
@@ -159,19 +162,19 @@ class Fit:
         return panel_with_roles(*read_with_roles(path, roles, columns, precedent, **options))[0]
 
     def with_data(self, data: Data) -> "Fit":
-        """A loaded fit with the data that it was made on, which its uncertainty needs."""
+        """Return a loaded fit with the data that it was made on, which standard errors need."""
         prepared = prepare(self.model, data)
-        found = float(prepared.objective.e_step(self.model).log_likelihood)
-        if not abs(found - self.log_likelihood) < 1e-3 + 10 * rounding_noise(found):
+        value = float(prepared.objective.e_step(self.model).log_likelihood)
+        if not abs(value - self.log_likelihood) < 1e-3 + 10 * rounding_noise(value):
             raise DataError(
-                f"These are not the data of this fit: their log-likelihood is {found:,.3f}, and "
+                f"These are not the data of this fit: their log-likelihood is {value:,.3f}, and "
                 f"its own is {self.log_likelihood:,.3f}. Give the same rows, read in the same "
                 "way, as fit.read_panel(path) does. Or fit again."
             )
         return replace(self, data=prepared)
 
     def own_data(self) -> Prepared:
-        """`data`, or an error that says how to give it back."""
+        """Return `data`, or raise an error that says how to give them back to a loaded fit."""
         if self.data is None:
             raise DataError(
                 "This fit was loaded from a file, which holds no patient data. Give them back "
@@ -188,16 +191,35 @@ class Fit:
 
     @functools.cached_property
     def default_bootstrap(self) -> "Bootstrap":
+        """The replicates behind `method="bootstrap"`, which are drawn once."""
         from copulahmm_jax.analysis.resampling import bootstrap
 
         return bootstrap(self)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Leave out the cached `information`, which a copy computes again when it is needed."""
         return {name: value for name, value in vars(self).items() if name != "information"}
 
+    def _summary(self) -> Summary:
+        model, starts = self.model, len(self.restart_columns["status"])
+        ends = "".join(f" and {endpoint.column!r}" for endpoint in model.endpoints)
+        heading = [
+            f"HMM with {counted(model.n_states, 'hidden state')}{ends}: "
+            f"{counted(self.n_subjects, 'subject')}, {counted(self.n, 'visit')}",
+            f"Log-likelihood {self.log_likelihood:,.3f} with "
+            f"{counted(self.n_parameters, 'parameter')}; AIC {self.aic:,.1f}, BIC {self.bic:,.1f}",
+            f"{self.solver} {'converged' if self.converged else 'NOT CONVERGED'}; "
+            f"{'best of ' * (starts > 1)}{counted(starts, 'start')}, "
+            f"{self.passes:,} passes over the data",
+        ]
+        if model.covariates:
+            heading.append(
+                "Estimates are at covariates of 0; coefficients are on the unconstrained scale"
+            )
+        return Summary.of(heading, model, self.visits, self.warnings)
+
     def _repr_html_(self) -> str:
-        return Summary.of(self).html()
+        return self._summary().html()
 
     def __repr__(self) -> str:
         return (
@@ -206,7 +228,7 @@ class Fit:
         )
 
 
-def _table(columns: dict[str, list[Any]], index: str) -> "pd.DataFrame":
+def _table(columns: dict[str, list[Cell]], index: str) -> "pd.DataFrame":
     import pandas as pd
 
     return pd.DataFrame(columns).rename_axis(index)

@@ -1,40 +1,35 @@
-"""One start, taken step by step to a maximum."""
+"""One start on its way to a maximum: an immutable record, and the host's decisions about it."""
 
+import enum
+import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
-from jaxtyping import Scalar
+from jaxtyping import Bool, PRNGKeyArray
 
-from copulahmm_jax.errors import ModelError
-from copulahmm_jax.fitting import degeneracy, lockstep
-from copulahmm_jax.fitting.degeneracy import Health
-from copulahmm_jax.fitting.solvers.base import (
-    AbstractSolver,
-    StepInfo,
-    check_solver,
-    is_monotone,
-    take_step,
-)
+from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.fitting import degeneracy, loop
+from copulahmm_jax.fitting.degeneracy import Diagnostics
+from copulahmm_jax.fitting.loop import Criteria, Monitor, Outcome, State
+from copulahmm_jax.fitting.solvers.base import AbstractSolver, check_solver, is_monotone
 from copulahmm_jax.fitting.solvers.plain import EM
 from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
-from copulahmm_jax.model import metric, search_space
+from copulahmm_jax.model import metric
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.maximisation import rounding_noise
 from copulahmm_jax.model.prepared import Prepared
 from copulahmm_jax.model.rows import check_possible
-from copulahmm_jax.model.threads import stop_if_cancelled
-from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.numerics.draws import as_seed
 
-# So many quiet steps in a row are convergence, and so many without gain are a stall.
-QUIET_STEPS = 3
-STALLED_STEPS = 40
-# A solver that has stopped moving while it expects more nats than this has not converged.
-CLEAR_GAIN = 1e-3
+NOT_FINITE = "The log-likelihood is not finite."
+_IMPOSSIBLE = (
+    "The solver moved to a model under which the data have probability 0. Take smaller steps, or "
+    "use the default solver."
+)
 
 
 @dataclass(frozen=True)
@@ -56,262 +51,329 @@ class Settings:
             raise ModelError("penalty and tol cannot be negative, and max_iter must be at least 1.")
 
 
-@dataclass
-class Run:
-    """`status` is "running", "converged", "max_iter", "stalled", "collapsed" or "failed".
+def settings_seed(seed: int | PRNGKeyArray) -> int:
+    """Return a whole number as it is, and for a JAX key a number that `Settings` accepts."""
+    is_key = isinstance(seed, jax.Array) and (seed.ndim > 0 or seed.dtype.name.startswith("key"))
+    return as_seed(seed) % 2**31 if is_key else as_seed(seed)
 
-    Under the default penalty a unit that collapses gets one pseudo-row, and the run goes on.
-    `history` then starts again, since the objective has changed. So it does when a rate is revived.
+
+class Status(enum.Enum):
+    """Whether a run can go on and, if not, how it ended."""
+
+    RUNNING = "running"
+    CONVERGED = "converged"
+    MAX_ITER = "max_iter"
+    STALLED = "stalled"
+    COLLAPSED = "collapsed"
+    FAILED = "failed"
+
+
+class Entry(NamedTuple):
+    """The objective after a step, and the passes and seconds that the run had used by then."""
+
+    objective: float
+    passes: int
+    seconds: float
+
+
+class Rank(NamedTuple):
+    """The key that sorts runs, best first."""
+
+    # 2 if the run failed, 1 if it stopped at a collapse, and otherwise 0, followed by the number
+    # of its states that are empty or collapsed.
+    flaws: tuple[int, int]
+    # Minus the objective, plus a charge for units that rest on few rows.
+    loss: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Run:
+    """The record of one start. The functions of this module return it changed.
+
+    Under the default penalty, a unit that collapses gets one pseudo-row and the run goes on.
+    `history` then begins again, as it does when a rate is moved off 0.
     """
 
-    model: HMM
-    plain_data: Prepared
+    start: HMM
     settings: Settings
-    status: str = "running"
+    # Without any penalty, and with the penalty in force.
+    plain_data: Prepared
+    data: Prepared
+    # The units that the chain can enter, and those that have a pseudo-row because they collapsed.
+    open_units: Bool[np.ndarray, " units"]
+    penalised: Bool[np.ndarray, " units"]
+    solver: AbstractSolver
+    state: State
+    status: Status = Status.RUNNING
+    # Why it failed.
+    error: str = ""
     steps: int = 0
     passes: int = 0
     seconds: float = 0.0
-    history: list[tuple[float, int, float]] = field(default_factory=list)
+    history: tuple[Entry, ...] = ()
     statistics: Statistics | None = None
-    health: Health | None = None
+    diagnostics: Diagnostics | None = None
 
-    def __post_init__(self) -> None:
-        is_open, states = self.plain_data.objective.is_open, degeneracy.unit_states(self.model)
-        self.open_units = (
-            np.ones(len(states), bool) if is_open is None else np.asarray(is_open)[states]
-        )
-        self.start, self.penalised = self.model, np.zeros(len(states), bool)
-        self._begin()
-
-    def _begin(self) -> None:
-        rows = self.penalised if self.settings.penalty is None else self.settings.penalty
-        rows = rows * self.open_units
-        self.data = self.plain_data
-        if rows.any():
-            self.data = self.data.with_penalty(degeneracy.by_factor(self.model, rows))
-        self.solver: AbstractSolver = self.settings.solver or QuasiNewton()
-        self.state: Any = None
-        self.history, self.quiet_steps, self.status = [], 0, "running"
-        self.remaining, self.stall_from = np.inf, 0
+    @property
+    def model(self) -> HMM:
+        return self.state.model
 
     @property
     def objective(self) -> float:
-        return self.history[-1][0] if self.history else -np.inf
+        return self.history[-1].objective if self.history else -np.inf
 
     @property
     def recent_gain(self) -> float:
-        """Over the latter half of its steps; infinite just after a change of the objective."""
-        if len(self.history) < QUIET_STEPS:
+        """The gain over the later half of its steps, or infinity if `history` has just begun."""
+        if len(self.history) < loop.SMALL_STEPS:
             return np.inf
-        return self.objective - self.history[-min(self.steps // 2 + 1, len(self.history))][0]
+        return self.objective - self.history[-min(self.steps // 2 + 1, len(self.history))].objective
 
     @property
-    def collapsed(self) -> np.ndarray:
-        if self.health is None or self.status != "collapsed":
+    def collapsed(self) -> Bool[np.ndarray, " units"]:
+        """The units whose collapse ended the run."""
+        if self.diagnostics is None or self.status is not Status.COLLAPSED:
             return np.zeros_like(self.penalised)
-        return np.asarray(self.health.collapsed)
-
-    def rank(self) -> tuple[int, int, float]:
-        """Smaller is better: sound runs first, then the fewest lost states, then the highest."""
-        if self.status == "failed" or self.health is None:
-            return 2, 0, 0.0
-        if self.settings.penalty is not None:
-            return self.status == "collapsed", 0, -self.objective
-        lost, handicap = 0, float(np.asarray(self.health.handicap)[self.open_units].sum())
-        if self.statistics is not None:
-            lost = degeneracy.lost_states(self.model, self.statistics, self.health, self.penalised)
-        return self.status == "collapsed", lost, handicap - self.objective
-
-    def is_due(self, until: int, near: float) -> bool:
-        """A run pauses after `until` steps, or once its solver expects to gain less than `near`."""
-        return self.status == "running" and self.steps < until and not self.remaining < near
-
-    def advance(self, until: int, near: float = 0) -> None:
-        advance_together([self], until, near)
-
-    def finish(self) -> "Run":
-        """Run to the end. The result is this run, or one that has shed its penalty."""
-        self.advance(self.settings.max_iter)
-        if self.status != "converged" or not self.penalised.any():
-            return self._scored()
-        # The collapse may have been a passing phase, or only some of the units' fate.
-        freed = Run(self.model, self.plain_data, self.settings)
-        freed.passes, freed.seconds = self.passes, self.seconds
-        while freed.status == "running" and not (freed.penalised >= self.penalised).all():
-            freed.advance(freed.steps + 1)
-        self.passes = freed.passes
-        is_freer = freed.status == "converged" and freed.penalised.sum() < self.penalised.sum()
-        freed.steps += self.steps
-        return (freed if is_freer else self)._scored()
-
-    def _scored(self) -> "Run":
-        """With the statistics and the objective of the very model that it ends on."""
-        is_scored = isinstance(self.solver, QuasiNewton) and self.history
-        if self.status != "failed" and not is_scored:
-            self.statistics = self.data.objective.e_step(self.model)
-            self.health = degeneracy.examine(
-                self.model, self.statistics, self.data.objective.priors
-            )
-            self.passes += 1
-            objective = self.data.objective.value_from(self.model, self.statistics)
-            self.history.append((float(objective), self.passes, self.seconds))
-            if not np.isfinite(self.objective):
-                self.status = "failed"
-        return self
+        return np.asarray(self.diagnostics.collapsed)
 
     @property
-    def width(self) -> int:
+    def batch_width(self) -> int:
         """How many runs like this one share a call of the device; 0 if the host steps each."""
-        return lockstep.width(self.model, self.data, self.solver)
+        return loop.batch_width(self.model, self.data, self.solver)
 
-    def request(self, until: int, near: float) -> lockstep.Request:
-        """Return the state to step from, and the events that `record` would act on."""
-        assert isinstance(self.solver, QuasiNewton)
-        if not self.history:
-            self.state = lockstep.blank_search(self.solver, self.model, self.data)
-        level_steps = sum(step[0] >= self.objective for step in self.history[-STALLED_STEPS:])
-        to_stall = STALLED_STEPS + 1 - level_steps if self.settings.tol else np.inf
-        steps = min(min(until, self.settings.max_iter) - self.steps, to_stall, lockstep.MOST_STEPS)
-        watched = self.open_units & ~self.penalised & (not self.settings.penalty)
-        least_gain = float(max(near, self.settings.tol))
-        return lockstep.Request(
-            self.state, self.data.objective.priors, int(steps), least_gain, watched
-        )
-
-    def record_steps(self, outcome: lockstep.Outcome, seconds: float) -> None:
-        """Take in several steps, of which only the last can call for a decision."""
-        *routine, last = outcome.objectives[: outcome.steps].tolist()
-        seconds /= len(routine) + 1
-        self.passes += not self.history  # The pass that scored the start.
-        for objective in routine:
-            self.steps, self.passes, self.quiet_steps = self.steps + 1, self.passes + 1, 0
-            self.seconds += seconds
-            self.history.append((objective, self.passes, self.seconds))
-        self.model, best = outcome.before, outcome.search.best
-        info = StepInfo(last, 1, outcome.remaining, best.statistics)
-        self.record(best.model, outcome.search, info, outcome.health, seconds)
-
-    def step(self) -> None:
-        began = time.perf_counter()
-        if not self.history:  # `init` may pass over the data, so it is timed and runs on any core.
-            self.state = self.solver.init(self.model, self.data, jax.random.key(self.settings.seed))
-        model, state, info = take_step(self.solver, self.model, self.state, self.data)
-        health = degeneracy.examine(model, info.statistics, self.data.objective.priors)
-        jax.block_until_ready(info.objective)
-        self.record(model, state, info, health, time.perf_counter() - began)
-
-    def record(
-        self, model: HMM, state: Any, info: StepInfo, health: Health, seconds: float
-    ) -> None:
-        """Take in what a step of the solver gave."""
-        before, self.model, self.state, objective = self.model, model, state, float(info.objective)
-        self.steps, self.passes = self.steps + 1, self.passes + int(info.passes)
-        self.seconds += seconds
-        if not np.isfinite(objective):
-            self._fail(before)
-            return
-        self.statistics, self.health = info.statistics, health
-        self.remaining = np.inf if info.remaining is None else abs(float(info.remaining))
-        self.history.append((objective, self.passes, self.seconds))
-        self.quiet_steps = self.quiet_steps + 1 if self._is_quiet(before, info) else 0
-        self._judge(before, health)
-        if self.status == "running" and self.steps >= self.settings.max_iter:
-            self.status = "max_iter"
-
-    def _fail(self, before: HMM) -> None:
-        if self.steps == 1:
-            check_possible(before, self.data, self.data.objective.e_step(before).log_likelihood)
-        self.model, self.status = before, "failed"
-
-    def _judge(self, before: HMM, health: Health) -> None:
-        """After a step: end the run, or let it go on under a penalty or with EM."""
-        is_stalled = self._is_stalled()
-        spiked = np.asarray(health.narrow if is_stalled else health.collapsed)
-        spiked = spiked & self.open_units & ~self.penalised
-        if spiked.any() and self.settings.penalty is None:
-            units = degeneracy.by_factor(before, spiked)
-            self.model = degeneracy.rewound(
-                before, self.start, units, has_given=bool(self.data.objective.given)
+    def rank(self) -> Rank:
+        """Return the sort key: sound runs first, then the fewest lost states, then the highest."""
+        if self.status is Status.FAILED or self.diagnostics is None:
+            return Rank((2, 0), 0.0)
+        has_collapsed, lost = int(self.status is Status.COLLAPSED), 0
+        if self.settings.penalty is not None:
+            return Rank((has_collapsed, 0), -self.objective)
+        if self.statistics is not None:
+            lost = degeneracy.lost_states(
+                self.model, self.statistics, self.diagnostics, self.penalised
             )
-            self.penalised = self.penalised | spiked
-            self._begin()
-        elif spiked.any() and not self.settings.penalty and not is_stalled:
-            self.status = "collapsed"
-        elif self.quiet_steps >= QUIET_STEPS:
-            self._converge()
-        elif is_stalled and self.settings.solver is None and not isinstance(self.solver, EM):
-            # A line search can fail at a kink on the boundary. EM needs none, so it has the say.
-            self.solver, self.state, self.remaining = EM(), None, np.inf
-            self.stall_from = len(self.history)
-        elif is_stalled:
-            self.status = "stalled"
-
-    def _converge(self) -> None:
-        """Unless a rate is stuck near 0, and the solver is one that climbs the likelihood."""
-        self.status = "converged"
-        if not (self.model.transitions.is_timed and is_monotone(self.solver)):
-            return
-        statistics = self.data.objective.e_step(self.model)
-        self.passes += 1
-        revived, was_stuck = metric.revived(self.model, statistics, self.data.objective.priors)
-        offset = float(self.data.objective.value_from(self.model, statistics)) - self.objective
-        if was_stuck and abs(offset) < CLEAR_GAIN:
-            self.model = revived
-            self._begin()
-
-    def _is_stalled(self) -> bool:
-        is_due = len(self.history) > self.stall_from + STALLED_STEPS
-        if not (is_due and is_monotone(self.solver) and self.settings.tol > 0):
-            return False
-        return self.objective <= self.history[-STALLED_STEPS - 1][0]
-
-    def _is_quiet(self, before: HMM, info: StepInfo) -> bool:
-        tol = self.settings.tol
-        if info.is_stuck or not tol:
-            return False
-        noise = float(rounding_noise(self.objective))
-        if not is_monotone(self.solver):
-            if info.remaining is not None and not self.remaining < max(tol, noise, CLEAR_GAIN):
-                return False
-            return float(_change(before, self.model)) < max(tol, rounding_noise(10))
-        if info.remaining is not None:
-            return self.remaining < max(tol, noise)
-        if len(self.history) < 3:
-            return False
-        earlier, latest = np.diff([objective for objective, _, _ in self.history[-3:]]).tolist()
-        # Aitken's estimate of all the gains to come. A fall is never quiet.
-        return abs(latest) <= noise or (
-            0 < latest < earlier and latest / (1 - latest / earlier) < tol
-        )
+        charge = float(np.asarray(self.diagnostics.penalty_cost)[self.open_units].sum())
+        return Rank((has_collapsed, lost), charge - self.objective)
 
 
-def advance_together(runs: Sequence[Run], until: int, near: float = 0) -> None:
-    """Step each run for as long as it is due; on an accelerator, many runs in each call.
+def begin(start: HMM, data: Prepared, settings: Settings) -> Run:
+    """Return a run from `start` that has taken no step."""
+    is_open, states = data.objective.is_open, degeneracy.unit_states(start)
+    run = Run(
+        start=start,
+        settings=settings,
+        plain_data=data,
+        data=data,
+        open_units=np.ones(len(states), bool) if is_open is None else np.asarray(is_open)[states],
+        penalised=np.zeros(len(states), bool),
+        solver=settings.solver or QuasiNewton(),
+        state=State(start, None, Monitor.empty()),
+    )
+    return run if not settings.penalty else restart(run, start, run.penalised)
+
+
+def restart(run: Run, model: HMM, penalised: Bool[np.ndarray, " units"]) -> Run:
+    """Return the run at `model` with these units penalised, a new solver state and no history."""
+    rows = (penalised if run.settings.penalty is None else run.settings.penalty) * run.open_units
+    data = run.plain_data
+    return replace(
+        run,
+        data=data.with_penalty(degeneracy.by_factor(model, rows)) if rows.any() else data,
+        penalised=penalised,
+        solver=run.settings.solver or QuasiNewton(),
+        state=State(model, None, Monitor.empty()),
+        status=Status.RUNNING,
+        history=(),
+    )
+
+
+def advance(runs: Sequence[Run], until: int, pause_gain: float = 0) -> list[Run]:
+    """Return each run once it has ended, taken `until` steps, or expects under `pause_gain` nats.
 
     The runs have one kind of model and solver, and their data differ at most in the weights.
     """
-    while due := [run for run in runs if run.is_due(until, near)]:
-        stop_if_cancelled()
-        first, began = due[0], time.perf_counter()
-        if not (width := first.width):
-            first.step()
-            continue
-        assert isinstance(first.solver, QuasiNewton)
-        batch = [run for run in due if isinstance(run.solver, QuasiNewton)][:width]
-        requests = [run.request(until, near) for run in batch]
-        outcomes = lockstep.take_steps(first.solver, requests, [run.data for run in batch], width)
-        seconds = (time.perf_counter() - began) / len(batch)
-        for run, outcome in zip(batch, outcomes, strict=True):
-            run.record_steps(outcome, seconds)
+
+    def is_due(run: Run) -> bool:
+        is_paused = run.state.monitor.remaining < pause_gain
+        return run.status is Status.RUNNING and run.steps < until and not is_paused
+
+    runs = list(runs)
+    while due := [place for place, run in enumerate(runs) if is_due(run)]:
+        if width := runs[due[0]].batch_width:
+            due = [place for place in due if isinstance(runs[place].solver, QuasiNewton)]
+        due = due[: max(width, 1)]
+        stepped = _to_next_decision([runs[place] for place in due], until, pause_gain)
+        for place, run in zip(due, stepped, strict=True):
+            runs[place] = run
+    return runs
 
 
-def in_batches(runs: Sequence[Run]) -> list[Sequence[Run]]:
-    """Split `runs` into the groups that share calls of the device. On a CPU each is alone."""
-    size = max(runs[0].width, 1)
-    return [runs[start : start + size] for start in range(0, len(runs), size)]
+def advance_in_parallel(
+    runs: Sequence[Run],
+    until: int,
+    pause_gain: float = 0,
+    on_done: Callable[[int, Run], None] = lambda place, run: None,
+) -> list[Run]:
+    """Return what `advance` does, using every core. `on_done` is told of each run and its place."""
+    size = max(runs[0].batch_width, 1)
+
+    def advance_batch(first: int) -> list[Run]:
+        batch = advance(runs[first : first + size], until, pause_gain)
+        for place, run in enumerate(batch, first):
+            on_done(place, run)
+        return batch
+
+    batches = runs[0].data.map(advance_batch, range(0, len(runs), size))
+    return [run for batch in batches for run in batch]
 
 
-@compiled
-def _change(before: HMM, after: HMM) -> Scalar:
-    old, new = search_space.to_point(before), search_space.to_point(after)
-    return (abs(new - old) / (1 + abs(old))).max()
+def finish(run: Run) -> Run:
+    """Return the run at its end, with any default penalty lifted where it is no longer needed."""
+    (run,) = advance([run], run.settings.max_iter)
+    if run.status is not Status.CONVERGED or not run.penalised.any():
+        return score(run)
+    # The collapse may have been temporary, in all of the penalised units or in some.
+    lifted = begin(run.model, run.plain_data, run.settings)
+    lifted = replace(lifted, passes=run.passes, seconds=run.seconds)
+    while lifted.status is Status.RUNNING and not (lifted.penalised >= run.penalised).all():
+        (lifted,) = _to_next_decision([lifted], run.settings.max_iter, 0)
+    if lifted.status is Status.CONVERGED and lifted.penalised.sum() < run.penalised.sum():
+        return score(replace(lifted, steps=run.steps + lifted.steps))
+    return score(replace(run, passes=lifted.passes))
+
+
+def score(run: Run) -> Run:
+    """Return the run with the statistics and objective of its model.
+
+    Most solvers report those of the model before their last step, so this costs them one pass.
+    """
+    if run.status is Status.FAILED or (isinstance(run.solver, QuasiNewton) and run.history):
+        return run
+    objective = run.data.objective
+    statistics = objective.e_step(run.model)
+    value, passes = float(objective.value_from(run.model, statistics)), run.passes + 1
+    run = replace(
+        run,
+        passes=passes,
+        history=(*run.history, Entry(value, passes, run.seconds)),
+        statistics=statistics,
+        diagnostics=degeneracy.diagnose(run.model, statistics, objective.priors),
+    )
+    return run if math.isfinite(value) else replace(run, status=Status.FAILED, error=NOT_FINITE)
+
+
+def _to_next_decision(runs: Sequence[Run], until: int, pause_gain: float) -> list[Run]:
+    """Step one batch of runs until each needs the host, and return them with its decisions made."""
+    settings, width = runs[0].settings, runs[0].batch_width
+
+    def limits(run: Run) -> tuple[Criteria, int]:
+        watched = run.open_units & ~run.penalised & (not settings.penalty)
+        criteria = Criteria(float(settings.tol), float(pause_gain), watched)
+        return criteria, int(min(until, settings.max_iter) - run.steps)
+
+    if not width:
+        return [_on_host(run, *limits(run)) for run in runs]
+    began, solver, jobs = time.perf_counter(), cast(QuasiNewton, runs[0].solver), []
+    for run in runs:
+        state, is_new = run.state, not run.history
+        if is_new:
+            state = state._replace(solver_state=loop.unscored(solver, run.model, run.data))
+        jobs.append(loop.Job(state, run.data.objective.priors, *limits(run), is_new))
+    results = loop.steps_on_device(jobs, solver, [run.data for run in runs], width)
+    seconds = (time.perf_counter() - began) / len(runs)
+
+    def decided(run: Run, steps: loop.Steps) -> Run:
+        count = int(steps.taken)
+        objectives, passes = steps.objectives[:count].tolist(), steps.passes[:count].cumsum()
+        times = np.linspace(0, seconds, count + 1)[1:] + run.seconds
+        entries = [*map(Entry, objectives, (run.passes + passes).tolist(), times.tolist())]
+        return _decide(_with_steps(run, entries), steps.state, steps.outcome)
+
+    return [*map(decided, runs, results)]
+
+
+def _on_host(run: Run, criteria: Criteria, max_steps: int) -> Run:
+    """Return the run after the Python loop and the decision that ended it."""
+    origin, passes, entries = time.perf_counter() - run.seconds, run.passes, []
+    state, outcome = run.state, None
+    if not run.history:
+        key = jax.random.key(run.settings.seed)
+        state = state._replace(solver_state=run.solver.init(run.model, run.data, key))
+    steps = loop.steps_on_host(state, run.solver, run.data, criteria, max_steps)
+    try:
+        for state, outcome in steps:  # noqa: B007 (the last state is used below)
+            passes += int(outcome.passes)
+            entries.append(Entry(float(outcome.objective), passes, time.perf_counter() - origin))
+    except (DataError, ModelError) as error:
+        # `prepare` has checked the data, so it is the model that makes a row impossible.
+        entries.append(Entry(math.nan, passes + 1, time.perf_counter() - origin))
+        reason = _IMPOSSIBLE if isinstance(error, DataError) else str(error)
+        return _fail(_with_steps(run, entries), state.model, reason)
+    return _decide(_with_steps(run, entries), state, cast(Outcome, outcome))
+
+
+def _with_steps(run: Run, entries: Sequence[Entry]) -> Run:
+    """Return the run with these steps counted, and those that are finite added to its history."""
+    finite = (entry for entry in entries if math.isfinite(entry.objective))
+    return replace(
+        run,
+        steps=run.steps + len(entries),
+        passes=entries[-1].passes,
+        seconds=entries[-1].seconds,
+        history=(*run.history, *finite),
+    )
+
+
+def _decide(run: Run, state: State, outcome: Outcome) -> Run:
+    """Return the run after its latest step: ended, changed so that it can go on, or as it is."""
+    if not math.isfinite(outcome.objective):
+        return _fail(run, outcome.previous, NOT_FINITE)
+    diagnostics, settings, has_stalled = outcome.diagnostics, run.settings, outcome.has_stalled
+    run = replace(run, state=state, statistics=outcome.statistics, diagnostics=diagnostics)
+    singular = np.asarray(diagnostics.narrow if has_stalled else diagnostics.collapsed)
+    singular = singular & run.open_units & ~run.penalised
+    if singular.any() and settings.penalty is None:
+        run = _penalise(run, outcome.previous, singular)
+    elif singular.any() and not settings.penalty and not has_stalled:
+        run = replace(run, status=Status.COLLAPSED)
+    elif outcome.has_converged:
+        run = _leave_boundary(replace(run, status=Status.CONVERGED))
+    elif has_stalled and settings.solver is None and not isinstance(run.solver, EM):
+        run = _polish_with_em(run)
+    elif has_stalled:
+        run = replace(run, status=Status.STALLED)
+    is_spent = run.status is Status.RUNNING and run.steps >= settings.max_iter
+    return replace(run, status=Status.MAX_ITER) if is_spent else run
+
+
+def _fail(run: Run, model: HMM, reason: str) -> Run:
+    """Return the run ended at `model`. If the start itself rules out a row, raise and name it."""
+    if run.steps == 1:
+        check_possible(run.start, run.data, run.data.objective.e_step(run.start).log_likelihood)
+    return replace(run, state=run.state._replace(model=model), status=Status.FAILED, error=reason)
+
+
+def _penalise(run: Run, previous: HMM, units: Bool[np.ndarray, " units"]) -> Run:
+    """Return the run restarted from before these units collapsed, with a pseudo-row in each."""
+    by_factor, has_given = degeneracy.by_factor(previous, units), bool(run.data.objective.given)
+    model = degeneracy.reset_scales(previous, run.start, by_factor, has_given=has_given)
+    return restart(run, model, run.penalised | units)
+
+
+def _polish_with_em(run: Run) -> Run:
+    """Return the run with EM as its solver, which passes kinks that stall a line search."""
+    monitor = run.state.monitor._replace(remaining=np.array(np.inf), solver_steps=np.array(0))
+    return replace(run, solver=EM(), state=State(run.model, None, monitor))
+
+
+def _leave_boundary(run: Run) -> Run:
+    """Return a converged run as it is, or restarted if a rate is stuck near 0 and should grow."""
+    if not (run.model.transitions.is_timed and is_monotone(run.solver)):
+        return run
+    objective, run = run.data.objective, replace(run, passes=run.passes + 1)
+    statistics = objective.e_step(run.model)
+    moved, was_stuck = metric.revived(run.model, statistics, objective.priors)
+    # A solver such as ViterbiEM climbs another objective, to which this gradient does not apply.
+    offset = float(objective.value_from(run.model, statistics)) - run.objective
+    is_restarted = was_stuck and abs(offset) < loop.CLEAR_GAIN
+    return restart(run, moved, run.penalised) if is_restarted else run

@@ -2,18 +2,18 @@
 
 import html
 import unicodedata
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from collections.abc import Collection, Iterator
+from typing import NamedTuple, Self
 
 import numpy as np
+from jaxtyping import ArrayLike, Float
 
-from copulahmm_jax.data.places import counted
 from copulahmm_jax.emissions.base import AbstractEmission
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.regression import at_baseline
 from copulahmm_jax.parameters.reporting import reported
 
-Row = tuple[str, Any]
+Row = tuple[str, Collection[str | float]]
 # Rows of cells, the first of which is the header. Each row begins with its label.
 Table = list[list[str]]
 # A probability that has run to its boundary prints as 0.
@@ -22,20 +22,24 @@ _LEAST_WIDTH = 10
 
 
 class Summary(NamedTuple):
+    """The parts of a summary, as text that is safe to print."""
+
     heading: list[str]
     tables: list[Table]
     warnings: list[str]
 
     @classmethod
-    def of(cls, fit: Any) -> Self:
+    def of(cls, heading: list[str], model: HMM, visits: list[float], warnings: list[str]) -> Self:
+        """Return the summary of a model whose states have these expected `visits`."""
         tables = [
             [[_printable(label), *map(_cell, row)] for label, row in rows]
-            for rows in _sections(fit)
+            for rows in _sections(model, visits)
         ]
-        warnings = [_printable(f"Warning: {note}") for note in fit.warnings]
-        return cls([*_heading(fit)], tables, warnings)
+        warnings = [_printable(f"Warning: {note}") for note in warnings]
+        return cls([*map(_printable, heading)], tables, warnings)
 
     def text(self) -> str:
+        """Return the summary in aligned columns, for a terminal."""
         rows = [row for table in self.tables for row in table]
         first, *widths = (
             max(_LEAST_WIDTH, *(_width(row[i]) for row in rows if i < len(row)))
@@ -43,14 +47,16 @@ class Summary(NamedTuple):
         )
 
         def line(label: str, *cells: str) -> str:
-            each = zip(cells, widths, strict=False)
-            padded = "".join(" " * (1 + width - _width(cell)) + cell for cell, width in each)
+            pairs = zip(cells, widths, strict=False)
+            padded = "".join(" " * (1 + width - _width(cell)) + cell for cell, width in pairs)
             return label + " " * (first - _width(label)) + padded
 
         blocks = [self.heading, *([line(*row) for row in t] for t in self.tables), self.warnings]
         return "\n\n".join("\n".join(block) for block in blocks if block)
 
     def html(self) -> str:
+        """Return the summary as escaped HTML, for a notebook."""
+
         def paragraph(lines: list[str]) -> str:
             return f"<p>{'<br>'.join(map(html.escape, lines))}</p>" * bool(lines)
 
@@ -70,37 +76,16 @@ class Summary(NamedTuple):
         )
 
 
-def _heading(fit: Any) -> Iterator[str]:
-    model: HMM = fit.model
-    ends = "".join(f" and {endpoint.column!r}" for endpoint in model.endpoints)
-    yield (
-        f"HMM with {counted(model.n_states, 'hidden state')}{ends}: "
-        f"{counted(fit.n_subjects, 'subject')}, {counted(fit.n, 'visit')}"
-    )
-    yield (
-        f"Log-likelihood {fit.log_likelihood:,.3f} with {counted(fit.n_parameters, 'parameter')}; "
-        f"AIC {fit.aic:,.1f}, BIC {fit.bic:,.1f}"
-    )
-    starts = len(fit.restart_columns["status"])
-    yield (
-        f"{_printable(fit.solver)} {'converged' if fit.converged else 'NOT CONVERGED'}; "
-        f"{'best of ' * (starts > 1)}{counted(starts, 'start')}, "
-        f"{fit.passes:,} passes over the data"
-    )
-    if model.covariates:
-        yield "Estimates are at covariates of 0; coefficients are on the unconstrained scale"
-
-
-def _sections(fit: Any) -> Iterator[list[Row]]:
-    model: HMM = fit.model
+def _sections(model: HMM, visits: list[float]) -> Iterator[list[Row]]:
+    """Yield the rows of each table: the chain, the emission, each endpoint and the coefficients."""
     plain, names, hidden = at_baseline(model), model.state_names, model.n_states
-    moves, is_timed = np.exp(plain.transitions.log_matrix())[:hidden], model.transitions.is_timed
-    moves = moves if is_timed else _without_noise(moves)
+    matrix, is_timed = np.exp(plain.transitions.log_matrix())[:hidden], model.transitions.is_timed
+    matrix = matrix if is_timed else _without_noise(matrix)
     yield [
         ("state", names),
-        ("expected visits", [f"{visits:,.1f}" for visits in fit.visits]),
+        ("expected visits", [f"{count:,.1f}" for count in visits]),
         ("initial", _without_noise(np.exp(plain.initial.log_initial()))),
-        *((f"{'rate ' * is_timed}from {n} to", r) for n, r in zip(names, moves, strict=False)),
+        *((f"{'rate ' * is_timed}from {n} to", r) for n, r in zip(names, matrix, strict=False)),
     ]
     if estimates := [*_estimates(plain.emission)]:
         yield [("state", names[:hidden]), *estimates]
@@ -133,21 +118,21 @@ def _estimates(emission: AbstractEmission) -> Iterator[Row]:
             yield f"{context}: {label}" if context else label, values
 
 
-def _without_noise(row: Any) -> np.ndarray:
+def _without_noise(row: Float[ArrayLike, "*shape"]) -> Float[np.ndarray, "*shape"]:
     return np.where(np.asarray(row) < _NEGLIGIBLE, 0, row)
 
 
-def _cell(value: Any) -> str:
+def _cell(value: str | float) -> str:
     return _printable(value) if isinstance(value, str) else f"{float(value):.4g}"
 
 
 def _printable(text: str) -> str:
-    """A line break or a terminal's control code in a name is spelled out."""
+    """Return the text with any line break or terminal control code spelled out."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _width(text: str) -> int:
-    """In a terminal's cells."""
+    """Return how many of a terminal's columns the text fills."""
     return sum(
         2 if unicodedata.east_asian_width(c) in "WF" else not unicodedata.combining(c) for c in text
     )

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import copulahmm_jax as ch
-from copulahmm_jax.fitting.degeneracy import rewound
+from copulahmm_jax.fitting.degeneracy import reset_scales
 from copulahmm_jax.model.maximisation import shorten
 
 OUTLIERS = np.array([999.0, 1000, 1001])
@@ -30,11 +30,11 @@ def test_one_outlier_does_not_widen_a_shared_scale():
 
 
 def test_a_start_must_have_the_models_constraints():
-    def held(loc):
+    def with_fixed(loc):
         return ch.HMM(ch.Joint({"x0": ch.Normal(ch.fixed(loc))}), 1)
 
     with pytest.raises(ch.ModelError, match="loc"):
-        ch.fit(held(0), ch.Panel.from_arrays(BULK), restarts=[held(1)])
+        ch.fit(with_fixed(0), ch.Panel.from_arrays(BULK), restarts=[with_fixed(1)])
 
 
 def test_a_stationary_chain_that_never_switches_converges():
@@ -51,8 +51,8 @@ def test_a_collapsed_correlation_starts_again_and_nothing_else_does():
         margins = {"a": ch.Normal(loc, 1), "b": ch.Normal(0, 1)}
         return ch.HMM(ch.Joint(margins, ch.GaussianCopula(correlation)), None, [1, 0], np.eye(2))
 
-    spiked, start = coupled([5, 6], [-0.999997, 0.4]), coupled([0, 1], [0.1, 0])
-    emission = rewound(spiked, start, [np.array([True, False])]).emission
+    singular, start = coupled([5, 6], [-0.999997, 0.4]), coupled([0, 1], [0.1, 0])
+    emission = reset_scales(singular, start, [np.array([True, False])]).emission
     np.testing.assert_allclose(emission.copula.correlation[:, 0, 1], [0.1, 0.4])
     np.testing.assert_allclose(emission.margins["a"].loc, [5, 6])
 

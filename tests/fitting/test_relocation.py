@@ -3,12 +3,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 import copulahmm_jax as ch
-from copulahmm_jax.fitting import lockstep
-from copulahmm_jax.fitting.contest import Contest
+from copulahmm_jax.fitting import loop
+from copulahmm_jax.fitting.contest import new_search, successive_halving
+from copulahmm_jax.fitting.fit import to_fit
 from copulahmm_jax.fitting.progress import silent
-from copulahmm_jax.fitting.relocation import relocate
 from copulahmm_jax.fitting.run import Settings
-from copulahmm_jax.fitting.transplant import transplant
+from copulahmm_jax.fitting.split_merge import split_and_merge, warm_start
 from copulahmm_jax.model.objective import Objective
 
 CENTRES = [0, 10, 20, 24]
@@ -21,30 +21,30 @@ def normal(loc):
     return ch.HMM(ch.Joint({"x": ch.Normal(loc, np.ones(4))}), **CHAIN)
 
 
-BLANK = ch.HMM(ch.Joint({"x": ch.Normal()}), 4)
+INCOMPLETE = ch.HMM(ch.Joint({"x": ch.Normal()}), 4)
 
 
 @pytest.fixture(scope="module")
 def data():
-    return ch.prepare(BLANK, ch.Panel.from_frame(ch.simulate(normal(CENTRES), [10] * 80), id="id"))
+    return ch.prepare(
+        INCOMPLETE, ch.Panel.from_frame(ch.simulate(normal(CENTRES), [10] * 80), id="id")
+    )
 
 
-def raced(model, starts, data):
-    contest = Contest(model, model, data, Settings())
-    contest.race(contest.add(starts), silent, len(starts))
-    return contest
+def searched(model, starts, data):
+    return successive_halving(new_search(model, model, data, Settings()), starts, len(starts))
 
 
 def test_a_state_moves_to_where_two_groups_share_one(data, monkeypatch):
-    contest, best = raced(BLANK, [*map(normal, TRAPS)], data), ch.fit(normal(CENTRES), data)
-    before = contest.result()
+    search, best = searched(INCOMPLETE, [*map(normal, TRAPS)], data), ch.fit(normal(CENTRES), data)
+    before = to_fit(search)
     assert before.converged and before.log_likelihood < best.log_likelihood - 50
 
     expect, calls = Objective.e_step, []
-    monkeypatch.setattr(lockstep, "width", lambda *_: 0)  # So that each pass is a call.
+    monkeypatch.setattr(loop, "batch_width", lambda *_: 0)  # So that each pass is a call.
     monkeypatch.setattr(Objective, "e_step", lambda *a: calls.append(0) or expect(*a))
-    relocate(contest, silent)
-    fit = contest.result()
+    fit = to_fit(split_and_merge(search, silent))
+    assert to_fit(search).passes == before.passes
     assert fit.converged and fit.log_likelihood == pytest.approx(best.log_likelihood, abs=1e-5)
     assert_allclose(fit.model.emission.margins["x"].loc, CENTRES, atol=0.3)
     assert fit.passes == fit.restarts.passes.sum() == before.passes + len(calls)
@@ -53,20 +53,28 @@ def test_a_state_moves_to_where_two_groups_share_one(data, monkeypatch):
 
 def test_few_starts_reach_the_maximum_whatever_the_seed(data):
     best = ch.fit(normal(CENTRES), data).log_likelihood
-    reached = [ch.fit(BLANK, data, restarts=4, seed=seed).log_likelihood for seed in range(12)]
+    reached = [ch.fit(INCOMPLETE, data, restarts=4, seed=seed).log_likelihood for seed in range(12)]
     assert_allclose(reached, best, atol=1e-5, rtol=0)
+
+
+def test_select_moves_the_states_of_a_lone_candidate():
+    # With more states than groups, the starts end on many maxima.
+    panel = ch.Panel.from_frame(ch.simulate(normal([0, 0, 10, 10]), [10] * 80), id="id")
+    alone = ch.fit(INCOMPLETE, panel, restarts=4)
+    selected = ch.select({4: INCOMPLETE}, panel, restarts=4).best
+    assert (selected.log_likelihood, selected.passes) == (alone.log_likelihood, alone.passes)
+    # Without a move, a start takes one pass more than it takes steps.
+    assert (selected.restarts.passes > selected.restarts.steps + 100).any()
 
 
 @pytest.mark.parametrize(
     ("model", "starts"),
-    [(BLANK, [CENTRES] * 3 + TRAPS[:1]), (normal(TRAPS[0]), TRAPS)],
+    [(INCOMPLETE, [CENTRES] * 3 + TRAPS[:1]), (normal(TRAPS[0]), TRAPS)],
     ids=["the starts agree", "the user told the states apart"],
 )
 def test_nothing_moves_if(model, starts, data):
-    contest = raced(model, [*map(normal, starts)], data)
-    leader, passes = contest.leader, contest.leader.passes
-    relocate(contest, silent)
-    assert contest.leader is leader and leader.passes == passes
+    search = searched(model, [*map(normal, starts)], data)
+    assert split_and_merge(search, silent) is search
 
 
 def in_continuous_time(loc, rates, initial=(0.25,) * 4):
@@ -84,9 +92,9 @@ def timed():
 
 def test_the_halves_of_a_split_state_share_its_rates_and_exchange():
     model = in_continuous_time(CENTRES, RATES)
-    rates = transplant(model, model, np.array([0, 1, 2, 2]), None).transitions.rates
+    rates = warm_start(model, model, np.array([0, 1, 2, 2]), None).transitions.rates
     assert_allclose(rates[:2], [[0, 0.1, 0.05, 0.05], [0.1, 0, 0.05, 0.05]])
-    split = transplant(model, model, np.array([0, 1, 2, 2]), np.random.default_rng(0))
+    split = warm_start(model, model, np.array([0, 1, 2, 2]), np.random.default_rng(0))
     assert min(split.transitions.rates[2, 3], split.transitions.rates[3, 2]) > 1e-5
 
 

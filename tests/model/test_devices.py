@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import copulahmm_jax as ch
-from copulahmm_jax.fitting import lockstep
+from copulahmm_jax.fitting import loop
 from copulahmm_jax.model.executor import Executor
 from copulahmm_jax.numerics import hardware
 from tests.model import host
@@ -135,10 +135,10 @@ def test_starts_as_a_batch_axis_end_where_they_do_alone(one_device, monkeypatch)
     fits = []
     for batch_size in (0, 4000):
         tuned = hardware.tuning()._replace(batch_size=batch_size)
-        monkeypatch.setattr(lockstep, "tuning", lambda tuned=tuned: tuned)
+        monkeypatch.setattr(loop, "tuning", lambda tuned=tuned: tuned)
         fits.append(ch.fit(model, panel, restarts=5))
     alone, together = fits
-    assert 1 < lockstep.width(alone.model, alone.data, ch.QuasiNewton()) < 5
+    assert 1 < loop.batch_width(alone.model, alone.data, ch.QuasiNewton()) < 5
     assert_allclose(together.restarts.objective, alone.restarts.objective, rtol=1e-9)
     assert_array_equal(together.restarts.passes, alone.restarts.passes)
     assert together.converged

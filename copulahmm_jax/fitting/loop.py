@@ -1,0 +1,297 @@
+"""The fit loop: one pure step, which a Python loop or a `lax.while_loop` repeats.
+
+Either loop ends at the first step after which the host has something to decide. The Python loop
+serves threads, several hosts and solvers that cannot be traced. The compiled loop takes many runs
+on one batch axis, since one run leaves an accelerator idle and a return to the host costs as much
+as a step.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import Tracer
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, Scalar
+
+from copulahmm_jax.fitting.degeneracy import Diagnostics, diagnose
+from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, is_monotone, take_step
+from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton, Search, advance
+from copulahmm_jax.model import search_space
+from copulahmm_jax.model.encoding import block_cells
+from copulahmm_jax.model.expectation import Statistics
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.maximisation import rounding_noise
+from copulahmm_jax.model.objective import Objective, Priors
+from copulahmm_jax.model.prepared import Prepared
+from copulahmm_jax.model.threads import stop_if_cancelled
+from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.numerics.hardware import tuning
+from copulahmm_jax.numerics.packed import Packed
+from copulahmm_jax.parameters.part import layouts_of
+
+# A run has converged once this many steps in a row are within the tolerance.
+SMALL_STEPS = 3
+# A monotone solver has stalled once it has gained nothing in this many steps.
+STALL_STEPS = 40
+# A solver that has stopped moving while it expects more nats than this has not converged.
+CLEAR_GAIN = 1e-3
+# The most steps in one compiled call.
+MAX_STEPS_A_CALL = 64
+# The most runs in one compiled call, which is the most starts that a default fit has.
+MAX_BATCH_WIDTH = 40
+
+# NumPy's on the host, where an eager JAX operation would have to be compiled.
+Values = Array | np.ndarray
+
+
+class Monitor(NamedTuple):
+    """What the tests of convergence and of a stall remember."""
+
+    # The objective after each of the latest steps, oldest first, and NaN before the first.
+    objectives: Float[Values, " steps"]
+    # The gain that the solver still expects, or infinity if it gives no estimate.
+    remaining: Float[Values, ""]
+    # How many steps in a row were within the tolerance.
+    small_steps: Int[Values, ""]
+    # How many steps the present solver has taken.
+    solver_steps: Int[Values, ""]
+
+    @staticmethod
+    def empty() -> "Monitor":
+        """Return the monitor of a run that has taken no step."""
+        return Monitor(np.full(STALL_STEPS + 1, np.nan), np.array(np.inf), np.array(0), np.array(0))
+
+
+class State(NamedTuple):
+    """All that passes from one step to the next."""
+
+    model: HMM
+    solver_state: PyTree
+    monitor: Monitor
+
+
+class Criteria(NamedTuple):
+    """When a run returns to the host."""
+
+    tol: float
+    # It pauses once the solver expects to gain fewer nats than this.
+    pause_gain: float
+    # The units whose collapse calls for a decision.
+    watched: Bool[Values, " units"]
+
+
+class Outcome(NamedTuple):
+    """What one step found. `previous` is the model before it."""
+
+    previous: HMM
+    objective: Float[Values, ""]
+    passes: Int[Values, ""]
+    statistics: Statistics | None
+    diagnostics: Diagnostics
+    has_converged: Bool[Values, ""]
+    has_stalled: Bool[Values, ""]
+    needs_host: Bool[Values, ""]
+
+
+def step(
+    state: State, solver: AbstractSolver, data: Prepared, criteria: Criteria
+) -> tuple[State, Outcome]:
+    """Take one step of the solver, and say whether the host has anything to decide.
+
+    It is pure, and can be traced whenever the solver's own step can.
+    """
+    model, solver_state, info = take_step(solver, state.model, state.solver_state, data)
+    diagnostics = diagnose(model, info.statistics, data.objective.priors)
+    xp = jnp if isinstance(info.objective, Tracer) else np
+    objective, before = xp.asarray(info.objective, float), state.monitor
+    is_finite = abs(objective) < np.inf
+    objectives = xp.concatenate(
+        [before.objectives[1:], xp.where(is_finite, objective, np.nan)[None]]
+    )
+    remaining = abs(xp.asarray(np.inf if info.remaining is None else info.remaining, float))
+
+    tol, noise = criteria.tol, rounding_noise(objective)
+    is_small = ~xp.asarray(info.is_stuck, bool) & (tol > 0)
+    if is_monotone(solver) and info.remaining is None:
+        is_small &= _is_within_by_aitken(objectives[-3:], tol, noise)
+    elif is_monotone(solver):
+        is_small &= remaining < xp.maximum(tol, noise)
+    else:
+        if info.remaining is not None:
+            is_small &= remaining < xp.maximum(xp.maximum(tol, noise), CLEAR_GAIN)
+        if xp is jnp or is_small:  # The host can save this call of the device.
+            change = xp.asarray(_relative_change(state.model, model))
+            is_small &= change < xp.maximum(tol, rounding_noise(10))
+    small_steps, solver_steps = (before.small_steps + 1) * is_small, before.solver_steps + 1
+
+    has_converged = small_steps >= SMALL_STEPS
+    may_stall = (solver_steps > STALL_STEPS) & (tol > 0) & bool(is_monotone(solver))
+    has_stalled = may_stall & (objective <= objectives[0])
+    has_collapsed = (xp.asarray(diagnostics.collapsed) & criteria.watched).any()
+    is_paused = remaining < criteria.pause_gain
+    outcome = Outcome(
+        previous=state.model,
+        objective=objective,
+        passes=xp.asarray(info.passes, int),
+        statistics=info.statistics,
+        diagnostics=diagnostics,
+        has_converged=has_converged,
+        has_stalled=has_stalled,
+        needs_host=~is_finite | has_collapsed | has_converged | has_stalled | is_paused,
+    )
+    monitor = Monitor(objectives, remaining, small_steps, solver_steps)
+    return State(model, solver_state, monitor), outcome
+
+
+@np.errstate(all="ignore")
+def _is_within_by_aitken(
+    objectives: Float[Values, "3"], tol: float, noise: Float[Values, ""]
+) -> Bool[Values, ""]:
+    """Return whether less than `tol` is left to gain, if the gains shrink geometrically.
+
+    After gains of a and then b, Aitken's extrapolation puts b and all later gains at
+    b / (1 - b / a). A fall of the objective passes only if it is within the rounding `noise`.
+    """
+    earlier, latest = objectives[1:] - objectives[:-1]
+    is_within = (latest > 0) & (latest < earlier) & (latest / (1 - latest / earlier) < tol)
+    return is_within | ((abs(latest) <= noise) & (abs(earlier) < np.inf))
+
+
+@compiled
+def _relative_change(before: HMM, after: HMM) -> Scalar:
+    old, new = search_space.to_point(before), search_space.to_point(after)
+    return (abs(new - old) / (1 + abs(old))).max()
+
+
+def steps_on_host(
+    state: State, solver: AbstractSolver, data: Prepared, criteria: Criteria, max_steps: int
+) -> Iterator[tuple[State, Outcome]]:
+    """Yield the result of each step, up to `max_steps` or the first that needs the host."""
+    for _ in range(max_steps):
+        stop_if_cancelled()
+        state, outcome = step(state, solver, data, criteria)
+        yield state, outcome
+        if outcome.needs_host:
+            return
+
+
+class Job(NamedTuple):
+    """One run's input to the compiled loop. If it `is_new`, its solver state is `unscored`."""
+
+    state: State
+    priors: Priors
+    criteria: Criteria
+    max_steps: int
+    is_new: bool
+
+
+class Steps(NamedTuple):
+    """One run's output from the compiled loop. The first `taken` entries of its arrays are set."""
+
+    state: State
+    outcome: Outcome
+    taken: Int[Values, ""]
+    objectives: Float[Values, " steps"]
+    passes: Int[Values, " steps"]
+
+
+def batch_width(model: HMM, data: Prepared, solver: AbstractSolver) -> int:
+    """Return how many runs share a call of the compiled loop, or 0 if they take the Python loop.
+
+    It does not depend on how many runs there are, so that a whole fit compiles its step once.
+    """
+    size, executor = tuning().batch_size, data.executor
+    if not size or type(solver) is not QuasiNewton or executor.is_spread or executor.is_streamed:
+        return 0
+    cells = min(size // len(model.state_names), block_cells(model, data.source.panel))
+    entries = sum(layout.live.size for layout in layouts_of(model))
+    width = min(cells // data.objective.n_cells, size // (solver.memory * entries))
+    return int(np.clip(width, 1, MAX_BATCH_WIDTH))
+
+
+def unscored(solver: QuasiNewton, model: HMM, data: Prepared) -> Search:
+    """Return the solver's state before its first pass over the data.
+
+    The compiled loop then makes the pass of `init` as one more step, so it is compiled only once.
+    """
+    shapes = _e_step.eval_shape(model, data.objective)
+    return solver.blank(model, jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes))
+
+
+@jax.jit
+def _e_step(model: HMM, objective: Objective) -> Statistics:
+    return objective.e_step(model)
+
+
+class _TracedQuasiNewton(NamedTuple):
+    """`QuasiNewton` with a traced `em_steps`, so that a fit and its bootstrap share one loop."""
+
+    em_steps: int
+    is_monotone = True
+
+    def step(self, model: HMM, state: Search, data: Prepared) -> tuple[HMM, Search, StepInfo]:
+        statistics = _e_step(state.trial, data.objective)
+        search, remaining = advance(state, statistics, data.objective.priors, self.em_steps)
+        best = search.best
+        return (
+            best.model,
+            search,
+            StepInfo(best.objective, state.passes, remaining, best.statistics),
+        )
+
+
+def steps_on_device(
+    jobs: Sequence[Job], solver: QuasiNewton, data: Sequence[Prepared], width: int
+) -> list[Steps]:
+    """Step up to `width` runs in one call. Their data may differ in the weights alone."""
+    stop_if_cancelled()
+    idle = [jobs[0]._replace(max_steps=0)] * (width > len(jobs))
+    packed = [Packed.of(job) for job in (*jobs, *idle)]
+    places = [min(place, len(packed) - 1) for place in range(width)]
+    batch = packed[0].holding(np.stack([job.vector for job in packed])[places])
+    weights = [[b.weight for b in data[place % len(data)].objective.blocks] for place in places]
+    traced = cast(AbstractSolver, _TracedQuasiNewton(solver.em_steps))
+    results = jax.device_get(_vmapped_loop(batch, weights, traced, data[0]))
+    return [results.holding(vector).unpack() for vector in results.vector[: len(jobs)]]
+
+
+@compiled
+def _vmapped_loop(
+    jobs: Packed[Job], weights: list[list[Array]], solver: AbstractSolver, data: Prepared
+) -> Packed[Steps]:
+    def run(packed: Packed[Job], weights: list[Array]) -> Packed[Steps]:
+        job = packed.unpack()
+        objective = replace(data.objective.with_weights(weights), priors=job.priors)
+        return Packed.of(_while_loop(job, solver, replace(data, objective=objective)))
+
+    return jax.vmap(run)(jobs, [jnp.stack(by_run) for by_run in zip(*weights, strict=True)])
+
+
+def _while_loop(job: Job, solver: AbstractSolver, data: Prepared) -> Steps:
+    traced_step = jax.jit(step)  # So that finding the outcome's shape does not trace it twice.
+
+    def body(steps: Steps) -> Steps:
+        state, outcome = traced_step(steps.state, solver, data, job.criteria)
+
+        def unless_init(new: ArrayLike, old: ArrayLike) -> Array:
+            return jnp.where(steps.taken < 0, old, new)
+
+        monitor = jax.tree.map(unless_init, state.monitor, steps.state.monitor)
+        is_latest = jnp.arange(MAX_STEPS_A_CALL) == steps.taken
+        objectives = jnp.where(is_latest, outcome.objective, steps.objectives)
+        passes = jnp.where(is_latest, outcome.passes, steps.passes)
+        return Steps(state._replace(monitor=monitor), outcome, steps.taken + 1, objectives, passes)
+
+    def goes_on(steps: Steps) -> Bool[Array, ""]:
+        has_steps_left = jnp.maximum(steps.taken, 0) < jnp.minimum(job.max_steps, MAX_STEPS_A_CALL)
+        return has_steps_left & (~steps.outcome.needs_host | (steps.taken <= 0))
+
+    _, shapes = traced_step.eval_shape(job.state, solver, data, job.criteria)
+    outcome, zeros = jax.tree.map(jnp.zeros_like, shapes), jnp.zeros(MAX_STEPS_A_CALL)
+    # The pass of `init` is step -1.
+    taken = -jnp.asarray(job.is_new, int)
+    return lax.while_loop(goes_on, body, Steps(job.state, outcome, taken, zeros, zeros.astype(int)))

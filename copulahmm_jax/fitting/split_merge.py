@@ -1,0 +1,148 @@
+"""Split-and-merge moves, which leave a local maximum by dropping one state and splitting another.
+
+A start often gives two states to one group of rows, and one state to two groups, and no small step
+mends that. The idea is that of split-and-merge EM (Ueda, Nakano, Ghahramani and Hinton, 2000).
+"""
+
+import contextlib
+from dataclasses import replace
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from copulahmm_jax.errors import DataError
+from copulahmm_jax.fitting.contest import PAUSE_GAIN, SURVIVORS, Contest, successive_halving
+from copulahmm_jax.fitting.progress import Report
+from copulahmm_jax.fitting.run import Status, advance_in_parallel, begin
+from copulahmm_jax.fitting.solvers.base import is_monotone
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.reorder import interchangeable, state_moves
+from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.constraints import Rates, Simplex, smallest_probability
+from copulahmm_jax.parameters.parameter import Parameter
+from copulahmm_jax.parameters.part import layouts_of, parameters_of, with_parameters
+
+MAX_MOVES = 4
+# With few states, each is split in several random directions, for this many splits in all.
+MIN_SPLITS = 8
+# In this many steps the other states take over the rows of one that was dropped.
+MERGING_STEPS = 5
+# A split model has this many steps to converge in, or three times as many as the best run took.
+MIN_STEPS = 300
+# Objectives that differ by less than this many nats belong to one maximum.
+SAME_MAXIMUM = 50 * PAUSE_GAIN
+# How far the two halves of a split state are pushed apart.
+SPLIT_NOISE = 0.4
+# The least share of its row with which a probability or a rate starts.
+MIN_SHARE = 1e-3
+
+
+def split_and_merge(search: Contest, report: Report) -> Contest:
+    """Return the search after moves from its best run, for as long as they gain.
+
+    Nothing moves if the starts agree on the maximum.
+    """
+    if not (_can_move(search) and _is_in_doubt(search)):
+        return search
+    rng = np.random.default_rng(search.settings.seed)
+    # Under a margin of bounded support, some row may be possible in the dropped state alone.
+    with contextlib.suppress(DataError):
+        for _ in range(MAX_MOVES):
+            report(0.99, f"moving a state, best so far {search.best.objective:,.2f}")
+            search, has_gained = _move(search, rng)
+            if not has_gained:
+                break
+    return search
+
+
+def _can_move(search: Contest) -> bool:
+    """Return whether many starts have found a maximum of three or more interchangeable states."""
+    model, best = search.model, search.best
+    is_wide = len(search.runs) > SURVIVORS and model.n_states > 2
+    is_maximum = best.status is Status.CONVERGED and is_monotone(best.solver)
+    is_labelled = bool(search.data.source.totals.known_states)
+    return is_wide and is_maximum and not is_labelled and len(interchangeable(model)) == 1
+
+
+def _is_in_doubt(search: Contest) -> bool:
+    """Return whether few starts reach the best maximum, or another maximum is close behind it.
+
+    Close is within about what one state would gain by fitting noise.
+    """
+    behind = np.array([search.best.objective - run.objective for run in search.runs])
+    agrees = abs(behind) < SAME_MAXIMUM
+    by_chance = 2 * search.model.n_parameters / search.model.n_states
+    return bool(agrees.sum() < SURVIVORS or (behind[~agrees] < by_chance).any())
+
+
+def _move(search: Contest, rng: np.random.Generator) -> tuple[Contest, bool]:
+    """Return the search after one move, and whether it gained. Its best run counts the passes."""
+    best, settings, states = search.best, search.settings, np.arange(search.model.n_states)
+    drops = [warm_start(best.model, best.model, np.delete(states, k), rng) for k in states]
+    merged = advance_in_parallel([begin(m, search.data, settings) for m in drops], MERGING_STEPS)
+    smaller, kept = max(merged, key=lambda run: run.objective).model, states[:-1]
+    splits = np.resize(kept, max(len(kept), MIN_SPLITS))
+    starts = [warm_start(smaller, smaller, np.append(kept, split), rng) for split in splits]
+
+    # A run with a diverging coefficient would otherwise use up all of `max_iter`.
+    settings = replace(settings, max_iter=min(settings.max_iter, max(MIN_STEPS, 3 * best.steps)))
+    trial = replace(search, settings=settings, runs=(best,), chosen=0)
+    trial = successive_halving(trial, starts, survivors=2)
+    flaws, loss = trial.best.rank()
+    is_better = (flaws, loss + SAME_MAXIMUM) < best.rank()
+    has_gained = is_better and trial.best.status is Status.CONVERGED
+    passes = sum(run.passes for run in (*merged, *trial.runs))
+    return search.with_best(replace(trial.best if has_gained else best, passes=passes)), has_gained
+
+
+def warm_start(
+    source: HMM, target: HMM, states: Int[np.ndarray, " open"], rng: np.random.Generator | None
+) -> HMM:
+    """Return `target` with the values that `source` has in `states`, averaged where it ties them.
+
+    A state that is listed twice is split, and any further states of `target` cannot be entered.
+    With `rng`, a split's halves are pushed apart, and probabilities and rates are lifted off 0.
+    """
+    order = np.pad(states, (0, target.n_states - len(states)))
+    pairs = zip(jax.device_get(_coordinates(source)), state_moves(source, order), strict=True)
+    arrays = [np.array(reorder(array), np.float64) for array, reorder in pairs]
+
+    copies = np.bincount(states)[states]
+    shares = np.ones(len(target.state_names))
+    shares[: target.n_states] = np.pad(1 / copies, (0, target.n_states - len(states)))
+    least, layouts = smallest_probability(), layouts_of(target)
+    n_chain = len(parameters_of(target.chain_terms()))
+    for place, layout in enumerate(layouts[:n_chain]):
+        if not isinstance(layout.constraint, Simplex | Rates):
+            continue
+        values = np.exp(arrays[place])
+        # A row of probabilities sums to 1, and a row of rates to a number that gives their scale.
+        lowest = least if rng is None else MIN_SHARE * values.sum(-1, keepdims=True)
+        values = np.maximum(values, lowest) * shares[: values.shape[-1]]
+        arrays[place] = np.log(np.maximum(values, least))
+    if rng is not None and (halves := np.flatnonzero(copies > 1)).size:
+        for place in range(n_chain - 1, n_chain + len(parameters_of(target.emission))):
+            array = arrays[place]
+            finite = np.nan_to_num(array[: len(states)], posinf=0, neginf=0)
+            scale = 1 if layouts[place].constraint.dimensionless else finite.std(0)
+            push = SPLIT_NOISE * scale * rng.standard_normal(array.shape[1:])
+            array[halves] += np.stack([push, -push])
+    return with_parameters(target, [*map(_averaged_over_ties, parameters_of(target), arrays)])
+
+
+@compiled
+def _coordinates(model: HMM) -> list[Array]:
+    return [parameter.coordinates for parameter in parameters_of(model)]
+
+
+def _averaged_over_ties(
+    parameter: Parameter, coordinates: Float[np.ndarray, "*shape"]
+) -> Parameter:
+    layout = parameter.layout
+    # An entry that the source fixed at a boundary needs a finite place to start from.
+    limit = -np.log(smallest_probability())
+    free = np.where(layout.live, np.nan_to_num(coordinates, posinf=limit, neginf=-limit), 0)
+    count = np.maximum(layout.live.sum(layout.ties, keepdims=True), 1)
+    mean = free.sum(layout.ties, keepdims=True) / count
+    return parameter.with_coordinates(np.broadcast_to(mean, layout.shape))
