@@ -119,6 +119,10 @@ class AbstractFromTFP(AbstractMargin):
         return is_inside, jnp.where(is_inside, y, bijector.forward(jnp.zeros_like(y)))
 
     def _log_prob(self, distribution: Distribution, y: Scalar) -> Scalar:
+        if self.family.__name__ == "Skellam":
+            # TFP's derivative is wrong below 0, so use p(-k) = p(k) (rate2 / rate1)^k.
+            log_ratio = distribution.log_rate1_parameter() - distribution.log_rate2_parameter()
+            return distribution.log_prob(abs(y)) + jnp.minimum(y, 0) * log_ratio
         is_inside, safe = self._inside(distribution, y)
         return jnp.where(is_inside, distribution.log_prob(safe), -jnp.inf)
 
@@ -129,9 +133,7 @@ class AbstractFromTFP(AbstractMargin):
         if self.family.__name__ == "GammaGamma":  # It is a scaled beta prime distribution.
             first, second, scale = self._values()
             return beta_log_tails(first, second, jnp.log(y) - jnp.log(scale))
-        # Far out, TFP's noncentral chi-squared CDF falls back to about 1/3.
-        is_wrong = self.family.__name__ == "NoncentralChi2"
-        has_cdf = not is_wrong and self._has("log_cdf", self.interior_point)
+        has_cdf = self._has("log_cdf", self.interior_point)
         log_tails = self._log_tails_from_cdf if has_cdf else self._log_tails_from_density
         # In forward mode a branch that is not taken cannot leak its NaN.
         return differentiated_forwards(log_tails)(jnp.asarray(y, float), *self._values())
@@ -172,9 +174,6 @@ class AbstractFromTFP(AbstractMargin):
         elif self.support == (-np.inf, np.inf):
             size = jnp.nan_to_num(constant.stddev(), nan=constant.parameters.get("scale", 1.0))
             tail = integrated_tail(log_probs, y, direction * size)
-        elif self.support == (0, np.inf):
-            reach = direction * jnp.nan_to_num(constant.stddev() / constant.mean(), nan=1.0)
-            tail = integrated_tail(lambda x: log_probs(jnp.exp(x)) + x, jnp.log(y), reach)
         else:
             raise NotImplementedError("it has no distribution function")
         other = log1mexp(tail)
@@ -218,6 +217,8 @@ def _check_usable(kind: type[AbstractFromTFP]) -> None:
         return jnp.stack([margin.log_prob(y), *margin.log_tails(y)])
 
     try:
+        if kind.family.__name__ == "NoncentralChi2":
+            raise ValueError("its derivative in df leaves out the Bessel function's order")
         jax.eval_shape(jax.jacfwd(logs), [1.0] * len(kind._names()))
     except (NotImplementedError, TypeError, ValueError) as error:
         raise ModelError(

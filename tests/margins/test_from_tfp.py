@@ -15,10 +15,22 @@ def test_a_bernoulli_family_scores_only_0_and_1(family):
         ch.log_likelihood(model, ch.Panel.from_frame({"y": [0, 2]}))
 
 
-@pytest.mark.parametrize("family", ["VonMises", "BetaQuotient", "Zipf"])
+@pytest.mark.parametrize("family", ["VonMises", "BetaQuotient", "NoncentralChi2", "Zipf"])
 def test_a_family_that_jax_cannot_differentiate_is_refused_by_name(family):
     with pytest.raises(ch.ModelError, match=f"cannot use {family}"):
         ch.FromTFP(family)
+
+
+def test_a_skellam_family_has_the_right_gradient_at_negative_counts():
+    y, rates = np.array([-3.0, 0, 2]), np.array([2.0, 3])
+
+    def log_probs(rates):
+        return jax.vmap(ch.FromTFP("Skellam", rate1=rates[0], rate2=rates[1]).log_prob)(y)
+
+    # The derivative of p(k) is p(k - 1) - p(k) in rate1, and p(k + 1) - p(k) in rate2.
+    mass = stats.skellam(*rates).pmf
+    expected = np.stack([mass(y - 1), mass(y + 1)]) / mass(y) - 1
+    np.testing.assert_allclose(jax.jit(jax.jacfwd(log_probs))(rates).T, expected, rtol=1e-9)
 
 
 def test_an_inverse_gamma_reaches_down_to_0():
@@ -34,7 +46,6 @@ def test_an_inverse_gamma_reaches_down_to_0():
             stats.betabinom(150, 0.5, 0.8),
             [0, 40, 70, 149, 150],
         ),
-        ("NoncentralChi2", {"df": 5, "noncentrality": 2}, stats.ncx2(5, 2), [0.1, 5, 30, 1e150]),
         ("Skellam", {"rate1": 9, "rate2": 4}, stats.skellam(9, 4), [-20, 0, 5, 6, 30]),
         (
             "GammaGamma",
