@@ -74,7 +74,7 @@ def simulator(model: HMM, data: Prepared) -> Draw:
         if flag:
             plan = replace(plan, closing=panel.closing)
         table = simulate(model, plan, seed=int(rng.integers(2**63)))
-        columns = {str(name): column.to_numpy() for name, column in table.items()}
+        columns = {name: column.to_numpy() for name, column in table.items()}
         ids = columns["id"]
         visit = np.arange(len(ids)) - ids.searchsorted(ids)
         # Drawn gaps may leave room for more rows than were planned.
@@ -95,7 +95,7 @@ def simulator(model: HMM, data: Prepared) -> Draw:
             is_original = visit == source - panel.starts[subjects[ids]]
             columns[_GIVEN] = panel.given[source] & is_original
         replicate = Panel.from_frame(
-            columns,
+            {str(name): values for name, values in columns.items()},
             id="id",
             time="time",
             censored=flag,

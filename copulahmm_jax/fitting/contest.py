@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.progress import Report, silent
@@ -105,7 +107,8 @@ def run_starts(search: Contest, restarts: int | Sequence[HMM], report: Report) -
         guides = [first] * restarts
         models = [first] + [forgotten(first) if first.is_complete else first] * (restarts - 1)
     rng = np.random.default_rng(search.settings.seed)
-    keys = rng.integers(2**32, size=(len(models), 2), dtype=np.uint32)
+    # Raw keys from NumPy, since splitting a JAX key would be one more compilation.
+    keys = cast(PRNGKeyArray, rng.integers(2**32, size=(len(models), 2), dtype=np.uint32))
     starts = [
         model if model.is_complete else start_from(model, search.data, key, guide)
         for model, guide, key in zip(models, guides, keys, strict=True)

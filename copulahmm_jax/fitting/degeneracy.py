@@ -114,7 +114,7 @@ def reset_scales(
     def reset(now: Parameter, then: Parameter, states: Bool[np.ndarray, " states"]) -> Parameter:
         if not now.layout.constraint.dimensionless:
             return now
-        chosen = now.pool(states.reshape(-1, *[1] * (len(now.layout.shape) - 1))) > 0
+        chosen = now.pool(jnp.expand_dims(states, range(1, len(now.layout.shape)))) > 0
         return now.with_coordinates(jnp.where(chosen, then.coordinates, now.coordinates))
 
     factors = [
