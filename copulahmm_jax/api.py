@@ -80,6 +80,7 @@ from copulahmm_jax.margins import (
     Weibull,
     ZeroInflated,
 )
+from copulahmm_jax.margins.base import AbstractExponentialFamily
 from copulahmm_jax.model.batch import Batch
 from copulahmm_jax.model.batches import batches
 from copulahmm_jax.model.decoding import (
@@ -122,6 +123,7 @@ __all__ = [
     "IFM",
     "AbstractCopula",
     "AbstractEmission",
+    "AbstractExponentialFamily",
     "AbstractInitial",
     "AbstractMargin",
     "AbstractSolver",

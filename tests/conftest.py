@@ -24,6 +24,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"  # For the processes that tests start.
+    jax.config.update("jax_numpy_rank_promotion", "raise")
     if config.getoption("--as-accelerator"):
         hardware.CPU = hardware.ACCELERATOR
     # The tests' own uses of jit then compile as quickly as the package's.

@@ -55,8 +55,11 @@ def start_from(model: HMM, data: Prepared, key: PRNGKeyArray, guide: HMM) -> HMM
 
 def sized_for(model: HMM, data: Prepared) -> HMM:
     """Return the model with the sizes that only the data can tell, such as the number of visits."""
-    if data.host is not None:
-        model = with_levels(model, data.host.panel)
+    model = (
+        data.from_table.given_to(model)
+        if data.host is None
+        else with_levels(model, data.host.panel)
+    )
     data.objective.groups[0].check_suits(model)
     if all(design.is_learned for design in data.designs):
         model = with_designs(model, data.designs)

@@ -14,16 +14,11 @@ from copulahmm_jax.data.levels import have_own_order, in_declared_order, levels_
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show_some
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.margins.base import (
-    AbstractExponentialFamily,
-    AbstractMargin,
-    Column,
-    PerState,
-    Tails,
-)
+from copulahmm_jax.margins.base import AbstractExponentialFamily, AbstractMargin, Column, PerState
+from copulahmm_jax.margins.quantiles import Tails
 from copulahmm_jax.numerics.beta import beta_log_tails, log_beta_kernel
 from copulahmm_jax.numerics.gamma import gamma_log_tails
-from copulahmm_jax.numerics.logspace import Values, log1mexp, logsumexp
+from copulahmm_jax.numerics.logspace import log1mexp, logsumexp
 from copulahmm_jax.numerics.sums import ratio
 from copulahmm_jax.parameters.constraints import (
     positive,
@@ -34,6 +29,7 @@ from copulahmm_jax.parameters.constraints import (
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
 from copulahmm_jax.parameters.term import no_data
+from copulahmm_jax.plot.variables import Values
 
 ByLevel = Float[Array, "states levels"]
 MAX_LEVELS = 200
@@ -207,7 +203,11 @@ class Categorical(AbstractExponentialFamily):
     def with_levels(self, panel: Panel, column: str, needs_order: bool = False) -> Self:
         if self.levels is not None:
             return self
-        levels, stored = _levels_in(panel, column, needs_order), self.stored("probs")
+        return self.over_levels(_levels_in(panel, column, needs_order))
+
+    def over_levels(self, levels: tuple[Hashable, ...]) -> Self:
+        """Return the margin, which has no levels yet, with these."""
+        stored = self.stored("probs")
         none_fixed = np.full((*stored.layout.shape[:-1], len(levels)), np.nan)
         probs = stored.restructured(none_fixed, stored.layout.ties, self.label("probs"))
         return self.replace(probs=probs, levels=levels)

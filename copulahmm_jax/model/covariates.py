@@ -1,8 +1,9 @@
 """Learning levels, knots and scales from the rows that each part reads."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,10 +13,11 @@ from copulahmm_jax.data.closing import DAY
 from copulahmm_jax.data.covariates import LevelCodes
 from copulahmm_jax.data.design import Design, level_codes
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.data.times import time_unit
+from copulahmm_jax.data.times import TimeUnit, time_unit
 from copulahmm_jax.emissions.arrays import column_codings
 from copulahmm_jax.emissions.joint import Joint
 from copulahmm_jax.emissions.missingness import LinearAbsence
+from copulahmm_jax.margins.discrete import Categorical
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.linear import Linear
 from copulahmm_jax.parameters.regression import (
@@ -42,6 +44,34 @@ def with_levels(model: HMM, panel: Panel) -> HMM:
         unit = "days" if panel.time_column == DAY else time_unit(panel.time_cells)
         model = model.replace(time_unit=unit)
     return jax.tree.map(learn, model, is_leaf=lambda node: isinstance(node, Joint))
+
+
+class FromTable(NamedTuple):
+    """What `with_levels` takes from a table: each `Categorical`'s levels, and the unit of time."""
+
+    levels: tuple[tuple[Hashable, ...] | None, ...]
+    time_unit: TimeUnit | None
+
+    @staticmethod
+    def of(model: HMM) -> "FromTable":
+        nodes = filter(_is_categorical, jax.tree.leaves(model, is_leaf=_is_categorical))
+        return FromTable(tuple(margin.levels for margin in nodes), model.time_unit)
+
+    def given_to(self, model: HMM) -> HMM:
+        """Return what `with_levels` would for that table, which need not be at hand."""
+        remaining = iter(self.levels)
+
+        def filled(node: object) -> object:
+            if isinstance(node, Categorical) and (levels := next(remaining, None)):
+                return node.over_levels(levels) if node.levels is None else node
+            return node
+
+        centre = jax.tree.map(filled, at_centre(model), is_leaf=_is_categorical)
+        return with_intercepts(model, centre).replace(time_unit=model.time_unit or self.time_unit)
+
+
+def _is_categorical(node: object) -> bool:
+    return isinstance(node, Categorical)
 
 
 def _counts_time(model: HMM) -> bool:

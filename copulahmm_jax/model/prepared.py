@@ -28,7 +28,7 @@ from copulahmm_jax.model.batch_encoding import (
     lay_out_batch,
 )
 from copulahmm_jax.model.blocks import Group
-from copulahmm_jax.model.covariates import covariate_codes, with_designs, with_levels
+from copulahmm_jax.model.covariates import FromTable, covariate_codes, with_designs
 from copulahmm_jax.model.encoding import (
     Sample,
     block_cells,
@@ -88,7 +88,7 @@ class RowIndex(NamedTuple):
 @functools.partial(
     register_dataclass,
     data_fields=["objective", "sample", "rows", "index"],
-    meta_fields=["is_minibatch"],
+    meta_fields=["from_table", "is_minibatch"],
     drop_fields=["host", "batch"],
 )
 @dataclass(frozen=True, eq=False)
@@ -104,6 +104,7 @@ class Prepared:
     rows: RowIndex
     index: Int[Array, " subjects"]
     """Each subject's position in the `ids` of the whole data. A minibatch is padded with -1."""
+    from_table: FromTable
     is_minibatch: bool = False
     host: Source | None = None
     batch: Batch | None = None
@@ -224,9 +225,7 @@ def prepare(
         local = local or _prepare(model, panel, executor, memory)
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(local.objective.priors)]
     measures = [[*factor.measures()] for factor in model.factors()]
-    hosts.check_agreed(
-        [_levels(with_levels(model, panel)), bool(local.objective.given), shapes, measures]
-    )
+    hosts.check_agreed([local.from_table, bool(local.objective.given), shapes, measures])
     rows, subjects, visits, known = zip(*hosts.exchange(local.source.totals), strict=True)
     totals = Totals(sum(rows), sum(subjects), sum(visits), sorted(set().union(*known)))
     objective = replace(local.objective, priors=hosts.from_first(local.objective.priors))
@@ -303,12 +302,7 @@ def _encode_batch(model: HMM, batch: Batch, for_fitting: bool) -> Prepared:
         [group], given, batch_priors(model, flat) if for_fitting else priors, Executor()
     )
     sample = batch_sample(model, batch) if for_fitting else None
-    return Prepared(objective, sample, rows, jnp.arange(n_sequences))
-
-
-def _levels(model: HMM) -> list[object]:
-    nodes = jax.tree.leaves(model, is_leaf=lambda node: hasattr(node, "levels"))
-    return [node.levels for node in nodes if hasattr(node, "levels")]
+    return Prepared(objective, sample, rows, jnp.arange(n_sequences), FromTable.of(model))
 
 
 def _prepare(
@@ -327,9 +321,11 @@ def _prepare(
     executor = executor.for_size(sum(leaf.nbytes for leaf in jax.tree.leaves(blocks)), memory)
     objective = replace(objective, executor=executor).with_blocks([None] * len(blocks))
     index = np.arange(panel.n_subjects, dtype=np.int32)
-    objective, *arrays = jax.device_put((objective, sample, rows, index))
+    objective, sample, rows, index = jax.device_put((objective, sample, rows, index))
     objective = objective.with_blocks(executor.place(blocks))
-    return Prepared(objective, *arrays, host=Source(panel, factor_rows, totals))
+    return Prepared(
+        objective, sample, rows, index, FromTable.of(model), host=Source(panel, factor_rows, totals)
+    )
 
 
 def _row_index(panel: Panel, fates: Fates, placed: Int[np.ndarray, " cells"]) -> RowIndex:

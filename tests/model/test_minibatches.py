@@ -72,3 +72,11 @@ def test_the_derivative_in_prepared_data_is_the_true_one(per):
         return jnp.sum(ch.log_likelihood(MODEL, moved, per=per))
 
     assert_allclose(jax.grad(shifted)(0.0), (shifted(1e-5) - shifted(-1e-5)) / 2e-5, rtol=1e-6)
+
+
+def test_levels_that_the_data_decide_pass_through_jit():
+    blank = ch.HMM(ch.Joint({"grade": ch.Categorical()}), 2)
+    data = ch.prepare(blank, ch.Panel.from_frame({"grade": [*"abcabbca"]}))
+    start = jax.jit(ch.initialize)(blank, data, jax.random.key(0))
+    assert start.emission.margins["grade"].levels == ("a", "b", "c")
+    assert np.isfinite(ch.log_likelihood(start, data))
