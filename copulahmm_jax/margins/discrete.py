@@ -18,7 +18,7 @@ from copulahmm_jax.margins.base import AbstractExponentialFamily, AbstractMargin
 from copulahmm_jax.margins.quantiles import Tails
 from copulahmm_jax.numerics.beta import beta_log_tails, log_beta_kernel
 from copulahmm_jax.numerics.gamma import gamma_log_tails
-from copulahmm_jax.numerics.logspace import log1mexp, logsumexp
+from copulahmm_jax.numerics.logspace import Values, log1mexp, logsumexp
 from copulahmm_jax.numerics.sums import ratio
 from copulahmm_jax.parameters.constraints import (
     positive,
@@ -29,7 +29,6 @@ from copulahmm_jax.parameters.constraints import (
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
 from copulahmm_jax.parameters.term import no_data
-from copulahmm_jax.plot.variables import Values
 
 ByLevel = Float[Array, "states levels"]
 MAX_LEVELS = 200
