@@ -108,8 +108,8 @@ def _start(
     # The order in time is only a guess, so some starts do without it.
     timing = _timing_cost(model, sample, clusters, is_open) * (for_moves[0] < 0.8)
     cost = _likeness_cost(guide, sample, priors, clusters) + timing
-    clusters = clusters[_match(jnp.where(is_open[:, None] == is_open, cost, 1e30))]
-    weights = jnp.where(allowed.all(0), clusters, allowed)
+    clusters = clusters[_match(jnp.where(is_open[:, None] == is_open[None], cost, 1e30))]
+    weights = jnp.where(allowed.all(0, keepdims=True), clusters, allowed)
     parts = [model.initial_law, model.transitions]
     initial, transitions = at_centre(parts)
     chain = [initial.start(), transitions.start(is_open, for_moves, priors.transitions.spread)]
@@ -152,7 +152,9 @@ def _k_means(
     def improve(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         centres = state[0]
         nearest = jnp.where(is_open[:, None], jax.vmap(distances)(centres), jnp.inf).argmin(0)
-        members = (is_row & (nearest == jnp.arange(len(centres))[:, None])).astype(float)
+        members = (is_row[None] & (nearest[None] == jnp.arange(len(centres))[:, None])).astype(
+            float
+        )
         counts = members.sum(1, keepdims=True)
         return jnp.where(counts > 0, members @ points.T / jnp.maximum(counts, 1), centres), members
 
@@ -180,9 +182,10 @@ def _timing_cost(
         return jnp.zeros((size, size))
     visits = clusters @ sample.visit / jnp.maximum(clusters.sum(1), 1)
     states, found = (
-        ((each[:, None] > each) & is_open).sum(1) for each in (jnp.asarray(lateness), visits)
+        ((key[:, None] > key[None]) & is_open[None]).sum(1)
+        for key in (jnp.asarray(lateness), visits)
     )
-    return ((states[:, None] - found) / size) ** 2
+    return ((states[:, None] - found[None]) / size) ** 2
 
 
 def _likeness_cost(
@@ -190,7 +193,7 @@ def _likeness_cost(
 ) -> Float[Array, "states clusters"]:
     """Return how far each cluster is from each state's given values and known rows."""
     allowed = sample.allowed[: model.n_states]
-    known = allowed & ~allowed.all(0)
+    known = allowed & ~allowed.all(0, keepdims=True)
     cost = -(known @ clusters.T) / jnp.maximum(known.sum(1, keepdims=True), 1) * 100
     given = parameters_of(at_centre(model.emission))
     if any(p.free is not None for p in given):
@@ -201,7 +204,7 @@ def _likeness_cost(
             if wanted.free is not None:
                 wanted, own = (p.expand().value.reshape(len(cost), -1) for p in (wanted, own))
                 scale = wanted.var(0) + own.var(0) + jnp.finfo(float).tiny
-                cost += ((wanted[:, None] - own) ** 2 / scale).sum(-1)
+                cost += ((wanted[:, None] - own[None]) ** 2 / scale[None, None]).sum(-1)
     return cost
 
 

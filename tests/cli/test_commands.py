@@ -15,7 +15,7 @@ import copulahmm_jax as ch
 from copulahmm_jax.cli import fit as fit_command
 from copulahmm_jax.cli import study
 from copulahmm_jax.cli.fit import Unfinished
-from copulahmm_jax.fitting.contest import Contest
+from copulahmm_jax.fitting import neighbours
 
 
 def as_written(path, **options):
@@ -146,13 +146,13 @@ def interrupt(fit, monkeypatch):
 @pytest.fixture
 def started(monkeypatch):
     """The sizes of the models that are fitted from their own starts."""
-    open_with, sizes = Contest.open_with, []
+    run_starts, sizes = neighbours.run_starts, []
 
-    def note(self, *arguments):
-        sizes.append(self.model.n_states)
-        open_with(self, *arguments)
+    def note(search, *arguments):
+        sizes.append(search.model.n_states)
+        return run_starts(search, *arguments)
 
-    monkeypatch.setattr(Contest, "open_with", note)
+    monkeypatch.setattr(neighbours, "run_starts", note)
     return sizes
 
 
