@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from copulahmm_jax.emissions.questions import Step, answers, steps_of
+from copulahmm_jax.emissions.rosenblatt import Step, factor_cdfs, rosenblatt_steps
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.blocks import Block, Group, combine
 from copulahmm_jax.model.chain import Chain
@@ -31,12 +31,12 @@ Ranges = Float[np.ndarray, "3 rows columns"]
 def residuals(
     model: HMM, data: Data, *, columns: Sequence[str] | str | None = None, seed: int = 0
 ) -> "pd.DataFrame":
-    r"""Each cell's normal score $\Phi^{-1}(u)$, in the user's row order and with its index.
+    r"""Return each cell's normal score $\Phi^{-1}(u)$, in the user's row order and with its index.
 
     u is the cell's CDF given the subject's earlier rows and the columns to its left, so under the
     true model all residuals are independent and standard normal. Gates come first. A cell that is
-    blank, not scored or `given` has NaN. `Missingness`, and an emission of your own, are
-    conditioned on and have no residuals.
+    missing, not scored or `given` has NaN. `Missingness`, and an emission of your own without a
+    `conditional_cdf`, are conditioned on and have no residuals.
 
     Args:
         model: A complete model.
@@ -59,26 +59,28 @@ def residuals(
 
 
 def residual_steps(model: HMM, columns: Sequence[str] | str | None = None) -> tuple[Step, ...]:
-    known = names_of(steps_of(model.emissions(), model.measured_columns))
+    """Return the steps of the Rosenblatt transform of `columns`, or raise if one has no CDF."""
+    known = names_of(rosenblatt_steps(model.emissions(), model.measured_columns))
     if not known:
         raise ModelError(
-            "Residuals need a CDF, which Missingness and an emission of your own do not have. "
-            "Write the model with a Joint of margins, or a MultivariateNormal."
+            "Residuals need a CDF, which this model does not have. Use a Joint of margins or a "
+            "MultivariateNormal, or give your own emission a method conditional_cdf(y, seen, j)."
         )
     wanted = known if columns is None else [columns] if isinstance(columns, str) else [*columns]
     if not wanted or not set(wanted) <= set(known):
         raise ModelError(f"The columns that have residuals are {known}, not {wanted}.")
-    return steps_of(model.emissions(), wanted)
+    return rosenblatt_steps(model.emissions(), wanted)
 
 
 def names_of(steps: Sequence[Step]) -> list[str]:
+    """Return the steps that are columns, and so have residuals."""
     return [step for step in steps if isinstance(step, str)]
 
 
 def cell_ranges(
     model: HMM, data: Prepared, steps: tuple[Step, ...], rng: np.random.Generator
 ) -> Ranges:
-    """In the panel's own order, so that no draw depends on the order of the user's table."""
+    """Return each cell's `Ranges` in sorted order, so that no draw depends on the table's order."""
     panel = data.source.panel
     # A finished step is taken given its kind, a visit or an entry, so an open one draws its kind.
     by_kind = data.objective.has_unfinished_rows and len(model.emissions()) > 1
@@ -88,16 +90,16 @@ def cell_ranges(
         states = draw_categories(rng, np.asarray(posteriors(model, data), float), panel.order)
         kinds = np.maximum(states - model.n_states + 1, 0)
     ranges = ranges[rows, kinds]
-    is_idle = np.stack([panel.is_blank(name) for name in names_of(steps)], 1)
+    is_skipped = np.stack([panel.is_blank(name) for name in names_of(steps)], 1)
     if panel.given is not None:
-        is_idle |= panel.given[:, None]
+        is_skipped |= panel.given[:, None]
     # The three sum to 1, but each is 1 where the row's branch does not score the cell.
     total = np.exp(ranges).sum(2)
-    return np.moveaxis(ranges, 2, 0) - np.log(np.where(is_idle | (total > 2), np.nan, total))
+    return np.moveaxis(ranges, 2, 0) - np.log(np.where(is_skipped | (total > 2), np.nan, total))
 
 
 def log_ranks(ranges: Ranges, rng: np.random.Generator) -> tuple[ByColumn, ByColumn]:
-    """log u and log(1 - u), each accurate in its own tail."""
+    """Return log u and log(1 - u), each accurate in its own tail, for a random u in each range."""
     below, within, above = ranges
     share = rng.uniform(np.finfo(float).tiny, 1, within.shape)
     with np.errstate(invalid="ignore"):
@@ -109,7 +111,7 @@ def log_ranks(ranges: Ranges, rng: np.random.Generator) -> tuple[ByColumn, ByCol
 
 @dataclass(frozen=True)
 class Rosenblatt(Task):
-    """The `Ranges` of each row. `by_kind` mixes the hidden states apart from each endpoint."""
+    """Finds each row's `Ranges`. `by_kind` mixes the hidden states apart from each endpoint."""
 
     steps: tuple[Step, ...]
     by_kind: bool
@@ -119,7 +121,7 @@ class Rosenblatt(Task):
     ) -> tuple[Array, Array]:
         predicted, log_terms = Filter(predicts=True).on_block(model, group, tables, block, None)
         factors = enumerate(zip(model.factors(), group.shared, block.encoded.cells, strict=True))
-        shares = [answers(f, n, shared, cells, self.steps) for n, (f, shared, cells) in factors]
+        shares = [factor_cdfs(f, n, shared, cells, self.steps) for n, (f, shared, cells) in factors]
         by_state = jax.vmap(jax.vmap(lambda logs: combine(model, block.encoded, logs)[0]))(shares)
         log_weights = _log_weights(model, group, block, predicted)[None, None]
         terms = jnp.where(log_weights > -jnp.inf, by_state + log_weights, -jnp.inf)
@@ -135,7 +137,7 @@ class Rosenblatt(Task):
 def _log_weights(
     model: HMM, group: Group, block: Block, predicted: Float[Array, "steps states lanes"]
 ) -> Float[Array, "states rows"]:
-    """The states' chances given the earlier rows, and given that this row is of its kind."""
+    """Return the states' log probabilities, given the earlier rows and the kind of this one."""
     log_weights = jnp.log(predicted)
     if block.exits is not None and model.transitions.is_timed:
         # A visit that ends in an entry is at the entry's time, which favours states of high risk.

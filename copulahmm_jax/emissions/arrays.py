@@ -10,8 +10,9 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray, PyTree, Scalar, ScalarLike
 from copulahmm_jax.data.covariates import LevelCodes
 from copulahmm_jax.data.design import level_codes
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import (
-    AbstractEmission,
+from copulahmm_jax.emissions.base import AbstractEmission
+from copulahmm_jax.emissions.regressed import as_term
+from copulahmm_jax.emissions.rows import (
     ArrayRows,
     Coding,
     coded,
@@ -19,7 +20,6 @@ from copulahmm_jax.emissions.base import (
     has_text,
     with_missing_cells,
 )
-from copulahmm_jax.emissions.regressed import as_term
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.parameters.part import expand
 from copulahmm_jax.parameters.regression import map_regressions, regressions_of

@@ -1,103 +1,33 @@
-"""What an emission provides.
+"""The base class of emissions.
 
-An emission is a tree whose leaves are *factors*. A factor scores some columns on some rows and has
-its own statistics and M-step; the tree only routes rows to factors and combines their densities.
+An emission is a tree whose leaves are *factors*. A factor scores some columns on some rows, and has
+its own statistics and M-step. The tree only routes rows to factors and combines their densities.
 """
 
 import functools
-import operator
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, cast, runtime_checkable
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Scalar
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Scalar
 
-from copulahmm_jax.data.covariates import LevelCodes
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.margins.base import PerState
+from copulahmm_jax.emissions.factor import AbstractFactor, AbstractOnColumns
+from copulahmm_jax.emissions.rows import ArrayRows, Blank, Drawn, Index, OnRows, Visits, decoded
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.margins.base import PerState, check_field_names
 from copulahmm_jax.parameters.part import Part, expand, map_states, parameters_of
-from copulahmm_jax.parameters.regression import AbstractRegression, regressions_of
 
 # Every column adds to the graph, and so to the time to compile it.
 MAX_COLUMNS = 200
 
-OnRows = Float[Array, "states rows"]
-# Positions in a panel, block by block; -1 marks a cell whose density nobody reads.
-Index = Int[np.ndarray, "blocks rows"]
-
-
-Mask = Bool[Array, " rows"]
-# How a column of a table is held in an array of floats: by its levels, or as one of these kinds.
-Coding = tuple[Hashable, ...] | Literal["number", "flag", "presence"]
-
-
-class ArrayRows(NamedTuple):
-    """Rows held in arrays, which may be traced.
-
-    Attributes:
-        columns: Measurements, gates, censoring flags and covariates. NaN is missing. A numeric
-            level stands for itself, and text levels are coded 0, 1, ...
-        is_read: False on rows that the emission does not emit. Their cells may hold anything.
-        number: The visit's number within its subject, from 0.
-        elapsed: The time since the subject's first row.
-        is_closing: Whether the row only marks the end of a follow-up.
-        codes: The `level_codes` of all the designs that read `columns`, if there are others.
-    """
-
-    columns: Mapping[str, Float[Array, " rows"]]
-    is_read: Mask
-    number: Int[Array, " rows"]
-    elapsed: Float[Array, " rows"]
-    is_closing: Mask
-    codes: LevelCodes | None = None
-
-    def where(self, condition: Mask) -> "ArrayRows":
-        """Return the same rows, of which only those that meet `condition` are still read."""
-        return self._replace(is_read=self.is_read & condition)
-
-    def design_terms(self, regression: AbstractRegression) -> Float[Array, "terms rows"]:
-        """Return the terms of a regression. Rows that are not read lie at the centre."""
-        design = regression.design
-        covariates = {
-            name: jnp.where(self.is_read, values, 1.0)
-            for name, values in self.columns.items()
-            if name in design.columns
-        }
-        terms = design.evaluate(covariates, getattr(regression, "_named_terms", None), self.codes)
-        centre = np.reshape(design.centres if design.is_learned else 0.0, (-1, 1))
-        return jnp.where(self.is_read[None], terms.T, centre)
-
-    def has_covariates_for(self, part: PyTree) -> Mask:
-        """Return the rows on which every term of the part's regressions is finite."""
-        finite = (jnp.isfinite(self.design_terms(r)).all(0) for r in regressions_of(part))
-        return functools.reduce(operator.and_, finite, jnp.ones_like(self.is_read))
-
-
-class Visits(NamedTuple):
-    """Rows to draw: the state, the number within the subject and the time since the first."""
-
-    states: Int[np.ndarray, " rows"]
-    number: Int[np.ndarray, " rows"]
-    elapsed: Float[np.ndarray, " rows"]
-
-
-@dataclass(frozen=True)
-class Blank:
-    """The key under which `draw` says which cells of `column` go missing."""
-
-    column: str
-
-
-Drawn = dict[str | Blank, Scalar]
-
 
 @runtime_checkable
 class HasClosedForm(Protocol):
+    """A custom emission with its own M-step."""
+
     def statistics(self, y: Float[Array, " columns"]) -> Sequence[Array]: ...
 
     def m_step(self, weight: Scalar, totals: Sequence[Array]) -> dict[str, Array]: ...
@@ -105,20 +35,11 @@ class HasClosedForm(Protocol):
 
 @runtime_checkable
 class IsExponentialFamily(Protocol):
+    """A custom emission whose log-likelihood depends on the rows only through totals."""
+
     def statistics(self, y: Float[Array, " columns"]) -> Sequence[Array]: ...
 
     def expected_log_prob(self, weight: Scalar, totals: Sequence[Array]) -> Scalar: ...
-
-
-class AbstractOnColumns(Part):
-    """`columns` may be a field or a property."""
-
-    if TYPE_CHECKING:
-        # Unannotated, so that a subclass may override it with either.
-        columns = cast(Any, ())
-
-    else:
-        columns: eqx.AbstractVar[tuple[str, ...]]
 
 
 class AbstractEmission(AbstractOnColumns):
@@ -133,6 +54,9 @@ class AbstractEmission(AbstractOnColumns):
     - `conditional_cdf(y, seen, j)`, the CDF of column j given the `seen` cells, for residuals.
     - `precompute()`, the emission with any work done that is the same for all rows.
     """
+
+    def __check_init__(self) -> None:
+        check_field_names(type(self), overridable=("columns",))
 
     def log_prob(self, y: Float[Array, " columns"]) -> Scalar:
         """Return the log density of one row."""
@@ -152,17 +76,15 @@ class AbstractEmission(AbstractOnColumns):
 
     @property
     def value_columns(self) -> tuple[str, ...]:
-        """The columns whose values it scores, and not only whether they are there."""
+        """The columns whose values it scores, leaving out those that only `Missingness` reads."""
         return tuple(self.columns)
 
-    def factors(self) -> list[Any]:
-        """The factors, which between them hold this emission's parameters, in their order."""
-        from copulahmm_jax.emissions.custom import custom_factor
+    def factors(self) -> list[AbstractFactor]:
+        """Return the factors, which between them hold the emission's parameters, in order."""
+        return [factor_for(self)]
 
-        return [custom_factor(self)]
-
-    def route(self, panel: Panel, index: Index) -> tuple[Any, list[Index]]:
-        """What `combine` needs, by block, and the rows of each factor."""
+    def route(self, panel: Panel, index: Index) -> tuple[PyTree, list[Index]]:
+        """Return what `combine` needs, by block, and the rows that each factor scores."""
         return None, [index]
 
     def route_arrays(self, rows: ArrayRows) -> tuple[PyTree, list[ArrayRows]]:
@@ -193,8 +115,8 @@ class AbstractEmission(AbstractOnColumns):
         row = jnp.ravel(precomputed(self).sample(key)).astype(float)
         return dict(zip(self.columns, row, strict=True))
 
-    def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
-        """One array for each column."""
+    def draw(self, rng: np.random.Generator, visits: Visits) -> dict[str | Blank, np.ndarray]:
+        """Return a random column of a table for each that it emits, drawn on the host."""
         keys = jax.random.split(jax.random.key(rng.integers(2**31)), len(visits.states))
         rows = map_states(
             lambda one, key: jnp.ravel(precomputed(one).sample(key)),
@@ -206,17 +128,23 @@ class AbstractEmission(AbstractOnColumns):
         return {name: decoded(values, name, coding) for (name, coding), values in columns}
 
     def location(self) -> PerState:
-        """A typical value of the first measured column, by which states are put in order."""
+        """Return a typical value of the first column in each state, by which states are sorted."""
         value = parameters_of(self)[0].value
         return value.reshape(len(value), -1)[:, 0]
 
     def can_score(self, panel: Panel) -> Bool[np.ndarray, " rows"]:
-        """The rows whose values all lie in the support."""
+        """Return the rows whose values all lie in the support."""
         return np.ones(panel.n_rows, bool)
 
     def contexts(self) -> list[str]:
-        """For each factor, the rows that it is restricted to, in words; empty for all rows."""
+        """Return the gates' levels that lead to each factor, in words, or "" if there are none."""
         return [""] * len(self.factors())
+
+
+@functools.singledispatch
+def factor_for(emission: Part) -> AbstractFactor:
+    """Return the factor that fits a custom emission. The module `custom` registers it."""
+    raise NotImplementedError
 
 
 def combine_each(
@@ -244,7 +172,8 @@ def distribute_each(
     return [share for emission, *rest in arguments for share in emission.distribute(*rest)]
 
 
-def check_emission(candidate: Any, role: str) -> None:
+def check_emission(candidate: object, role: str) -> None:
+    """Raise unless `candidate`, which messages call `role`, is an emission."""
     if not isinstance(candidate, AbstractEmission):
         raise ModelError(
             f"{role} must be an emission, but is {candidate!r}. A margin needs its column: "
@@ -255,6 +184,7 @@ def check_emission(candidate: Any, role: str) -> None:
 def check_distinct(
     columns: tuple[str, ...], owner: str, may_be_empty: bool = False, most: int = MAX_COLUMNS
 ) -> None:
+    """Raise unless `columns` are at most `most` different names."""
     if len(columns) > most:
         raise ModelError(
             f"{owner} takes at most {most} columns, but has {len(columns):,}. Leave some out"
@@ -276,45 +206,3 @@ def precomputed(emission: AbstractEmission) -> AbstractEmission:
             "self.replace(...)."
         )
     return result
-
-
-def with_missing_cells(drawn: Drawn) -> dict[str, Scalar]:
-    """Return a drawn row with NaN in the cells that `Missingness` removes."""
-    values = {name: value for name, value in drawn.items() if isinstance(name, str)}
-    for name, is_missing in drawn.items():
-        if isinstance(name, Blank):
-            # A column that only Missingness knows has no distribution, so a seen cell holds 1.
-            values[name.column] = jnp.where(is_missing == 1, jnp.nan, values.get(name.column, 1.0))
-    return values
-
-
-def has_text(coding: Coding) -> bool:
-    """Return whether a column has levels that cannot stand for themselves in an array."""
-    return isinstance(coding, tuple) and not all(isinstance(v, int | float) for v in coding)
-
-
-def level_numbers(levels: Sequence[Hashable]) -> Float[np.ndarray, " levels"]:
-    """Return the number that stands for each level in an array: itself, or else its position."""
-    return np.array(range(len(levels)) if has_text(tuple(levels)) else levels, float)
-
-
-def coded(panel: Panel, column: str, coding: Coding) -> Float[np.ndarray, " rows"]:
-    """Return a panel's column as an array holds it."""
-    if isinstance(coding, tuple):
-        return np.append(level_numbers(coding), np.nan)[panel.codes(column, coding)]
-    if coding == "presence":
-        return np.where(panel.is_blank(column), np.nan, 1.0)
-    return panel.flags(column) if coding == "flag" else panel.numbers(column)
-
-
-def decoded(values: np.ndarray, column: str, coding: Coding) -> np.ndarray:
-    """Return an array's column with text levels in place of their codes, and None for NaN."""
-    if not has_text(coding):
-        return values
-    is_missing = np.isnan(values)
-    if (unknown := values[~is_missing & ~np.isin(values, range(len(coding)))]).size:
-        raise DataError(
-            f"Column {column!r} holds {unknown[0]:g}, but its levels {list(coding)} are coded 0 to "
-            f"{len(coding) - 1}."
-        )
-    return np.array([*coding, None], object)[np.where(is_missing, -1, values).astype(int)]

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from copulahmm_jax.emissions.base import AbstractEmission, ArrayRows, OnRows, with_missing_cells
+from copulahmm_jax.emissions.base import AbstractEmission
 from copulahmm_jax.emissions.factor import AbstractFactor
-from copulahmm_jax.emissions.questions import answers
+from copulahmm_jax.emissions.rosenblatt import factor_cdfs
+from copulahmm_jax.emissions.rows import ArrayRows, OnRows, with_missing_cells
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.parameter import Expanded, Parameter
@@ -118,7 +119,7 @@ def _conditional_cdf(
     order = sorted(emission.columns, key=lambda column: column == emission.columns[j])
 
     def event(number: int) -> Array:
-        return _on_row(lambda f, *data: answers(f, 0, *data, order)[-1, number], emission, y)
+        return _on_row(lambda f, *data: factor_cdfs(f, 0, *data, order)[-1, number], emission, y)
 
     below, within, earlier = map(event, (0, 1, 3))
     return jnp.exp(jnp.logaddexp(below, within) - earlier)

@@ -22,7 +22,7 @@ _NAME = "MultivariateNormal's covariance"
 def factorise(
     covariance: Any, size: int, structure: str, bands: int | None
 ) -> tuple[Parameter, Parameter]:
-    """T and D, with the structure as ties and the bands as held zeros."""
+    """Return the parameters T and D, with the structure as ties and the bands as fixed zeros."""
     if structure not in STRUCTURES:
         raise ModelError(f"structure must be one of {STRUCTURES}, but is {structure!r}.")
     if bands is not None and not (isinstance(bands, numbers.Integral) and bands >= 0):
@@ -49,6 +49,7 @@ def factorise(
 
 
 def _decompose(spec: Spec, size: int) -> tuple[Spec, Spec]:
+    """Return T and D of the covariance Σ that a user wrote, for which Σ⁻¹ = T' D⁻¹ T."""
     covariance = as_array(spec.value, _NAME)
     if covariance.shape[-2:] != (size, size):
         raise ModelError(f"{_NAME} has shape {covariance.shape}, not [states, {size}, {size}].")
@@ -63,5 +64,7 @@ def _decompose(spec: Spec, size: int) -> tuple[Spec, Spec]:
     xp = namespace(covariance)
     factor = xp.linalg.cholesky(covariance)
     root = xp.diagonal(factor, 0, -2, -1)
-    t_factor = xp.tril(xp.linalg.inv(factor / root[..., None, :]), -1) + np.eye(size)
+    t_factor = xp.tril(xp.linalg.inv(factor / root[..., None, :]), -1) + np.broadcast_to(
+        np.eye(size), factor.shape
+    )
     return Spec(t_factor, t_hold), Spec(root**2, d_hold)

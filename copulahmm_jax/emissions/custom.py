@@ -13,21 +13,25 @@ from copulahmm_jax.copulas.rosenblatt import ConditionalCDFs
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import (
     AbstractEmission,
-    ArrayRows,
-    Coding,
     HasClosedForm,
-    Index,
     IsExponentialFamily,
-    Mask,
-    OnRows,
-    coded,
-    has_text,
+    factor_for,
     precomputed,
 )
 from copulahmm_jax.emissions.built_in import AbstractBuiltInEmission
-from copulahmm_jax.emissions.cells import by_state
-from copulahmm_jax.emissions.factor import AbstractFactor, Positions
+from copulahmm_jax.emissions.factor import AbstractFactor
+from copulahmm_jax.emissions.observations import expand_normalised
 from copulahmm_jax.emissions.peaks import ProbeRows, has_spike, peak_penalty, probe_rows
+from copulahmm_jax.emissions.rows import (
+    ArrayRows,
+    Coding,
+    Index,
+    Mask,
+    OnRows,
+    Positions,
+    coded,
+    has_text,
+)
 from copulahmm_jax.emissions.scored import AbstractScoredFactor
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import Flags, PerState
@@ -127,7 +131,7 @@ class AbstractCustomFactor(AbstractFactor):
         return probe_rows(*self.encode_arrays(rows)[0])
 
     def precompute(self, shared: None) -> AbstractEmission:
-        emission = by_state(self.emission)
+        emission = expand_normalised(self.emission)
         return (
             jax.vmap(precomputed)(emission) if hasattr(type(emission), "precompute") else emission
         )
@@ -143,13 +147,15 @@ class AbstractCustomFactor(AbstractFactor):
     def has_cdf(self) -> bool:
         return hasattr(type(self.emission), "conditional_cdf")
 
-    def turns(self, shared: None, cells: CustomRows, order: Sequence[str]) -> ConditionalCDFs:
+    def conditional_cdfs(
+        self, shared: None, cells: CustomRows, order: Sequence[str]
+    ) -> ConditionalCDFs:
         if len(self.columns) > 1 and not _takes_missing_cells(self.emission):
             raise ModelError(
                 f"For residuals in several columns, {type(self.emission).__name__} needs a method "
                 "marginal_log_prob(y, seen) as well as conditional_cdf."
             )
-        tables, turns = self.precompute(None), []
+        tables, cdfs = self.precompute(None), []
         earlier = CustomRows(cells.values, jnp.zeros_like(cells.seen))
         log_earlier = jnp.zeros((1, 1))
         for j in map(self.columns.index, order):
@@ -157,24 +163,24 @@ class AbstractCustomFactor(AbstractFactor):
             earlier = earlier._replace(seen=earlier.seen.at[j].set(cells.seen[j]))
             through = self.log_density(tables, earlier)
             sides = [jnp.where(cells.seen[j][None], log_earlier + side, through) for side in sides]
-            turns.append(ConditionalCDFs(sides[0], sides[1], sides[2], through))
+            cdfs.append(ConditionalCDFs(sides[0], sides[1], sides[2], through))
             log_earlier = through
-        return ConditionalCDFs.stack(turns)
+        return ConditionalCDFs.stack(cdfs)
 
-    def penalty(self, spread: ProbeRows) -> PerState | float:
+    def penalty(self, summary: ProbeRows) -> PerState | float:
         if not any(p.layout.n_free for p in parameters_of(self)):
             return 0.0
         tables = self.precompute(None)
-        return _on_states(lambda one: peak_penalty(one.marginal_log_prob, spread), tables)
+        return _on_states(lambda one: peak_penalty(one.marginal_log_prob, summary), tables)
 
-    def collapsed(self, spread: ProbeRows) -> Flags:
+    def collapsed(self, summary: ProbeRows) -> Flags:
         if not any(p.layout.n_free for p in parameters_of(self)):
             return False
         return _on_states(
-            lambda one: has_spike(one.marginal_log_prob, spread), self.precompute(None)
+            lambda one: has_spike(one.marginal_log_prob, summary), self.precompute(None)
         )
 
-    def start(self, cells: CustomRows, shared: None, weights: OnRows, spread: ProbeRows) -> Self:
+    def start(self, cells: CustomRows, shared: None, weights: OnRows, summary: ProbeRows) -> Self:
         """Fit what was left out to the weighted rows, by Newton's method."""
         given = parameters_of(self)
         if all(p.free is not None for p in given):
@@ -273,6 +279,7 @@ class ExponentialFamilyFactor(AbstractCustomFactor):
         return self.replace(emission=_m_step(self.emission, statistics, prior, by_newton))
 
 
+@factor_for.register
 def custom_factor(emission: AbstractEmission) -> AbstractCustomFactor:
     """Return the factor that makes the most of the methods that the emission has."""
     can_be_partial = len(emission.columns) > 1 and _takes_missing_cells(emission)

@@ -1,38 +1,43 @@
-"""The leaves of an emission, and the M-step that serves any of them."""
+"""The leaves of an emission, and the collectors that an E-step runs for them."""
 
 import abc
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, cast
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from copulahmm_jax.copulas.rosenblatt import ConditionalCDFs
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import (
-    AbstractOnColumns,
-    ArrayRows,
-    Coding,
-    Index,
-    Mask,
-    OnRows,
-)
+from copulahmm_jax.emissions.rows import ArrayRows, Coding, Index, Mask, OnRows, Positions
 from copulahmm_jax.margins.base import Flags, PerState
+from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.part import (
+    Part,
     map_parameters,
     named_parameters,
     parameters_of,
 )
 from copulahmm_jax.parameters.regression import regressions_of
-from copulahmm_jax.parameters.term import AbstractTerm
+from copulahmm_jax.parameters.term import AbstractTerm, Prior
 from copulahmm_jax.parameters.treedef import TreeDef
 from copulahmm_jax.parameters.vectors import (
     no_damping,
 )
 
-Positions = Int[np.ndarray, " rows"]
+
+class AbstractOnColumns(Part):
+    """A part that reads `columns`, which may be a field or a property."""
+
+    if TYPE_CHECKING:
+        # Unannotated, so that a subclass may override it with either.
+        columns = cast(Any, ())
+
+    else:
+        columns: eqx.AbstractVar[tuple[str, ...]]
 
 
 class Collector(Protocol):
@@ -54,18 +59,30 @@ class Collector(Protocol):
         ...
 
 
+class Stage(Collector, Protocol):
+    """One stage of a two-stage M-step."""
+
+    def maximise(self, statistics: PyTree, prior: Prior) -> "AbstractFactor":
+        """Return the whole factor, with this stage's parameters fitted to its statistics."""
+        ...
+
+
 class AbstractFactor(AbstractOnColumns, AbstractTerm):
-    """Scores its columns. `cells` hold one block's values, and `shared` what all blocks use."""
+    """A term of EM's objective that scores some columns, in all states and on a block of rows.
+
+    In its methods, `cells` are one block's encoded observations, `shared` is what all blocks have
+    in common, such as a column's distinct values, and `summary` is the result of `survey`.
+    """
 
     is_gate: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def survey(self, panel: Panel, rows: Positions) -> Any:
+    def survey(self, panel: Panel, rows: Positions) -> PyTree:
         """Check the values on `rows`, and summarise them for starts and the penalty."""
 
     @abc.abstractmethod
-    def encode(self, panel: Panel, index: Index) -> tuple[Any, Any]:
-        """`cells`, with blocks on their first axis, and `shared`."""
+    def encode(self, panel: Panel, index: Index) -> tuple[PyTree, PyTree]:
+        """Return the `cells`, with blocks on their first axis, and what is `shared`."""
 
     def accepts(self, rows: ArrayRows) -> Mask:
         """Return the rows whose cells it can score, where a table would raise for the others."""
@@ -84,11 +101,12 @@ class AbstractFactor(AbstractOnColumns, AbstractTerm):
         return [(column, "number") for column in self.columns]
 
     @abc.abstractmethod
-    def precompute(self, shared: Any) -> Any:
-        """All that `log_density` needs of the parameters, computed once for all blocks."""
+    def precompute(self, shared: PyTree) -> PyTree:
+        """Return what `log_density` needs of the parameters, computed once for all blocks."""
 
     @abc.abstractmethod
-    def log_density(self, tables: Any, cells: Any) -> OnRows: ...
+    def log_density(self, tables: PyTree, cells: PyTree) -> OnRows:
+        """Return the log density of one block's rows in each state."""
 
     def precompute_forward(self, shared: PyTree) -> PyTree:
         """Return the tables that `forward` needs, computed once for all blocks."""
@@ -107,8 +125,8 @@ class AbstractFactor(AbstractOnColumns, AbstractTerm):
         return Gradient(self)
 
     @abc.abstractmethod
-    def start(self, cells: Any, shared: Any, weights: OnRows, spread: Any) -> Self:
-        """Fill in what was left out, from one block of weighted rows."""
+    def start(self, cells: PyTree, shared: PyTree, weights: OnRows, summary: PyTree) -> Self:
+        """Return the factor with starting values for what was left out, from weighted rows."""
 
     @property
     def n_states(self) -> int:
@@ -121,71 +139,75 @@ class AbstractFactor(AbstractOnColumns, AbstractTerm):
 
     @property
     def has_cdf(self) -> bool:
-        return type(self).turns is not AbstractFactor.turns
+        """Whether it has `conditional_cdfs`, and so residuals."""
+        return type(self).conditional_cdfs is not AbstractFactor.conditional_cdfs
 
-    def turns(self, shared: Any, cells: Any, order: Sequence[str]) -> ConditionalCDFs:
-        """For residuals: these of its columns, each given those before it. It needs a CDF."""
+    def conditional_cdfs(
+        self, shared: PyTree, cells: PyTree, order: Sequence[str]
+    ) -> ConditionalCDFs:
+        """Return the CDFs of the columns in `order`, each given those before it."""
         raise NotImplementedError
 
     def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
-        """A label and a value in each state, for every entry that a reader would want."""
+        """Return a label and a value in each state, for every entry that a summary shows."""
         return labelled_entries(self, self.columns)
 
     def measures(self) -> dict[str, float | None]:
-        """For each column, the unit whose mass is scored, or None for a density."""
+        """Return for each column the unit whose mass is scored, or None for a density."""
         return dict.fromkeys(self.columns)
 
-    def sized_for(self, spread: Any) -> Self:
-        """The factor with any size that only the data can tell."""
+    def sized_for(self, summary: PyTree) -> Self:
+        """Return the factor with any size that only the data can tell."""
         return self
 
     def row_size(self, panel: Panel) -> int:
-        """About how many numbers it holds for each row and state while it reads a block."""
+        """Return about how many numbers it holds for each row and state while it reads a block."""
         size = len(self.columns)
         has_many_gaps = size > 10 and any(panel.is_blank(column).any() for column in self.columns)
         return size**2 if has_many_gaps else size
 
-    def n_rows(self, cells: Any) -> int:
+    def n_rows(self, cells: PyTree) -> int:
+        """Return the number of rows in the log density of these cells."""
         return jax.tree.leaves(cells)[0].shape[-1]
 
     def signature(self) -> Hashable:
-        """Equal for factors that can use each other's encoded data."""
+        """Return a value that is equal for factors that can use each other's encoded data."""
         return TreeDef.of(map_parameters(lambda _: None, self))
 
-    def occupancy(self, statistics: Any) -> PerState:
-        """The expected number of rows behind each state's parameters."""
+    def occupancy(self, statistics: PyTree) -> PerState:
+        """Return the expected number of rows behind each state's parameters."""
         return statistics.weight
 
     def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
-        """The columns as numbers, for clustering."""
+        """Return the columns as numbers, with NaN where they are missing."""
         return {column: panel.numbers(column) for column in self.columns}
 
     def check_estimable(self, panel: Panel, rows: Positions) -> None:
         """Raise if these rows could not determine the parameters even with one state."""
 
-    def penalty(self, spread: Any) -> PerState | float:
-        """What one pseudo-row adds to the objective; at most 0."""
+    def penalty(self, summary: PyTree) -> PerState | float:
+        """Return what one pseudo-row adds to the objective in each state, which is at most 0."""
         return 0.0
 
-    def collapsed(self, spread: Any) -> Flags:
-        """Whether a state has run into a spike of the likelihood."""
+    def collapsed(self, summary: PyTree) -> Flags:
+        """Return which states have collapsed onto a point where the likelihood has no bound."""
         return False
 
-    def seen(self, cells: Any) -> Bool[Array, " rows"] | bool:
-        """The rows that say anything about the parameters."""
+    def seen(self, cells: PyTree) -> Bool[Array, " rows"] | bool:
+        """Return the rows that say anything about the parameters."""
         return True
 
-    def damping(self) -> list[Any]:
-        """For each parameter in the data's units, about one row's information; else zeros."""
+    def damping(self) -> list[AnyArray]:
+        """Return about one row's information for each parameter in the data's units, else zeros."""
         return no_damping(self)
 
-    def stages(self) -> tuple[Any, Any | None]:
-        """What the two-stage M-step maximises first and second. Each holds all the parameters."""
+    def stages(self) -> tuple[Stage, Stage | None]:
+        """Return what the two-stage M-step maximises first, and second if there is a copula."""
         return self, None
 
 
-def labelled_entries(part: Any, columns: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray]]:
-    """The entries of a part whose vectors and matrices run over `columns`."""
+def labelled_entries(part: PyTree, columns: tuple[str, ...]) -> Iterator[tuple[str, np.ndarray]]:
+    """Return the `estimates` of a part whose vectors and matrices run over `columns`."""
     for path, stored in named_parameters(part).items():
         name, value = path.rpartition(".")[2], np.asarray(stored.value)
         for place in np.argwhere(stored.layout.constraint.used(value.shape)[0]):

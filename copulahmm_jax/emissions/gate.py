@@ -1,18 +1,18 @@
-"""A gate's own probabilities, as a factor."""
+"""The probabilities of a gate's levels, as a factor."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from copulahmm_jax.copulas.rosenblatt import ConditionalCDFs
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import ArrayRows, Coding, Index, OnRows
-from copulahmm_jax.emissions.factor import AbstractFactor, Positions
-from copulahmm_jax.emissions.questions import gate_turns
+from copulahmm_jax.emissions.factor import AbstractFactor
+from copulahmm_jax.emissions.rows import ArrayRows, Coding, Index, OnRows, Positions
 from copulahmm_jax.margins.base import PerState
 from copulahmm_jax.numerics.sums import gather
 from copulahmm_jax.parameters.constraints import simplex
@@ -23,6 +23,8 @@ ByBranch = Float[Array, "states branches"]
 
 
 class AbstractGate(AbstractCounts, AbstractFactor):
+    """The gate of a `Gated`, whose statistics are the expected counts of its branches."""
+
     is_gate = True
 
     column: str = eqx.field(static=True)
@@ -49,9 +51,11 @@ class AbstractGate(AbstractCounts, AbstractFactor):
     def statistics(self, saved: None, weights: ByBranch) -> ByBranch:
         return weights
 
-    def turns(self, shared: None, cells: Any, order: Sequence[str]) -> ConditionalCDFs:
+    def conditional_cdfs(
+        self, shared: None, cells: PyTree, order: Sequence[str]
+    ) -> ConditionalCDFs:
         return ConditionalCDFs(
-            *(self.log_density(each, cells) for each in gate_turns(self.log_probs))
+            *(self.log_density(side, cells) for side in _conditional_cdfs(self.log_probs))
         )
 
     def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
@@ -67,15 +71,15 @@ class AbstractGate(AbstractCounts, AbstractFactor):
     def occupancy(self, statistics: ByBranch) -> PerState:
         return statistics.sum(1)
 
-    def start(self, cells: Any, shared: None, weights: OnRows, spread: None) -> Self:
+    def start(self, cells: PyTree, shared: None, weights: OnRows, summary: None) -> Self:
         # A cluster is often pure, and EM would not leave a probability of 0.
         counts = weights.reshape(len(weights), len(self.levels), -1).sum(2) + 0.5
-        overall = counts.sum(0) / counts.sum()
+        overall = counts.sum(0, keepdims=True) / counts.sum()
         return self.started(probs=0.5 * counts / counts.sum(1, keepdims=True) + 0.5 * overall)
 
 
 class Gate(AbstractGate):
-    """Its "rows" are the branches, and their weights its counts."""
+    """A gate without covariates. It has one row for each branch, whose weight is its count."""
 
     def encode(self, panel: Panel, index: Index) -> tuple[None, None]:
         return None, None
@@ -88,9 +92,9 @@ class Gate(AbstractGate):
 
 
 class RowGate(AbstractGate):
-    """Under covariates its rows are the block's, once for each branch."""
+    """A gate with covariates. It has all of a block's rows once for each branch."""
 
-    def encode(self, panel: Panel, index: Index) -> tuple[Any, None]:
+    def encode(self, panel: Panel, index: Index) -> tuple[Index, None]:
         branches = np.arange(index.shape[1], dtype=np.int32) * len(self.levels) // index.shape[1]
         return np.broadcast_to(branches, index.shape), None
 
@@ -100,3 +104,13 @@ class RowGate(AbstractGate):
 
     def log_density(self, tables: ByBranch, cells: Int[Array, " rows"]) -> OnRows:
         return gather(tables, cells)
+
+
+def _conditional_cdfs(log_probs: Float[Array, "states branches"]) -> ConditionalCDFs:
+    """Return the gate's CDF, with one row for each branch."""
+    places = np.arange(log_probs.shape[1])
+    below, above = (
+        jax.nn.logsumexp(jnp.where(is_beyond[None], log_probs[:, None], -jnp.inf), 2)
+        for is_beyond in (places < places[:, None], places > places[:, None])
+    )
+    return ConditionalCDFs.stack([ConditionalCDFs.of(below, above, log_probs, False, True)])

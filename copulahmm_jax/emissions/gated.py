@@ -1,8 +1,8 @@
 """An observed column that picks the emission."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -14,19 +14,23 @@ from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import (
     AbstractEmission,
-    ArrayRows,
-    Drawn,
-    Index,
-    OnRows,
-    Visits,
     check_distinct,
     check_emission,
     combine_each,
     distribute_each,
-    level_numbers,
 )
 from copulahmm_jax.emissions.built_in import AbstractBuiltInEmission
+from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.emissions.gate import ByBranch, Gate, RowGate
+from copulahmm_jax.emissions.rows import (
+    ArrayRows,
+    Drawn,
+    DrawnColumns,
+    Index,
+    OnRows,
+    Visits,
+    level_numbers,
+)
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import PerState
 from copulahmm_jax.numerics.draws import draw_categories
@@ -42,13 +46,13 @@ class Routing(NamedTuple):
     """Each branch scores a list of its own rows only; these arrays lead there and back.
 
     `slots` gives a row's place in the branches' joined lists: one place or, where some gate is
-    blank, one for each branch, with the place after the last standing for "not this branch".
+    missing, one for each branch, with the place after the last standing for "not this branch".
     `sources` gives each listed row's place in the block, and -1 for padding.
     """
 
     slots: Int[Array, "*blocks ways rows"]
     sources: list[Int[Array, "*blocks listed"]]
-    branches: list[Any]
+    branches: list[PyTree]
 
     @property
     def places(self) -> list[Int[Array, "*blocks listed"]]:
@@ -62,14 +66,14 @@ class Routing(NamedTuple):
 
 
 class MaskedRouting(NamedTuple):
-    """On arrays every branch scores all rows, and `takers` marks those that it may have emitted."""
+    """On arrays every branch scores all rows, and `masks` marks those that it may have emitted."""
 
-    takers: Bool[Array, "*blocks ways rows"]
+    masks: Bool[Array, "*blocks ways rows"]
     is_read: Bool[Array, "*blocks rows"]
     branches: list[PyTree]
 
 
-class Mixed(NamedTuple):
+class BranchDensities(NamedTuple):
     """The log density of each branch's rows jointly with the gate, and that of the block's rows."""
 
     joint: list[OnRows]
@@ -81,12 +85,12 @@ class Gated(AbstractBuiltInEmission):
     """`column` takes level b with probability `probs[state, b]`, and `branches[b]` emits the rest.
 
     `branches` maps each level to an emission, and its order is that of `probs`. Where the gate is
-    blank, the density sums over the branches that score every value on the row.
+    missing, the density sums over the branches that score every value on the row.
     """
 
     column: str = eqx.field(static=True)
     probs: Learned[ByBranch] = parameter(simplex)
-    branches: OrderedDict[Any, AbstractEmission] = eqx.field(default_factory=OrderedDict)
+    branches: OrderedDict[Hashable, AbstractEmission] = eqx.field(default_factory=OrderedDict)
 
     def __init__(self, column: str, branches: Mapping[Any, AbstractEmission], probs: Any = None):
         if not isinstance(branches, Mapping) or not branches:
@@ -111,7 +115,7 @@ class Gated(AbstractBuiltInEmission):
     def _varies(self) -> bool:
         return is_regression(self.stored("probs"))
 
-    def factors(self) -> list[Any]:
+    def factors(self) -> list[AbstractFactor]:
         gate = (RowGate if self._varies else Gate)(
             self.column, tuple(self.branches), self.stored("probs")
         )
@@ -124,57 +128,60 @@ class Gated(AbstractBuiltInEmission):
             for context in branch.contexts()
         ]
 
-    def _takers(self, panel: Panel, in_support: bool) -> Bool[np.ndarray, "branches rows"]:
-        """For each branch, the rows that the gate and the filled cells allow it to have emitted."""
+    def _possible_branches(
+        self, panel: Panel, in_support: bool
+    ) -> Bool[np.ndarray, "branches rows"]:
+        """Return for each branch the rows that the gate and the seen cells let it have emitted."""
         codes = panel.codes(self.column, tuple(self.branches))
-        takers = codes == np.arange(len(self.branches))[:, None]
+        masks = codes == np.arange(len(self.branches))[:, None]
         if (codes < 0).any():
-            for taker, branch in zip(takers, self.branches.values(), strict=True):
+            for mask, branch in zip(masks, self.branches.values(), strict=True):
                 unscored = [c for c in self.columns[1:] if c not in branch.value_columns]
-                taker |= np.all([codes < 0, *map(panel.is_blank, unscored)], 0)
+                mask |= np.all([codes < 0, *map(panel.is_blank, unscored)], 0)
         if in_support:
-            takers &= [branch.can_score(panel) for branch in self.branches.values()]
-        return takers
+            masks &= [branch.can_score(panel) for branch in self.branches.values()]
+        return masks
 
     def can_score(self, panel: Panel) -> Bool[np.ndarray, " rows"]:
-        return np.logical_or.reduce(self._takers(panel, in_support=True))
+        return np.logical_or.reduce(self._possible_branches(panel, in_support=True))
 
-    def _cells(self, panel: Panel, index: Index) -> Bool[np.ndarray, "branches blocks rows"]:
-        takers = self._takers(panel, in_support=False)
-        if (takers.sum(0) > 1).any():
+    def _branch_rows(self, panel: Panel, index: Index) -> Bool[np.ndarray, "branches blocks rows"]:
+        """Return the rows at `index` that each branch scores, or raise if a row has no branch."""
+        masks = self._possible_branches(panel, in_support=False)
+        if (masks.sum(0) > 1).any():
             # A row that no branch can score stays with them all, so that one of them reports it.
-            able = self._takers(panel, in_support=True)
-            takers = np.where(able.any(0), able, takers)
-        cells = takers[:, index] & (index >= 0)
+            able = self._possible_branches(panel, in_support=True)
+            masks = np.where(able.any(0), able, masks)
+        cells = masks[:, index] & (index >= 0)
         if (orphans := index[(index >= 0) & ~cells.any(0)]).size:
             problem = "the gate is blank, and no branch scores every value on this row. Fill it in."
             raise panel.error(orphans, self.column, problem)
         return cells
 
     def route(self, panel: Panel, index: Index) -> tuple[Routing, list[Index]]:
-        takers = self._cells(panel, index)
-        widths = [min(round_up(max(t.sum(1).max(), 8), 8), index.shape[1]) for t in takers]
-        slots = np.full((len(index), len(takers), index.shape[1]), sum(widths), np.int32)
-        routing, indices = Routing(slots, [], []), [index]  # pyright: ignore[reportArgumentType]
-        for way, (branch, taker) in enumerate(zip(self.branches.values(), takers, strict=True)):
-            blocks, cells = np.nonzero(taker)
-            places = taker.cumsum(1, dtype=np.int32)[taker] - 1
-            sources: Any = np.full((len(index), widths[way]), -1, np.int32)
+        masks = self._branch_rows(panel, index)
+        widths = [min(round_up(max(t.sum(1).max(), 8), 8), index.shape[1]) for t in masks]
+        slots = np.full((len(index), len(masks), index.shape[1]), sum(widths), np.int32)
+        routing, indices = Routing(cast(Array, slots), [], []), [index]
+        for way, (branch, mask) in enumerate(zip(self.branches.values(), masks, strict=True)):
+            blocks, cells = np.nonzero(mask)
+            places = mask.cumsum(1, dtype=np.int32)[mask] - 1
+            sources = np.full((len(index), widths[way]), -1, np.int32)
             sources[blocks, places] = cells
             slots[blocks, way, cells] = sum(widths[:way]) + places
             listed = np.where(sources >= 0, np.take_along_axis(index, sources, 1), -1)
-            own_routing, own_indices = branch.route(panel, listed)
-            routing.sources.append(sources)
-            routing.branches.append(own_routing)
-            indices += own_indices
+            branch_routing, branch_indices = branch.route(panel, listed)
+            routing.sources.append(cast(Array, sources))
+            routing.branches.append(branch_routing)
+            indices += branch_indices
         if self._varies:
-            indices[0] = np.concatenate(np.where(takers, index, -1), 1)
-        if np.sum(takers, 0).max() <= 1:
+            indices[0] = np.concatenate(np.where(masks, index, -1), 1)
+        if np.sum(masks, 0).max() <= 1:
             routing = routing._replace(slots=slots.min(1, keepdims=True) % sum(widths))
         return routing, indices
 
     def route_arrays(self, rows: ArrayRows) -> tuple[MaskedRouting, list[ArrayRows]]:
-        gate, takers, routings, by_factor = rows.columns[self.column], [], [], []
+        gate, masks, routings, by_factor = rows.columns[self.column], [], [], []
         usable = rows.where(rows.has_covariates_for(self.stored("probs")))
         for level, branch in zip(
             level_numbers([*self.branches]), self.branches.values(), strict=True
@@ -183,13 +190,13 @@ class Gated(AbstractBuiltInEmission):
             is_open = jnp.isnan(jnp.stack([rows.columns[c] for c in unscored])).all(0)
             taken = usable.where((gate == level) | is_open)
             routing, factor_rows = branch.route_arrays(taken)
-            takers.append(taken.is_read)
+            masks.append(taken.is_read)
             routings.append(routing)
             by_factor += factor_rows
         if self._varies:
-            tiled = jax.tree.map(lambda a: jnp.tile(a, len(takers)), rows._replace(codes=None))
-            usable = tiled._replace(is_read=jnp.concatenate(takers), codes=rows.codes)
-        return MaskedRouting(jnp.stack(takers), rows.is_read, routings), [usable, *by_factor]
+            tiled = jax.tree.map(lambda a: jnp.tile(a, len(masks)), rows._replace(codes=None))
+            usable = tiled._replace(is_read=jnp.concatenate(masks), codes=rows.codes)
+        return MaskedRouting(jnp.stack(masks), rows.is_read, routings), [usable, *by_factor]
 
     @property
     def n_factors(self) -> int:
@@ -197,15 +204,15 @@ class Gated(AbstractBuiltInEmission):
 
     def combine(
         self, routing: Routing | MaskedRouting, log_probs: Sequence[OnRows]
-    ) -> tuple[OnRows, Mixed]:
+    ) -> tuple[OnRows, BranchDensities]:
         gate, *others = log_probs
         branches, saved = combine_each([*self.branches.values()], routing.branches, others)
         by_branch = jnp.split(gate, len(branches), 1)
         if isinstance(routing, MaskedRouting):
-            terms = zip(routing.takers, branches, by_branch, strict=True)
-            joint = [jnp.where(taker[None], b + chance, -jnp.inf) for taker, b, chance in terms]
+            terms = zip(routing.masks, branches, by_branch, strict=True)
+            joint = [jnp.where(mask[None], b + chance, -jnp.inf) for mask, b, chance in terms]
             log_density = jnp.where(routing.is_read[None], logsumexp(jnp.stack(joint), axis=0), 0)
-            return log_density, Mixed(joint, log_density, saved)
+            return log_density, BranchDensities(joint, log_density, saved)
         if self._varies:
             by_branch = list(map(gather, by_branch, routing.places))
         joint = [branch + chance for branch, chance in zip(branches, by_branch, strict=True)]
@@ -214,10 +221,10 @@ class Gated(AbstractBuiltInEmission):
             log_density = logsumexp(gather(joined, routing.slots), axis=1)
         else:
             log_density = gather(jnp.concatenate(joint, 1), routing.slots[0])
-        return log_density, Mixed(joint, log_density, saved)
+        return log_density, BranchDensities(joint, log_density, saved)
 
     def distribute(
-        self, routing: Routing | MaskedRouting, saved: Mixed, weights: OnRows
+        self, routing: Routing | MaskedRouting, saved: BranchDensities, weights: OnRows
     ) -> list[OnRows]:
         shares, counts = [], []
         for way, joint in enumerate(saved.joint):
@@ -244,7 +251,7 @@ class Gated(AbstractBuiltInEmission):
                 drawn[name] = jnp.where(code == way, value, drawn.get(name, jnp.nan))
         return drawn
 
-    def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
+    def draw(self, rng: np.random.Generator, visits: Visits) -> DrawnColumns:
         import pandas as pd
 
         codes = draw_categories(rng, np.asarray(self.probs), visits.states)

@@ -1,31 +1,33 @@
 """Cells whose absence says something about the state."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jaxtyping import Array, Float, PRNGKeyArray, Scalar
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.data.closing import GAP
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import (
+from copulahmm_jax.emissions.base import check_distinct
+from copulahmm_jax.emissions.built_in import AbstractBuiltInEmission
+from copulahmm_jax.emissions.factor import AbstractFactor
+from copulahmm_jax.emissions.observations import EncodedColumn, Levels, encode_column
+from copulahmm_jax.emissions.rows import (
     ArrayRows,
     Blank,
     Coding,
     Drawn,
+    DrawnColumns,
     Index,
     Mask,
     OnRows,
+    Positions,
     Visits,
-    check_distinct,
 )
-from copulahmm_jax.emissions.built_in import AbstractBuiltInEmission
-from copulahmm_jax.emissions.cells import Cells, Levels, encode_column
-from copulahmm_jax.emissions.factor import AbstractFactor, Positions
 from copulahmm_jax.emissions.scored import AbstractScoredFactor
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import PerState
@@ -33,7 +35,7 @@ from copulahmm_jax.margins.discrete import expected_log_mass, fit_odds, log_mass
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.normal import normal_log_tails, normal_score
 from copulahmm_jax.numerics.sums import gather, weighted_sums
-from copulahmm_jax.parameters.constraints import AnyArray, real_vector, unit_table
+from copulahmm_jax.parameters.constraints import AnyArray, Constraint, real_vector, unit_table
 from copulahmm_jax.parameters.parameter import Parameter, as_array
 from copulahmm_jax.parameters.part import Learned, expand, parameter
 from copulahmm_jax.parameters.specs import AbstractDependence, Spec, as_spec, fixed
@@ -45,7 +47,7 @@ MAX_VISITS = 1000
 
 
 class Missingness(AbstractBuiltInEmission):
-    """Whether each cell of `columns` is blank depends on the hidden state, by probit.
+    """Whether each cell of `columns` is missing depends on the hidden state, by probit.
 
     Put it in a `Product` beside the emission of the values. `by="state"` gives all columns one
     probability, and `by="column"` each its own. Under `time="constant"` that is all; under
@@ -115,27 +117,27 @@ class Missingness(AbstractBuiltInEmission):
     def value_columns(self) -> tuple[str, ...]:
         return ()
 
-    def factors(self) -> list[Any]:
-        return [LinearAbsence(self) if self.time == "linear" else CountedAbsence(self)]
+    def factors(self) -> list[AbstractFactor]:
+        return [LinearAbsence(self) if self.time == "linear" else CountedMissingness(self)]
 
     def clock(self, visit: AnyArray, elapsed: AnyArray) -> AnyArray:
-        """What the probabilities depend on besides the state."""
+        """Return what the probabilities depend on besides the state."""
         return {"constant": 0.0 * visit, "visit": 1.0 * visit, "linear": elapsed}[self.time]
 
     def log_masses(self, clock: Float[Array, " rows"]) -> tuple[Array, Array]:
-        """Of a seen and of a blank cell, each [states, groups, rows]."""
-        seen, blank = log_masses(self.coordinates("chances"))
+        """Return the log probabilities of a seen and a missing cell, as [states, groups, rows]."""
+        seen, missing = log_masses(self.coordinates("chances"))
         if self.time == "linear":
-            probit = normal_score(blank, seen) + self.slopes[..., None] * clock[None, None]
+            probit = normal_score(missing, seen) + self.slopes[..., None] * clock[None, None]
             return normal_log_tails(-probit)
         if seen.shape[-1] == 1:
-            return seen, blank
+            return seen, missing
         # Prepared data may hold visits that this model does not cover; those have no probability.
-        seen, blank = (
+        seen, missing = (
             mass.at[..., clock.astype(int)].get(mode="fill", fill_value=-np.inf)
-            for mass in (seen, blank)
+            for mass in (seen, missing)
         )
-        return seen, blank
+        return seen, missing
 
     def sample_columns(self, key: PRNGKeyArray, number: Scalar, elapsed: Scalar) -> Drawn:
         alone = jax.tree.map(lambda leaf: leaf[None], self)
@@ -145,27 +147,30 @@ class Missingness(AbstractBuiltInEmission):
         is_missing = jax.random.uniform(key, (len(self.columns),)) < jnp.exp(missing[0, :, 0])
         return dict(zip(map(Blank, self.columns), is_missing.astype(float), strict=True))
 
-    def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
+    def draw(self, rng: np.random.Generator, visits: Visits) -> DrawnColumns:
         if 1 < self.chances.shape[-1] <= visits.number.max(initial=0):
             raise ModelError(f"Missingness covers only {self.chances.shape[-1]} visits a subject.")
         chances = _chances(self, visits.states, self.clock(visits.number, visits.elapsed))
-        is_blank = rng.random((len(chances), len(self.columns))) < np.asarray(chances)
-        return dict(zip(map(Blank, self.columns), is_blank.T, strict=True))
+        is_missing = rng.random((len(chances), len(self.columns))) < np.asarray(chances)
+        return dict(zip(map(Blank, self.columns), is_missing.T, strict=True))
 
     def location(self) -> PerState:
         return self.chances[:, 0, 0]
 
 
 @compiled
-def _chances(law: Missingness, states: Any, clock: Any) -> Float[Array, "rows groups"]:
-    by_row = jax.tree.map(lambda leaf: leaf[states, None], expand(law))
+def _chances(
+    missingness: Missingness, states: AnyArray, clock: AnyArray
+) -> Float[Array, "rows groups"]:
+    """Return the probability of a missing cell on each row, in its own state."""
+    by_row = jax.tree.map(lambda leaf: leaf[states, None], expand(missingness))
     return jax.vmap(lambda one, t: jnp.exp(one.log_masses(t[None])[1][0, :, 0]))(by_row, clock)
 
 
 def _stored(
-    given: Any, constraint: Any, axes: tuple[int, ...], groups: int, name: str
+    given: Any, constraint: Constraint, axes: tuple[int, ...], groups: int, name: str
 ) -> Parameter:
-    """The parameter with `axes` of length 1 put back, and a state axis if it was written."""
+    """Return what a user wrote as a parameter, with `axes` of length 1 put back."""
 
     def with_axes(written: Any) -> Spec:
         spec = as_spec(written)
@@ -181,50 +186,60 @@ def _stored(
     return stored.sized((groups, *visits)[: constraint.event_ndim], name)
 
 
-class Rows(NamedTuple):
-    clock: Cells
-    n_blank: Float[Array, "*blocks groups rows"]
-    # None where every cell is either seen or counted as blank.
+class MissingCounts(NamedTuple):
+    """Each row's visit number or time, and its numbers of missing and seen cells by group."""
+
+    clock: EncodedColumn
+    n_missing: Float[Array, "*blocks groups rows"]
+    # None where every cell is either seen or counted as missing.
     n_seen: Float[Array, "*blocks groups rows"] | None
 
 
-class AbstractAbsence(AbstractFactor):
-    law: Missingness
+class AbstractMissingnessFactor(AbstractFactor):
+    """Scores which cells are missing."""
+
+    missingness: Missingness
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return self.law.columns
+        return self.missingness.columns
 
-    def _n_cells(self, panel: Panel, are_blank: bool) -> Float[np.ndarray, "groups rows"]:
-        """Count the blank or the seen cells, among those whose absence can say something.
+    def _n_cells(self, panel: Panel, are_missing: bool) -> Float[np.ndarray, "groups rows"]:
+        """Count the missing or the seen cells, among those whose absence can say something.
 
         That leaves out closing rows, and the first rows' `gap` if no subject has one there.
         """
 
         def counted(column: str) -> np.ndarray:
-            is_blank = panel.is_blank(column)
-            found = (is_blank == are_blank) & ~panel.is_closing
-            if column == GAP and is_blank[panel.starts].all():
-                found[panel.starts] = False
-            return found
+            is_missing = panel.is_blank(column)
+            is_counted = (is_missing == are_missing) & ~panel.is_closing
+            if column == GAP and is_missing[panel.starts].all():
+                is_counted[panel.starts] = False
+            return is_counted
 
-        return np.array([np.sum([*map(counted, each)], 0) for each in self.law.groups], float)
+        return np.array(
+            [np.sum([*map(counted, group)], 0) for group in self.missingness.groups], float
+        )
 
     def _clock(self, panel: Panel) -> Float[np.ndarray, " rows"]:
         first = panel.starts[panel.subject]
-        return self.law.clock(np.arange(panel.n_rows) - first, panel.time - panel.time[first])
+        return self.missingness.clock(
+            np.arange(panel.n_rows) - first, panel.time - panel.time[first]
+        )
 
     def measures(self) -> dict[str, float | None]:
         return {f"whether {column} is blank": 1.0 for column in self.columns}
 
     def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
-        return {f"blanks among {self.columns}": self._n_cells(panel, are_blank=True).sum(0)}
+        return {
+            f"missing cells among {self.columns}": self._n_cells(panel, are_missing=True).sum(0)
+        }
 
     def survey(self, panel: Panel, rows: Positions) -> Float[np.ndarray, " visits"]:
-        """An array with one entry for each visit that has its own probability."""
-        if self.law.time != "visit":
+        """Return an array with one entry for each visit that has its own probability."""
+        if self.missingness.time != "visit":
             return np.zeros(1)
-        numbers, chances = self._clock(panel)[rows], self.law.stored("chances")
+        numbers, chances = self._clock(panel)[rows], self.missingness.stored("chances")
         limit = MAX_VISITS if chances.free is None else chances.layout.shape[-1]
         if limit > 1 and (late := rows[numbers >= limit]).size:
             problem = (
@@ -234,27 +249,32 @@ class AbstractAbsence(AbstractFactor):
             raise panel.error(late, None, problem)
         return np.zeros(int(numbers.max(initial=0)) + 1)
 
-    def sized_for(self, spread: Float[Array, " visits"]) -> Self:
-        chances = self.law.stored("chances")
-        if chances.layout.shape[-1] > 1 or len(spread) == 1:
+    def sized_for(self, summary: Float[Array, " visits"]) -> Self:
+        chances = self.missingness.stored("chances")
+        if chances.layout.shape[-1] > 1 or len(summary) == 1:
             return self
-        chances = chances.rearranged(lambda a: a.repeat(len(spread), -1), self.law.label("probs"))
-        return self.replace(law=self.law.replace(chances=chances))
-
-    def encode(self, panel: Panel, index: Index) -> tuple[Rows, Levels]:
-        clock, levels = encode_column(
-            self._clock(panel), index, self.law.time == "linear" and not self.varies_by_row
+        chances = chances.rearranged(
+            lambda a: a.repeat(len(summary), -1), self.missingness.label("probs")
         )
-        blank, seen = self._n_cells(panel, are_blank=True), self._n_cells(panel, are_blank=False)
-        is_whole = (blank + seen == len(self.law.groups[0])).all()
-        n_blank: Any = blank[:, index].swapaxes(0, 1)
-        n_seen: Any = None if is_whole else seen[:, index].swapaxes(0, 1)
-        return Rows(clock, n_blank, n_seen), levels
+        return self.replace(missingness=self.missingness.replace(chances=chances))
+
+    def encode(self, panel: Panel, index: Index) -> tuple[MissingCounts, Levels]:
+        clock, levels = encode_column(
+            self._clock(panel), index, self.missingness.time == "linear" and not self.varies_by_row
+        )
+        missing, seen = (
+            self._n_cells(panel, are_missing=True),
+            self._n_cells(panel, are_missing=False),
+        )
+        is_whole = (missing + seen == len(self.missingness.groups[0])).all()
+        n_missing = cast(Array, missing[:, index].swapaxes(0, 1))
+        n_seen = None if is_whole else cast(Array, seen[:, index].swapaxes(0, 1))
+        return MissingCounts(clock, n_missing, n_seen), levels
 
     def accepts(self, rows: ArrayRows) -> Mask:
-        return jnp.isfinite(self.law.clock(rows.number, rows.elapsed))
+        return jnp.isfinite(self.missingness.clock(rows.number, rows.elapsed))
 
-    def encode_arrays(self, rows: ArrayRows) -> tuple[Rows, None]:
+    def encode_arrays(self, rows: ArrayRows) -> tuple[MissingCounts, None]:
         """A missing `gap` on a first row is never counted, since no earlier row sets it."""
 
         def counted(column: str, are_missing: bool) -> Mask:
@@ -264,16 +284,22 @@ class AbstractAbsence(AbstractFactor):
             return is_counted & (jnp.isnan(rows.columns[column]) == are_missing)
 
         n_missing, n_seen = (
-            jnp.array([sum(counted(c, kind) for c in group) for group in self.law.groups], float)
+            jnp.array(
+                [sum(counted(c, kind) for c in group) for group in self.missingness.groups], float
+            )
             for kind in (True, False)
         )
-        clock = jnp.where(rows.is_read, self.law.clock(rows.number, rows.elapsed), 0.0)
-        return Rows(Cells(clock, None), n_missing, n_seen), None
+        clock = jnp.where(rows.is_read, self.missingness.clock(rows.number, rows.elapsed), 0.0)
+        return MissingCounts(EncodedColumn(clock, None), n_missing, n_seen), None
 
     def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> Float[Array, " visits"]:
         """Traced visit numbers cannot set a size, so then the model's own stands."""
-        size = (self.law.stored("chances").layout.shape or (1,))[-1]
-        if self.law.time == "visit" and size == 1 and not isinstance(everywhere.number, Tracer):
+        size = (self.missingness.stored("chances").layout.shape or (1,))[-1]
+        if (
+            self.missingness.time == "visit"
+            and size == 1
+            and not isinstance(everywhere.number, Tracer)
+        ):
             is_read = True if isinstance(everywhere.is_read, Tracer) else everywhere.is_read
             size = min(int(np.where(is_read, everywhere.number, 0).max()) + 1, MAX_VISITS)
         return jnp.zeros(size)
@@ -281,65 +307,74 @@ class AbstractAbsence(AbstractFactor):
     def codings(self) -> list[tuple[str, Coding]]:
         return [(column, "presence") for column in self.columns]
 
-    def precompute(self, shared: Levels) -> Any:
-        law = expand(self.law)
-        return (law, None) if shared is None else (None, law.log_masses(shared))
+    def precompute(self, shared: Levels) -> PyTree:
+        missingness = expand(self.missingness)
+        return (missingness, None) if shared is None else (None, missingness.log_masses(shared))
 
-    def _counts(self, cells: Rows) -> tuple[Array, Array]:
+    def _counts(self, cells: MissingCounts) -> tuple[Array, Array]:
         if cells.n_seen is None:
-            return len(self.law.groups[0]) - cells.n_blank, cells.n_blank
-        return cells.n_seen, cells.n_blank
+            return len(self.missingness.groups[0]) - cells.n_missing, cells.n_missing
+        return cells.n_seen, cells.n_missing
 
-    def log_density(self, tables: Any, cells: Rows) -> OnRows:
-        (law, at_levels), clock = tables, cells.clock.values
+    def log_density(self, tables: PyTree, cells: MissingCounts) -> OnRows:
+        (missingness, at_levels), clock = tables, cells.clock.values
         masses = (
-            law.log_masses(clock) if at_levels is None else [gather(m, clock) for m in at_levels]
+            missingness.log_masses(clock)
+            if at_levels is None
+            else [gather(m, clock) for m in at_levels]
         )
-        each = zip(self._counts(cells), masses, strict=True)
-        seen, blank = (count[None] * jnp.where(count[None] > 0, mass, 0) for count, mass in each)
-        return (seen + blank).sum(1)
+        pairs = zip(self._counts(cells), masses, strict=True)
+        seen, missing = (count[None] * jnp.where(count[None] > 0, mass, 0) for count, mass in pairs)
+        return (seen + missing).sum(1)
 
-    def start(self, cells: Rows, shared: Levels, weights: OnRows, spread: Any) -> Self:
-        seen, blank = (weights @ count.T + 0.5 for count in self._counts(cells))
-        overall = blank.sum(0, keepdims=True) / (seen + blank).sum(0, keepdims=True)
-        chances = (blank / (seen + blank) + overall)[..., None] / 2
-        return self.replace(law=self.law.started(chances=chances, slopes=jnp.zeros(())))
+    def start(self, cells: MissingCounts, shared: Levels, weights: OnRows, summary: PyTree) -> Self:
+        seen, missing = (weights @ count.T + 0.5 for count in self._counts(cells))
+        overall = missing.sum(0, keepdims=True) / (seen + missing).sum(0, keepdims=True)
+        chances = (missing / (seen + missing) + overall)[..., None] / 2
+        return self.replace(
+            missingness=self.missingness.started(chances=chances, slopes=jnp.zeros(()))
+        )
 
     def estimates(self) -> Iterator[tuple[str, np.ndarray]]:
-        chances, slopes = np.asarray(self.law.chances), np.asarray(self.law.slopes)
-        for g, group in enumerate(self.law.groups):
+        chances, slopes = np.asarray(self.missingness.chances), np.asarray(self.missingness.slopes)
+        for g, group in enumerate(self.missingness.groups):
             for visit in range(chances.shape[-1]):
                 when = {"constant": "", "visit": f" at visit {visit}", "linear": " at first"}
-                yield f"P({', '.join(group)} blank){when[self.law.time]}", chances[:, g, visit]
-            if self.law.time == "linear":
+                yield (
+                    f"P({', '.join(group)} blank){when[self.missingness.time]}",
+                    chances[:, g, visit],
+                )
+            if self.missingness.time == "linear":
                 yield f"{', '.join(group)} blank: probit slope", slopes[:, g]
 
 
-class Tally(NamedTuple):
+class CellCounts(NamedTuple):
+    """The expected numbers of rows, and of seen and missing cells."""
+
     weight: PerState
     seen: Table
-    blank: Table
+    missing: Table
 
 
-class CountedAbsence(AbstractAbsence):
-    """Without a slope every probability is free, so the link does not matter: shares maximise."""
+class CountedMissingness(AbstractMissingnessFactor):
+    """Missingness without a slope, whose maximum is each group's share of missing cells."""
 
-    def statistics(self, saved: Rows, weights: OnRows) -> Tally:
-        shape, counts = self.law.is_live("chances").shape, self._counts(saved)
+    def statistics(self, saved: MissingCounts, weights: OnRows) -> CellCounts:
+        shape, counts = self.missingness.is_live("chances").shape, self._counts(saved)
         if shape[-1] == 1:
             sums = (weighted_sums(weights, [*count[:, None]])[..., None] for count in counts)
         else:
             by_visit = jnp.zeros(shape).at[..., saved.clock.values.astype(int)]
             sums = (by_visit.add(weights[:, None] * count[None]) for count in counts)
-        return Tally(weights.sum(1), *sums)
+        return CellCounts(weights.sum(1), *sums)
 
-    def objective(self, statistics: Tally, prior: Prior) -> Scalar:
-        return expected_log_mass(self.law.coordinates("chances"), *statistics[1:]).sum()
+    def objective(self, statistics: CellCounts, prior: Prior) -> Scalar:
+        return expected_log_mass(self.missingness.coordinates("chances"), *statistics[1:]).sum()
 
-    def maximise(self, statistics: Tally, prior: Prior) -> Self:
-        chances = fit_odds(self.law.stored("chances"), *statistics[1:])
-        return self.replace(law=self.law.replace(chances=chances))
+    def maximise(self, statistics: CellCounts, prior: Prior) -> Self:
+        chances = fit_odds(self.missingness.stored("chances"), *statistics[1:])
+        return self.replace(missingness=self.missingness.replace(chances=chances))
 
 
-class LinearAbsence(AbstractAbsence, AbstractScoredFactor):
-    """A probit regression on time."""
+class LinearAbsence(AbstractMissingnessFactor, AbstractScoredFactor):
+    """Missingness with a slope, which is a probit regression on time."""

@@ -3,29 +3,41 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, Scalar
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.copulas.rosenblatt import ConditionalCDFs, normal_conditional_cdfs
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions import cells as encoding
-from copulahmm_jax.emissions.base import (
+from copulahmm_jax.emissions.base import check_distinct
+from copulahmm_jax.emissions.built_in import AbstractBuiltInEmission
+from copulahmm_jax.emissions.checks import check_independent, check_sizes, check_varies
+from copulahmm_jax.emissions.cholesky import factorise
+from copulahmm_jax.emissions.factor import AbstractFactor
+from copulahmm_jax.emissions.observations import (
+    EncodedColumn,
+    aligned,
+    encode_array,
+    encode_column,
+    encode_patterns,
+    start_sample,
+    summarise_array_column,
+    summarise_panel_column,
+)
+from copulahmm_jax.emissions.rows import (
     ArrayRows,
     Drawn,
+    DrawnColumns,
     Index,
     Mask,
     OnRows,
+    Positions,
     Visits,
-    check_distinct,
 )
-from copulahmm_jax.emissions.built_in import AbstractBuiltInEmission
-from copulahmm_jax.emissions.cholesky import factorise
-from copulahmm_jax.emissions.factor import AbstractFactor, Positions
 from copulahmm_jax.margins.base import PerState
 from copulahmm_jax.margins.continuous import Normal
 from copulahmm_jax.margins.summary import (
@@ -51,17 +63,21 @@ MAX_CYCLES = 200
 MAX_NORMAL_COLUMNS = 100
 
 
-class Rows(NamedTuple):
+class NormalRows(NamedTuple):
+    """The columns' values, and their patterns of missing cells if there are any."""
+
     values: Float[Array, "*blocks p rows"]
     gaps: gaussian.Gaps | None
 
 
-class Tables(NamedTuple):
+class NormalTables(NamedTuple):
+    """What the log density needs of the parameters. The whitener is D^(-1/2) T."""
+
     loc: Vector
     whitener: Matrix
     log_det: Float[Array, "states 1"]
     covariance: Matrix
-    given: gaussian.Conditionals | None
+    conditionals: gaussian.Conditionals | None
 
 
 class Residuals(NamedTuple):
@@ -69,7 +85,7 @@ class Residuals(NamedTuple):
 
     columns: list[OnRows]
     loc: Vector
-    given: gaussian.Conditionals | None
+    conditionals: gaussian.Conditionals | None
     gaps: gaussian.Gaps | None
 
 
@@ -85,19 +101,20 @@ class Moments(NamedTuple):
     scatter: Matrix
 
     def about(self, loc: Vector) -> tuple[Vector, Matrix]:
+        """Return the total and the scatter of the rows' distances from `loc`."""
         shift = ratio(self.anchors, self.weight[:, None]) - loc
         total = self.total + self.weight[:, None] * shift
         cross = shift[..., None] * (self.total + total)[:, None] / 2
         return total, self.scatter + cross + cross.mT
 
     def with_prior(self, loc: Vector, prior: Prior) -> tuple[PerState, Matrix]:
-        """The rows and their scatter about `loc`, pseudo-rows included."""
+        """Return the weight and the scatter about `loc`, pseudo-rows included."""
         imitated = prior.rows[:, None, None] * jnp.diag(prior.spread.variance)[None]
         return self.weight + prior.rows, self.about(loc)[1] + imitated
 
 
 class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
-    r"""Normal `columns` with mean `loc` and `covariance` Σ, held as $Σ^{-1} = T' D^{-1} T$.
+    r"""Normal `columns` with mean `loc` and `covariance` Σ, stored as $Σ^{-1} = T' D^{-1} T$.
 
     `t_factor` is unit lower triangular: its row r holds minus the coefficients of column r on the
     columns before it. `d_factor` holds the residual variances. `structure` says whether T is Equal
@@ -146,44 +163,44 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
         return MultivariateNormal, self.columns
 
     def survey(self, panel: Panel, rows: Positions) -> ColumnSummary:
-        spreads = [encoding.survey_column(Normal(), c, panel, rows, False) for c in self.columns]
-        return jax.tree.map(lambda *each: np.stack(each), *spreads)
+        summaries = [summarise_panel_column(Normal(), c, panel, rows, False) for c in self.columns]
+        return jax.tree.map(lambda *by_column: np.stack(by_column), *summaries)
 
     def check_estimable(self, panel: Panel, rows: Positions) -> None:
         values, d_factor = self.features(panel), self.stored("d_factor").layout
         needs_spread = bool(d_factor.n_free) and 1 not in d_factor.ties
         for column in self.columns:
-            encoding.check_varies(values[column], column, needs_spread)
-            encoding.check_sizes(panel, column, values[column], values[column])
+            check_varies(values[column], column, needs_spread)
+            check_sizes(panel, column, values[column], values[column])
         if needs_spread and self.bands is None:
-            encoding.check_independent(values, rows)
+            check_independent(values, rows)
 
-    def encode(self, panel: Panel, index: Index) -> tuple[Rows, Patterns]:
-        values: Any = encoding.aligned(len(index), len(self.columns), index.shape[1])
+    def encode(self, panel: Panel, index: Index) -> tuple[NormalRows, Patterns]:
+        values = aligned(len(index), len(self.columns), index.shape[1])
         masks = []
         for j, column in enumerate(self.features(panel).values()):
-            cells = encoding.encode_column(column, index, False)[0]
+            cells = encode_column(column, index, False)[0]
             values[:, j] = cells.values
             masks.append(cells.seen)
         if all(mask is None for mask in masks):
-            return Rows(values, None), None
+            return NormalRows(cast(Array, values), None), None
         seen = [np.broadcast_to(True if mask is None else mask, index.shape) for mask in masks]
-        gaps, patterns = encoding.encode_gaps(seen, not self.varies_by_row)
-        return Rows(values, gaps), patterns
+        gaps, patterns = encode_patterns(seen, not self.varies_by_row)
+        return NormalRows(cast(Array, values), gaps), patterns
 
     def accepts(self, rows: ArrayRows) -> Mask:
         return ~jnp.isinf(jnp.stack([rows.columns[column] for column in self.columns])).any(0)
 
-    def encode_arrays(self, rows: ArrayRows) -> tuple[Rows, None]:
-        cells = [encoding.encode_array(Normal(), column, rows) for column in self.columns]
+    def encode_arrays(self, rows: ArrayRows) -> tuple[NormalRows, None]:
+        cells = [encode_array(Normal(), column, rows) for column in self.columns]
         values, seen, _ = zip(*cells, strict=True)
-        return Rows(jnp.stack(values), gaussian.Gaps(None, jnp.stack(seen, -1))), None
+        return NormalRows(jnp.stack(values), gaussian.Gaps(None, jnp.stack(seen, -1))), None
 
     def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> ColumnSummary:
-        spreads = [
-            encoding.survey_array(Normal(), c, rows, everywhere, False) for c in self.columns
+        summaries = [
+            summarise_array_column(Normal(), c, rows, everywhere, False) for c in self.columns
         ]
-        return jax.tree.map(lambda *by_column: jnp.stack(by_column), *spreads)
+        return jax.tree.map(lambda *by_column: jnp.stack(by_column), *summaries)
 
     def sample_columns(self, key: PRNGKeyArray, number: Scalar, elapsed: Scalar) -> Drawn:
         noise = jax.random.normal(key, self.loc.shape) * jnp.sqrt(self.d_factor)
@@ -193,33 +210,37 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
     def _whitener(self) -> Matrix:
         return self.t_factor * jnp.exp(-self.coordinates("d_factor") / 2)[..., None]
 
-    def precompute(self, shared: Patterns) -> Tables:
+    def precompute(self, shared: Patterns) -> NormalTables:
         covariance = _covariance(self.t_factor, self.d_factor)
-        given = None if shared is None else gaussian.condition(covariance, shared)
+        conditionals = None if shared is None else gaussian.condition(covariance, shared)
         log_det = self.coordinates("d_factor").sum(1, keepdims=True)
-        return Tables(self.loc, self._whitener(), log_det, covariance, given)
+        return NormalTables(self.loc, self._whitener(), log_det, covariance, conditionals)
 
-    def forward(self, tables: Tables, cells: Rows) -> tuple[OnRows, Residuals]:
+    def forward(self, tables: NormalTables, cells: NormalRows) -> tuple[OnRows, Residuals]:
         residuals = [y[None] - tables.loc[:, j, None] for j, y in enumerate(cells.values)]
-        gaps, given = cells.gaps, None
+        gaps, conditionals = cells.gaps, None
         if gaps is None:
             normaliser = tables.log_det + len(residuals) * math.log(math.tau)
         else:
-            given = gaps.conditionals(tables.covariance, tables.given)
-            residuals = gaussian.complete(residuals, given, gaps)
-            normaliser = gaps.by_row(given.log_det + given.n_seen[None] * math.log(math.tau))
+            conditionals = gaps.conditionals(tables.covariance, tables.conditionals)
+            residuals = gaussian.complete(residuals, conditionals, gaps)
+            normaliser = gaps.by_row(
+                conditionals.log_det + conditionals.n_seen[None] * math.log(math.tau)
+            )
         distance = gaussian.squared_distance(residuals, tables.whitener)
-        return -(normaliser + distance) / 2, Residuals([*residuals], tables.loc, given, gaps)
+        return -(normaliser + distance) / 2, Residuals([*residuals], tables.loc, conditionals, gaps)
 
     def statistics(self, saved: Residuals, weights: OnRows) -> Moments:
-        residuals, loc, given, gaps = saved
-        weight, total, scatter = gaussian.expected_moments(weights, residuals, given, gaps)
+        residuals, loc, conditionals, gaps = saved
+        weight, total, scatter = gaussian.expected_moments(weights, residuals, conditionals, gaps)
         return Moments(weight, weight[:, None] * loc, total, scatter)
 
-    def log_density(self, tables: Tables, cells: Rows) -> OnRows:
+    def log_density(self, tables: NormalTables, cells: NormalRows) -> OnRows:
         return self.forward(tables, cells)[0]
 
-    def turns(self, shared: Patterns, cells: Rows, order: Sequence[str]) -> ConditionalCDFs:
+    def conditional_cdfs(
+        self, shared: Patterns, cells: NormalRows, order: Sequence[str]
+    ) -> ConditionalCDFs:
         centred = cells.values[:, None] - self.loc.T[..., None]
         covariance, places = self.precompute(None).covariance, [*map(self.columns.index, order)]
         return normal_conditional_cdfs(centred, covariance, cells.gaps, shared, places)
@@ -246,21 +267,24 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
             return cycle(fitted)[0]
 
         # One T for states with their own D has no closed form; each half of a cycle rises.
-        def unless_still(_: Any, state: tuple[Self, Array]) -> tuple[Self, Array]:
+        def unless_still(_: Array, state: tuple[Self, Array]) -> tuple[Self, Array]:
             return jax.lax.cond(state[1], lambda: cycle(state[0]), lambda: state)
 
         return jax.lax.fori_loop(0, MAX_CYCLES, unless_still, (fitted, jnp.array(True)))[0]
 
+    def dependence(self) -> PyTree:
+        return self.stored("t_factor"), self.stored("d_factor")
+
     def preconditioner(self, statistics: Moments, prior: Prior) -> Preconditioner:
-        """The information's blocks: `loc`, each row of T, and each entry of D.
+        """Return the division by the information's blocks: `loc`, T's rows and D's entries.
 
         At a free maximum there is nothing between them. Inverting the whole would cost p⁶.
         """
         t_factor, d_factor = self.stored("t_factor"), self.stored("d_factor")
         rows, scatter = statistics.with_prior(self.loc, prior)
-        for_loc, live = self._loc_solver(statistics.weight), t_factor.layout.live
+        for_loc, is_free = self._loc_solver(statistics.weight), t_factor.layout.live
         swept, variance = self._regressions(scatter)
-        inverses = jnp.where(live[..., None] & live[:, :, None], -swept, 0)
+        inverses = jnp.where(is_free[..., None] & is_free[:, :, None], -swept, 0)
         for_d = d_factor.pool(rows[:, None] / 2 + self.ridge)
         return lambda slopes: [
             for_loc(slopes[0]),
@@ -269,7 +293,7 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
         ]
 
     def _loc_solver(self, weight: PerState) -> Callable[[Vector], Vector]:
-        """From a gradient in `loc` to its Newton step."""
+        """Return the map from a gradient in `loc` to its Newton step."""
         loc, whitener = self.stored("loc"), self._whitener()
         active = whitener[..., loc.layout.active]
         solve = newton_solver(loc, weight[:, None, None] * (active.mT @ active))
@@ -277,16 +301,16 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
 
     def _with_best_loc(self, statistics: Moments) -> Self:
         loc, (total, _) = self.stored("loc"), statistics.about(self.loc)
-        weight, live = statistics.weight[:, None], loc.layout.live
-        if not loc.layout.ties and (live.all(1) == live.any(1)).all():
+        weight, is_free = statistics.weight[:, None], loc.layout.live
+        if not loc.layout.ties and (is_free.all(1) == is_free.any(1)).all():
             shift = ratio(total, weight)
-        else:  # Held or tied entries pull on the others through the precision.
+        else:  # Fixed or tied entries pull on the others through the precision.
             precision = self._whitener().mT @ self._whitener()
             shift = self._loc_solver(statistics.weight)((precision * total[:, None]).sum(-1))
         return self.replace(loc=loc.with_value(self.loc + shift, loc.pool(weight) > no_data()))
 
     def _regressions(self, scatter: Matrix) -> tuple[Float[Array, "states p p p"], Vector]:
-        """For each column, the scatter swept on its live predecessors, and its unit of variance."""
+        """Return for each column the scatter swept on its free predecessors, and its variance."""
         layout, scatter, variance = self.stored("t_factor").layout, scatter[:, None], self.d_factor
         if layout.ties:
             variance = jnp.broadcast_to(variance.min(0), variance.shape)
@@ -295,17 +319,17 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
         return sweep(scatter, layout.live)[0], variance
 
     def _with_best_t(self, rows: PerState, scatter: Matrix) -> Self:
-        """Row r of T regresses column r on its live predecessors."""
+        """Return the emission in which row r of T regresses column r on its free predecessors."""
         t_factor = self.stored("t_factor")
         slopes = jnp.diagonal(self._regressions(scatter)[0], axis1=1, axis2=2).mT
         has_data = t_factor.pool(rows[:, None, None]) > no_data()
         return self.replace(t_factor=t_factor.with_value(-slopes, has_data))
 
-    def _with_best_d(self, rows: PerState, scatter: Matrix, spread: ColumnSummary) -> Self:
+    def _with_best_d(self, rows: PerState, scatter: Matrix, summary: ColumnSummary) -> Self:
         d_factor = self.stored("d_factor")
         squares = ((self.t_factor @ scatter) * self.t_factor).sum(2)
         least = jnp.maximum(
-            rows[:, None] * (SMALLEST_WIDTH * spread.resolution[None]) ** 2,
+            rows[:, None] * (SMALLEST_WIDTH * summary.resolution[None]) ** 2,
             gaussian.singular_share() / 100 * jnp.diagonal(scatter, axis1=1, axis2=2),
         )
         pooled = d_factor.pool(rows[:, None])
@@ -315,29 +339,30 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
             d_factor=d_factor.with_value(jnp.where(has_data, variance, 1), has_data)
         )
 
-    def start(self, cells: Rows, shared: Patterns, weights: OnRows, spread: ColumnSummary) -> Self:
-        def one(y: Array, seen: Array | None, spread: ColumnSummary) -> tuple[PerState, PerState]:
-            sample = encoding.with_fallback(encoding.Cells(y, seen), None, weights, spread)
-            return weighted_mean_and_variance(*sample, spread)
+    def start(
+        self, cells: NormalRows, shared: Patterns, weights: OnRows, summary: ColumnSummary
+    ) -> Self:
+        def one(y: Array, seen: Array | None, summary: ColumnSummary) -> tuple[PerState, PerState]:
+            sample = start_sample(EncodedColumn(y, seen), None, weights, summary)
+            return weighted_mean_and_variance(*sample, summary)
 
-        gaps = cells.gaps
-        seen = gaps and (gaps.seen if shared is None else shared[gaps.pattern]).T  # pyright: ignore[reportOptionalMemberAccess]
-        mean, variance = jax.vmap(one, out_axes=1)(cells.values, seen, spread)
+        seen = None if cells.gaps is None else cells.gaps.by_column(shared)
+        mean, variance = jax.vmap(one, out_axes=1)(cells.values, seen, summary)
         located = self.started(loc=mean, t_factor=jnp.eye(len(self.columns)))
         return located.started(d_factor=variance + (mean - located.loc) ** 2)
 
-    def penalty(self, spread: ColumnSummary) -> PerState:
-        best = -(jnp.log(spread.variance) + 1).sum() / 2
-        penalty = self._expected(1.0, jnp.diag(spread.variance)) - best
+    def penalty(self, summary: ColumnSummary) -> PerState:
+        best = -(jnp.log(summary.variance) + 1).sum() / 2
+        penalty = self._expected(1.0, jnp.diag(summary.variance)[None]) - best
         return jnp.where(self.is_live("d_factor").any(1), penalty, 0)
 
-    def collapsed(self, spread: ColumnSummary) -> Bool[Array, " states"]:
+    def collapsed(self, summary: ColumnSummary) -> Bool[Array, " states"]:
         variance = jnp.diagonal(_covariance(self.t_factor, self.d_factor), axis1=1, axis2=2)
-        on_one_value = variance < (COLLAPSED_WIDTH * spread.resolution[None]) ** 2
+        on_one_value = variance < (COLLAPSED_WIDTH * summary.resolution[None]) ** 2
         on_a_plane = self.d_factor < gaussian.singular_share() * variance
         return ((on_one_value | on_a_plane) & self.is_live("d_factor")).any(1)
 
-    def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
+    def draw(self, rng: np.random.Generator, visits: Visits) -> DrawnColumns:
         factor = np.linalg.inv(np.asarray(self._whitener(), np.float64))
         values = np.asarray(self.loc)[visits.states] + gaussian.draw(rng, factor, visits.states)
         return dict(zip(self.columns, values.T, strict=True))

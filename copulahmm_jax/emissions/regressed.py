@@ -1,7 +1,7 @@
 """A factor whose parameters depend on covariates: the same factor, evaluated row by row."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,12 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from copulahmm_jax.copulas.rosenblatt import ConditionalCDFs
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import ArrayRows, Index, OnRows
-from copulahmm_jax.emissions.factor import AbstractFactor, Positions
+from copulahmm_jax.emissions.factor import AbstractFactor, Stage
+from copulahmm_jax.emissions.rows import ArrayRows, Index, OnRows, Positions
 from copulahmm_jax.emissions.scored import AbstractScoredFactor
 from copulahmm_jax.margins.base import Flags, PerState
 from copulahmm_jax.numerics.gaussian import Gaps
+from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.part import expand, parameters_of
 from copulahmm_jax.parameters.regression import (
     at_centre,
@@ -26,12 +27,14 @@ from copulahmm_jax.parameters.regression import (
 
 
 class RegressedRows(NamedTuple):
-    own: Any
+    """The encoded observations of a factor, and the terms of each of its regressions."""
+
+    cells: PyTree
     terms: list[Float[Array, "*blocks terms rows"]]
 
 
 class Regressed(AbstractScoredFactor):
-    """Starts, penalties and checks are those of the factor at the covariates' centre."""
+    """A factor with covariates. Its starts, penalties and checks are those at their centre."""
 
     factor: AbstractFactor
 
@@ -43,9 +46,9 @@ class Regressed(AbstractScoredFactor):
     def columns(self) -> tuple[str, ...]:
         return self.factor.columns
 
-    def encode(self, panel: Panel, index: Index) -> tuple[RegressedRows, Any]:
+    def encode(self, panel: Panel, index: Index) -> tuple[RegressedRows, PyTree]:
         cells, shared = self.factor.encode(panel, index)
-        terms = [encode_terms(each, panel, index) for each in regressions_of(self)]
+        terms = [encode_terms(regression, panel, index) for regression in regressions_of(self)]
         return RegressedRows(cells, terms), shared
 
     def encode_arrays(self, rows: ArrayRows) -> tuple[RegressedRows, PyTree]:
@@ -55,51 +58,59 @@ class Regressed(AbstractScoredFactor):
     def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> PyTree:
         return self.centre.survey_arrays(rows, everywhere)
 
-    def precompute(self, shared: Any) -> tuple[AbstractFactor, Any]:
+    def precompute(self, shared: PyTree) -> tuple[AbstractFactor, PyTree]:
         return expand(self.factor), shared
 
-    def log_density(self, tables: tuple[AbstractFactor, Any], cells: RegressedRows) -> OnRows:
+    def log_density(self, tables: tuple[AbstractFactor, PyTree], cells: RegressedRows) -> OnRows:
         factor, shared = tables
-        return self._by_row(lambda f, own: f.log_density(f.precompute(shared), own), factor, cells)
+        return self._by_row(lambda f, row: f.log_density(f.precompute(shared), row), factor, cells)
 
     @property
     def has_cdf(self) -> bool:
         return self.factor.has_cdf
 
-    def turns(self, shared: Any, cells: RegressedRows, order: Sequence[str]) -> ConditionalCDFs:
-        return self._by_row(lambda f, own: f.turns(shared, own, order), expand(self.factor), cells)
+    def conditional_cdfs(
+        self, shared: PyTree, cells: RegressedRows, order: Sequence[str]
+    ) -> ConditionalCDFs:
+        return self._by_row(
+            lambda f, row: f.conditional_cdfs(shared, row, order), expand(self.factor), cells
+        )
 
     @staticmethod
     def _by_row(
-        function: Callable[[Any, Any], Any], factor: AbstractFactor, cells: RegressedRows
-    ) -> Any:
-        def one(own: Any, terms: list[Array]) -> Any:
+        function: Callable[[PyTree, PyTree], PyTree], factor: AbstractFactor, cells: RegressedRows
+    ) -> PyTree:
+        """Return `function` of each row as a block of its own, at that row's parameters."""
+
+        def one(row: PyTree, terms: list[Array]) -> PyTree:
             here = map_regressions(lambda regression, x: regression.at(x), factor, terms)
-            block = jax.tree.map(lambda cell, axis: jnp.expand_dims(cell, axis), own, axes)
+            block = jax.tree.map(lambda cell, axis: jnp.expand_dims(cell, axis), row, axes)
             return jax.tree.map(lambda by_row: by_row[..., 0], function(here, block))
 
         # RegressedRows lie on the last axis, but for the masks of seen cells.
         axes = jax.tree.map(
             lambda node: jax.tree.map(lambda _: 0, node) if isinstance(node, Gaps) else -1,
-            cells.own,
+            cells.cells,
             is_leaf=lambda node: isinstance(node, Gaps),
         )
         return jax.vmap(one, (axes, -1), -1)(*cells)
 
-    def start(self, cells: RegressedRows, shared: Any, weights: OnRows, spread: Any) -> Self:
+    def start(self, cells: RegressedRows, shared: PyTree, weights: OnRows, summary: PyTree) -> Self:
         started = with_intercepts(
-            self.factor, self.centre.start(cells.own, shared, weights, spread)
+            self.factor, self.centre.start(cells.cells, shared, weights, summary)
         )
-        return self.replace(factor=map_regressions(lambda each: each.without_effect(), started))
+        return self.replace(
+            factor=map_regressions(lambda regression: regression.without_effect(), started)
+        )
 
-    def sized_for(self, spread: Any) -> Self:
-        return self.replace(factor=with_intercepts(self.factor, self.centre.sized_for(spread)))
+    def sized_for(self, summary: PyTree) -> Self:
+        return self.replace(factor=with_intercepts(self.factor, self.centre.sized_for(summary)))
 
-    def damping(self) -> list[Any]:
-        own = dict(zip(map(id, parameters_of(self.centre)), self.centre.damping(), strict=True))
-        return [own.get(id(p), np.zeros(p.layout.shape)) for p in parameters_of(self)]
+    def damping(self) -> list[AnyArray]:
+        by_id = dict(zip(map(id, parameters_of(self.centre)), self.centre.damping(), strict=True))
+        return [by_id.get(id(p), np.zeros(p.layout.shape)) for p in parameters_of(self)]
 
-    def stages(self) -> tuple[Any, Any | None]:
+    def stages(self) -> tuple[Stage, Stage | None]:
         first, second = self.factor.stages()
         return (self, None) if second is None else (first, second)
 
@@ -110,7 +121,7 @@ class Regressed(AbstractScoredFactor):
         return self.centre.row_size(panel) + sum(len(p.layout.active) for p in parameters_of(self))
 
     def seen(self, cells: RegressedRows) -> Bool[Array, " rows"] | bool:
-        return self.centre.seen(cells.own)
+        return self.centre.seen(cells.cells)
 
     def signature(self) -> Hashable:
         return Regressed, self.centre.signature()
@@ -118,18 +129,19 @@ class Regressed(AbstractScoredFactor):
     def measures(self) -> dict[str, float | None]:
         return self.centre.measures()
 
-    def survey(self, panel: Panel, rows: Positions) -> Any:
+    def survey(self, panel: Panel, rows: Positions) -> PyTree:
         return self.centre.survey(panel, rows)
 
     def check_estimable(self, panel: Panel, rows: Positions) -> None:
         self.centre.check_estimable(panel, rows)
 
-    def penalty(self, spread: Any) -> PerState | float:
-        return self.centre.penalty(spread)
+    def penalty(self, summary: PyTree) -> PerState | float:
+        return self.centre.penalty(summary)
 
-    def collapsed(self, spread: Any) -> Flags:
-        return self.centre.collapsed(spread)
+    def collapsed(self, summary: PyTree) -> Flags:
+        return self.centre.collapsed(summary)
 
 
 def as_term(factor: AbstractFactor) -> AbstractFactor:
+    """Return the factor as the engine runs it, which is row by row if it has covariates."""
     return Regressed(factor) if factor.varies_by_row else factor

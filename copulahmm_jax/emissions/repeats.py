@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
 from copulahmm_jax.data.packing import round_up
-from copulahmm_jax.emissions.cells import ROWS_PER_LEVEL, Cells
+from copulahmm_jax.emissions.observations import ROWS_PER_LEVEL, EncodedColumn
 from copulahmm_jax.numerics.sums import stored
 
 # The most values and slopes in the table of distinct rows.
@@ -21,40 +20,43 @@ CHUNK = 1024
 
 
 def find_repeats(
-    columns: Sequence[Cells], n_levels: Sequence[int], n_rows: int, numbers_each: int
+    columns: Sequence[EncodedColumn], n_levels: Sequence[int], n_rows: int, numbers_each: int
 ) -> tuple[Int[np.ndarray, "blocks rows"], Int[np.ndarray, "chunks size"]] | None:
-    """Each row's number among the distinct ones, and a flat place of each; None if too many."""
+    """Return each row's number among the distinct ones and a flat position of each, if few."""
     shape, keys, n_keys = columns[0].values.shape, np.zeros((), np.int64), 1
     for cells, size in zip(columns, n_levels, strict=True):
-        # Four kinds of cell, which run from -1 to 2, and a blank.
+        # Four kinds of cell, which run from -1 to 2, and a missing one.
         kinds = 0 if cells.kinds is None else np.asarray(cells.kinds) + 1
-        own = (np.asarray(cells.values, np.int64) * 4 + kinds + 1) * (
+        codes = (np.asarray(cells.values, np.int64) * 4 + kinds + 1) * (
             cells.seen is None or cells.seen
         )
         if n_keys * (4 * size + 1) >= 1 << 62:
-            found, keys = np.unique(keys, return_inverse=True)
-            n_keys = len(found)
-        keys, n_keys = keys.reshape(-1) * (4 * size + 1) + own.reshape(-1), n_keys * (4 * size + 1)
-    found, numbers, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    if len(found) > min(n_rows / ROWS_PER_LEVEL, MAX_NUMBERS / numbers_each):
+            distinct, keys = np.unique(keys, return_inverse=True)
+            n_keys = len(distinct)
+        keys, n_keys = (
+            keys.reshape(-1) * (4 * size + 1) + codes.reshape(-1),
+            n_keys * (4 * size + 1),
+        )
+    distinct, numbers, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    if len(distinct) > min(n_rows / ROWS_PER_LEVEL, MAX_NUMBERS / numbers_each):
         return None
     # The commonest come first, and so stay in the cache.
     numbers = np.argsort(np.argsort(-counts, stable=True)).astype(np.int32)[numbers]
-    size = min(round_up(len(found), 1), CHUNK)
-    places = np.zeros(size * round_up(math.ceil(len(found) / size), 8), int)
+    size = min(round_up(len(distinct), 1), CHUNK)
+    places = np.zeros(size * round_up(math.ceil(len(distinct) / size), 8), int)
     places[numbers] = np.arange(len(numbers))
     return numbers.reshape(shape), places.reshape(-1, size)
 
 
-def at_places(rows: Any, places: Any) -> Any:
-    """Arrays [blocks, rows, ...] at flat `places`."""
+def at_places(rows: PyTree, places: Int[np.ndarray | Array, "..."]) -> PyTree:
+    """Return arrays of the shape `[blocks, rows, ...]` at flat `places`."""
     return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[places], rows)
 
 
-def score_distinct(function: Callable[[Any], Array], distinct: Any) -> Float[Array, "n ..."]:
-    """Rows move to the first axis, so that looking one up touches few lines of the cache."""
+def score_distinct(function: Callable[[PyTree], Array], distinct: PyTree) -> Float[Array, "n ..."]:
+    """Return `function` of the distinct rows, with rows first so that a look-up stays in cache."""
 
-    def of_chunk(rows: Any) -> Array:
+    def of_chunk(rows: PyTree) -> Array:
         return jnp.moveaxis(stored(lambda: function(rows), jax.tree.leaves(rows)[0]), -1, 0)
 
     if len(jax.tree.leaves(distinct)[0]) == 1:
@@ -62,6 +64,7 @@ def score_distinct(function: Callable[[Any], Array], distinct: Any) -> Float[Arr
     return lax.collapse(lax.map(of_chunk, distinct), 0, 2)
 
 
-def look_up(table: Float[Array, "n ..."], cells: Cells) -> Float[Array, "... rows"]:
+def look_up(table: Float[Array, "n ..."], cells: EncodedColumn) -> Float[Array, "... rows"]:
+    """Return the entry of `score_distinct` for each of a block's rows."""
     rows = table.at[cells.values].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return jnp.moveaxis(lax.optimization_barrier(rows), 0, -1)

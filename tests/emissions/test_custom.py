@@ -20,8 +20,8 @@ class Mixture(ch.AbstractEmission):
     correlation: jax.Array = ch.parameter(ch.correlation)
 
     def log_prob(self, y):
-        covariance = self.scale[:, None] * self.correlation * self.scale
-        parts = multivariate_normal.logpdf(y, jnp.stack([self.loc, -self.loc]), covariance)
+        covariance = self.correlation * jnp.outer(self.scale, self.scale)
+        parts = jnp.stack([multivariate_normal.logpdf(x, self.loc, covariance) for x in (y, -y)])
         return jax.nn.logsumexp(parts, b=self.weights)
 
 

@@ -3,35 +3,56 @@
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Scalar
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.copulas.base import MAX_CDF_COLUMNS, AbstractCopula, AbstractSufficientCopula
 from copulahmm_jax.copulas.ranks import Ranks
 from copulahmm_jax.copulas.rosenblatt import ConditionalCDFs
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions import cells as columns
-from copulahmm_jax.emissions import repeats, terms
-from copulahmm_jax.emissions.base import ArrayRows, Coding, Drawn, Index, Mask, OnRows, Visits
+from copulahmm_jax.emissions import repeats
 from copulahmm_jax.emissions.built_in import AbstractBuiltInEmission
-from copulahmm_jax.emissions.cells import ABOVE, AT_MOST, ZERO, Cells, ColumnTable, Levels
+from copulahmm_jax.emissions.checks import check_independent
 from copulahmm_jax.emissions.column import AbstractColumn
-from copulahmm_jax.emissions.factor import (
-    AbstractFactor,
-    Collector,
-    Gradient,
-    Positions,
-    labelled_entries,
+from copulahmm_jax.emissions.factor import AbstractFactor, Collector, Gradient, labelled_entries
+from copulahmm_jax.emissions.margin_ranks import margin_ranks
+from copulahmm_jax.emissions.observations import (
+    ABOVE,
+    AT_MOST,
+    ZERO,
+    ColumnTable,
+    EncodedColumn,
+    Levels,
+    encode_margin,
+    encode_patterns,
+    expand_normalised,
+    look_up,
+    margin_accepts,
+    summarise_array_column,
+    summarise_panel_column,
+    tabulate_column,
 )
 from copulahmm_jax.emissions.regressed import RegressedRows, as_term
+from copulahmm_jax.emissions.rows import (
+    ArrayRows,
+    Coding,
+    Drawn,
+    DrawnColumns,
+    Index,
+    Mask,
+    OnRows,
+    Positions,
+    Visits,
+)
 from copulahmm_jax.emissions.scored import AbstractScoredFactor, ForwardGradient, RowScores
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState, inside_unit_interval
 from copulahmm_jax.margins.scales import margin_damping, working_scale
 from copulahmm_jax.margins.summary import ColumnSummary
 from copulahmm_jax.numerics.gaussian import Gaps
+from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.part import Part, parameters_of, with_parameters
 from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.parameters.scoring import scoring_step
@@ -39,47 +60,58 @@ from copulahmm_jax.parameters.term import Prior
 from copulahmm_jax.parameters.vectors import no_damping, stack
 
 
-class Rows(NamedTuple):
-    columns: list[Cells]
+class CopulaRows(NamedTuple):
+    """Each column's observations, and which are points of the copula; None if all are."""
+
+    columns: list[EncodedColumn]
     gaps: Gaps | None
 
 
-class Shared(NamedTuple):
-    """If rows repeat, `distinct` has each once, in chunks, and a block holds their numbers."""
+class CopulaShared(NamedTuple):
+    """What all blocks share. If rows repeat, a block holds their positions among the `distinct`."""
 
     levels: list[Levels]
     patterns: Bool[Array, "patterns d"] | None
-    distinct: Rows | None
+    distinct: CopulaRows | None
 
-    def spelled_out(self, cells: Rows | Cells) -> Rows:
-        if isinstance(cells, Rows):
+    def expanded_rows(self, cells: CopulaRows | EncodedColumn) -> CopulaRows:
+        """Return a block's rows themselves, if it holds only their positions."""
+        if isinstance(cells, CopulaRows):
             return cells
         return repeats.at_places(self.distinct, cells.values)
 
 
-class Tables(NamedTuple):
+class CopulaTables(NamedTuple):
+    """What the log density needs of the margins' and the copula's parameters."""
+
     columns: list[ColumnTable]
     copula: AbstractCopula
-    copula_tables: Any
+    copula_tables: PyTree
 
 
-def _is_point(margin: AbstractMargin, cells: Cells) -> Any:
+def _is_point(margin: AbstractMargin, cells: EncodedColumn) -> Mask | bool:
+    """Return the cells that are scored by a density."""
     is_ordinary = True if cells.kinds is None else cells.kinds == 0
     return margin.has_points & is_ordinary & (True if cells.seen is None else cells.seen)
 
 
-def _interval(margin: AbstractMargin, kinds: Any, lower: Any, rank: OnRows) -> tuple[Any, Any]:
-    """The ranks at each cell's ends. A point spans the whole scale."""
+def _interval(
+    margin: AbstractMargin, kinds: Int[Array, " rows"] | None, lower: OnRows | None, rank: OnRows
+) -> tuple[OnRows, OnRows]:
+    """Return the ranks at each cell's two ends. A point spans the whole scale."""
     if kinds is None:
+        assert lower is not None
         return lower, rank
     kinds = kinds[None]
-    has_own = kinds == (ZERO if margin.has_points else 0)
-    lower = -jnp.inf if lower is None else jnp.where(has_own, lower, -jnp.inf)
-    upper = jnp.where(has_own | (kinds == AT_MOST), rank, jnp.inf)
-    return jnp.where(kinds == ABOVE, rank, lower), upper
+    has_ends = kinds == (ZERO if margin.has_points else 0)
+    start = -jnp.inf if lower is None else jnp.where(has_ends, lower, -jnp.inf)
+    upper = jnp.where(has_ends | (kinds == AT_MOST), rank, jnp.inf)
+    return jnp.where(kinds == ABOVE, rank, start), upper
 
 
-class Coupled(AbstractBuiltInEmission, AbstractScoredFactor):
+class CopulaFactor(AbstractBuiltInEmission, AbstractScoredFactor):
+    """Two or more columns, each with its margin, that a copula joins."""
+
     members: list[AbstractColumn]
     copula: AbstractCopula
 
@@ -104,7 +136,7 @@ class Coupled(AbstractBuiltInEmission, AbstractScoredFactor):
 
     def survey(self, panel: Panel, rows: Positions) -> list[ColumnSummary]:
         return [
-            columns.survey_column(member.margin, member.column, panel, rows, in_copula=True)
+            summarise_panel_column(member.margin, member.column, panel, rows, in_copula=True)
             for member in self.members
         ]
 
@@ -116,33 +148,37 @@ class Coupled(AbstractBuiltInEmission, AbstractScoredFactor):
             member.check_estimable(panel, rows)
         if any(p.layout.n_free for p in parameters_of(self.copula)):
             values = self.features(panel)
-            own = {m.column: working_scale(m.margin, values[m.column][rows]) for m in self.members}
-            columns.check_independent(own, np.arange(len(rows)))
+            working = {
+                m.column: working_scale(m.margin, values[m.column][rows]) for m in self.members
+            }
+            check_independent(working, np.arange(len(rows)))
 
-    def encode(self, panel: Panel, index: Index) -> tuple[Rows | Cells, Shared]:
+    def encode(self, panel: Panel, index: Index) -> tuple[CopulaRows | EncodedColumn, CopulaShared]:
         tabulate = not self.varies_by_row
         encoded = [
-            columns.encode_margin(member.margin, member.column, panel, index, tabulate, edges=True)
+            encode_margin(member.margin, member.column, panel, index, tabulate, edges=True)
             for member in self.members
         ]
-        cells, levels = (list(each) for each in zip(*encoded, strict=True))
-        rows, patterns = Rows(cells, None), None
+        cells, levels = (list(by_column) for by_column in zip(*encoded, strict=True))
+        rows, patterns = CopulaRows(cells, None), None
         if not self.is_continuous or any(column.seen is not None for column in cells):
             is_point = [
                 np.broadcast_to(_is_point(member.margin, column), index.shape)
                 for member, column in zip(self.members, cells, strict=True)
             ]
-            gaps, patterns = columns.encode_gaps(is_point, tabulate)
-            rows = Rows(cells, gaps)
-        if all(own is not None for own in levels):
+            gaps, patterns = encode_patterns(is_point, tabulate)
+            rows = CopulaRows(cells, gaps)
+        if all(table is not None for table in levels):
             size = self.n_states * (1 + sum(len(p.layout.active) for p in parameters_of(self)))
-            found = repeats.find_repeats(cells, [*map(len, levels)], int((index >= 0).sum()), size)
-            if found is not None:
-                numbers: Any = found[0]
-                seen: Any = None if (seen := self.seen(rows)) is True else seen
-                distinct = repeats.at_places(rows, found[1])
-                return Cells(numbers, seen), Shared(levels, patterns, distinct)
-        return rows, Shared(levels, patterns, None)
+            repeated = repeats.find_repeats(
+                cells, [*map(len, levels)], int((index >= 0).sum()), size
+            )
+            if repeated is not None:
+                numbers, seen = cast(Array, repeated[0]), self.seen(rows)
+                seen = None if isinstance(seen, bool) else seen
+                distinct = repeats.at_places(rows, repeated[1])
+                return EncodedColumn(numbers, seen), CopulaShared(levels, patterns, distinct)
+        return rows, CopulaShared(levels, patterns, None)
 
     @property
     def _needs_whole_rows(self) -> bool:
@@ -153,21 +189,21 @@ class Coupled(AbstractBuiltInEmission, AbstractScoredFactor):
         return is_custom and self.is_continuous and size > 2 and not has_cdf
 
     def accepts(self, rows: ArrayRows) -> Mask:
-        masks = [columns.margin_accepts(m.margin, m.column, rows, True) for m in self.members]
+        masks = [margin_accepts(m.margin, m.column, rows, True) for m in self.members]
         if self._needs_whole_rows:
             is_missing = jnp.isnan(jnp.stack([rows.columns[column] for column in self.columns]))
             masks.append(is_missing.all(0) | ~is_missing.any(0))
         return functools.reduce(operator.and_, masks)
 
-    def encode_arrays(self, rows: ArrayRows) -> tuple[Rows, Shared]:
+    def encode_arrays(self, rows: ArrayRows) -> tuple[CopulaRows, CopulaShared]:
         cells = [member.encode_arrays(rows)[0] for member in self.members]
         is_point = [_is_point(m.margin, c) for m, c in zip(self.members, cells, strict=True)]
         gaps = None if self._needs_whole_rows else Gaps(None, jnp.stack(is_point, -1))
-        return Rows(cells, gaps), Shared([None] * len(cells), None, None)
+        return CopulaRows(cells, gaps), CopulaShared([None] * len(cells), None, None)
 
     def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> list[ColumnSummary]:
         return [
-            columns.survey_array(member.margin, member.column, rows, everywhere, in_copula=True)
+            summarise_array_column(member.margin, member.column, rows, everywhere, in_copula=True)
             for member in self.members
         ]
 
@@ -180,48 +216,51 @@ class Coupled(AbstractBuiltInEmission, AbstractScoredFactor):
             drawn |= member.margin.to_arrays(member.margin.quantile(u), member.column)
         return drawn
 
-    def tables(self, shared: Shared) -> Tables:
-        expanded = columns.by_state(self)
+    def tables(self, shared: CopulaShared) -> CopulaTables:
+        """Return the tables from which rows are scored, whether or not they repeat."""
+        expanded = expand_normalised(self)
         tables = [
-            columns.tabulate_column(terms.ranked, (member.margin, expanded.copula), levels)
+            tabulate_column(margin_ranks, (member.margin, expanded.copula), levels)
             for member, levels in zip(expanded.members, shared.levels, strict=True)
         ]
-        return Tables(tables, expanded.copula, expanded.copula.tabulate(shared.patterns))
+        return CopulaTables(tables, expanded.copula, expanded.copula.tabulate(shared.patterns))
 
-    def precompute(self, shared: Shared) -> Tables | Float[Array, "distinct states"]:
+    def precompute(self, shared: CopulaShared) -> CopulaTables | Float[Array, "distinct states"]:
         tables = self.tables(shared)
         if shared.distinct is None:
             return tables
         return repeats.score_distinct(lambda rows: self.log_density(tables, rows), shared.distinct)
 
-    def precompute_forward(self, shared: Shared) -> PyTree:
+    def precompute_forward(self, shared: CopulaShared) -> PyTree:
         """Where rows repeat, return the log density and the scores of each distinct row."""
         tables = super().precompute_forward(shared._replace(distinct=None))
         if shared.distinct is None:
             return tables
 
-        def stacked(rows: Rows) -> Float[Array, "1+p states rows"]:
+        def stacked(rows: CopulaRows) -> Float[Array, "1+p states rows"]:
             log_density, scores = self.scores(tables, rows)
             return jnp.concatenate([log_density[None], scores])
 
         return repeats.score_distinct(stacked, shared.distinct)
 
-    def scores(self, tables: PyTree, cells: Rows | Cells) -> tuple[OnRows, RowScores]:
-        if isinstance(cells, Rows):
+    def scores(self, tables: PyTree, cells: CopulaRows | EncodedColumn) -> tuple[OnRows, RowScores]:
+        if isinstance(cells, CopulaRows):
             return super().scores(tables, cells)
         stacked = repeats.look_up(tables, cells)
         return stacked[0], stacked[1:]
 
-    def gradient_collector(self, shared: Shared) -> Collector:
+    def gradient_collector(self, shared: CopulaShared) -> Collector:
         # Reverse mode would go back through all the distinct rows for every block.
         return Gradient(self) if shared.distinct is None else ForwardGradient(self)
 
-    def margins_and_ranks(self, tables: Tables, cells: Rows) -> tuple[Any, Ranks]:
-        """What the margins add to the copula's log density, and every column's ranks."""
+    def margins_and_ranks(
+        self, tables: CopulaTables, cells: CopulaRows
+    ) -> tuple[OnRows | int, Ranks]:
+        """Return what the margins add to the copula's log density, and every column's ranks."""
         log_density, ranks = 0, Ranks({}, {}, cells.gaps)
         for j, (table, column) in enumerate(zip(tables.columns, cells.columns, strict=True)):
             margin, kinds = self.members[j].margin, column.kinds
-            log_factor, rank, lower = columns.look_up(terms.ranked, table, column)
+            log_factor, rank, lower = look_up(margin_ranks, table, column)
             if log_factor is not None:
                 is_bound = False if kinds is None else ((kinds == ABOVE) | (kinds == AT_MOST))[None]
                 log_density += column.masked(jnp.where(is_bound, 0, log_factor))
@@ -232,8 +271,8 @@ class Coupled(AbstractBuiltInEmission, AbstractScoredFactor):
                 ranks.intervals[j] = column.masked(lower, -jnp.inf), column.masked(upper, jnp.inf)
         return log_density, ranks
 
-    def log_density(self, tables: Any, cells: Rows | Cells) -> OnRows:
-        if isinstance(cells, Cells):
+    def log_density(self, tables: PyTree, cells: CopulaRows | EncodedColumn) -> OnRows:
+        if isinstance(cells, EncodedColumn):
             return repeats.look_up(tables, cells)
         margins, ranks = self.margins_and_ranks(tables, cells)
         log_density = margins + tables.copula.log_density(tables.copula_tables, ranks)
@@ -241,45 +280,54 @@ class Coupled(AbstractBuiltInEmission, AbstractScoredFactor):
             return cells.columns[0].masked(log_density)
         return log_density
 
-    def turns(self, shared: Shared, cells: Rows | Cells, order: Sequence[str]) -> ConditionalCDFs:
-        tables, rows = self.tables(shared), shared.spelled_out(cells)
+    def conditional_cdfs(
+        self, shared: CopulaShared, cells: CopulaRows | EncodedColumn, order: Sequence[str]
+    ) -> ConditionalCDFs:
+        tables, rows = self.tables(shared), shared.expanded_rows(cells)
         places, ranks = [*map(self.columns.index, order)], self.margins_and_ranks(tables, rows)[1]
-        turns = tables.copula.conditional_cdfs(shared.patterns, ranks, places)
+        cdfs = tables.copula.conditional_cdfs(shared.patterns, ranks, places)
 
         def log_factor(j: int) -> OnRows:
-            own = tables._replace(columns=[tables.columns[j]]), Rows([rows.columns[j]], None)
-            alone = self.replace(members=[self.members[j]]).margins_and_ranks(*own)[0]
-            return jnp.broadcast_to(alone, turns.through.shape[1:])
+            single = (
+                tables._replace(columns=[tables.columns[j]]),
+                CopulaRows([rows.columns[j]], None),
+            )
+            alone = self.replace(members=[self.members[j]]).margins_and_ranks(*single)[0]
+            return jnp.broadcast_to(alone, cdfs.through.shape[1:])
 
-        return turns.times(jnp.stack([*map(log_factor, places)]))
+        return cdfs.times(jnp.stack([*map(log_factor, places)]))
 
-    def seen(self, cells: Rows | Cells) -> Bool[Array, " rows"] | bool:
-        own = cells.columns if isinstance(cells, Rows) else [cells]
-        masks: list[Any] = [each.seen for each in own]
-        return any(mask is None for mask in masks) or functools.reduce(operator.or_, masks)
+    def seen(self, cells: CopulaRows | EncodedColumn) -> Bool[Array, " rows"] | bool:
+        columns = cells.columns if isinstance(cells, CopulaRows) else [cells]
+        masks = [column.seen for column in columns if column.seen is not None]
+        return len(masks) < len(columns) or functools.reduce(operator.or_, masks)
 
-    def damping(self) -> list[Any]:
-        margins = [each for member in self.members for each in margin_damping(member.margin)]
+    def damping(self) -> list[AnyArray]:
+        margins = [array for member in self.members for array in margin_damping(member.margin)]
         return margins + no_damping(self.copula)
 
     def start(
-        self, cells: Rows | Cells, shared: Shared, weights: OnRows, spread: list[ColumnSummary]
+        self,
+        cells: CopulaRows | EncodedColumn,
+        shared: CopulaShared,
+        weights: OnRows,
+        summary: list[ColumnSummary],
     ) -> Self:
-        each = zip(
-            self.members, shared.spelled_out(cells).columns, shared.levels, spread, strict=True
+        by_column = zip(
+            self.members, shared.expanded_rows(cells).columns, shared.levels, summary, strict=True
         )
-        members = [member.start(c, levels, weights, own) for member, c, levels, own in each]
+        members = [member.start(c, levels, weights, s) for member, c, levels, s in by_column]
         return self.replace(members=members, copula=self.copula.with_starts())
 
-    def penalty(self, spread: list[ColumnSummary]) -> PerState | float:
-        margins = (member.penalty(own) for member, own in zip(self.members, spread, strict=True))
+    def penalty(self, summary: list[ColumnSummary]) -> PerState | float:
+        margins = (member.penalty(s) for member, s in zip(self.members, summary, strict=True))
         return sum(margins, self.copula.collapse_penalty())
 
-    def collapsed(self, spread: list[ColumnSummary]) -> Flags:
-        margins = (member.collapsed(own) for member, own in zip(self.members, spread, strict=True))
+    def collapsed(self, summary: list[ColumnSummary]) -> Flags:
+        margins = (member.collapsed(s) for member, s in zip(self.members, summary, strict=True))
         return functools.reduce(operator.or_, margins, self.copula.is_collapsed())
 
-    def draw(self, rng: np.random.Generator, visits: Visits) -> dict[Any, Any]:
+    def draw(self, rng: np.random.Generator, visits: Visits) -> DrawnColumns:
         states = visits.states
         ranks = zip(
             self.members, self.copula.draw_ranks(rng, states, len(self.members)).T, strict=True
@@ -289,6 +337,9 @@ class Coupled(AbstractBuiltInEmission, AbstractScoredFactor):
     def location(self) -> PerState:
         return self.members[0].location()
 
+    def dependence(self) -> PyTree:
+        return self.copula
+
     def stages(self) -> tuple["MarginStage", "CopulaStage"]:
         return MarginStage(self), CopulaStage(self)
 
@@ -296,29 +347,33 @@ class Coupled(AbstractBuiltInEmission, AbstractScoredFactor):
 class MarginStage(Part):
     """The first stage of inference functions for margins: each margin as if it were alone."""
 
-    factor: Coupled
+    factor: CopulaFactor
 
     @property
     def _margins(self) -> list[AbstractFactor]:
         return [*map(as_term, self.factor.members)]
 
-    def _by_margin(self, cells: Rows | Cells | RegressedRows, shared: Shared) -> list[PyTree]:
+    def _by_margin(
+        self, cells: CopulaRows | EncodedColumn | RegressedRows, shared: CopulaShared
+    ) -> list[PyTree]:
         """Return each margin's column, with the terms of any regressions that are its own."""
         if not isinstance(cells, RegressedRows):
-            return shared.spelled_out(cells).columns
+            return shared.expanded_rows(cells).columns
         terms = iter(cells.terms)
         return [
             RegressedRows(column, [next(terms) for _ in regressions_of(m)])
             if m.varies_by_row
             else column
-            for m, column in zip(self.factor.members, cells.own.columns, strict=True)
+            for m, column in zip(self.factor.members, cells.cells.columns, strict=True)
         ]
 
-    def precompute_forward(self, shared: Shared) -> tuple[list[PyTree], Shared]:
+    def precompute_forward(self, shared: CopulaShared) -> tuple[list[PyTree], CopulaShared]:
         margins = zip(self._margins, shared.levels, strict=True)
         return [margin.precompute_forward(levels) for margin, levels in margins], shared
 
-    def forward(self, tables: tuple[list[PyTree], Shared], cells: PyTree) -> tuple[OnRows, PyTree]:
+    def forward(
+        self, tables: tuple[list[PyTree], CopulaShared], cells: PyTree
+    ) -> tuple[OnRows, PyTree]:
         by_margin, shared = tables
         margins = zip(self._margins, by_margin, self._by_margin(cells, shared), strict=True)
         log_probs, saved = zip(*(m.forward(table, c) for m, table, c in margins), strict=True)
@@ -328,7 +383,7 @@ class MarginStage(Part):
         margins = zip(self._margins, saved, strict=True)
         return [margin.statistics(column, weights) for margin, column in margins]
 
-    def maximise(self, statistics: list[PyTree], prior: Prior) -> Coupled:
+    def maximise(self, statistics: list[PyTree], prior: Prior) -> CopulaFactor:
         margins = zip(self._margins, statistics, prior.spread, strict=True)
         fitted = [m.maximise(sums, Prior(prior.rows, summary)) for m, sums, summary in margins]
         return with_parameters(self.factor, parameters_of([fitted, self.factor.copula]))
@@ -337,7 +392,7 @@ class MarginStage(Part):
 class CopulaStage(Part):
     """The second stage: the copula, with the margins fixed."""
 
-    factor: Coupled
+    factor: CopulaFactor
 
     def _sufficient(self) -> AbstractSufficientCopula | None:
         """Return the copula if sums over the ranks can fit it, and None if it needs scoring."""
@@ -345,7 +400,7 @@ class CopulaStage(Part):
         is_enough = is_plain and self.factor.is_continuous
         return copula if is_enough and isinstance(copula, AbstractSufficientCopula) else None
 
-    def precompute_forward(self, shared: Shared) -> PyTree:
+    def precompute_forward(self, shared: CopulaShared) -> PyTree:
         if self._sufficient() is None:
             return as_term(self.factor).precompute_forward(shared)
         return self.factor.tables(shared), shared
@@ -354,7 +409,7 @@ class CopulaStage(Part):
         if self._sufficient() is None:
             return as_term(self.factor).forward(tables, cells)
         tables, shared = tables
-        margins, ranks = self.factor.margins_and_ranks(tables, shared.spelled_out(cells))
+        margins, ranks = self.factor.margins_and_ranks(tables, shared.expanded_rows(cells))
         return margins, (tables.copula_tables, ranks)
 
     def statistics(self, saved: PyTree, weights: OnRows) -> PyTree:
@@ -363,7 +418,7 @@ class CopulaStage(Part):
         tables, ranks = saved
         return copula.statistics(tables, ranks, weights)
 
-    def maximise(self, statistics: PyTree, prior: Prior) -> Coupled:
+    def maximise(self, statistics: PyTree, prior: Prior) -> CopulaFactor:
         factor, copula = self.factor, self._sufficient()
         if copula is not None:
             return factor.replace(copula=copula.maximise(statistics, prior))

@@ -1,18 +1,17 @@
-"""Columns as blocks of numbers that are safe to compute with, and the checks on them."""
+"""A column's observations, from a panel or from arrays, encoded so that all are safe to score."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import ArrayRows, Coding, Index, Mask, OnRows
-from copulahmm_jax.emissions.factor import Positions
-from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.emissions.rows import ArrayRows, Coding, Index, Mask, OnRows, Positions
+from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins import Bernoulli, Categorical, Censored, Exponential, Rounded
 from copulahmm_jax.margins.base import AbstractMargin
 from copulahmm_jax.margins.checks import margin_faults
@@ -27,25 +26,25 @@ from copulahmm_jax.parameters.part import Tree, expand, map_parameters
 # A table over a column's distinct values pays off when there are this many rows to each.
 ROWS_PER_LEVEL = 4
 MAX_LEVELS = 1 << 14
-# Fourth powers of values, and of their inverses, must be ordinary floats.
-MAX_SIZE = {"float64": 1e60, "float32": 1e9}
 
 
 # Kinds of cell, beside the ordinary 0. The first two are a margin's `sides`.
 ABOVE, AT_MOST, ZERO = 1, -1, 2
 
 
-class Cells(NamedTuple):
-    """A column's values, or their places among its levels. `seen` is None if all are.
+class EncodedColumn(NamedTuple):
+    """A column's values, or their positions in a table of its distinct values, called its levels.
 
-    `kinds` tells bounds, and a continuous margin's zeros, from ordinary values, where any can be.
+    `seen` is None if no cell is missing. `kinds` marks censored cells and a continuous margin's
+    zeros, and is None if the margin has neither.
     """
 
     values: Float[Array, "*blocks rows"] | Int[Array, "*blocks rows"]
     seen: Bool[Array, "*blocks rows"] | None
     kinds: Int[Array, "*blocks rows"] | None = None
 
-    def masked(self, terms: Any, otherwise: Any = 0) -> Any:
+    def masked(self, terms: OnRows, otherwise: float = 0) -> OnRows:
+        """Return `terms`, with `otherwise` in the missing cells."""
         return terms if self.seen is None else jnp.where(self.seen[None], terms, otherwise)
 
 
@@ -53,7 +52,7 @@ Levels = Float[Array, " levels"] | None
 
 
 def read_column(margin: AbstractMargin, column: str, panel: Panel) -> Float[np.ndarray, " rows"]:
-    """A bound that rules nothing out, such as a gap of more than 0 days, reads as a blank."""
+    """Return a column's values. A bound that rules nothing out, such as above 0 days, is NaN."""
     values, sides = margin.from_panel(panel, column), margin.sides_from_panel(panel, column)
     if sides is None:
         return values
@@ -64,8 +63,11 @@ def read_column(margin: AbstractMargin, column: str, panel: Panel) -> Float[np.n
 
 def encode_margin(
     margin: AbstractMargin, column: str, panel: Panel, index: Index, tabulate: bool, edges: bool
-) -> tuple[Cells, Any]:
-    """With `edges`, each discrete level comes after the value a step lower."""
+) -> tuple[EncodedColumn, Levels]:
+    """Return a margin's column at `index`, and its levels if `tabulate` and they are few.
+
+    With `edges`, each discrete level comes after the value a step lower.
+    """
     values, kinds = read_column(margin, column, panel), margin.sides_from_panel(panel, column)
     if margin.has_zero_mass and margin.has_points:
         sides = 0 if kinds is None else kinds
@@ -78,7 +80,7 @@ def encode_margin(
 
 
 def aligned(*shape: int) -> np.ndarray:
-    """Empty floats on a 64-byte boundary, which JAX on a CPU takes over without a copy."""
+    """Return empty floats on a 64-byte boundary, which JAX on a CPU uses without a copy."""
     size = int(np.prod(shape))
     room = np.empty(size + 8)
     return room[-room.ctypes.data % 64 // 8 :][:size].reshape(shape)
@@ -86,24 +88,27 @@ def aligned(*shape: int) -> np.ndarray:
 
 def encode_column(
     values: np.ndarray, index: Index, tabulate: bool, filler: float = 1, step: float | None = None
-) -> tuple[Cells, Any]:
-    """Missing and unread cells get a value from the column, so that every density is finite."""
+) -> tuple[EncodedColumn, Levels]:
+    """Return `values` at `index`, and their levels if `tabulate` and they are few.
+
+    Missing and unread cells get a value from the column, so that every density is finite.
+    """
     cells, is_read = values[index], index >= 0
     seen = is_read & ~np.isnan(cells)
     present = cells[seen]
     cells = np.where(seen, cells, present[0] if present.size else filler)
-    mask: Any = None if present.size == is_read.sum() else seen
+    mask = None if present.size == is_read.sum() else cast(Array, seen)
     if tabulate and len(np.unique(present[: 2 * MAX_LEVELS])) <= MAX_LEVELS:
         levels = np.unique(cells)
         if len(levels) <= min(present.size / ROWS_PER_LEVEL, MAX_LEVELS):
             table, places = _with_lower_edges(levels, step)
-            codes: Any = places[np.searchsorted(levels, cells)]
-            return Cells(codes, mask), _padded(table)
-    return Cells(cells, mask), None  # pyright: ignore[reportArgumentType]
+            codes = cast(Array, places[np.searchsorted(levels, cells)])
+            return EncodedColumn(codes, mask), _padded(table)
+    return EncodedColumn(cast(Array, cells), mask), None
 
 
 def _with_lower_edges(levels: np.ndarray, step: float | None) -> tuple[np.ndarray, np.ndarray]:
-    """A table in which each level follows the value a `step` lower, and the levels' places."""
+    """Return a table in which each level follows the value a `step` lower, and their positions."""
     if step is None:
         return levels, np.arange(len(levels), dtype=np.int32)
     follows = abs(np.diff(levels, prepend=-np.inf) - step) < 1e-11 * step
@@ -114,36 +119,36 @@ def _with_lower_edges(levels: np.ndarray, step: float | None) -> tuple[np.ndarra
     return table, places
 
 
-def _padded(table: np.ndarray) -> np.ndarray:
+def _padded(table: np.ndarray) -> Array:
     """Repeat entries up to a round length, so that similar data compile to the same shapes."""
-    return table[np.arange(round_up(len(table), 1)) % len(table)]
+    return cast(Array, table[np.arange(round_up(len(table), 1)) % len(table)])
 
 
-def encode_gaps(
+def encode_patterns(
     seen: Sequence[Bool[np.ndarray, "blocks rows"]], tabulate: bool
-) -> tuple[Gaps, Any]:
-    """The rows' gaps and, if they are few, the distinct patterns of seen columns."""
-    stacked: Any = np.stack(seen, -1)
+) -> tuple[Gaps, Bool[Array, "patterns d"] | None]:
+    """Return each row's pattern of seen columns, and the distinct patterns if they are few."""
+    stacked = np.stack(seen, -1)
     if tabulate and len(seen) <= 64:
         keys = np.sum([column.astype(np.uint64) << j for j, column in enumerate(seen)], 0)
         _, first, numbers = np.unique(keys, return_index=True, return_inverse=True)
         if len(first) <= max(stacked.shape[1] // 2, 16):
-            pattern: Any = numbers.reshape(keys.shape).astype(np.int32)
+            pattern = cast(Array, numbers.reshape(keys.shape).astype(np.int32))
             return Gaps(pattern, None), _padded(stacked.reshape(-1, len(seen))[first])
-    return Gaps(None, stacked), None
+    return Gaps(None, cast(Array, stacked)), None
 
 
 class ColumnTable(NamedTuple):
-    """Parts, or the values of some function of them at a column's levels, if it has any."""
+    """A function's values at a column's levels or, without levels, the parts that it reads."""
 
-    parts: Any
-    at_levels: Any
+    parts: PyTree
+    at_levels: PyTree
 
 
-def by_state(parts: Tree) -> Tree:
-    """`expand`, with probabilities that still sum to 1 when one coordinate is moved."""
+def expand_normalised(parts: Tree) -> Tree:
+    """Return `expand(parts)`, with probabilities that still sum to 1 after a coordinate's move."""
 
-    def normalised(p: Any) -> Any:
+    def normalised(p: Expanded) -> Expanded:
         if not p.layout.references.any() or p.coordinates.shape != p.layout.shape:
             return p
         return Expanded.of(p.layout.constraint.complete(p.coordinates, p.layout.held), p.layout)
@@ -151,23 +156,31 @@ def by_state(parts: Tree) -> Tree:
     return map_parameters(normalised, expand(parts))
 
 
-def tabulate_column(function: Callable, parts: Any, levels: Levels) -> ColumnTable:
-    """`function(parts, values, is_table)` is written for one state."""
+def log_probs(
+    margin: AbstractMargin, y: Float[Array, " values"], is_table: bool
+) -> Float[Array, " values"]:
+    """Return one state's log densities at `y`, which holds a column's levels if it `is_table`."""
+    return margin.log_probs_at(y) if is_table else jax.vmap(lambda y: margin.log_prob(y))(y)
+
+
+def tabulate_column(function: Callable, parts: PyTree, levels: Levels) -> ColumnTable:
+    """Return what `look_up` needs of `function(parts, values, is_table)`, which takes one state."""
     if levels is None:
         return ColumnTable(parts, None)
     return ColumnTable(None, jax.vmap(lambda one: function(one, levels, True))(parts))
 
 
-def look_up(function: Callable, table: ColumnTable, cells: Cells) -> Any:
-    """`function` for each state and row, evaluated once for each distinct value if they are few."""
+def look_up(function: Callable, table: ColumnTable, cells: EncodedColumn) -> PyTree:
+    """Return `function` for each state and row, from the table of levels if there is one."""
     if table.parts is None:
         return jax.tree.map(lambda values: gather(values, cells.values), table.at_levels)
     return jax.vmap(lambda one: function(one, cells.values, False))(table.parts)
 
 
-def survey_column(
+def summarise_panel_column(
     margin: AbstractMargin, column: str, panel: Panel, rows: Positions, in_copula: bool
 ) -> ColumnSummary:
+    """Return the summary of a column on `rows`, or raise for a value that cannot be scored."""
     column_values = read_column(margin, column, panel)
     for is_faulty, problem in margin_faults(margin, column_values[rows], in_copula):
         if is_faulty.any():
@@ -185,71 +198,14 @@ def survey_column(
     return summarise_column(values, working_scale(margin, values))
 
 
-def with_fallback(
-    cells: Cells, levels: Levels, weights: OnRows, spread: ColumnSummary
+def start_sample(
+    cells: EncodedColumn, levels: Levels, weights: OnRows, summary: ColumnSummary
 ) -> tuple[Float[Array, " rows"], OnRows]:
-    """Values and weights for a start. A state that has no cell gets the whole column's."""
+    """Return values and weights for a start. A state without rows gets the column's quantiles."""
     y = cells.values if levels is None else levels[cells.values]
     fallback = jnp.full((len(weights), N_QUANTILES), 1e-12)
     weights = jnp.concatenate([cells.masked(weights), fallback], 1)
-    return jnp.concatenate([y, spread.quantiles]), weights / weights.sum(1, keepdims=True)
-
-
-def check_varies(values: np.ndarray, column: str, needs_spread: bool) -> None:
-    values = values[~np.isnan(values)]
-    if not values.size:
-        raise DataError(
-            f"Column {column!r} is blank on every row, so its parameters cannot be estimated. "
-            "Take it out of the model."
-        )
-    if needs_spread and values.min() == values.max():
-        raise DataError(
-            f"Column {column!r} is constant (always {values[0]:g}), so its spread cannot be "
-            "estimated. Take it out of the model, or hold the spread with fixed()."
-        )
-
-
-def check_sizes(
-    panel: Panel, column: str, values: np.ndarray, located: np.ndarray | None = None
-) -> None:
-    """Refuse what rounding would spoil. `located` is the column as a location parameter sees it."""
-    limit = MAX_SIZE[jnp.result_type(float).name]
-    sizes = np.sort(abs(values[abs(values) > 0]))
-    # The weight of a row in a state has a floor, so a vast value would drag every state along.
-    larger = sizes[max(len(sizes) - 1, 0) // 2 :]
-    if (outliers := larger[1:][larger[1:] / limit > larger[:-1]]).size:
-        problem = (
-            f"this is over {limit:g} times the size of most values, which is too far out to fit. "
-            "Correct it, or leave the cell blank if it stands for a missing value."
-        )
-        raise panel.error(np.flatnonzero(abs(values) >= outliers[0]), column, problem)
-    if located is not None and (finite := located[np.isfinite(located)]).size:
-        size = abs(finite).max()
-        if size > limit or 0 < size < 1 / limit:
-            raise DataError(
-                f"Column {column!r} has values of size {size:.0e}, but a location can be fitted "
-                f"only at sizes from {1 / limit:g} to {limit:g}. Change the column's units."
-            )
-
-
-def check_independent(columns: dict[str, np.ndarray], rows: np.ndarray) -> None:
-    """Raise if, on those `rows` that have them all, some column is linear in the others."""
-    names = []
-    # Columns that are independent on a sample are so on all rows.
-    for own in (rows[:: len(rows) // 50_000 + 1], rows):
-        table = np.stack([column[own] for column in columns.values()], 1)
-        table = table[~np.isnan(table).any(1)]
-        if len(table) <= 2 * len(columns) or len(columns) < 2 or not np.ptp(table, axis=0).all():
-            continue
-        sizes, axes = np.linalg.eigh(np.corrcoef((table / abs(table).max(0)).T))
-        if sizes[0] >= 1e-12:
-            return
-        names = [name for name, part in zip(columns, axes[:, 0], strict=True) if abs(part) > 1e-4]
-    if names:
-        raise DataError(
-            f"Columns {names} are linear functions of each other, so their correlation matrix is "
-            "singular. Take one of them out of the model."
-        )
+    return jnp.concatenate([y, summary.quantiles]), weights / weights.sum(1, keepdims=True)
 
 
 def margin_codings(margin: AbstractMargin, column: str) -> list[tuple[str, Coding]]:
@@ -302,7 +258,7 @@ def margin_accepts(margin: AbstractMargin, column: str, rows: ArrayRows, in_copu
     return jnp.isnan(values) | is_scorable(margin, values, in_copula)
 
 
-def encode_array(margin: AbstractMargin, column: str, rows: ArrayRows) -> Cells:
+def encode_array(margin: AbstractMargin, column: str, rows: ArrayRows) -> EncodedColumn:
     """Return what `encode_margin` does without a table of levels, from arrays."""
     values, kinds = read_array(margin, column, rows)
     seen = ~jnp.isnan(values)
@@ -312,20 +268,22 @@ def encode_array(margin: AbstractMargin, column: str, rows: ArrayRows) -> Cells:
     if kinds is not None:
         kinds = jnp.where(seen, kinds, 0).astype(jnp.int8)
     filler = jnp.where(seen.any(), values[seen.argmax()], margin.interior_point)
-    return Cells(jnp.where(seen, values, jax.lax.stop_gradient(filler)), seen, kinds)
+    return EncodedColumn(jnp.where(seen, values, jax.lax.stop_gradient(filler)), seen, kinds)
 
 
-def survey_array(
+def summarise_array_column(
     margin: AbstractMargin, column: str, rows: ArrayRows, everywhere: ArrayRows, in_copula: bool
 ) -> ColumnSummary:
-    """Return what `survey_column` does, from arrays."""
+    """Return what `summarise_panel_column` does, from arrays."""
     values, _ = read_array(margin, column, everywhere)
     is_usable = is_scorable(margin, values, in_copula)
     if margin.has_zero_mass and margin.has_points:
         is_usable &= values != 0
-    is_own = is_usable & rows.is_read
-    varies = values.max(where=is_own, initial=-jnp.inf) > values.min(where=is_own, initial=jnp.inf)
-    is_used = jnp.where(varies, is_own, is_usable)
+    on_rows = is_usable & rows.is_read
+    varies = values.max(where=on_rows, initial=-jnp.inf) > values.min(
+        where=on_rows, initial=jnp.inf
+    )
+    is_used = jnp.where(varies, on_rows, is_usable)
 
     values = jnp.sort(jnp.where(is_used, values, jnp.inf))
     last = jnp.maximum(is_used.sum() - 1, 0)
