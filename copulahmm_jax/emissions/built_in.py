@@ -119,7 +119,10 @@ def _conditional_cdf(
     order = sorted(emission.columns, key=lambda column: column == emission.columns[j])
 
     def event(number: int) -> Array:
-        return _on_row(lambda f, *data: factor_cdfs(f, 0, *data, order)[-1, number], emission, y)
+        def score(factor: AbstractFactor, shared: PyTree, cells: PyTree) -> OnRows:
+            return factor_cdfs(factor, 0, shared, cells, order)[-1, number]
+
+        return _on_row(score, emission, y)
 
     below, within, earlier = map(event, (0, 1, 3))
     return jnp.exp(jnp.logaddexp(below, within) - earlier)

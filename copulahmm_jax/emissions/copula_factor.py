@@ -410,7 +410,7 @@ class CopulaStage(Part):
             return as_term(self.factor).forward(tables, cells)
         tables, shared = tables
         margins, ranks = self.factor.margins_and_ranks(tables, shared.expanded_rows(cells))
-        return margins, (tables.copula_tables, ranks)
+        return jnp.asarray(margins), (tables.copula_tables, ranks)
 
     def statistics(self, saved: PyTree, weights: OnRows) -> PyTree:
         if (copula := self._sufficient()) is None:

@@ -1,5 +1,6 @@
 """The factors that fit a custom emission, whose methods are written for one row in one state."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self, cast
 
@@ -86,7 +87,7 @@ class AbstractCustomFactor(AbstractFactor):
                 f"{name} holds a Censored margin, but does not read its flags {unread}. Add them "
                 "to `columns`, and pass them on after the values."
             )
-        levels = {column: coding for column, coding in inner if has_text(coding)}
+        levels: dict[str, Coding] = {c: coding for c, coding in inner if has_text(coding)}
         return [(column, levels.get(column, "number")) for column in self.columns]
 
     def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
@@ -159,7 +160,7 @@ class AbstractCustomFactor(AbstractFactor):
         earlier = CustomRows(cells.values, jnp.zeros_like(cells.seen))
         log_earlier = jnp.zeros((1, 1))
         for j in map(self.columns.index, order):
-            sides = _on_rows(lambda *row, j=j: _log_sides(*row, j), tables, *earlier)
+            sides = _on_rows(functools.partial(_log_sides, j=j), tables, *earlier)
             earlier = earlier._replace(seen=earlier.seen.at[j].set(cells.seen[j]))
             through = self.log_density(tables, earlier)
             sides = [jnp.where(cells.seen[j][None], log_earlier + side, through) for side in sides]

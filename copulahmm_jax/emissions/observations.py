@@ -224,8 +224,7 @@ def is_scorable(margin: AbstractMargin, y: Float[Array, " rows"], in_copula: boo
     """Return the values that the margin can score, which are those that a table may hold."""
     layers = layers_of(margin)
     (low, high), step = layers[-1].support, margin.spacing
-    has_low = has_high = step is not None
-    needs_grid = step is not None
+    has_low = has_high = needs_grid = step is not None
     if rounded := next((layer for layer in layers if isinstance(layer, Rounded)), None):
         has_low, has_high = rounded.how != "up", rounded.how != "down"
         needs_grid = margin.has_zero_mass
@@ -233,7 +232,7 @@ def is_scorable(margin: AbstractMargin, y: Float[Array, " rows"], in_copula: boo
         has_low = not in_copula
     is_inside = jnp.isfinite(y) & (y >= low if has_low else y > low)
     is_inside &= y <= high if has_high else y < high
-    if needs_grid:
+    if step is not None and needs_grid:
         steps = y / step
         slack = jnp.maximum(1e-9, 2 * jnp.finfo(float).eps * abs(steps))
         is_inside &= abs(steps - steps.round()) <= slack

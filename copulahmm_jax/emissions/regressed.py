@@ -1,7 +1,7 @@
 """A factor whose parameters depend on covariates: the same factor, evaluated row by row."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ class Regressed(AbstractScoredFactor):
 
     def encode(self, panel: Panel, index: Index) -> tuple[RegressedRows, PyTree]:
         cells, shared = self.factor.encode(panel, index)
-        terms = [encode_terms(regression, panel, index) for regression in regressions_of(self)]
+        terms = [cast(Array, encode_terms(r, panel, index)) for r in regressions_of(self)]
         return RegressedRows(cells, terms), shared
 
     def encode_arrays(self, rows: ArrayRows) -> tuple[RegressedRows, PyTree]:

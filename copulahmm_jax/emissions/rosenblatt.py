@@ -38,12 +38,14 @@ def factor_cdfs(
     column's value being below, within and above its cell. `combine` joins the factors' parts.
     """
     columns = [s for s in steps if isinstance(s, str) and s in factor.columns and factor.has_cdf]
+    sides: dict[str, list[OnRows]] = {}
+    through: dict[Step, OnRows] = {}
     if columns:
         cdfs = factor.conditional_cdfs(shared, cells, columns)
-        sides = {name: [side[j] for side in cdfs[:3]] for j, name in enumerate(columns)}
-        through: dict[Step, OnRows] = dict(zip(columns, cdfs.through, strict=True))
+        for j, name in enumerate(columns):
+            *sides[name], through[name] = (side[j] for side in cdfs)
     else:
-        sides, through = {}, {number: factor.log_density(factor.precompute(shared), cells)}
+        through[number] = factor.log_density(factor.precompute(shared), cells)
     earlier, results = jnp.zeros_like(next(iter(through.values()))), []
     for step in steps:
         if isinstance(step, str):
