@@ -1,7 +1,7 @@
 """The factors that fit a custom emission, whose methods are written for one row in one state."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, Self, cast
 
 import jax
@@ -47,6 +47,7 @@ from copulahmm_jax.parameters.part import (
     with_parameters,
 )
 from copulahmm_jax.parameters.term import Preconditioner, Prior, ascend, no_data
+from copulahmm_jax.parameters.treedef import TreeDef
 
 
 class CustomRows(NamedTuple):
@@ -89,6 +90,10 @@ class AbstractCustomFactor(AbstractFactor):
             )
         levels: dict[str, Coding] = {c: coding for c, coding in inner if has_text(coding)}
         return [(column, levels.get(column, "number")) for column in self.columns]
+
+    def signature(self) -> Hashable:
+        # Fixing a parameter can change the kind of factor, but not its encoded data.
+        return TreeDef.of(map_parameters(lambda _: None, self.emission))
 
     def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
         return {column: coded(panel, column, coding) for column, coding in self.codings()}

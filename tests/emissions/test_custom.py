@@ -185,3 +185,19 @@ def test_a_module_keeps_its_weights_through_a_start_and_is_then_fitted():
     stepped, before = ch.em_step(start, panel)
     assert ch.log_likelihood(stepped, panel) > before
     assert stepped.emission.net.bias != net.bias
+
+
+def test_prepared_data_serve_a_closed_form_with_a_parameter_fixed():
+    free, _, panel = spherical(Spherical)
+    fixed = ch.HMM(Spherical(free.emission.loc, ch.fixed([1.0, 2.0])), **CHAIN)
+    data = ch.prepare(free, panel)
+    assert_allclose(ch.log_likelihood(fixed, data), ch.log_likelihood(free, data))
+
+
+def test_a_field_cannot_hide_a_method():
+    class Hiding(ch.AbstractEmission):
+        columns = ("a",)
+        sample: jax.Array = ch.parameter(ch.real)
+
+    with pytest.raises(ch.ModelError, match="field called 'sample'"):
+        Hiding(0.0)
