@@ -125,7 +125,7 @@ class Layout:
     def groups(self) -> Int[np.ndarray, "*shape"]:
         """The number of each free entry's group of tied entries, and -1 for the other entries."""
         size = math.prod(self.untied_shape)
-        groups = np.broadcast_to(np.arange(size).reshape(self.untied_shape), self.shape)
+        groups = np.broadcast_to(np.arange(size, dtype=np.int32).reshape(self.untied_shape), self.shape)
         if (numbers := self.tie_numbers) is not None:
             # A group goes by its first entry, so that coordinates stay in row-major order.
             _, first, group = np.unique(numbers, return_index=True, return_inverse=True)
@@ -143,7 +143,7 @@ class Layout:
     def sources(self) -> Int[np.ndarray, " free"]:
         """For each free coordinate, the flat index of one entry that holds it."""
         slots, entries = np.unique(self.slots, return_index=True)
-        return entries[slots >= 0]
+        return entries[slots >= 0].astype(np.int32)
 
     @functools.cached_property
     def n_free(self) -> int:
@@ -152,13 +152,13 @@ class Layout:
     @functools.cached_property
     def active(self) -> Int[np.ndarray, " active"]:
         """The flat positions, within one state's entries, that are free in some state."""
-        return np.flatnonzero(self.live.any(0))
+        return np.flatnonzero(self.live.any(0)).astype(np.int32)
 
 
 def _renumbered(
     groups: Int[np.ndarray, "*shape"], is_chosen: Bool[np.ndarray, "*shape"]
 ) -> Int[np.ndarray, "*shape"]:
     """Return consecutive numbers for the groups of the chosen entries, and -1 elsewhere."""
-    numbers = np.full(groups.shape, -1)
+    numbers = np.full(groups.shape, -1, np.int32)
     numbers[is_chosen] = np.unique(groups[is_chosen], return_inverse=True)[1]
     return numbers
