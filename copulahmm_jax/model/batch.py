@@ -1,5 +1,6 @@
 """Sequences as plain arrays, which JAX can trace, stack and differentiate."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, cast
 
@@ -10,7 +11,7 @@ from jax.core import Tracer
 from jax.tree_util import GetAttrKey
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from copulahmm_jax.data.closing import CENSORED, DIED
+from copulahmm_jax.data.closing import CENSORED, DIED, GAP, STAY
 from copulahmm_jax.data.covariates import LevelCodes
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show
@@ -143,6 +144,10 @@ class Batch:
         # Coefficients name every level but the reference, which the table supplies.
         codes = {c: {level: written[c].get(level, 0.0) for level in codes[c]} for c in codes}
         columns, shape = coded_columns(learned, panel, codes), (panel.n_subjects, steps or longest)
+        for name in filter(panel.has_column, (STAY, GAP) if panel.closing else ()):
+            # These say how long after a visit an entry came, which `to_panel` must know.
+            with contextlib.suppress(DataError):
+                columns.setdefault(name, panel.numbers(name))
         return jax.device_put(padded(model, panel, columns, shape))
 
     def to_panel(self, model: HMM) -> Panel:

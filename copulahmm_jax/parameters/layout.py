@@ -125,7 +125,9 @@ class Layout:
     def groups(self) -> Int[np.ndarray, "*shape"]:
         """The number of each free entry's group of tied entries, and -1 for the other entries."""
         size = math.prod(self.untied_shape)
-        groups = np.broadcast_to(np.arange(size, dtype=np.int32).reshape(self.untied_shape), self.shape)
+        groups = np.broadcast_to(
+            np.arange(size, dtype=np.int32).reshape(self.untied_shape), self.shape
+        )
         if (numbers := self.tie_numbers) is not None:
             # A group goes by its first entry, so that coordinates stay in row-major order.
             _, first, group = np.unique(numbers, return_index=True, return_inverse=True)

@@ -53,11 +53,9 @@ def test_a_batch_agrees_with_its_panel_however_it_is_built(case):
         return ch.log_likelihood(model, data, per="row"), *(f(model, data) for f in functions)
 
     def by_hand(batch):
-        columns = batch.columns | {"censored": batch.censored * 1.0, "stay": stay}
+        columns = batch.columns | {"censored": batch.censored * 1.0}
         return results(ch.Batch(columns, lengths=batch.lengths, time=batch.time))
 
-    stay = np.zeros(batch.shape)
-    stay[is_row] = data.numbers("stay")
     expected = results(data)
     for found in (results(batch), jax.jit(by_hand)(batch)):
         for got, wanted in zip(found, expected, strict=True):

@@ -28,7 +28,9 @@ def test_a_float32_model_has_a_float32_gradient():
 def test_a_fit_runs_in_single_precision_after_one_in_double():
     double = ch.fit(model(), PANEL)
     with jax.enable_x64(False):
-        single = ch.fit(ch.HMM(ch.Joint({"y": ch.Normal(), "n": ch.Weibull()}), 2), PANEL, restarts=4)
+        single = ch.fit(
+            ch.HMM(ch.Joint({"y": ch.Normal(), "n": ch.Weibull()}), 2), PANEL, restarts=4
+        )
         again = ch.fit(model(), PANEL)
     assert single.converged and single.log_likelihood > double.log_likelihood - 0.01
     assert_allclose(again.log_likelihood, double.log_likelihood, atol=0.01)
