@@ -116,9 +116,9 @@ class Gated(AbstractBuiltInEmission):
         return is_regression(self.stored("probs"))
 
     def factors(self) -> list[AbstractFactor]:
-        gate = (RowGate if self._varies else Gate)(
-            self.column, tuple(self.branches), self.stored("probs")
-        )
+        # A constructor would read the probabilities, and so compile the function that gives them.
+        gate = (RowGate if self._varies else Gate)(self.column, tuple(self.branches))
+        gate = gate.replace(probs=self.stored("probs"))
         return [gate, *(factor for branch in self.branches.values() for factor in branch.factors())]
 
     def contexts(self) -> list[str]:
