@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
-from copulahmm_jax.analysis.surface import Space
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.search_space import Coordinates
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.constraints import Constraint, Correlation, Simplex
 from copulahmm_jax.parameters.layout import Layout
@@ -54,7 +54,7 @@ class Estimates(NamedTuple):
         return pd.DataFrame({"name": names, **self._asdict()})
 
 
-def of_parameters(space: Space) -> Quantities:
+def of_parameters(space: Coordinates) -> Quantities:
     """Return the free entries of the parameters. Tied ones share a row, with ":" for an index."""
     names, places, bounds, offset = [], [], [], 0
     for path, layout in _layouts(space.model).items():
@@ -76,7 +76,7 @@ def of_parameters(space: Space) -> Quantities:
     return Quantities(names, evaluate, np.reshape(bounds, (-1, 2)).T)
 
 
-def of_function(space: Space, function: Function, bounds: Bounds) -> Quantities:
+def of_function(space: Coordinates, function: Function, bounds: Bounds) -> Quantities:
     """Return the entries of the array, table or dict of them that `function` gives."""
     names = [name for key, value in _parts(function(space.model)) for name in _labels(key, value)]
 

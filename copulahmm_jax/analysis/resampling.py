@@ -16,7 +16,6 @@ from copulahmm_jax.analysis.delta import NotSmooth
 from copulahmm_jax.analysis.information import Information, Precision
 from copulahmm_jax.analysis.quantities import Estimates, Quantities
 from copulahmm_jax.analysis.replicates import resampler, simulator
-from copulahmm_jax.analysis.surface import Space
 from copulahmm_jax.analysis.uncertainty import check_level, quantities_of, tabulate
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.progress import Report, reporting
@@ -28,6 +27,7 @@ from copulahmm_jax.model.decoding import smoothed
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.prepared import Prepared, check_one_host
 from copulahmm_jax.model.reorder import can_reorder, take_states
+from copulahmm_jax.model.search_space import Coordinates
 from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.numerics.compiling import compiled
 
@@ -70,7 +70,7 @@ class Bootstrap:
     def estimates(self, quantities: Quantities, level: float) -> Estimates:
         """Return percentile intervals, widened to the likelihood's if it is flat or at a bound."""
         check_level(level)
-        points = np.array([Space(model).centre for model in (self.fit.model, *self.models)])
+        points = np.array([Coordinates(model).centre for model in (self.fit.model, *self.models)])
         estimate, values = np.split(quantities.evaluate(points), [1])
         if np.isnan(values).any():
             name = quantities.names[np.isnan(values).any(0).argmax()]

@@ -13,11 +13,11 @@ from copulahmm_jax.analysis.quantities import (
     of_function,
     of_parameters,
 )
-from copulahmm_jax.analysis.surface import Space, Surface
+from copulahmm_jax.analysis.surface import Surface
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.model.search_space import Coordinates
 from copulahmm_jax.model.tracing import check_not_traced
-from copulahmm_jax.parameters.network import Weights
 from copulahmm_jax.parameters.part import parameters_of
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ def check_level(level: float) -> None:
 
 def quantities_of(fit: Fit, function: Function | None, bounds: Bounds) -> Quantities:
     """Return the results of `function` as quantities, or without one the parameters."""
-    space = Space(fit.model)
+    space = Coordinates(fit.model)
     return of_parameters(space) if function is None else of_function(space, function, bounds)
 
 
@@ -79,13 +79,13 @@ def delta_method(fit: Fit) -> Delta | str:
     data = fit.own_data()
     if fit.pseudo_rows is not None:
         data = data.with_penalty(fit.pseudo_rows)
+    if any(p.holds_weights for p in parameters_of(fit.model)):
+        return f"the data do not identify a network's weights. Instead, {_BOOTSTRAP}"
     if not fit.converged:
         return "it has not converged. Go on with fit(fit.model, data)"
     refit = f"Refit with the default solver, as fit(fit.model, data), or {_BOOTSTRAP}"
     if fit.solver in ("IFM", "ViterbiEM"):
         return f"{fit.solver} does not maximise the likelihood. {refit}"
-    if any(p.layout.constraint == Weights() for p in parameters_of(fit.model)):
-        return f"the data do not identify a network's weights. Instead, {_BOOTSTRAP}"
     if fit.n_parameters > MAX_PARAMETERS:
         return f"it has more than {MAX_PARAMETERS:,} parameters. Instead, {_BOOTSTRAP}"
     try:
@@ -99,5 +99,5 @@ def point_estimates(fit: Fit) -> "pd.DataFrame":
     import pandas as pd
 
     quantities = quantities_of(fit, None, None)
-    estimates = quantities.evaluate(Space(fit.model).centre[None])[0]
+    estimates = quantities.evaluate(Coordinates(fit.model).centre[None])[0]
     return pd.DataFrame({"name": quantities.names, "estimate": estimates})

@@ -1,28 +1,49 @@
-"""The statistics and M-step of a factor that has no closed form: Fisher scoring."""
+"""The statistics and the information of a factor that has no closed-form M-step."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PyTree, Scalar
 
 from copulahmm_jax.emissions.base import OnRows
 from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.numerics.sums import ratio, weighted_moments, weighted_sums
+from copulahmm_jax.parameters.constraints import Simplex
 from copulahmm_jax.parameters.network import weight_curvature
-from copulahmm_jax.parameters.part import expand
-from copulahmm_jax.parameters.scoring import AbstractScoredTerm, Scores
+from copulahmm_jax.parameters.parameter import Expanded
+from copulahmm_jax.parameters.part import expand, parameters_of
+from copulahmm_jax.parameters.scoring import (
+    AbstractScoredTerm,
+    DiagonalScores,
+    Scores,
+    diagonal_scores,
+    finite,
+    trust_ridges,
+)
 from copulahmm_jax.parameters.term import Prior
-from copulahmm_jax.parameters.vectors import along_coordinates, dimensionless, moved, stack
+from copulahmm_jax.parameters.vectors import (
+    Stacked,
+    along_coordinates,
+    diagonal_matrices,
+    dimensionless,
+    moved,
+    no_damping,
+    stack,
+    unstack,
+)
 
 RowScores = Float[Array, "p states rows"]
 
 
 class AbstractScoredFactor(AbstractScoredTerm, AbstractFactor):
-    """A factor without a closed form. Its M-step is a scoring step, which the caller checks."""
+    """A factor without a closed form. Its statistics are sums of its rows' scores."""
 
     def precompute_forward(self, shared: PyTree) -> PyTree:
+        # A large factor is differentiated block by block, tables and all.
+        return shared if self.is_large else self.tables_and_tangents(shared)
+
+    def tables_and_tangents(self, shared: PyTree) -> tuple[PyTree, PyTree]:
         """Return the factor's tables, and their derivatives along each coordinate."""
         expanded = expand(self)
         return along_coordinates(
@@ -40,33 +61,89 @@ class AbstractScoredFactor(AbstractScoredTerm, AbstractFactor):
         return jax.vmap(push, out_axes=(None, 0))(tangents)
 
     def forward(self, tables: PyTree, cells: PyTree) -> tuple[OnRows, PyTree]:
-        log_density, scores = self.scores(tables, cells)
+        if self.is_large:
+            log_density, scores = diagonal_scores(
+                self, lambda factor: factor.log_density(factor.precompute(tables), cells)
+            )
+        else:
+            log_density, scores = self.scores(tables, cells)
         return log_density, (scores, self.seen(cells))
 
-    def statistics(self, saved: PyTree, weights: OnRows) -> Scores:
+    def statistics(self, saved: PyTree, weights: OnRows) -> Scores | DiagonalScores:
         scores, seen = saved
         weights = weights if seen is True else weights * seen[None]
+        if self.is_large:
+            return scores(weights, weights)
         weight, gradient, information = weighted_moments(
             weights, jnp.where(weights[None] > 0, scores, 0)
         )
-        return Scores(weight, weight[:, None] * expand(self).position(), gradient, information)
+        return Scores(weight, weight[:, None] * super().position(), gradient, information)
 
-    def objective(self, statistics: Scores, prior: Prior) -> Scalar:
+    def position(self) -> Stacked:
+        # Scores are taken entry by entry. Renormalising here keeps the gradient on the simplex.
+        coordinates = [
+            p.layout.constraint.complete(p.coordinates, p.layout.held)
+            if isinstance(p, Expanded) and isinstance(p.layout.constraint, Simplex)
+            else p.coordinates
+            for p in parameters_of(self)
+        ]
+        return finite(stack(self, coordinates))
+
+    def objective(self, statistics: PyTree, prior: Prior) -> Scalar:
         penalty = (prior.rows * self.penalty(prior.spread)).sum()
         return super().objective(statistics, prior) + penalty
 
-    def information(self, statistics: Scores, prior: Prior) -> Float[Array, "states p p"]:
+    def prior_information(self, prior: Prior) -> Float[Array, " states"]:
+        # For a normal's log scale t, a pseudo-observation adds P = (1 - e⁻²ᵗ) / 2 - t. Its
+        # curvature 2 e⁻²ᵗ is 2 - 4 P - 4 t, of which the first two terms serve every family.
+        return prior.rows * (2 - 4 * self.penalty(prior.spread))
+
+    def information(self, statistics: PyTree, prior: Prior) -> Float[Array, "states p p"]:
+        """Return the matrix that the gradient is divided by: Σ w s sᵀ, deflated, plus a ridge.
+
+        It sets the length and direction of steps. Where they end, and the standard errors, do not
+        depend on it, and every step is checked. The ridge has four parts: the curvature of the
+        pseudo-observations, that of any weight decay, the factor's own `damping`, and for a custom
+        factor `_redundancy_ridge`.
+        """
+        self.check_not_large()
+        inflation = self._inflation(statistics)[:, None]
+        ridge = self.prior_information(prior)[:, None] * dimensionless(self)
+        ridge += weight_curvature(self) + stack(self, self.damping()) / inflation
+        information = statistics.information / inflation[..., None]
+        if self.is_custom:
+            ridge += self._redundancy_ridge(statistics, information, prior)
+        return information + diagonal_matrices(ridge)
+
+    def _inflation(self, statistics: Scores) -> Float[Array, " states"]:
+        """Return about how many times Σ w s sᵀ exceeds the curvature, which is 1 at a maximum.
+
+        Take a normal whose scale is far too small. The score of its log scale is z² - 1, with some
+        large mean m, so the mean square is of the order m² and the curvature 2 z² only of the order
+        m. The estimate is 1 + m ρ, for ρ = m² / E[s²] the share of the squares that is due to the
+        mean, so that a few outliers do not count. It is the largest over dimensionless coordinates.
+        """
         weight, _, gradient, information = statistics
-        is_bounded = dimensionless(self)
-        # Far from the maximum the scores share a large mean m, and their squares overstate the
-        # curvature by about m. The factor tends to 1 as the gradient vanishes.
-        mean = abs(ratio(gradient, weight[:, None])) * is_bounded
-        shared = ratio(mean * abs(gradient), jnp.diagonal(information, axis1=1, axis2=2))
-        overstated = 1 + (shared * mean).max(1, keepdims=True, initial=0)
-        # A penalty is about exponential in twice a coordinate, which bounds its curvature.
-        penalty = (prior.rows * (2 - 4 * self.penalty(prior.spread)))[:, None] * is_bounded
-        ridge = penalty + stack(self, self.damping()) / overstated + weight_curvature(self)
-        return information / overstated[..., None] + ridge[..., None] * np.eye(ridge.shape[1])
+        mean = abs(ratio(gradient, weight[:, None])) * dimensionless(self)
+        share = ratio(mean * abs(gradient), jnp.diagonal(information, axis1=1, axis2=2))
+        return 1 + (share * mean).max(1, initial=0)
+
+    def _redundancy_ridge(
+        self, statistics: Scores, information: Float[Array, "states p p"], prior: Prior
+    ) -> Stacked:
+        """Return a ridge for parameters whose scores may be collinear, as a neural network's are.
+
+        Σ w s sᵀ is then singular, and the plain step is all but infinite. The Hessian of n rows
+        differs from it by noise of about √n rows, so the diagonal over √n is added, as in
+        Marquardt's method. `trust_ridges` bound the step where the diagonal too is near 0.
+        """
+        parameters = parameters_of(self)
+        gradients = unstack(self, self.gradient(statistics, prior), no_damping(self))
+        pooled = [p.pool(gradient) for p, gradient in zip(parameters, gradients, strict=True)]
+        ridges = zip(parameters, trust_ridges(parameters, pooled), strict=True)
+        trust = stack(self, [jnp.full(p.layout.shape, ridge) for p, ridge in ridges])
+        diagonal = jnp.diagonal(information, axis1=1, axis2=2)
+        return trust + diagonal * jax.lax.rsqrt(1 + statistics.weight[:, None])
 
 
 class ForwardGradient(NamedTuple):
@@ -75,7 +152,7 @@ class ForwardGradient(NamedTuple):
     factor: AbstractScoredFactor
 
     def precompute_forward(self, shared: PyTree) -> PyTree:
-        return self.factor.precompute_forward(shared)
+        return self.factor.tables_and_tangents(shared)
 
     def forward(self, tables: PyTree, cells: PyTree) -> tuple[OnRows, RowScores]:
         log_density, scores = self.factor.scores(tables, cells)

@@ -1,35 +1,43 @@
 """The M-step, and the line search that keeps it from lowering the objective."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Int, Scalar
+from jaxtyping import Array, Bool, Int, Scalar
 
-from copulahmm_jax.model import metric, search_space
+from copulahmm_jax.model import metric
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.objective import Objective, Priors
-from copulahmm_jax.model.search_space import Point
+from copulahmm_jax.model.search_space import Coordinates, Point
 from copulahmm_jax.model.threads import while_loop
-from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.numerics.compiling import compiled, is_tracing
+from copulahmm_jax.parameters.term import MAX_SHORTENINGS, step_length
 
-MAX_SHORTENINGS = 12
+Result = TypeVar("Result")
+Number = TypeVar("Number", float, Array)
+# Outside a trace these stay on the host, where arithmetic compiles nothing.
+Count = int | Int[Array, ""]
+Flag = bool | np.bool_ | Bool[Array | np.ndarray, ""]
+
+
+def rounding_noise(objective: Number) -> Number:
+    """Return how far two evaluations of one objective can differ by rounding alone."""
+    return cast(Number, 8 * float(jnp.finfo(float).eps) * (abs(objective) + 1))
 
 
 @compiled
-def propose(
-    model: HMM, statistics: Statistics, priors: Priors
-) -> tuple[HMM, Bool[ArrayLike, ""] | None]:
-    """Return the model after every term's M-step, and whether the likelihood may have fallen.
+def propose(model: HMM, statistics: Statistics, priors: Priors) -> tuple[HMM, Flag | None]:
+    """Return the model after every term's M-step, and whether the objective may have fallen.
 
     The second result is None if all the steps are exact, so that it cannot.
     """
     if statistics.given is not None:
-        return search_space.moved(model, metric.scoring_move(model, statistics, priors)), True
+        return Coordinates(model).moved(metric.scoring_move(model, statistics, priors)), True
     before = list(zip(model.terms(), statistics.terms, priors.terms, strict=True))
     terms = [term.maximise(sums, prior) for term, sums, prior in before]
     pairs = zip(before, terms, strict=True)
@@ -37,30 +45,9 @@ def propose(
     return model.with_terms(terms), None if all(term.is_exact for term in terms) else ~is_sure
 
 
-def rounding_noise(objective: Any) -> Any:
-    """How far two evaluations of one objective can differ by rounding alone."""
-    return 8 * float(jnp.finfo(float).eps) * (abs(objective) + 1)
-
-
-@compiled
-def _shortened(model: HMM, proposal: HMM | Point, shortenings: Int[Array, ""]) -> HMM:
-    length = jnp.where(shortenings < MAX_SHORTENINGS, 0.4**shortenings, 0)
-
-    def cut(move: Array) -> Array:
-        return jnp.where(length > 0, length * move, 0)  # A move that failed may not be finite.
-
-    if not isinstance(proposal, HMM):
-        return search_space.moved(model, cut(proposal))
-    terms = [
-        new if new.is_exact else jax.tree.map(lambda a, b: a + cut(b - a), old, new)
-        for old, new in zip(model.terms(), proposal.terms(), strict=True)
-    ]
-    return model.with_terms(terms)
-
-
 def improve(
     model: HMM, statistics: Statistics, objective: Objective, is_scored: bool = True
-) -> tuple[HMM, int | Int[Array, ""]]:
+) -> tuple[HMM, Count]:
     """Return the model after the monotone M-step, and the number of passes that this took.
 
     `is_scored` says that the statistics are of exactly these data, and so hold their likelihood.
@@ -75,30 +62,78 @@ def improve(
     return shorten(model, proposal, level, objective.value, may_lose)
 
 
+def backtrack(
+    attempt: Callable[[Count], tuple[Flag, Result]], default: Result, is_needed: Flag
+) -> tuple[Result, Count]:
+    """Try ever shorter steps until one will do. Return its result, and the number of attempts.
+
+    `attempt(n)` tries the share `step_length(n)` of the step, and returns whether a shorter one is
+    needed, and a result. Attempt number `MAX_SHORTENINGS + 1` is the last, and has length 0.
+    """
+
+    def try_next(state: tuple[Flag, Result, Count]) -> tuple[Flag, Result, Count]:
+        shortenings = state[2]
+        has_failed, result = attempt(shortenings)
+        return has_failed & (shortenings < MAX_SHORTENINGS), result, shortenings + 1
+
+    return while_loop(lambda state: state[0], try_next, (is_needed, default, 0))[1:]
+
+
 def shorten(
     model: HMM,
     proposal: HMM | Point,
     level: Scalar,
     score: Callable[[HMM], Scalar],
-    may_lose: Any = np.True_,
-) -> tuple[HMM, Any]:
+    may_lose: Flag = np.True_,
+) -> tuple[HMM, Count]:
     """Backtrack from `proposal` towards `model` until `score` is at least `level`.
 
-    If `proposal` is a model, its terms with an exact M-step are not shortened. Returns the model
-    that was reached, and the number of passes over the data.
+    `proposal` is a move, or a model, whose terms with an exact M-step are not shortened. Returns
+    the model that was reached, and the number of passes over the data.
     """
-    # The step's length is piecewise constant in the model, so it has no derivative.
-    old, new, least = _held(model, proposal, level)
-
-    def try_next(state: tuple[Any, Any]) -> tuple[Any, Any]:
-        shortenings = state[0] + 1
-        has_lost = ~(score(_shortened(old, new, shortenings)) >= least)
-        return shortenings, has_lost & (shortenings < MAX_SHORTENINGS)
-
-    shortenings, _ = while_loop(lambda state: state[1], try_next, (-1, may_lose))
-    return _shortened(model, proposal, shortenings + (shortenings < 0)), shortenings + 1
+    old, new, least = _without_gradients(model, proposal, level)
+    _, passes = backtrack(
+        lambda n: (~(score(_shortened(old, new, n)) >= least), None), None, may_lose
+    )
+    return _shortened(model, proposal, passes - (passes > 0)), passes
 
 
 @compiled
-def _held(model: HMM, proposal: HMM | Point, level: Scalar) -> tuple[HMM, HMM | Point, Scalar]:
+def _without_gradients(
+    model: HMM, proposal: HMM | Point, level: Scalar
+) -> tuple[HMM, HMM | Point, Scalar]:
+    # The step's length is piecewise constant in the model, so it has no derivative.
     return lax.stop_gradient((model, proposal, level - rounding_noise(level)))
+
+
+@compiled
+def _shortened(model: HMM, proposal: HMM | Point, shortenings: Count) -> HMM:
+    length = step_length(shortenings)
+
+    def cut(move: Array) -> Array:
+        return jnp.where(length > 0, length * move, 0)  # A move that failed may not be finite.
+
+    if not isinstance(proposal, HMM):
+        return Coordinates(model).moved(cut(proposal))
+    terms = [
+        new if new.is_exact else jax.tree.map(lambda a, b: a + cut(b - a), old, new)
+        for old, new in zip(model.terms(), proposal.terms(), strict=True)
+    ]
+    return model.with_terms(terms)
+
+
+def is_clear_gain(gain: Scalar, objective: Scalar) -> Bool[Array, ""]:
+    """Return whether a step that is predicted to gain so much would surely show in `objective`."""
+    return ~(gain <= 1e-3 + 100 * rounding_noise(objective))
+
+
+def is_stuck(model: HMM, statistics: Statistics, priors: Priors, attempts: Count) -> Flag:
+    """Return whether backtracking took no step, although the objective has a clear slope.
+
+    At a maximum every attempt can fail too, by rounding alone.
+    """
+    has_failed = attempts > MAX_SHORTENINGS
+    if not is_tracing() and not has_failed:
+        return False
+    gain = metric.predicted_gain(model, statistics, priors)
+    return has_failed & is_clear_gain(gain, statistics.log_likelihood)

@@ -1,116 +1,161 @@
-"""EM's objective and its curvature, in search coordinates. One E-step gives both."""
+"""The gradient and the complete-data information in search coordinates, from one E-step."""
 
+import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Bool, Int, Scalar
 
-from copulahmm_jax.model import search_space
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.objective import Priors, expected, expected_by_term
-from copulahmm_jax.model.search_space import Point
+from copulahmm_jax.model.search_space import Coordinates, Point
 from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.part import layouts_of, parameters_of
+from copulahmm_jax.parameters.term import AbstractTerm
+from copulahmm_jax.parameters.vectors import compact_shape
 
 # The largest unit of a log, an angle or a Fisher z, however little the data say about it.
 LARGEST_UNIT = 4.0
-# In nats. Near a maximum no such difference remains, so one rule alone takes the last steps.
+# A closed form replaces a scoring step if it gains this many nats more. Near a maximum it does not.
 CLEARLY_MORE = 1.0
 
 
 def gradient(model: HMM, point: Point, statistics: Statistics, priors: Priors) -> Point:
-    """Of the penalised likelihood at `point`, which is `model`'s. Tied entries have one each."""
-    slope = jax.grad(
-        lambda point: expected(search_space.expanded_at_point(model, point), statistics, priors)
-    )
-    return jnp.where(search_space.mask(model, lambda _: True), slope(point), 0)
+    """Return the gradient of the objective at `model`, whose search coordinates are `point`.
 
-
-@compiled
-def scoring_move(model: HMM, statistics: Statistics, priors: Priors) -> Point:
-    """The gradient over the complete-data information: to first order, a step of EM.
-
-    A term far from its closed form, as on the way into a spike, has the wrong information there.
-    It moves to that closed form instead, if this is uphill and promises more.
+    Where a vector holds several copies of a tied entry, their derivatives add up to the whole.
     """
-    point = search_space.to_point(model)
-    slope = gradient(model, point, statistics, priors)
-    maximised, precondition = at_maximum(model, statistics, priors)
-    move = search_space.bounded(model, precondition(slope))
-    closed, stepped = (
-        jnp.stack(expected_by_term(terms, statistics, priors))
-        for terms in (maximised, search_space.moved(model, move).terms())
-    )
-    owners = search_space.owners(model)
-    jump = search_space.to_point(model.with_terms(maximised)) - point
-    is_uphill = jax.ops.segment_sum(slope * jump, owners, len(maximised)) > 0
-    return jnp.where((is_uphill & (closed > stepped + CLEARLY_MORE))[owners], jump, move)
-
-
-@compiled
-def revived(model: HMM, statistics: Statistics, priors: Priors) -> tuple[HMM, Any]:
-    """A better model if some rate is stuck so near 0 that its log has no slope, and whether so."""
-    slopes = gradient(model, search_space.to_point(model), statistics, priors)
-    initial, moves, *factors = model.terms()
-    own = search_space.split(model, slopes)[len(parameters_of(initial)) :]
-    moves, was_stuck = moves.revived(statistics.transitions, own[: len(parameters_of(moves))])
-    return model.with_terms([initial, moves, *factors]), was_stuck
+    coordinates = Coordinates(model)
+    slope = jax.grad(lambda at: expected(coordinates.expanded_at_point(at), statistics, priors))
+    return jnp.where(coordinates.mask(lambda _: True), slope(point), 0)
 
 
 def at_maximum(
     model: HMM, statistics: Statistics, priors: Priors
-) -> tuple[list[Any], Callable[[Point], Point]]:
-    """The terms after their exact M-steps, and the division by the complete-data information.
+) -> tuple[list[AbstractTerm], Callable[[Point], Point]]:
+    """Return the terms after their exact M-steps, and the division by their information.
 
     A closed form's information is taken at its maximum, where it is positive definite.
     """
-    each = list(zip(model.terms(), statistics.terms, priors.terms, strict=True))
-    maximised = [t.maximise(own, prior) if t.is_exact else t for t, own, prior in each]
-    dividers = [t.preconditioner(*own[1:]) for t, own in zip(maximised, each, strict=True)]
+    coordinates, terms, dividers = Coordinates(model), [], []
+    for term, sums, prior in zip(model.terms(), statistics.terms, priors.terms, strict=True):
+        terms.append(term.maximise(sums, prior) if term.is_exact else term)
+        dividers.append(terms[-1].preconditioner(sums, prior))
 
-    def precondition(vector: Point) -> Point:
-        arrays = iter(search_space.split(model, vector))
-        divided = (
-            divide([next(arrays) for _ in parameters_of(term)])
-            for term, divide in zip(maximised, dividers, strict=True)
-        )
-        return search_space.join([array for arrays in divided for array in arrays])
+    def precondition(gradient: Point) -> Point:
+        pairs = zip(dividers, _by_term(model, coordinates.split_gradient(gradient)), strict=True)
+        return coordinates.join([step for divide, arrays in pairs for step in divide(arrays)])
 
-    return maximised, precondition
+    return terms, precondition
+
+
+def _by_term(model: HMM, arrays: list[Array]) -> list[list[Array]]:
+    remaining = iter(arrays)
+    return [[next(remaining) for _ in parameters_of(term)] for term in model.terms()]
+
+
+@compiled
+def scoring_move(model: HMM, statistics: Statistics, priors: Priors) -> Point:
+    """Return the gradient over the complete-data information, which is EM's step to first order.
+
+    This is Lange's EM gradient algorithm (1995). A term that is far from its closed form has the
+    wrong information there, so it moves to the closed form if that is uphill and gains more.
+    """
+    coordinates = Coordinates(model)
+    slope = gradient(model, coordinates.point, statistics, priors)
+    maximised, precondition = at_maximum(model, statistics, priors)
+    move = coordinates.bounded(precondition(slope))
+    closed, stepped = (
+        jnp.stack(expected_by_term(terms, statistics, priors))
+        for terms in (maximised, coordinates.moved(move).terms())
+    )
+    numbers, jump = coordinates.term_numbers(), coordinates.move_to(model.with_terms(maximised))
+    is_uphill = jax.ops.segment_sum(slope * jump, numbers, len(maximised)) > 0
+    return jnp.where((is_uphill & (closed > stepped + CLEARLY_MORE))[numbers], jump, move)
+
+
+@compiled
+def predicted_gain(model: HMM, statistics: Statistics, priors: Priors) -> Scalar:
+    """Return the nats that a step of EM should gain: gᵀ I⁻¹ g / 2, for the information I."""
+    slope = gradient(model, Coordinates(model).point, statistics, priors)
+    return slope @ at_maximum(model, statistics, priors)[1](slope) / 2
 
 
 @compiled
 def units(model: HMM, statistics: Statistics, priors: Priors) -> Point:
-    """For each coordinate, its standard error from one complete row; 0 if it is held or a copy.
+    """Return each coordinate's standard error from one complete row; 0 if it is fixed or a copy.
 
     In these units the mean log-likelihood has a curvature of about 1, whatever the data's scale.
     """
-    probes = _probes(model)
+    coordinates, by_parameter = Coordinates(model), _probes(model)
+    probes = coordinates.by_entry(by_parameter)
     precondition = at_maximum(model, statistics, priors)[1]
-    variances = jax.lax.map(
-        lambda probe: jnp.where(probes == probe, precondition(1.0 * (probes == probe)), 0),
-        jnp.arange(max(probes.max() + 1, 1)),
-    ).sum(0)
+
+    def with_probe(probe: Int[Array, ""], variances: Point) -> Point:
+        return jnp.where(probes == probe, precondition(1.0 * (probes == probe)), variances)
+
+    n_probes = 1 + max(int(numbers.max(initial=0)) for numbers in by_parameter)
+    variances = jax.lax.fori_loop(0, n_probes, with_probe, jnp.zeros(coordinates.size))
     unit = jnp.sqrt(variances * statistics.visits.sum())
-    is_bounded = search_space.mask(model, lambda layout: layout.constraint.dimensionless)
     unit = jnp.where(jnp.isfinite(unit) & (unit > 0), unit, 1)
+    is_bounded = coordinates.mask(lambda layout: layout.constraint.dimensionless)
     return jnp.where(is_bounded, jnp.minimum(unit, LARGEST_UNIT), unit) * (probes >= 0)
 
 
-def _probes(model: HMM) -> Int[np.ndarray, " entries"]:
-    """Equal numbers for coordinates of different terms or states, which do not interact."""
+def _probes(model: HMM) -> list[Int[np.ndarray, "*#shape"]]:
+    """Return for each entry the number of the product that reveals its variance, or -1 for none.
+
+    Entries of different terms, of different states or of a large term do not interact, so one
+    product with the inverse information serves several.
+    """
     probes = []
     for term in model.terms():
         count = 0
         for layout in layouts_of(term):
-            groups, width = layout.groups.ravel(), int(np.prod(layout.shape[1:]))
-            is_first = np.isin(np.arange(groups.size), np.unique(groups, return_index=True)[1])
-            probes.append(
-                np.where(is_first & (groups >= 0), count + np.arange(groups.size) % width, -1)
-            )
+            shape = compact_shape(layout)
+            width = 0 if term.is_large else math.prod(shape[1:])
+            numbers = count + np.arange(width).reshape(shape[1:]) if width else np.array(0)
+            probes.append(numbers if layout.is_dense else np.where(_is_first(layout), numbers, -1))
             count += width
-    return np.concatenate(probes)
+    return probes
+
+
+def _is_first(layout: Layout) -> Bool[np.ndarray, "*shape"]:
+    """Return which entries are free, and the first of those that they are tied to."""
+    groups = layout.groups
+    is_first = np.isin(np.arange(groups.size), np.unique(groups, return_index=True)[1])
+    return is_first.reshape(groups.shape) & (groups >= 0)
+
+
+def boundary_escape(
+    model: HMM, point: Point, gradient: Point, n_rows: Scalar
+) -> tuple[Point, Scalar]:
+    """Return a move that raises probabilities that are all but 0 and should grow, and its gain.
+
+    There the gradient in a square root vanishes, although that in the probability does not.
+    """
+    # The root of the probability, or of its complement, that is near 0.
+    root = point - jnp.round(point / (np.pi / 2)) * (np.pi / 2)
+    slope = gradient / (2 * jnp.where(root == 0, jnp.inf, root))
+    # The Newton step in the probability, if each row gave a hundred units of information.
+    target = jnp.clip(slope / (100 * n_rows), 0, 1e-3)
+    has_boundary = Coordinates(model).mask(lambda layout: layout.constraint.has_boundary)
+    target = jnp.where(has_boundary & (root**2 < target / 100), target, 0)
+    return jnp.sign(root) * jnp.sqrt(target), slope @ target
+
+
+@compiled
+def revived(model: HMM, statistics: Statistics, priors: Priors) -> tuple[HMM, Bool[Array, ""]]:
+    """Return the model with rates raised that are all but 0 and should grow, and if any were.
+
+    A rate's log has no boundary that a move could leave, and only its term knows the rate's scale.
+    """
+    coordinates = Coordinates(model)
+    slopes = coordinates.split_gradient(gradient(model, coordinates.point, statistics, priors))
+    by_term = zip(model.terms(), statistics.terms, _by_term(model, slopes), strict=True)
+    terms, were_stuck = zip(*(term.revived(*rest) for term, *rest in by_term), strict=True)
+    return model.with_terms(terms), jnp.array(were_stuck).any()

@@ -1,79 +1,112 @@
-"""A term of EM's objective: a part whose parameters answer to their own statistics."""
+"""A term of EM's objective: a part that is fitted to sufficient statistics of its own."""
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, Scalar
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, Scalar
 
 from copulahmm_jax.numerics.sums import ratio
 from copulahmm_jax.parameters.constraints import smallest_probability
 from copulahmm_jax.parameters.parameter import Parameter
-from copulahmm_jax.parameters.part import Part, Tree, expand, parameters_of
+from copulahmm_jax.parameters.part import Part, Tree, expand, layouts_of, parameters_of
 from copulahmm_jax.parameters.vectors import (
+    Stacked,
     along_coordinates,
     moved,
     newton_solver,
     stack,
     unstack,
+    where_free,
 )
 
-# Maps one array for each parameter to one array for each parameter.
+# Maps a gradient to a step. Each is one array for each parameter.
 Preconditioner = Callable[[list[Array]], list[Array]]
 MAX_NEWTON_STEPS = 60
+# Backtracking cuts a step to this share of its length, and gives up after so many cuts.
+SHORTENING, MAX_SHORTENINGS = 0.4, 12
 
 
 def no_data() -> float:
-    """An expected count below this is none: its parameters stay where they are."""
+    """Return the expected count below which parameters have no data, and stay where they are."""
     return float(jnp.finfo(float).eps) ** 0.75
 
 
+def step_length(shortenings: Int[ArrayLike, "*trials"]) -> Float[Array, "*trials"]:
+    """Return the share of a step that backtracking tries after so many cuts; in the end, 0."""
+    return jnp.where(jnp.less(shortenings, MAX_SHORTENINGS), SHORTENING**shortenings, 0)
+
+
 class Prior(NamedTuple):
-    """The penalty in force: pseudo-rows by state, and the summary of the data that they imitate."""
+    """Pseudo-observations, which keep a state from collapsing onto a few rows.
+
+    Each state is fitted as if it had `rows` more rows, which are as widely spread as all the data.
+    This is a conjugate prior where the family has one.
+    """
 
     rows: Float[Array, " states"]
-    spread: Any
+    # The summary of the term's data that the pseudo-observations imitate.
+    spread: PyTree
 
 
 class AbstractTerm(Part):
-    # Information that every dimensionless coordinate is credited with, to bound its step.
-    ridge: ClassVar[float] = 1.0
+    """One summand of EM's objective Q, with its M-step and its curvature."""
 
-    def is_sure(self, following: Self, statistics: Any) -> Any:
-        """Whether the step to `following` is known to gain, so that no pass need check it."""
-        return self.is_exact
+    # Added to the information of every dimensionless coordinate, to bound its step.
+    ridge: ClassVar[float] = 1.0
 
     @property
     def is_exact(self) -> bool:
-        """Whether `maximise` is sure to raise the true objective, and not only a model of it."""
+        """Whether `maximise` is sure to raise Q itself, and not only an approximation of it."""
         return True
 
-    @abc.abstractmethod
-    def objective(self, statistics: Any, prior: Prior) -> Scalar:
-        """The expected complete-data log-likelihood and the penalty, up to a constant."""
+    @property
+    def is_large(self) -> bool:
+        """Whether it has too many parameters for a matrix, so its `preconditioner` is diagonal."""
+        return False
+
+    @property
+    def score_size(self) -> int:
+        """About how many numbers it keeps for each row and state, to take derivatives."""
+        return 0
 
     @abc.abstractmethod
-    def maximise(self, statistics: Any, prior: Prior) -> Self: ...
+    def objective(self, statistics: PyTree, prior: Prior) -> Scalar:
+        """Return the expected complete-data log-likelihood and the log prior, up to a constant."""
 
-    def revived(self, statistics: Any, slopes: list[Array]) -> tuple[Self, Any]:
-        """With any entry lifted that should grow but is too near 0 to move, and whether any was.
+    @abc.abstractmethod
+    def maximise(self, statistics: PyTree, prior: Prior) -> Self:
+        """Return the term after its M-step."""
 
-        `slopes` are the likelihood's, in each parameter's search coordinates.
+    def is_sure(self, following: Self, statistics: PyTree) -> Bool[Array, ""] | bool:
+        """Return whether the step to `following` is known to gain, so no pass need check it."""
+        return self.is_exact
+
+    def dependence(self) -> PyTree:
+        """Return the parameters that say how columns depend on each other, such as a copula's."""
+        return [node.dependence() for node in vars(self).values() if isinstance(node, AbstractTerm)]
+
+    def revived(
+        self, statistics: PyTree, slopes: list[Array]
+    ) -> tuple[Self, Bool[Array, ""] | bool]:
+        """Return the term with entries raised that should grow but are too near 0, and if any were.
+
+        `slopes` are the gradient of the log-likelihood, in each parameter's search coordinates.
         """
         return self, False
 
-    def gradient(self, statistics: Any, prior: Prior) -> Float[Array, "states p"]:
-        """Of `objective`, in each state's stacked coordinates."""
+    def gradient(self, statistics: PyTree, prior: Prior) -> Stacked:
+        """Return the gradient of `objective` in the stacked coordinates."""
         expanded = expand(self)
         at = jnp.zeros_like(stack(expanded))
         return jax.grad(lambda step: moved(expanded, step).objective(statistics, prior))(at)
 
-    def information(self, statistics: Any, prior: Prior) -> Float[Array, "states p p"]:
-        """Minus the Hessian of `objective`, in the same coordinates."""
+    def information(self, statistics: PyTree, prior: Prior) -> Float[Array, "states p p"]:
+        """Return the complete-data information: minus the Hessian of `objective`."""
         expanded = expand(self)
         _, hessian = along_coordinates(
             lambda step: moved(expanded, step).gradient(statistics, prior),
@@ -81,19 +114,22 @@ class AbstractTerm(Part):
         )
         return -hessian.swapaxes(0, 1)
 
-    def preconditioner(self, statistics: Any, prior: Prior) -> Preconditioner:
-        """Divides by the complete-data information, in search coordinates."""
-        stretches = []
-        for p in parameters_of(self):
-            point = p.layout.constraint.to_search(p.coordinates)
-            _, slope = jax.jvp(p.layout.constraint.from_search, (point,), (jnp.ones_like(point),))
-            stretches.append(jnp.where(p.layout.live, slope, 0))
-        stretch = stack(self, stretches)
-        information = self.information(statistics, prior) * stretch[:, None] * stretch[..., None]
+    def preconditioner(self, statistics: PyTree, prior: Prior) -> Preconditioner:
+        """Return the division by the complete-data information, in search coordinates."""
+        jacobian = stack(self, [search_jacobian(p) for p in parameters_of(self)])
+        information = self.information(statistics, prior) * jacobian[:, None] * jacobian[..., None]
         solve = newton_solver(self, information, self.ridge)
         return lambda arrays: unstack(
             self, solve(stack(self, arrays)), [jnp.zeros_like(a) for a in arrays]
         )
+
+
+def search_jacobian(parameter: Parameter) -> Float[Array, "*shape"]:
+    """Return the derivative of each free coordinate in its search coordinate, and else 0."""
+    constraint = parameter.layout.constraint
+    point = constraint.to_search(parameter.coordinates)
+    _, derivative = jax.jvp(constraint.from_search, (point,), (jnp.ones_like(point),))
+    return where_free(derivative, parameter.layout)
 
 
 class AbstractCounts(AbstractTerm):
@@ -110,14 +146,15 @@ class AbstractCounts(AbstractTerm):
         ((name, probs),) = self.own_parameters().items()
         return self.replace(**{name: fit_counts(probs, statistics)})
 
-    def preconditioner(self, statistics: Any, prior: Prior) -> Preconditioner:
+    def preconditioner(self, statistics: PyTree, prior: Prior) -> Preconditioner:
+        # In the square roots of the probabilities, n multinomial draws have information 4 n.
         (probs,) = parameters_of(self)
         information = 4 * probs.pool(statistics).sum(-1, keepdims=True) + 1
         return lambda arrays: [probs.pool(arrays[0]) / information]
 
 
 def fit_counts(probs: Parameter, counts: Float[Array, "*rows outcomes"]) -> Parameter:
-    """Share out each row's live mass as its counts are; a row without counts stays."""
+    """Return `probs` with each row's free entries in proportion to their counts, if it has any."""
     counts = probs.pool(counts)
     total = counts.sum(-1, keepdims=True)
     share = jnp.maximum(ratio(counts, total), smallest_probability())
@@ -127,34 +164,45 @@ def fit_counts(probs: Parameter, counts: Float[Array, "*rows outcomes"]) -> Para
 def ascend(part: Tree, objective: Callable[[Tree], Scalar]) -> Tree:
     """Maximise a cheap, smooth objective by Newton's method. It never returns a lower point.
 
-    Only the last step is differentiated, which at a maximum gives the implicit derivative.
+    The Hessian's eigenvalues are replaced by their absolute values, so every step points uphill.
+    A part with a module's weights takes steps of steepest ascent, which need no matrix. Only the
+    last step is differentiated, which at a maximum gives Newton's implicit derivative.
     """
     start, unravel = ravel_pytree(part)
     if not start.size:
         return part
     value, constants = jax.closure_convert(lambda x: objective(unravel(x)), start)
-    eps = jnp.finfo(start.dtype).eps
-    lengths = jnp.append(0.5 ** jnp.arange(20), 0)
+    eps, lengths = jnp.finfo(start.dtype).eps, step_length(jnp.arange(MAX_SHORTENINGS + 1))
 
-    def newton(x: Array, constants: Any) -> Array:
-        slope = jax.grad(value)(x, *constants)
-        curvature = jax.hessian(value)(*lax.stop_gradient((x, *constants)))
-        scale = lax.rsqrt(abs(jnp.diagonal(curvature)) + no_data())
-        sizes, axes = jnp.linalg.eigh(curvature * scale * scale[:, None])
-        step = scale * (axes @ ((scale * slope) @ axes / (abs(sizes) + eps**0.75)))
+    def newton(x: Array, constants: list[Array]) -> Array:
+        gradient = jax.grad(value)(x, *constants)
+        hessian = jax.hessian(value)(*lax.stop_gradient((x, *constants)))
+        scale = lax.rsqrt(abs(jnp.diagonal(hessian)) + no_data())
+        sizes, axes = jnp.linalg.eigh(hessian * scale[None] * scale[:, None])
+        return scale * (axes @ ((scale * gradient) @ axes / (abs(sizes) + eps**0.75)))
+
+    def steepest(x: Array, constants: list[Array]) -> Array:
+        gradient, times_hessian = jax.linearize(lambda x: jax.grad(value)(x, *constants), x)
+        return gradient * ratio(gradient @ gradient, abs(gradient @ times_hessian(gradient)))
+
+    direction = steepest if any(layout.holds_weights for layout in layouts_of(part)) else newton
+
+    def improved(x: Array, constants: list[Array]) -> Array:
+        step = direction(x, constants)
         step /= lax.stop_gradient(jnp.maximum(abs(step).max() / 2, 1))
-        values = jax.vmap(lambda t: value(x + t * step, *constants))(lengths)
+        # The objective is cheap, so all lengths are tried at once. The last is 0.
+        values = jax.vmap(lambda length: value(x + length * step, *constants))(lengths)
         return x + lengths[jnp.argmax(values >= values[-1] - 16 * eps * abs(values[-1]))] * step
 
-    def iterate(carry):
+    def iterate(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         x, _, count = carry
-        still = lax.stop_gradient(constants)
-        following = newton(x, still)
-        before, after = value(x, *still), value(following, *still)
+        fixed = lax.stop_gradient(constants)
+        following = improved(x, fixed)
+        before, after = value(x, *fixed), value(following, *fixed)
         return following, after - before > 4 * eps * abs(after), count + 1
 
-    carry = (lax.stop_gradient(start), jnp.array(True), 0)
+    carry = lax.stop_gradient(start), jnp.array(True), jnp.array(0)
     near, *_ = lax.while_loop(
         lambda carry: carry[1] & (carry[2] < MAX_NEWTON_STEPS), iterate, carry
     )
-    return unravel(newton(near, constants))
+    return unravel(improved(near, constants))

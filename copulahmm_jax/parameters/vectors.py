@@ -1,20 +1,31 @@
-"""A part's coordinates as one vector a state, and Newton systems on them."""
+"""A part's coordinates as arrays, and Newton systems in them.
+
+There are two forms. *Stacked*, they are one vector for each state, for methods that use matrices.
+*Compact*, they are one array for each parameter, with one copy of what the states share. That form
+needs no index arrays, so it suits parameters of any size.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
-from copulahmm_jax.numerics.sweep import sweep
+from copulahmm_jax.numerics.triangular import sweep
+from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Expanded
-from copulahmm_jax.parameters.part import Tree, parameters_of, with_parameters
+from copulahmm_jax.parameters.part import Tree, layouts_of, parameters_of, with_parameters
+
+Stacked = Float[Array, "states p"]
 
 
-def stack(part: Any, arrays: Sequence[Any] | None = None) -> Float[Array, "states p"]:
-    """The active entries of one array for each parameter (by default, its coordinates)."""
+def stack(part: PyTree, arrays: Sequence[Array | np.ndarray] | None = None) -> Stacked:
+    """Return one array for each parameter (by default, its coordinates) as one vector a state.
+
+    Entries that are fixed in every state are left out. NumPy arrays give a NumPy array.
+    """
     parameters = parameters_of(part)
     arrays = [p.coordinates for p in parameters] if arrays is None else arrays
     columns = []
@@ -22,28 +33,28 @@ def stack(part: Any, arrays: Sequence[Any] | None = None) -> Float[Array, "state
         flat, active = array.reshape(len(array), -1), parameter.layout.active
         columns.append(flat if len(active) == flat.shape[1] else flat[:, active])
     is_static = all(isinstance(column, np.ndarray) for column in columns)
-    return (np if is_static else jnp).concatenate(columns, 1)  # pyright: ignore[reportReturnType]
+    return cast(Array, (np if is_static else jnp).concatenate(columns, 1))
 
 
-def unstack(
-    part: Any, vectors: Float[Array, "states p"], bases: Sequence[Any]
-) -> list[Float[Array, "states ..."]]:
-    """The inverse of `stack`; entries that are not active come from `bases`."""
+def unstack(part: PyTree, vectors: Stacked, defaults: Sequence[Array | np.ndarray]) -> list[Array]:
+    """Return the arrays that `stack` joined. Entries that it left out come from `defaults`."""
     arrays, start = [], 0
-    for parameter, base in zip(parameters_of(part), bases, strict=True):
-        active, flat = parameter.layout.active, base.reshape(len(base), -1)
-        own = vectors[:, start : start + len(active)]
-        if len(active) < flat.shape[1]:
-            place = np.full(flat.shape[1], -1)
-            place[active] = np.arange(len(active))
-            own = jnp.where(place >= 0, own[:, np.maximum(place, 0)], flat) if len(active) else flat
-        arrays.append(own.reshape(base.shape))
+    for parameter, default in zip(parameters_of(part), defaults, strict=True):
+        active, flat = parameter.layout.active, default.reshape(len(default), -1)
+        entries = vectors[:, start : start + len(active)]
+        if not len(active):
+            entries = flat
+        elif len(active) < flat.shape[1]:
+            column = np.full(flat.shape[1], -1)
+            column[active] = np.arange(len(active))
+            entries = jnp.where(column[None] >= 0, entries[:, np.maximum(column, 0)], flat)
+        arrays.append(entries.reshape(default.shape))
         start += len(active)
     return arrays
 
 
-def moved(part: Tree, step: Float[Array, "states p"]) -> Tree:
-    """`part` with `step` added to its active coordinates. It stays packed or expanded."""
+def moved(part: Tree, step: Stacked) -> Tree:
+    """Return `part` with `step` added to its stacked coordinates. It stays expanded, or not."""
     parameters = parameters_of(part)
     coordinates = [p.coordinates for p in parameters]
     steps = unstack(part, step, [np.zeros(c.shape) for c in coordinates])
@@ -56,8 +67,8 @@ def moved(part: Tree, step: Float[Array, "states p"]) -> Tree:
     )
 
 
-def along_coordinates(function: Callable[[Array], Any], at: Float[Array, "states p"]) -> Any:
-    """`function(at)`, and its p derivatives on a new first axis.
+def along_coordinates(function: Callable[[Stacked], PyTree], at: Stacked) -> tuple[PyTree, PyTree]:
+    """Return `function(at)`, and its p derivatives on a new first axis, by forward mode.
 
     Each direction moves one coordinate of every state at once, since the states do not interact.
     """
@@ -66,45 +77,63 @@ def along_coordinates(function: Callable[[Array], Any], at: Float[Array, "states
     return push(jnp.asarray(basis, at.dtype))
 
 
-def dimensionless(part: Any) -> Bool[np.ndarray, "states p"]:
-    """Which of the stacked coordinates do not depend on the data's units."""
-    layouts = [p.layout for p in parameters_of(part)]
-    flags = [np.full(layout.shape, layout.constraint.dimensionless) for layout in layouts]
+def dimensionless(part: PyTree) -> Bool[np.ndarray, "states p"]:
+    """Return which of the stacked coordinates do not depend on the data's units."""
+    flags = [np.full(layout.shape, layout.constraint.dimensionless) for layout in layouts_of(part)]
     return np.asarray(stack(part, flags))
 
 
-def no_damping(part: Any) -> list[Any]:
-    return [np.zeros(p.layout.shape) for p in parameters_of(part)]
+def no_damping(part: PyTree) -> list[Array | np.ndarray]:
+    """Return an array of zeros for each parameter."""
+    return [np.zeros(layout.shape) for layout in layouts_of(part)]
 
 
 def newton_solver(
-    part: Any, information: Float[Array, "states p p"], damping: float = 1.0
-) -> Callable[[Float[Array, "states p"]], Float[Array, "states p"]]:
-    """The map from a gradient to its Newton step, which moves no held entry and keeps all ties.
+    part: PyTree, information: Float[Array, "states p p"], damping: float = 1.0
+) -> Callable[[Stacked], Stacked]:
+    """Return the map from a gradient to its Newton step, which keeps fixed entries and ties.
 
     `damping` is added to the information of the dimensionless coordinates. It bounds the step
     where the data say next to nothing.
     """
-    numbered, count = [], 0
-    for parameter in parameters_of(part):
-        groups = parameter.layout.groups
-        numbered.append(np.where(groups >= 0, groups + count, -1))
-        count += groups.max() + 1
+    numbered, n_groups = [], 0
+    for layout in layouts_of(part):
+        numbered.append(np.where(layout.groups >= 0, layout.groups + n_groups, -1))
+        n_groups += layout.groups.max() + 1
     groups = np.asarray(stack(part, numbered))
-    live = groups >= 0
-    if not count:
+    is_free = groups >= 0
+    if not n_groups:
         return jnp.zeros_like
     diagonal = jnp.diagonal(information, axis1=1, axis2=2)
     ridge = damping * dimensionless(part) + jnp.finfo(float).eps ** 0.75 * diagonal
-    information = information + ridge[..., None] * np.eye(groups.shape[1])
+    information = information + diagonal_matrices(ridge)
 
-    if live.sum() == count:  # No ties, so the states do not interact.
-        inverse = -sweep(information, live)[0] * (live[:, :, None] & live[:, None])
-        return lambda gradient: (inverse * jnp.where(live, gradient, 0)[:, None]).sum(-1)
+    if is_free.sum() == n_groups:  # Without ties, each state has a system of its own.
+        inverse = -sweep(information, is_free)[0] * (is_free[:, :, None] & is_free[:, None])
+        return lambda gradient: (inverse * jnp.where(is_free, gradient, 0)[:, None]).sum(-1)
 
-    place = np.where(live, groups, count)
-    joined = (
-        jnp.zeros((count + 1, count + 1)).at[place[:, :, None], place[:, None]].add(information)
-    )
-    inverse = jnp.pad(-sweep(joined[:-1, :-1], np.ones(count, bool))[0], (0, 1))
-    return lambda gradient: (inverse @ jnp.zeros(count + 1).at[place].add(gradient * live))[place]
+    # Fixed entries go to one more group, which is then dropped.
+    group, size = np.where(is_free, groups, n_groups), n_groups + 1
+    joined = jnp.zeros((size, size)).at[group[:, :, None], group[:, None]].add(information)
+    inverse = jnp.pad(-sweep(joined[:-1, :-1], np.ones(n_groups, bool))[0], (0, 1))
+    return lambda gradient: (inverse @ jnp.zeros(size).at[group].add(gradient * is_free))[group]
+
+
+def diagonal_matrices(diagonals: Stacked | np.ndarray) -> Float[Array, "states p p"]:
+    """Return each state's matrix with this diagonal."""
+    return cast(Array, diagonals[..., None] * np.eye(diagonals.shape[1])[None])
+
+
+def compact_shape(layout: Layout) -> tuple[int, ...]:
+    """Return a parameter's shape in the compact form. With fixed entries, ties keep all copies."""
+    return layout.untied_shape if layout.is_dense else layout.shape
+
+
+def compact(array: Array, layout: Layout) -> Array:
+    """Return the compact form of an array in a parameter's shape, whose tied entries agree."""
+    return array[tuple(map(slice, compact_shape(layout)))]
+
+
+def where_free(array: Array, layout: Layout) -> Array:
+    """Return a compact array with 0 at the fixed entries."""
+    return array if layout.is_dense else jnp.where(layout.live, array, 0)

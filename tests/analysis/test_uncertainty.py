@@ -137,7 +137,7 @@ def hidden():
 
 def test_hidden_states_and_given_rows_against_second_differences(hidden):
     fit, _ = hidden
-    space = resampling.Space(fit.model)
+    space = resampling.Coordinates(fit.model)
     steps = 1e-3 * np.eye(fit.n_parameters)
 
     def score(step):
@@ -197,7 +197,7 @@ def test_the_bootstrap_keeps_a_profile_limit_and_counts_failures(known, hidden):
 
 def test_no_hessian_errors_away_from_a_maximum(hidden):
     fit, _ = hidden
-    start = resampling.Space(fit.model)
+    start = resampling.Coordinates(fit.model)
     elsewhere = start.at(start.centre + 0.2)
     for changes, message in [
         ({"converged": False}, "has not converged"),

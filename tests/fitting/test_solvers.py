@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -37,6 +38,15 @@ def test_em_and_the_default_climb_to_one_maximum_and_ifm_ends_below(data):
     assert default.passes < plain.passes
 
 
+def test_em_at_the_maximum_in_single_precision_has_converged(table):
+    with jax.enable_x64(False):
+        start = coupled([2, 0.2], [1, 0.1], [0.6, -0.4])
+        first = ch.fit(start, ch.Panel.from_frame(table, id="id"), solver=ch.EM())
+        again = ch.fit(first.model, first.data, solver=ch.EM())
+    assert first.converged and again.converged
+    assert again.log_likelihood == pytest.approx(first.log_likelihood, abs=0.02)
+
+
 def test_a_fit_that_is_cut_short_says_so(data):
     fit = ch.fit(TRUTH, data, max_iter=2)
     assert not fit.converged
@@ -74,7 +84,7 @@ def test_criteria_and_tables(data):
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
-def test_held_and_tied_values_under_a_copula(solver, data):
+def test_fixed_and_tied_values_under_a_copula(solver, data):
     model = coupled(
         ch.fixed([1.7, 0.2], where=[True, False]),
         [1, 0.1],

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose, assert_array_equal
 
 import copulahmm_jax as ch
-from copulahmm_jax.fitting.solvers import descent
+from copulahmm_jax.fitting.solvers import direct
 from copulahmm_jax.model.executor import Executor
 from tests.fitting import by_hand
 
@@ -105,8 +105,8 @@ def test_passes_are_the_calls_of_the_engine(solver, data, monkeypatch):
     monkeypatch.setattr(Executor, "sum", lambda *a, **k: calls.append(1) or shares(*a, **k))
     ch.fit(STARTS[0], data, solver=solver, max_iter=1)
     if isinstance(solver, ch.GradientEM):
-        evaluate = descent.evaluate
-        monkeypatch.setattr(descent, "evaluate", lambda *a: calls.append(1) or evaluate(*a))
+        evaluate = direct.evaluate
+        monkeypatch.setattr(direct, "evaluate", lambda *a: calls.append(1) or evaluate(*a))
     calls.clear()
     assert ch.fit(STARTS[0], data, solver=solver, max_iter=12).passes == len(calls)
 
@@ -182,6 +182,9 @@ def test_a_users_solvers_are_compared_and_a_failure_is_reported(data, comparison
         (lambda data: ch.compare_solvers(STARTS[0], data, ["EM"]), "such as EM()"),
         (lambda data: ch.compare_solvers(STARTS[0], data, []), "at least one"),
         (lambda data: ch.Squarem("EM"), "such as EM()"),
+        (lambda data: ch.Squarem(ch.QuasiNewton()), "Squarem cannot accelerate QuasiNewton"),
+        (lambda data: ch.Anderson(ch.Direct()), "Anderson cannot accelerate Direct"),
+        (lambda data: ch.Squarem(ch.Anderson()), "cannot accelerate Anderson"),
         (lambda data: ch.Direct(optax.adam), "optax.adam"),
         (lambda data: ch.GradientEM(steps=0), "steps must be"),
         (lambda data: ch.MinibatchEM(2.5), "batch_size must be"),

@@ -1,10 +1,10 @@
-"""Extrapolating the steps of another solver."""
+"""Solvers that extrapolate the steps of another: SQUAREM and Anderson mixing."""
 
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Scalar
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.solvers.base import (
@@ -17,11 +17,11 @@ from copulahmm_jax.fitting.solvers.base import (
     take_step,
 )
 from copulahmm_jax.fitting.solvers.plain import EM
-from copulahmm_jax.model import metric, search_space
+from copulahmm_jax.model import metric
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.maximisation import rounding_noise
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
-from copulahmm_jax.model.search_space import Point
+from copulahmm_jax.model.search_space import Coordinates, Point, to_point
 from copulahmm_jax.numerics.compiling import compiled, is_tracing
 from copulahmm_jax.numerics.sums import ratio
 
@@ -32,30 +32,40 @@ RECENT = 5
 
 
 class Outcome(NamedTuple):
+    """What a step of the inner solver returns."""
+
     model: HMM
-    state: Any
+    state: PyTree
     info: StepInfo
 
 
 class AbstractAccelerated(AbstractSolver):
+    """A solver that chooses the models from which an inner `solver` takes its steps."""
+
     solver: AbstractSolver = eqx.field(default_factory=EM)
 
     def __check_init__(self) -> None:
         check_solver(self.solver)
+        if not getattr(self.solver, "reads_model", True):
+            outer, inner = type(self).__name__, type(self.solver).__name__
+            raise ModelError(
+                f"{outer} cannot accelerate {inner}, which goes on from its own state and would "
+                f"drop the extrapolation. Use {inner}() alone, or {outer}(EM())."
+            )
 
     @property
     def is_monotone(self) -> bool:
         return is_monotone(self.solver)
 
     def _units(self, model: HMM, data: Prepared) -> Point:
-        """Lengths are measured in these, so that the columns' scales do not matter."""
+        """Return the units of length, in which the columns' scales do not matter."""
         return metric.units(model, data.objective.e_step(model), data.objective.priors)
 
-    def _step(self, model: HMM, state: Any, data: Prepared) -> Outcome:
+    def _step(self, model: HMM, state: PyTree, data: Prepared) -> Outcome:
         return Outcome(*take_step(self.solver, model, state, data))
 
-    def _try(self, trial: HMM, state: Any, data: Prepared) -> Outcome:
-        """A step from an extrapolated model, under which the data may be impossible."""
+    def _try(self, trial: HMM, state: PyTree, data: Prepared) -> Outcome:
+        """Return the step from an extrapolated model, under which the data may be impossible."""
         try:
             return self._step(trial, state, data)
         except (DataError, ModelError):
@@ -65,7 +75,9 @@ class AbstractAccelerated(AbstractSolver):
 
 
 class Cycle(NamedTuple):
-    inner: Any
+    """The state of `Squarem`."""
+
+    inner: PyTree
     units: Point
     # The longest extrapolation to try, in steps of the solver.
     reach: Scalar
@@ -74,7 +86,7 @@ class Cycle(NamedTuple):
 
 
 class Squarem(AbstractAccelerated):
-    """Varadhan and Roland's squared extrapolation (their S3) of `solver`, by default `EM()`.
+    """Varadhan and Roland's squared extrapolation (2008, S3) of `solver`, by default `EM()`.
 
     A step is two of the solver's, a jump along the parabola through them, and a third. The jump is
     undone if it lowers a monotone solver's objective, or lengthens any other's step.
@@ -96,38 +108,41 @@ class Squarem(AbstractAccelerated):
 
 
 def _difference(start: HMM, end: HMM, units: Point) -> Point:
-    return ratio(search_space.to_point(end) - search_space.to_point(start), units) * (units > 0)
+    return Coordinates(start, units=units).move_to(end)
 
 
 def _length(start: HMM, end: HMM, units: Point) -> Scalar:
     return jnp.linalg.norm(_difference(start, end, units))
 
 
-def _moved(model: HMM, move: Point) -> HMM:
-    move = jnp.nan_to_num(move, posinf=0, neginf=0)
-    return search_space.moved(model, search_space.bounded(model, move))
+def _moved(model: HMM, move: Point, units: Point) -> HMM:
+    """Return the model after as much of an extrapolation as is finite and not too long."""
+    coordinates = Coordinates(model, units=units)
+    return coordinates.moved(coordinates.bounded(jnp.nan_to_num(move, posinf=0, neginf=0)))
 
 
-def _is_sound(outcome: Outcome) -> Bool[Array, ""]:
-    return jnp.isfinite(outcome.info.objective + search_space.to_point(outcome.model).sum())
+def _is_finite(outcome: Outcome) -> Bool[Array, ""]:
+    return jnp.isfinite(outcome.info.objective + to_point(outcome.model).sum())
 
 
 @compiled
 def _jump(start: HMM, first: HMM, second: HMM, units: Point, reach: Scalar) -> tuple[HMM, Scalar]:
+    """Return start + 2 a r + a² v, and a = |r| / |v|, for the first step r and its change v."""
     slope = _difference(start, first, units)
     bend = _difference(first, second, units) - slope
     length = jnp.clip(jnp.nan_to_num(jnp.linalg.norm(slope) / jnp.linalg.norm(bend)), 1, reach)
-    return _moved(second, units * (2 * (length - 1) * slope + (length**2 - 1) * bend)), length
+    return _moved(second, 2 * (length - 1) * slope + (length**2 - 1) * bend, units), length
 
 
 @compiled
 def _end_cycle(
-    state: Cycle, start: HMM, trial: HMM, length: Scalar, outcomes: list[Outcome], rises: bool
+    state: Cycle, start: HMM, trial: HMM, length: Scalar, outcomes: list[Outcome], never_falls: bool
 ) -> tuple[HMM, Cycle, StepInfo]:
+    """Keep or undo the jump, and lengthen or shorten the reach of the next."""
     (first, second, third), units = outcomes, state.units
     levels = [outcome.info.objective for outcome in outcomes]
     is_short = _length(trial, third.model, units) <= GROWTH * _length(start, first.model, units)
-    is_taken = jnp.where(rises, levels[2] >= levels[1], is_short) & _is_sound(third)
+    is_taken = jnp.where(never_falls, levels[2] >= levels[1], is_short) & _is_finite(third)
     model, inner, objective = select(is_taken, (*third[:2], levels[2]), (*second[:2], levels[1]))
 
     reach = jnp.where(length < state.reach, state.reach, 4 * state.reach)
@@ -140,9 +155,9 @@ def _end_cycle(
 
 
 class Mixing(NamedTuple):
-    """The latest step that was accepted, the changes from step to step, and the next `trial`."""
+    """The state of `Anderson`: the next `trial`, the latest accepted step, and past differences."""
 
-    inner: Any
+    inner: PyTree
     units: Point
     trial: HMM
     end: HMM
@@ -157,11 +172,13 @@ class Mixing(NamedTuple):
 
 
 class Anderson(AbstractAccelerated):
-    """Anderson mixing of the latest `memory` steps of `solver`, by default `EM()`.
+    """Anderson mixing (1965) of the latest `memory` steps of `solver`, by default `EM()`.
 
     A step is one of the solver's, from the mix whose step is predicted to be shortest. It is undone
     if the mix lowers a monotone solver's objective, or lengthens any other's step.
     """
+
+    reads_model: ClassVar[bool] = False
 
     memory: int = eqx.field(static=True, default=10)
 
@@ -186,12 +203,13 @@ class Anderson(AbstractAccelerated):
 
 
 @compiled
-def _mix(state: Mixing, outcome: Outcome, rises: bool) -> tuple[HMM, Mixing, StepInfo]:
+def _mix(state: Mixing, outcome: Outcome, never_falls: bool) -> tuple[HMM, Mixing, StepInfo]:
+    """Keep or undo the latest step, and mix the next trial."""
     units, level, objective = state.units, state.objectives[-1], outcome.info.objective
     residual = _difference(state.trial, outcome.model, units)
     is_short = jnp.linalg.norm(residual) <= GROWTH * jnp.linalg.norm(state.residual)
-    is_good = jnp.where(rises, objective >= level - rounding_noise(level), is_short)
-    is_taken = (is_good & _is_sound(outcome)) | (state.trust == 0)
+    is_good = jnp.where(never_falls, objective >= level - rounding_noise(level), is_short)
+    is_taken = (is_good & _is_finite(outcome)) | (state.trust == 0)
 
     def pushed(history: Array, latest: Array) -> Array:
         return jnp.concatenate([history[1:], latest[None]])
@@ -212,8 +230,8 @@ def _mix(state: Mixing, outcome: Outcome, rises: bool) -> tuple[HMM, Mixing, Ste
 
     move = -_shares(state.residual_changes, state.residual) @ state.end_changes
     # Mixing seeks any fixed point. Where it would turn back to one, that is a saddle to leave.
-    move *= jnp.where(rises & ((move * state.residual).sum() < 0), -1, 1)
-    trial = _moved(state.end, state.trust * units * move)
+    move *= jnp.where(never_falls & ((move * state.residual).sum() < 0), -1, 1)
+    trial = _moved(state.end, state.trust * move, units)
     remaining = abs(state.objectives[-1] - state.objectives[0])
     info = outcome.info._replace(
         objective=state.objectives[-1],
@@ -224,7 +242,7 @@ def _mix(state: Mixing, outcome: Outcome, rises: bool) -> tuple[HMM, Mixing, Ste
 
 
 def _shares(changes: Float[Array, "memory entries"], residual: Point) -> Float[Array, " memory"]:
-    """Least squares, with a ridge since successive changes are nearly parallel."""
+    """Return the mix of `changes` nearest to `residual`, with a ridge as they are near parallel."""
     lengths = jnp.linalg.norm(changes, axis=1)
     directions = ratio(changes, lengths[:, None])
     ridge = jnp.finfo(float).eps ** 0.5 * jnp.eye(len(changes))

@@ -1,17 +1,18 @@
-"""What a solver provides."""
+"""The interface of a solver, and the checks that solvers share."""
 
 import abc
 import dataclasses
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 import cloudpickle
 import equinox as eqx
 from jax import lax
-from jaxtyping import Array, PRNGKeyArray, Scalar
+from jaxtyping import PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.maximisation import Count, Flag
 from copulahmm_jax.model.prepared import Data, Prepared, prepare
 from copulahmm_jax.parameters.part import Tree
 
@@ -27,10 +28,10 @@ class StepInfo(NamedTuple):
     """
 
     objective: Scalar
-    passes: Any = 1
+    passes: Count = 1
     remaining: Scalar | None = None
     statistics: Statistics | None = None
-    is_stuck: Any = False
+    is_stuck: Flag = False
 
 
 class AbstractSolver(eqx.Module):
@@ -41,26 +42,28 @@ class AbstractSolver(eqx.Module):
         is_monotone = cast(Any, False)  # So that a subclass may make it a property.
     else:
         is_monotone = False
+    # Whether a step starts from the model that it is passed, and not from one in its own state.
+    reads_model: ClassVar[bool] = True
 
-    def init(self, model: HMM, data: Data, key: PRNGKeyArray) -> Any:
-        """The solver's own state."""
+    def init(self, model: HMM, data: Data, key: PRNGKeyArray) -> PyTree:
+        """Return the solver's state before its first step."""
         return None
 
     @abc.abstractmethod
-    def step(self, model: HMM, state: Any, data: Data) -> tuple[HMM, Any, StepInfo]:
-        """The next model and state. Pass the next call the model that this one returns."""
+    def step(self, model: HMM, state: PyTree, data: Data) -> tuple[HMM, PyTree, StepInfo]:
+        """Return the next model and state, which the next call takes, and a report."""
 
-    def __getstate__(self) -> tuple[dict[str, Any], bytes]:
+    def __getstate__(self) -> tuple[dict[str, object], bytes]:
         # An optax optimizer is made of closures, which pickle refuses.
         others = dict(vars(self))
         optimizer = {"optimizer": others.pop("optimizer")} if "optimizer" in others else {}
         return others, cloudpickle.dumps(optimizer)
 
-    def __setstate__(self, state: tuple[dict[str, Any], bytes]) -> None:
+    def __setstate__(self, state: tuple[dict[str, object], bytes]) -> None:
         vars(self).update(state[0] | cloudpickle.loads(state[1]))
 
     def __repr__(self) -> str:
-        """The constructor call, with the arguments that are not at their defaults."""
+        """Return the constructor call, with the arguments that are not at their defaults."""
         shown = []
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
@@ -73,8 +76,8 @@ class AbstractSolver(eqx.Module):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def check_solver(solver: Any) -> None:
-    """Anything with the two methods will do, whatever it derives from."""
+def check_solver(solver: object) -> None:
+    """Refuse anything without the methods `init` and `step`. Its base class does not matter."""
     has_methods = all(callable(getattr(solver, name, None)) for name in ("init", "step"))
     if isinstance(solver, type) or not has_methods:
         raise ModelError(
@@ -83,6 +86,7 @@ def check_solver(solver: Any) -> None:
 
 
 def check_count(solver: AbstractSolver, name: str, least: int = 1) -> None:
+    """Refuse the solver's option `name` unless it is a whole number from `least`."""
     value = getattr(solver, name)
     if not hasattr(value, "__index__") or value < least:
         raise ModelError(
@@ -91,7 +95,7 @@ def check_count(solver: AbstractSolver, name: str, least: int = 1) -> None:
 
 
 def without_given(solver: AbstractSolver, model: HMM, data: Data) -> Prepared:
-    """The prepared data, for a solver that is defined by closed forms."""
+    """Return the prepared data, or refuse `given` rows, under which no closed form is exact."""
     data = prepare(model, data)
     if data.objective.given:
         raise ModelError(
@@ -102,7 +106,7 @@ def without_given(solver: AbstractSolver, model: HMM, data: Data) -> Prepared:
 
 
 def check_resident(solver: AbstractSolver, data: Prepared) -> None:
-    """For a solver that passes over the data inside one compiled call."""
+    """Refuse data that cannot be passed over inside one compiled call."""
     if not data.executor.can_trace:
         raise ModelError(
             f"{type(solver).__name__} needs all the data on this process's devices, but they are "
@@ -110,12 +114,15 @@ def check_resident(solver: AbstractSolver, data: Prepared) -> None:
         )
 
 
-def is_monotone(solver: Any) -> bool:
+def is_monotone(solver: object) -> bool:
+    """Return whether a solver of any class says that its objective never falls."""
     return getattr(solver, "is_monotone", False)
 
 
-def take_step(solver: Any, model: HMM, state: Any, data: Prepared) -> tuple[HMM, Any, StepInfo]:
-    """Any solver's step. If its info is not a `StepInfo`, one more pass scores `model`."""
+def take_step(
+    solver: AbstractSolver, model: HMM, state: PyTree, data: Prepared
+) -> tuple[HMM, PyTree, StepInfo]:
+    """Return any solver's step. If its info is not a `StepInfo`, one more pass scores `model`."""
     result = solver.step(model, state, data)
     if not (isinstance(result, tuple | list) and len(result) == 3 and isinstance(result[0], HMM)):
         raise ModelError(f"{type(solver).__name__}'s step must return (model, state, info).")
@@ -126,6 +133,6 @@ def take_step(solver: Any, model: HMM, state: Any, data: Prepared) -> tuple[HMM,
     return following, state, info
 
 
-def select(condition: Array, chosen: Tree, other: Tree) -> Tree:
-    # Unlike a `where` on each leaf, this adds no kernel to compile.
+def select(condition: Flag, chosen: Tree, other: Tree) -> Tree:
+    """Return `chosen` if `condition`, else `other`. Unlike `where`, it compiles no kernel."""
     return lax.cond(condition, lambda: chosen, lambda: other)

@@ -1,31 +1,101 @@
-"""Gradient ascent of the marginal likelihood, with no M-step."""
+"""Steps of an optax optimizer on a model, and the solver that takes them on the likelihood."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, cast
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Int, PRNGKeyArray, Scalar
+from jax import lax
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree, Scalar
 
-from copulahmm_jax.fitting.solvers import descent
+from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, check_resident, select
-from copulahmm_jax.fitting.solvers.descent import Chart, Loss, Optimizer, Position
-from copulahmm_jax.model import metric, search_space
+from copulahmm_jax.fitting.solvers.lbfgs import affordable
+from copulahmm_jax.model import metric
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.objective import Objective, Priors, expected, log_prior
 from copulahmm_jax.model.prepared import Data, prepare
-from copulahmm_jax.model.search_space import Point
+from copulahmm_jax.model.search_space import Coordinates, Point
 from copulahmm_jax.numerics.compiling import compiled
 
-LBFGS = optax.lbfgs(memory_size=30)
+Optimizer = optax.GradientTransformation
+MEMORY = 30
+
+
+class Loss(eqx.Module):
+    """Minus `objective(model, *arguments)` by the row, as a function of a move in `coordinates`.
+
+    With moves in standard errors, one learning rate suits every parameter and any size of data.
+    """
+
+    coordinates: Coordinates
+    n_rows: Scalar
+    objective: Callable[..., Scalar] = eqx.field(static=True)
+    arguments: tuple[PyTree, ...]
+
+    def __call__(self, offset: Point) -> Scalar:
+        return -self.objective(self.coordinates.moved(offset), *self.arguments) / self.n_rows
+
+
+class Position(NamedTuple):
+    """A move from the start, with the loss and its gradient there."""
+
+    offset: Point
+    loss: Scalar
+    gradient: Point
+
+    def predicted_gain(self, n_rows: Scalar) -> Scalar:
+        """Return about how many nats a step of EM would gain from here."""
+        return n_rows * (self.gradient**2).sum() / 2
+
+
+@compiled
+def evaluate(loss: Loss, offset: Point) -> Position:
+    """Return the loss and its gradient at `offset`."""
+    return Position(offset, *jax.value_and_grad(loss)(offset))
+
+
+def check_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, optax.GradientTransformation | None):
+        raise ModelError(f"optimizer must be optax's, such as optax.adam(0.05): {optimizer!r}.")
+
+
+def first_state(optimizer: Optimizer, offset: Point) -> optax.OptState:
+    """Return the optimizer's state before its first move."""
+    return _strongly_typed(optimizer.init(offset))
+
+
+def next_move(
+    optimizer: Optimizer, loss: Loss, here: Position, state: optax.OptState
+) -> tuple[Point, optax.OptState]:
+    """Return the optimizer's move, and its next state."""
+    move, state = optax.with_extra_args_support(optimizer).update(
+        here.gradient, state, here.offset, value=here.loss, grad=here.gradient, value_fn=loss
+    )
+    return cast(Point, move), _strongly_typed(state)
+
+
+def line_search_steps(state: optax.OptState) -> Int[Array, ""] | None:
+    """Return the evaluations that the latest move took, or None without a line search."""
+    return optax.tree.get(state, "num_linesearch_steps")
+
+
+def _strongly_typed(state: optax.OptState) -> optax.OptState:
+    # optax starts some counters weakly typed, so a second step would compile again.
+    return jax.tree.map(lambda leaf: lax.convert_element_type(leaf, jax.typeof(leaf).dtype), state)
 
 
 class Descent(NamedTuple):
-    chart: Chart
+    """The state of `Direct`."""
+
+    coordinates: Coordinates
+    n_rows: Scalar
     here: Position
-    optimizer_state: Any
+    optimizer_state: optax.OptState
     # The pass of `init`, until a step has reported it.
     unreported: Int[Array, ""]
 
@@ -38,62 +108,77 @@ class Direct(AbstractSolver):
     whose evaluations count as passes, it is monotone.
     """
 
+    reads_model: ClassVar[bool] = False
+
     optimizer: Optimizer | None = eqx.field(static=True, default=None)
 
     def __check_init__(self) -> None:
-        descent.check_optimizer(self.optimizer)
+        check_optimizer(self.optimizer)
 
     @property
     def is_monotone(self) -> bool:
-        return descent.has_line_search(self.optimizer or LBFGS)
+        return self.optimizer is None or _has_line_search(self.optimizer)
+
+    def _optimizer(self, size: int) -> Optimizer:
+        return self.optimizer or _lbfgs(affordable(MEMORY, size))
 
     def init(self, model: HMM, data: Data, key: PRNGKeyArray) -> Descent:
         data = prepare(model, data)
         check_resident(self, data)
-        statistics = data.objective.e_step(model)
-        units = metric.units(model, statistics, data.objective.priors)
-        return _begin(self.optimizer or LBFGS, model, statistics, units, data.objective.priors)
+        statistics, priors = data.objective.e_step(model), data.objective.priors
+        units = metric.units(model, statistics, priors)
+        return _begin(self._optimizer(len(units)), model, units, statistics, priors)
 
     def step(self, model: HMM, state: Descent, data: Data) -> tuple[HMM, Descent, StepInfo]:
-        return _step(self.optimizer or LBFGS, state, prepare(model, data).objective)
+        return _step(self._optimizer(len(state.here.offset)), state, prepare(model, data).objective)
 
 
-def _objective(model: HMM, objective: Objective) -> Scalar:
+@functools.cache
+def _lbfgs(memory: int) -> Optimizer:
+    return optax.lbfgs(memory_size=memory)  # Cached, since each new one would compile again.
+
+
+@functools.cache
+def _has_line_search(optimizer: Optimizer) -> bool:
+    state = jax.eval_shape(optimizer.init, jax.ShapeDtypeStruct((1,), "float32"))
+    return line_search_steps(state) is not None
+
+
+def _value(model: HMM, objective: Objective) -> Scalar:
     return objective.value(model)
 
 
 @functools.partial(compiled, static_argnums=0)
 def _begin(
-    optimizer: Optimizer, model: HMM, statistics: Statistics, units: Point, priors: Priors
+    optimizer: Optimizer, model: HMM, units: Point, statistics: Statistics, priors: Priors
 ) -> Descent:
-    chart = Chart(model, search_space.to_point(model), units, statistics.visits.sum())
-    here = descent.evaluate(Loss(chart, expected, (statistics, priors)), 0 * units)
-    here = here._replace(
-        loss=-(statistics.log_likelihood + log_prior(model, priors)) / chart.n_rows
-    )
-    return Descent(chart, here, descent.begin(optimizer, here.offset), jnp.ones((), int))
+    """Return the first state. The statistics give the loss and its gradient without a pass."""
+    coordinates, n_rows = Coordinates(model, units=units), statistics.visits.sum()
+    here = evaluate(Loss(coordinates, n_rows, expected, (statistics, priors)), 0 * units)
+    here = here._replace(loss=-(statistics.log_likelihood + log_prior(model, priors)) / n_rows)
+    state = first_state(optimizer, here.offset)
+    return Descent(coordinates, n_rows, here, state, jnp.ones((), int))
 
 
 @functools.partial(compiled, static_argnums=0)
 def _step(
     optimizer: Optimizer, state: Descent, objective: Objective
 ) -> tuple[HMM, Descent, StepInfo]:
-    chart, here, optimizer_state, passes = state
-    loss = Loss(chart, _objective, (objective,))
-    move, optimizer_state = descent.update(optimizer, loss, here, optimizer_state)
-    searches = descent.line_search_steps(optimizer_state)
+    coordinates, n_rows, here, optimizer_state, passes = state
+    loss = Loss(coordinates, n_rows, _value, (objective,))
+    move, optimizer_state = next_move(optimizer, loss, here, optimizer_state)
+    searches = line_search_steps(optimizer_state)
     value, gradient = (optax.tree.get(optimizer_state, name) for name in ("value", "grad"))
     if searches is None or gradient is None:
-        there, passes = descent.evaluate(loss, here.offset + move), passes + 1
+        there, passes = evaluate(loss, here.offset + move), passes + 1
     else:
         there = Position(here.offset + move, value, gradient)
     if searches is not None:
         # A line search that fails can end higher than it began. Forget what led it there.
         is_taken = (there.loss <= here.loss) & jnp.isfinite(there.gradient).all()
-        afresh = here, descent.begin(optimizer, here.offset)
+        afresh = here, first_state(optimizer, here.offset)
         there, optimizer_state = select(is_taken, (there, optimizer_state), afresh)
         passes += searches
-    remaining = jnp.maximum(chart.n_rows * abs(here.loss - there.loss), there.promise(chart))
-    state = Descent(chart, there, optimizer_state, jnp.zeros((), int))
-    info = StepInfo(-chart.n_rows * there.loss, passes, remaining)
-    return chart.model_at(there.offset), state, info
+    remaining = jnp.maximum(n_rows * abs(here.loss - there.loss), there.predicted_gain(n_rows))
+    state = Descent(coordinates, n_rows, there, optimizer_state, jnp.zeros((), int))
+    return coordinates.moved(there.offset), state, StepInfo(-n_rows * there.loss, passes, remaining)

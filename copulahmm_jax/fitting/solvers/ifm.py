@@ -1,4 +1,4 @@
-"""The copula paper's two-stage EM."""
+"""Two-stage EM, by inference functions for margins (Joe and Xu, 1996)."""
 
 from typing import NamedTuple
 
@@ -59,19 +59,22 @@ def last_stage(statistics: Statistics) -> Statistics:
 
 
 def _margins(factor: AbstractFactor, shared: PyTree, other: AbstractFactor | None) -> Collector:
+    """Collect the statistics of the factor's first stage."""
     return Staged(Density(factor), (factor.stages()[0],))
 
 
 def _copulas(factor: AbstractFactor, shared: PyTree, other: AbstractFactor | None) -> Collector:
+    """Collect those of the second stage of `other`, which has the new margins."""
     stage = None if other is None else other.stages()[1]
     return Staged(Density(factor), () if stage is None else (stage,))
 
 
 @compiled
 def first_stage(model: HMM, statistics: Statistics, priors: Priors) -> HMM:
+    """Return the model after the M-step of the chain and of each factor's first stage."""
     stages = [*model.chain_terms(), *(factor.stages()[0] for factor in model.factors())]
-    each = zip(stages, statistics.terms, priors.terms, strict=True)
-    return model.with_terms([stage.maximise(own, prior) for stage, own, prior in each])
+    by_term = zip(stages, statistics.terms, priors.terms, strict=True)
+    return model.with_terms([stage.maximise(sums, prior) for stage, sums, prior in by_term])
 
 
 @compiled

@@ -5,7 +5,7 @@ from jaxtyping import Scalar
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, without_given
 from copulahmm_jax.model import em
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.maximisation import MAX_SHORTENINGS, propose, shorten
+from copulahmm_jax.model.maximisation import is_stuck, propose, shorten
 from copulahmm_jax.model.prepared import Data, prepare
 
 
@@ -17,11 +17,9 @@ class EM(AbstractSolver):
     def step(self, model: HMM, state: None, data: Data) -> tuple[HMM, None, StepInfo]:
         data = prepare(model, data)
         following, statistics, passes = em.iterate(model, data)
-        objective, is_stuck = (
-            data.objective.value_from(model, statistics),
-            passes > 1 + MAX_SHORTENINGS,
-        )
-        return following, None, StepInfo(objective, passes, None, statistics, is_stuck)
+        objective = data.objective.value_from(model, statistics)
+        stuck = is_stuck(model, statistics, data.objective.priors, passes - 1)
+        return following, None, StepInfo(objective, passes, None, statistics, stuck)
 
 
 class ViterbiEM(AbstractSolver):
@@ -40,9 +38,9 @@ class ViterbiEM(AbstractSolver):
             return data.objective.value_from(trial, data.objective.e_step(trial, hard=True))
 
         statistics = data.objective.e_step(model, hard=True)
-        objective, trials = data.objective.value_from(model, statistics), 0
-        following, doubts = propose(model, statistics, data.objective.priors)
-        if doubts is not None:
-            following, trials = shorten(model, following, objective, score)
-        is_stuck = trials > MAX_SHORTENINGS
-        return following, None, StepInfo(objective, 1 + trials, None, statistics, is_stuck)
+        objective, attempts = data.objective.value_from(model, statistics), 0
+        following, may_lose = propose(model, statistics, data.objective.priors)
+        if may_lose is not None:
+            following, attempts = shorten(model, following, objective, score)
+        stuck = is_stuck(model, statistics, data.objective.priors, attempts)
+        return following, None, StepInfo(objective, 1 + attempts, None, statistics, stuck)

@@ -1,6 +1,6 @@
 """The default solver: a few EM steps, then L-BFGS on top of EM's own metric."""
 
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -9,18 +9,18 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, Scalar
 
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, check_count, select
-from copulahmm_jax.fitting.solvers.lbfgs import History
-from copulahmm_jax.model import metric, search_space
+from copulahmm_jax.fitting.solvers.lbfgs import History, affordable
+from copulahmm_jax.model import metric
 from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.objective import Priors, log_prior
 from copulahmm_jax.model.prepared import Data, prepare
-from copulahmm_jax.model.search_space import Point
+from copulahmm_jax.model.search_space import Coordinates, Point, to_point
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.part import parameters_of
 
 FAILURES_BEFORE_RESET = 3
-# A promised gain, in nats, below which only the last digits remain.
+# A predicted gain, in nats, below which only the last digits remain.
 NEAR_THE_END = 1e-2
 
 
@@ -33,16 +33,18 @@ class Accepted(NamedTuple):
     point: Point
     gradient: Point
     direction: Point
-    # The gain that the direction promises.
-    promise: Scalar
+    predicted_gain: Scalar
     history: History
     steps: Int[Array, ""]
 
 
 class Search(NamedTuple):
+    """The state of `QuasiNewton`. `trial` is `length` times the direction from the best point."""
+
     best: Accepted
     trial: HMM
     length: Scalar
+    # The trials in a row that were not taken.
     failures: Int[Array, ""]
     # What the next step will report: its own pass and, at first, that of `init`.
     passes: Int[Array, ""]
@@ -51,13 +53,15 @@ class Search(NamedTuple):
 class QuasiNewton(AbstractSolver):
     """Monotone ascent of the full likelihood, with one pass over the data a step.
 
-    After `em_steps` steps of EM it switches to L-BFGS with this much `memory`. L-BFGS starts from
-    the complete-data information of the current point, so a unit step is about an EM step and only
-    the missing information is left to learn. A trial that would lower the objective is not taken:
-    that step returns the model unchanged, and the next tries a shorter move.
+    After `em_steps` steps of EM it switches to L-BFGS with this much `memory`, or less for a model
+    with over 200,000 parameters. L-BFGS starts from the complete-data information of the current
+    point, so a unit step is about an EM step and only the missing information is left to learn. A
+    trial that would lower the objective is not taken: that step returns the model unchanged, and
+    the next tries a shorter move.
     """
 
     is_monotone = True
+    reads_model: ClassVar[bool] = False
 
     em_steps: int = eqx.field(static=True, default=5)
     memory: int = eqx.field(static=True, default=48)
@@ -71,11 +75,12 @@ class QuasiNewton(AbstractSolver):
     def blank(self, model: HMM, statistics: Statistics) -> Search:
         """Return a state whose trial is the start, which is always accepted."""
 
-        def full(value: float, *shape: int) -> Any:
-            return np.full(shape, value, jnp.result_type(type(value)))
+        def full(value: float, *shape: int) -> Array:
+            return cast(Array, np.full(shape, value, jnp.result_type(type(value))))
 
-        size = sum(p.layout.live.size for p in parameters_of(model))
-        vector, history = full(0.0, size), self.history or History.empty(self.memory, size)
+        size = Coordinates(model).size
+        vector = full(0.0, size)
+        history = self.history or History.empty(affordable(self.memory, size), size)
         line = (vector, vector, vector, full(0.0))
         best = Accepted(model, statistics, full(-np.inf), *line, history, full(0))
         return Search(best, model, full(0.0), full(0), full(0))
@@ -83,8 +88,8 @@ class QuasiNewton(AbstractSolver):
     def init(self, model: HMM, data: Data, key: PRNGKeyArray) -> Search:
         data = prepare(model, data)
         statistics = data.objective.e_step(model)
-        blank = jax.device_put(self.blank(model, statistics))
-        return advance(blank, statistics, data.objective.priors, self.em_steps)[0]
+        start = jax.device_put(self.blank(model, statistics))
+        return advance(start, statistics, data.objective.priors, self.em_steps)[0]
 
     def step(self, model: HMM, state: Search, data: Data) -> tuple[HMM, Search, StepInfo]:
         data = prepare(model, data)
@@ -99,14 +104,14 @@ class QuasiNewton(AbstractSolver):
 def advance(
     state: Search, statistics: Statistics, priors: Priors, em_steps: int
 ) -> tuple[Search, Scalar]:
-    """Judge the trial by its statistics and choose the next; also estimate the remaining gain."""
+    """Accept or reject the trial by its statistics. Return the next state, and the gain left."""
     best, trial, length, failures, _ = state
     objective = statistics.log_likelihood + log_prior(trial, priors)
     gain, is_first = objective - best.objective, best.steps == 0
     is_better = (gain >= 0) | is_first
     # Where a direction fails time and again, forget the history that gave it.
     is_reset = (failures == FAILURES_BEFORE_RESET) & ~is_better
-    point = jnp.where(is_first, search_space.to_point(trial), best.point + length * best.direction)
+    point = jnp.where(is_first, to_point(trial), best.point + length * best.direction)
     arrived = select(
         is_better,
         best._replace(model=trial, statistics=statistics, objective=objective, point=point),
@@ -118,21 +123,22 @@ def advance(
     # A move that gained nearly all that its slope promised is on a ridge or near a saddle.
     is_straight = gain > 0.8 * slope * length
     full_length = jnp.minimum(jnp.where(is_straight, jnp.maximum(2 * length, 1), 1), longest)
+    # Unlike `backtrack`, this knows the slope, so it goes to the top of a parabola.
     vertex = slope * length**2 / (2 * (slope * length - gain))
     shorter = jnp.clip(jnp.nan_to_num(vertex), 0.1 * length, 0.5 * length)
     best = select(is_better | is_reset, arrived, best)
     length = jnp.where(is_better | is_reset, full_length, shorter)
-    trial = search_space.at_point(trial, best.point + length * best.direction)
+    trial = Coordinates(trial).at_point(best.point + length * best.direction)
     failures = jnp.where(is_better, 0, failures + 1)
     state = Search(best, trial, length, failures, 1 + is_first.astype(int))
-    return state, jnp.maximum(best.promise, jnp.where(gain > 0, gain, 0))
+    return state, jnp.maximum(best.predicted_gain, jnp.where(gain > 0, gain, 0))
 
 
 def _aim(
     here: Accepted, previous: Accepted, priors: Priors, em_steps: int
 ) -> tuple[Accepted, Scalar]:
-    """`here` with its gradient, history and direction, and the longest move to try along it."""
-    model, point = here.model, here.point
+    """Return `here` with its gradient, history and direction, and the longest move along that."""
+    model, point, coordinates = here.model, here.point, Coordinates(here.model)
     gradient = metric.gradient(model, point, here.statistics, priors)
     is_wanted = (previous.steps > 0) & (previous.steps >= em_steps - 2)
     history = here.history.with_pair(
@@ -141,38 +147,27 @@ def _aim(
 
     maximised, precondition = metric.at_maximum(model, here.statistics, priors)
     is_warm_up = here.steps < em_steps
-    direction, plain = history.kept_if(~is_warm_up).direction(gradient, precondition)
+    direction, em_direction = history.kept_if(~is_warm_up).direction(gradient, precondition)
     # A stale history may hide a gain that EM alone would make.
-    promise = jnp.maximum(abs(gradient @ direction), gradient @ plain / 2)
-    revival, revived_gain = _revival(model, point, gradient, here.statistics.visits.sum())
-    is_near = ~is_warm_up & (promise < NEAR_THE_END)
-    direction += is_near * revival
+    gain = jnp.maximum(abs(gradient @ direction), gradient @ em_direction / 2)
+    escape, escape_gain = metric.boundary_escape(
+        model, point, gradient, here.statistics.visits.sum()
+    )
+    is_near = ~is_warm_up & (gain < NEAR_THE_END)
+    direction += is_near * escape
 
     # Closed forms maximise the likelihood of all rows, and not that given the first.
     has_given = here.statistics.given is not None
-    is_exact = np.array([t.is_exact and not has_given for t in maximised])
-    is_exact = is_exact[search_space.owners(model)]
-    closed_form = search_space.to_point(model.with_terms(maximised)) - point
-    em_step = jnp.where(is_exact, closed_form, search_space.bounded(model, direction * ~is_exact))
+    is_exact = coordinates.by_entry(
+        [term.is_exact and not has_given for term in maximised for _ in parameters_of(term)]
+    )
+    closed_form = to_point(model.with_terms(maximised)) - point
+    em_step = jnp.where(is_exact, closed_form, coordinates.bounded(direction * ~is_exact))
     aimed = here._replace(
         gradient=gradient,
         direction=jnp.where(is_warm_up, em_step, direction),
-        promise=promise + revived_gain,
+        predicted_gain=gain + escape_gain,
         history=history,
-        steps=jnp.maximum(here.steps + 1, em_steps * (promise < NEAR_THE_END)),
+        steps=jnp.maximum(here.steps + 1, em_steps * (gain < NEAR_THE_END)),
     )
-    return aimed, jnp.where(is_warm_up, 1, 1 / search_space.extent(model, direction))
-
-
-def _revival(model: HMM, point: Point, gradient: Point, n_rows: Scalar) -> tuple[Point, Scalar]:
-    """A push off the boundary for probabilities that are all but 0 and should grow, and its gain.
-
-    There the gradient in a square root vanishes, although that in the probability does not.
-    """
-    offset = point - jnp.round(point / (np.pi / 2)) * (np.pi / 2)
-    slope = gradient / (2 * jnp.where(offset == 0, jnp.inf, offset))
-    # The Newton step in the probability, if each row gave some hundred units of information.
-    wanted = jnp.clip(slope / (100 * n_rows), 0, 1e-3)
-    is_stuck = search_space.mask(model, lambda layout: layout.constraint.has_boundary)
-    wanted = jnp.where(is_stuck & (offset**2 < wanted / 100), wanted, 0)
-    return jnp.sign(offset) * jnp.sqrt(wanted), slope @ wanted
+    return aimed, jnp.where(is_warm_up, 1, 1 / coordinates.extent(direction))
