@@ -18,7 +18,7 @@ from copulahmm_jax.numerics.sums import distinct_pairs
 from copulahmm_jax.parameters.linear import Linear, linear
 from copulahmm_jax.parameters.part import expand
 from copulahmm_jax.parameters.regression import AbstractRegression, regressions_of, structure
-from copulahmm_jax.parameters.scoring import AbstractScoredTerm
+from copulahmm_jax.parameters.scoring import AbstractScoredTerm, DiagonalScores, diagonal_scores
 from copulahmm_jax.parameters.specs import AbstractDependence
 from copulahmm_jax.parameters.vectors import along_coordinates, moved, stack
 
@@ -69,9 +69,16 @@ class RegressedLaw(AbstractScoredTerm):
         table, count = self.part.events(predictors, cells.encoded)
         return table, (terms, count)
 
-    def statistics(self, saved: tuple[Terms, Callable], gradient: Array) -> Counted:
+    def statistics(
+        self, saved: tuple[Terms, Callable], gradient: Array
+    ) -> Counted | DiagonalScores:
         (regression,), (terms, count) = regressions_of(expand(self.part)), saved
         observed, expected = (c.reshape(len(c), -1, c.shape[-1]) for c in count(gradient))
+        if self.is_large:
+            _, scores = diagonal_scores(
+                regression, lambda moved: moved.predictors(terms).reshape(observed.shape)
+            )
+            return scores(*_contrast(observed, expected))
         if isinstance(regression, Linear):
             weight, *rest = _linear_sums(regression, terms, observed, expected)
         else:
@@ -80,7 +87,7 @@ class RegressedLaw(AbstractScoredTerm):
 
     def is_sure(self, following: PyTree, statistics: Counted) -> Bool[Array, ""] | bool:
         # A predictor's move x gains (O - E)x - E x² φ(x), where φ(x) = (eˣ - 1 - x) / x² rises.
-        if statistics.expected is None or statistics.powers is None:
+        if self.is_large or statistics.expected is None or statistics.powers is None:
             return False
         (regression,) = regressions_of(expand(self.part))
         feature, outcome = _places(regression)

@@ -229,6 +229,10 @@ class ClosedFormFactor(AbstractCustomFactor):
         return False
 
     @property
+    def is_large(self) -> bool:
+        return self._scored.is_large
+
+    @property
     def _scored(self) -> ScoredCustomFactor:
         return ScoredCustomFactor(self.emission)
 

@@ -118,7 +118,7 @@ class Regressed(AbstractScoredFactor):
         return cells.terms[0].shape[-1]
 
     def row_size(self, panel: Panel) -> int:
-        return self.centre.row_size(panel) + sum(len(p.layout.active) for p in parameters_of(self))
+        return self.centre.row_size(panel) + self.score_size
 
     def seen(self, cells: RegressedRows) -> Bool[Array, " rows"] | bool:
         return self.centre.seen(cells.cells)

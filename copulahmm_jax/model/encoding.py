@@ -95,6 +95,8 @@ def block_cells(model: HMM, panel: Panel | None) -> int:
     )
     if model.transitions.is_timed or regressions_of(model.transitions):
         widest = max(widest, 10 * states**2)
+    large = [term.score_size * states for term in model.terms() if term.is_large]
+    widest = max([widest, *large])
     return min(cells, max(WIDEST_ARRAY * size // widest, 256))
 
 
