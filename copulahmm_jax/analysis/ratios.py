@@ -56,6 +56,11 @@ def hazard_ratios(
     check_not_traced("hazard_ratios", model, per, instead=_INSTEAD)
     names, first = model.state_names, len(regressions_of(model.initial_law))
     regression = next(iter(regressions_of(model.transitions)), None)
+    if regression is not None and not model.transitions.has_state_axes:
+        raise ModelError(
+            "The parameters of your own chain are not moves, so they have no hazard ratios. Use "
+            "odds_ratios() for its probabilities, or fit.parameters()."
+        )
     if not isinstance(regression, Linear):
         raise ModelError(
             'Hazard ratios need a formula on the chain, as in ContinuousTime(formula="age + sex"). '
@@ -96,7 +101,10 @@ def odds_ratios(
         for contrast in _contrasts(number, regression):
             place, reference = contrast.place, contrast.reference
             row = {"parameter": parameter, "term": contrast.term}
-            if reference is None:
+            if not getattr(getattr(model, path[0].name), "has_state_axes", True):
+                against = "no" if reference is None else str(list(reference))
+                row |= {"state": "", "outcome": str(list(place) or "yes"), "against": against}
+            elif reference is None:
                 outcome = f"yes{list(place[1:]) or ''}"
                 row |= {"state": states[place[0]], "outcome": outcome, "against": "no"}
             else:

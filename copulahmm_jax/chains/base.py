@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, Int, PyTree, Scalar
 
 from copulahmm_jax.errors import ModelError
@@ -22,6 +23,8 @@ from copulahmm_jax.parameters.term import AbstractTerm, Preconditioner, Prior, a
 
 # The information of a user's part with covariates is a square matrix over its entries.
 MAX_REGRESSED_ENTRIES = 500
+# The coordinates at which a user's part is tried, to check it and to find its zeros.
+_PROBES = (0.0, -1.5, 1.5, -4.0, 4.0)
 Terms = Float[Array, "terms rows"]
 
 
@@ -71,7 +74,8 @@ class AbstractChainPart(AbstractTerm):
         return CustomRegression(self) if regressions_of(self) else self
 
     def objective(self, statistics: PyTree, prior: Prior) -> Scalar:
-        return expected_log(statistics, self.log_table())
+        table = self.log_table()
+        return jnp.where(jnp.isnan(table).any(), -jnp.inf, expected_log(statistics, table))
 
     def maximise(self, statistics: PyTree, prior: Prior) -> Self:
         is_plain = all(p.layout.live.all() and not p.layout.ties for p in parameters_of(self))
@@ -98,9 +102,45 @@ class AbstractChainPart(AbstractTerm):
             p.pool(array) / information for p, array in zip(parameters, arrays, strict=True)
         ]
 
-    def at_origin(self) -> Self:
-        """Return the part with coordinates of 0 for whatever was left out."""
-        return map_parameters(lambda p: p.at_origin(), self)
+    def _near(self, coordinate: float) -> Self:
+        """Return the part at the covariates' centre, with missing values near this coordinate."""
+
+        def filled(p: Parameter) -> Parameter:
+            if p.free is not None:
+                return p
+            uneven = coordinate * (1 + np.sin(1 + np.arange(p.layout.n_free)) / 8)
+            return Parameter(jnp.asarray(uneven, float), p.layout)
+
+        return map_parameters(filled, at_centre(self))
+
+    def _probed(self) -> dict[float, Float[np.ndarray, "*states outcomes"]]:
+        """Return `log_table` at each of `_PROBES` where it is defined, or raise if it is wrong."""
+        blank = map_parameters(lambda p: p.forgotten(), self)
+        method = self.label("log_initial" if isinstance(self, AbstractInitial) else "log_matrix")
+        with jax.ensure_compile_time_eval():
+            tables = {x: np.asarray(blank._near(x).log_table()) for x in _PROBES}
+            is_known = not any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(self))
+            has_values = is_known and all(p.free is not None for p in parameters_of(self))
+            given = [np.asarray(at_centre(self).log_table())] if has_values else []
+        tables = {x: table for x, table in tables.items() if not np.isnan(table).any()}
+        tables |= {} if tables else dict(zip(_PROBES, given, strict=False))
+        for table in [*given, *tables.values()] or [np.full(1, np.nan)]:
+            if not np.allclose(totals := np.exp(table).sum(-1), 1, rtol=0, atol=1e-5):
+                raise ModelError(
+                    f"{method} must give the logs of probabilities that sum to 1, but they sum to "
+                    f"{totals.round(5).tolist()}. Use jax.nn.log_softmax, or parameter(ch.simplex)."
+                )
+        return tables
+
+    def _started(self) -> Self:
+        """Return the part with missing values at 0, or elsewhere if that rules an outcome out."""
+        tables = self._probed()
+        return self._near(max(tables, key=lambda x: (tables[x] > -np.inf).sum()))
+
+
+def defined(log_table: Array) -> Array:
+    """Return a user's table or, if some probability in it is negative, one that allows nothing."""
+    return jnp.where(jnp.isnan(log_table).any(), -jnp.inf, log_table)
 
 
 def expected_log(counts: Array, log_probs: Array) -> Scalar:
@@ -141,9 +181,7 @@ class AbstractTransitions(AbstractChainPart):
     @property
     def allowed(self) -> Bool[np.ndarray, "states states"] | None:
         """The moves that are possible, or None until the number of states is known."""
-        blank = map_parameters(lambda p: p.forgotten(), at_centre(self))
-        with jax.ensure_compile_time_eval():
-            return np.asarray(blank.at_origin().log_matrix()) > -np.inf
+        return np.max([*self._probed().values()], 0) > -np.inf
 
     def implied_states(self) -> int | None:
         """Return the number of hidden states and endpoints together, if the part says it."""
@@ -165,7 +203,7 @@ class AbstractTransitions(AbstractChainPart):
 
     def start(self, is_open: Bool[Array, " hidden"], uniforms: Array, spread: PyTree) -> Self:
         """Return the part with starting values for what was left out, given a uniform a move."""
-        return self.at_origin()
+        return self._started()
 
     def encode(self, steps: Steps) -> PyTree:
         """Return the arrays that `forward` reads, given steps of shape [blocks, rows]."""
@@ -176,7 +214,7 @@ class AbstractTransitions(AbstractChainPart):
 
         They are one matrix of logs or, for each row, the probabilities of the step out of it.
         """
-        return self.log_matrix(), None
+        return self.log_matrix() if self.has_state_axes else defined(self.log_matrix()), None
 
     def statistics(self, saved: PyTree, gradient: Float[Array, "states states *rows"]) -> PyTree:
         """Return the sufficient statistics, given the log-likelihood's gradient in `forward`.
@@ -202,7 +240,7 @@ class AbstractInitial(AbstractChainPart):
 
     def implied_states(self) -> int | None:
         """Return the number of hidden states, if the part says it."""
-        return jax.eval_shape(lambda: at_centre(self).at_origin().log_initial()).shape[-1]
+        return len(next(iter(self._probed().values())))
 
     def for_chain(self, transitions: AbstractTransitions, n_states: int) -> Self:
         """Return the part as it stands beside these transitions, or raise if it cannot."""
@@ -212,13 +250,13 @@ class AbstractInitial(AbstractChainPart):
 
     def start(self) -> Self:
         """Return the part with starting values for what was left out."""
-        return self.at_origin()
+        return self._started()
 
     def forward(
         self, cells: PyTree, transitions: AbstractTransitions
     ) -> tuple[Float[Array, "hidden *rows"], PyTree]:
         """Return a block's log initial probabilities, and whatever `statistics` will need."""
-        return self.log_initial(), None
+        return self.log_initial() if self.has_state_axes else defined(self.log_initial()), None
 
     def statistics(self, saved: PyTree, weights: Float[Array, "hidden rows"]) -> PyTree:
         """Return the sufficient statistics, given the posterior weights of the first rows."""
@@ -261,7 +299,7 @@ class CustomRegression(AbstractTerm):
         return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
     def forward(self, cells: WithCovariates, *_: object) -> tuple[Array, list[Terms]]:
-        table = log_tables(self.part, cells.terms)
+        table = jax.vmap(defined, -1, -1)(log_tables(self.part, cells.terms))
         return jnp.exp(table) if table.ndim > 2 else table, cells.terms
 
     def statistics(self, saved: list[Terms], gradient: Float[Array, "... rows"]) -> Quadratic:

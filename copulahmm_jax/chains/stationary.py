@@ -31,6 +31,9 @@ class Stationary(AbstractInitial):
 
     probs: Float[Array, " states"] | None = None
 
+    def start(self) -> Self:
+        return self
+
     def implied_states(self) -> None:
         return None
 

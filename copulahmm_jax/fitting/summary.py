@@ -102,7 +102,13 @@ def _coefficients(model: HMM) -> Iterator[Row]:
         if not term:
             continue
         value = np.asarray(value)
-        if name.startswith("transitions"):
+        part = {"initial": model.initial_law, "transitions": model.transitions}.get(
+            name.split(".")[0]
+        )
+        if part is not None and not part.has_state_axes:
+            for place in np.ndindex(value.shape):
+                yield f"{term[2:-2]} on {name}{list(place) or ''}", value[place][None]
+        elif part is model.transitions:
             for state, row in zip(model.state_names[: model.n_states], value, strict=False):
                 yield f"{term[2:-2]} on moves from {state} to", row
         else:

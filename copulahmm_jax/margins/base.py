@@ -54,6 +54,8 @@ class AbstractMargin(Part):
 
     def quantile(self, u: Scalar) -> Scalar:
         """Return the least y with F(y) ≥ u. By default it is found from the tails."""
+        if jnp.ndim(u):
+            return jax.vmap(lambda one: self.quantile(one))(jnp.asarray(u))
         if self.spacing is not None:
             return discrete_quantile(self.log_tails, self.support, self.spacing, u)
         return continuous_quantile(self.log_prob, self.log_tails, self.support, u)

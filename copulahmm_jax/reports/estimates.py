@@ -206,7 +206,7 @@ def _chain_summaries(fit: Fit, method: Method | None, labels: Mapping[str, str])
         unit = "Units of time" if is_timed else "Visits"
         row = [unit, *map(interval_cell, stays)]
         yield table("Mean length of one stay in a state", ["", *states[: model.n_states]], [row])
-    elif regressions and isinstance(regressions[0], Linear):
+    elif regressions and isinstance(regressions[0], Linear) and model.transitions.has_state_axes:
         ratios = hazard_ratios(model) if method is None else hazard_ratios(fit, method=method)
         by_name = dict(zip(model.state_names, states, strict=True))
         moves: dict[str, dict[str, Cell]] = {}

@@ -105,3 +105,41 @@ def test_their_parameters_take_covariates():
     fit = ch.fit(model(Coin(ch.linear("x")), Sticky(ch.linear("x"))), data, restarts=1)
     assert fit.converged and 0 < fit.log_likelihood - ch.log_likelihood(own, data) < 10
     assert_allclose(fit.model.transitions.stay.coefficients["x"], -1, atol=0.25)
+    assert "x on transitions.stay" in fit.summary()
+    ratios = ch.odds_ratios(fit).set_index("parameter").estimate
+    assert_allclose(
+        ratios["transitions.stay"], np.exp(fit.model.transitions.stay.coefficients["x"])
+    )
+    with pytest.raises(ch.ModelError, match="odds_ratios"):
+        ch.hazard_ratios(fit)
+
+
+class BirthDeath(ch.AbstractTransitions):
+    up: float = ch.parameter(ch.unit_interval)
+    down: float = ch.parameter(ch.unit_interval)
+
+    def log_matrix(self):
+        u, d = self.up, self.down
+        return jnp.log(jnp.array([[1 - u, u, 0], [d, 1 - u - d, u], [0, d, 1 - d]]))
+
+
+def test_a_chain_that_is_defined_for_some_values_only_starts_and_stays_among_them():
+    emission = ch.Joint({"a": ch.Normal(ch.fixed([0, 4, 8]), ch.fixed(1))})
+    truth = ch.HMM(emission, 3, ch.fixed([0.3, 0.4, 0.3]), BirthDeath(0.55, 0.4))
+    assert truth.transitions.allowed.tolist() == [[1, 1, 0], [1, 1, 1], [0, 1, 1]]
+    data = ch.Panel.from_frame(ch.simulate(truth, [10] * 100), id="id")
+    fit = ch.fit(ch.HMM(emission, 3, truth.initial, BirthDeath()), data, restarts=1)
+    assert fit.converged
+    assert_allclose([fit.model.transitions.up, fit.model.transitions.down], [0.55, 0.4], atol=0.05)
+    beyond = ch.replace(truth, lambda model: model.transitions.down, 0.6)
+    assert jax.jit(ch.log_likelihood)(beyond, ch.prepare(truth, data)) == -np.inf
+
+
+def test_probabilities_that_do_not_sum_to_1_are_refused():
+    class Leaky(Sticky):
+        def log_matrix(self):
+            return jnp.log(jnp.where(jnp.eye(2), self.stay, 0.5))
+
+    for make in (Leaky, lambda: BirthDeath(0.7, 0.6)):
+        with pytest.raises(ch.ModelError, match="log_matrix must give the logs of probabilities"):
+            ch.HMM(Round(), transitions=make())
