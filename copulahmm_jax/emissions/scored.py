@@ -34,6 +34,8 @@ from copulahmm_jax.parameters.vectors import (
 )
 
 RowScores = Float[Array, "p states rows"]
+# A whole information matrix is trusted this many times further than a diagonal one.
+TRUST_WIDENING = 10
 
 
 class AbstractScoredFactor(AbstractScoredTerm, AbstractFactor):
@@ -143,7 +145,7 @@ class AbstractScoredFactor(AbstractScoredTerm, AbstractFactor):
         ridges = zip(parameters, trust_ridges(parameters, pooled), strict=True)
         trust = stack(self, [jnp.full(p.layout.shape, ridge) for p, ridge in ridges])
         diagonal = jnp.diagonal(information, axis1=1, axis2=2)
-        return trust + diagonal * jax.lax.rsqrt(1 + statistics.weight[:, None])
+        return trust / TRUST_WIDENING + diagonal * jax.lax.rsqrt(1 + statistics.weight[:, None])
 
 
 class ForwardGradient(NamedTuple):
