@@ -5,7 +5,7 @@ from copulahmm_jax.analysis import Bootstrap, GoodnessOfFit, bootstrap, goodness
 from copulahmm_jax.analysis.comparison import Comparison, compare_solvers
 from copulahmm_jax.analysis.forecasting import forecast
 from copulahmm_jax.analysis.hoeffding import hoeffding_test
-from copulahmm_jax.analysis.occupancy import prevalence
+from copulahmm_jax.analysis.prevalence import prevalence
 from copulahmm_jax.analysis.ratios import hazard_ratios, odds_ratios
 from copulahmm_jax.analysis.selection import Selection, select
 from copulahmm_jax.analysis.summaries import (
@@ -45,6 +45,20 @@ from copulahmm_jax.emissions import (
     MultivariateNormal,
     Product,
 )
+from copulahmm_jax.engine.batch import Batch
+from copulahmm_jax.engine.decoding import (
+    filtered,
+    log_emissions,
+    log_likelihood,
+    sample_states,
+    smoothed,
+    viterbi,
+)
+from copulahmm_jax.engine.em import e_step, em_step, m_step
+from copulahmm_jax.engine.minibatches import batches
+from copulahmm_jax.engine.online import Belief, filter_step
+from copulahmm_jax.engine.prepared import prepare
+from copulahmm_jax.engine.sampling import sample
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting import (
     EM,
@@ -81,22 +95,8 @@ from copulahmm_jax.margins import (
     ZeroInflated,
 )
 from copulahmm_jax.margins.base import AbstractExponentialFamily
-from copulahmm_jax.model.batch import Batch
-from copulahmm_jax.model.batches import batches
-from copulahmm_jax.model.decoding import (
-    filtered,
-    log_emissions,
-    log_likelihood,
-    sample_states,
-    smoothed,
-    viterbi,
-)
-from copulahmm_jax.model.em import e_step, em_step, m_step
 from copulahmm_jax.model.hmm import HMM, Endpoint
-from copulahmm_jax.model.online import Belief, filter_step
-from copulahmm_jax.model.prepared import prepare
 from copulahmm_jax.model.reorder import reorder_states
-from copulahmm_jax.model.sampling import sample
 from copulahmm_jax.model.simulation import simulate
 from copulahmm_jax.parameters.constraints import (
     correlation,

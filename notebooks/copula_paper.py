@@ -16,7 +16,7 @@
 # Paganoni), on one data set. `benchmarks/paper_simulation.py` does all 50 replications.
 #
 # There are 250 subjects with 20 visits each, and three states, of which the last absorbs. A yes/no
-# column, `icu`, picks one of two laws for `gap` and `stay`: exponential margins joined by a
+# column, `icu`, picks one of two distributions for `gap` and `stay`: exponential margins joined by a
 # Gaussian copula.
 
 # %%

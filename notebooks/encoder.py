@@ -99,12 +99,12 @@ assert len(traces) == 1
 
 # %%
 encoder, model = parts
-held_out, risk = patients[3500:], encode(encoder, labs[3500:])
+cross_validate, risk = patients[3500:], encode(encoder, labs[3500:])
 scores = {
-    "true model": ch.log_likelihood(truth, held_out),
-    "with the encoder": ch.log_likelihood(model, held_out.with_columns({"risk": risk})),
+    "true model": ch.log_likelihood(truth, cross_validate),
+    "with the encoder": ch.log_likelihood(model, cross_validate.with_columns({"risk": risk})),
     "with a constant risk": ch.log_likelihood(
-        model, held_out.with_columns({"risk": jnp.full_like(risk, risk.mean())})
+        model, cross_validate.with_columns({"risk": jnp.full_like(risk, risk.mean())})
     ),
 }
 correlation = np.corrcoef(risk.ravel(), true_risk[3500:].ravel())[0, 1]

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 import jax
 from jaxtyping import PRNGKeyArray
 
+from copulahmm_jax.engine.executor import Devices
+from copulahmm_jax.engine.prepared import Data, Prepared, for_fitting, prepare
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.fitting.contest import check_restarts
 from copulahmm_jax.fitting.fit import fit
+from copulahmm_jax.fitting.multistart import check_restarts
 from copulahmm_jax.fitting.progress import Report, reporting
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Settings, settings_seed
 from copulahmm_jax.fitting.solvers.base import AbstractSolver
 from copulahmm_jax.fitting.starts import forgotten, initialize
-from copulahmm_jax.model.executor import Devices
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Data, Prepared, for_fitting, prepare
 from copulahmm_jax.model.tracing import check_not_traced
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from copulahmm_jax.analysis.information import Directions, Information, Precision
 from copulahmm_jax.analysis.quantities import Estimates, Points, Quantities, Values
 from copulahmm_jax.analysis.surface import Vector
-from copulahmm_jax.errors import ModelError
+from copulahmm_jax.errors import Message, ModelError
 
 # A quantity is on a boundary if leaving it changes the quantity by so many of its standard errors.
 DOMINANT = 30
@@ -51,7 +51,10 @@ class Delta:
             error = np.where(is_finite, np.linalg.norm(derivatives, axis=0), 0)
             if not np.isfinite(error).all():
                 name = quantities.names[np.argmin(np.isfinite(error))]
-                raise NotSmooth(f'{name} is not smooth at the estimate. Use method="bootstrap".')
+                raise NotSmooth(
+                    f"{name} is not smooth at the estimate"
+                    + Message('. Use method="bootstrap".', ".")
+                )
             bounds = (
                 self._guess_bounds(quantities) if quantities.bounds is None else quantities.bounds
             )

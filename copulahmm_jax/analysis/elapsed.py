@@ -10,13 +10,13 @@ from copulahmm_jax.analysis.marginals import by_pattern, log_survival
 from copulahmm_jax.analysis.observation import CensoringLimits
 from copulahmm_jax.data.closing import GAP, SECOND, STAY
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.engine.decoding import filtered
+from copulahmm_jax.engine.prepared import Prepared
+from copulahmm_jax.model.at_covariates import distinct, initial_probabilities, transition_matrices
 from copulahmm_jax.model.covariates import terms_on
-from copulahmm_jax.model.decoding import filtered
-from copulahmm_jax.model.fates import read_fates
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.laws import distinct, initial_laws, transition_laws
 from copulahmm_jax.model.open_gaps import margins_of
-from copulahmm_jax.model.prepared import Prepared
+from copulahmm_jax.model.state_masks import allowed_states
 
 ByRow = Float[np.ndarray, " rows"]
 Shares = Float[np.ndarray, "times states"]
@@ -32,7 +32,10 @@ def row_times(model: HMM, panel: Panel) -> ByRow | None:
     """Return the time of each row, or None if the cohort can be followed only in steps."""
     if model.transitions.is_timed:
         return panel.time
-    if not (panel.closing and panel.closing.has_end) or read_fates(model, panel).unfinished is None:
+    if (
+        not (panel.closing and panel.closing.has_end)
+        or allowed_states(model, panel).unfinished is None
+    ):
         return None
     waits = panel.waits
     if np.isnan(waits[np.roll(panel.goes_on, 1)]).any():
@@ -68,9 +71,9 @@ def expected_shares(
     parts = [model.emission, *(endpoint.emission for endpoint in model.endpoints)]
     margins = [margin for part in parts for margin in margins_of(part, GAP)]
     is_modelled = GAP in model.emission.value_columns and all(margins)
-    regressed = [model.initial_law, model.transitions, *(parts if is_modelled else [])]
+    regressed = [model.stored_initial, model.transitions, *(parts if is_modelled else [])]
     terms = [
-        terms_on(part, panel, panel.starts if part is model.initial_law else origins)
+        terms_on(part, panel, panel.starts if part is model.stored_initial else origins)
         for part in regressed
     ]
     subjects, shares = _representatives(panel, terms, origins)
@@ -91,12 +94,12 @@ def expected_shares(
 
     def expected(model: HMM) -> Shares:
         start = np.zeros((len(subjects), len(model.state_names)))
-        start[:, :hidden] = initial_laws(model, first_terms)
+        start[:, :hidden] = initial_probabilities(model, first_terms)
         if is_given.any():
             rows = panel.order[origins[subjects[is_given]]]
             start[is_given] = np.asarray(filtered(model, data), float)[rows]
         start *= shares[:, None]
-        matrices = transition_laws(model, step_terms)
+        matrices = transition_matrices(model, step_terms)
         matrices = np.broadcast_to(matrices, (len(subjects), *matrices.shape[1:]))
         by_time = np.tile(start.sum(0), (len(times), 1))
         for end, stay, observed in grids:

@@ -14,8 +14,8 @@ from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import ArrayLike
 
 from copulahmm_jax.errors import ModelError
+from copulahmm_jax.model.at_covariates import Terms, transition_matrices
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.laws import Terms, transition_laws
 from copulahmm_jax.parameters.constraints import namespace
 
 Matrix = Float[np.ndarray | Array, "states states"]
@@ -51,7 +51,7 @@ class Chains(NamedTuple):
     @staticmethod
     def of(model: HMM, terms: Terms) -> "Chains":
         """Return the model's chain at each row of `terms`, or its only one."""
-        return Chains(transition_laws(model, terms), model.transitions.is_timed)
+        return Chains(transition_matrices(model, terms), model.transitions.is_timed)
 
     def over(
         self, chain: Int[np.ndarray, " rows"], spans: Float[np.ndarray, " rows"]

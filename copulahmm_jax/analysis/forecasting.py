@@ -20,12 +20,12 @@ from copulahmm_jax.analysis.marginals import (
 )
 from copulahmm_jax.analysis.summaries import Covariates, model_of
 from copulahmm_jax.data.times import TimeLike
-from copulahmm_jax.errors import ModelError
+from copulahmm_jax.engine.prepared import Data, panel_of
+from copulahmm_jax.errors import Message, ModelError
 from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.model.at_covariates import distinct
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.laws import distinct
 from copulahmm_jax.model.open_gaps import margins_of
-from copulahmm_jax.model.prepared import Data, panel_of
 from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.parameters.regression import regressions_of
 
@@ -133,9 +133,14 @@ def _check_timed_endpoints(model: HMM) -> None:
         if not endpoint.after_visit and renewal.clock_part(endpoint.emission, model.clock) is None:
             name, column = endpoint.column, model.clock[0]
             raise ModelError(
-                f"A forecast by time needs to know when {name!r} comes after the last visit. Give "
-                f"it a time of its own, with Endpoint({name!r}, emission=Joint({{{column!r}: "
-                f"Exponential()}})). If it comes at once, use Endpoint({name!r}, after_visit=True)."
+                f"A forecast by time needs to know when {name!r} comes after the last "
+                "visit. "
+                + Message(
+                    f"Give it a time of its own, with Endpoint({name!r}, "
+                    f"emission=Joint({{{column!r}: Exponential()}})). If it comes at "
+                    f"once, use Endpoint({name!r}, after_visit=True).",
+                    "Fit with --at-entry, or with --after-visit.",
+                )
             )
 
 

@@ -10,10 +10,10 @@ from jaxtyping import Bool, Float
 from copulahmm_jax.analysis.replicates import copies_of
 from copulahmm_jax.analysis.resampling import check_refittable, refit_replicates
 from copulahmm_jax.analysis.residuals import cell_ranges, log_ranks, names_of, residual_steps
+from copulahmm_jax.engine.prepared import Prepared
 from copulahmm_jax.fitting.progress import Report
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Prepared
 from copulahmm_jax.model.tracing import check_not_traced
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from copulahmm_jax.analysis.surface import Surface, Vector
-from copulahmm_jax.model.maximisation import rounding_noise
+from copulahmm_jax.engine.maximisation import rounding_noise
 
 Directions = Float[np.ndarray, "directions free"]
 Square = Float[np.ndarray, "axes axes"]

@@ -18,15 +18,15 @@ from copulahmm_jax.data.places import Places, show
 from copulahmm_jax.data.table import copy_to_array
 from copulahmm_jax.data.times import TimeLike
 from copulahmm_jax.emissions.base import AbstractEmission
-from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.engine.decoding import decode
+from copulahmm_jax.engine.prepared import Data, for_prediction
+from copulahmm_jax.engine.rows import Filter
+from copulahmm_jax.errors import DataError, Message, ModelError
+from copulahmm_jax.model.at_covariates import Terms, distinct
 from copulahmm_jax.model.covariates import terms_on
-from copulahmm_jax.model.decoding import decode
-from copulahmm_jax.model.fates import Fates, read_fates
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.laws import Terms, distinct
 from copulahmm_jax.model.open_gaps import open_cells
-from copulahmm_jax.model.prepared import Data, for_prediction
-from copulahmm_jax.model.rows import Filter
+from copulahmm_jax.model.state_masks import StateMasks, allowed_states
 from copulahmm_jax.parameters.linear import Linear
 from copulahmm_jax.parameters.part import expand
 from copulahmm_jax.parameters.regression import AbstractRegression, map_regressions, regressions_of
@@ -36,12 +36,12 @@ Subjects = Int[np.ndarray, " subjects"]
 
 
 def allowed_next(
-    model: HMM, fates: Fates, rows: Int[np.ndarray, " rows"]
+    model: HMM, masks: StateMasks, rows: Int[np.ndarray, " rows"]
 ) -> Bool[np.ndarray, "rows states"]:
     """Return the states that these visits may lead to, according to their `after_visit` flags."""
-    if fates.leaving is None or fates.exits is None:
+    if masks.leaving is None or masks.exits is None:
         return np.ones((len(rows), len(model.state_names)), bool)
-    return fates.leaving[fates.exits[rows]]
+    return masks.leaving[masks.exits[rows]]
 
 
 def conditioned(
@@ -117,7 +117,13 @@ class _Argument(Column):
     def error(self, rows: np.ndarray, problem: str) -> DataError:
         value = show(self.values[np.min(rows)])
         fault = problem.rsplit(". ", 1)[0].rstrip(".")  # The way out is about a table's cell.
-        return DataError(f"The value given for the covariate {self.name!r} ({value}): {fault}.")
+        return DataError(
+            Message(
+                f"The value given for the covariate {self.name!r} ({value})",
+                f"--at {self.name}={self.values[np.min(rows)]}",
+            )
+            + f": {fault}."
+        )
 
 
 class Landmark:
@@ -141,8 +147,8 @@ class Landmark:
         self.compiled = CompiledModel(_with_designs(given, designs), panel.n_subjects)
         self._filtered = np.asarray(decode(Filter(), model, data)[0], float)
 
-        fates = read_fates(model, panel)
-        allowed = allowed_next(model, fates, self.last)
+        masks = allowed_states(model, panel)
+        allowed = allowed_next(model, masks, self.last)
         self._at_last_row = self._filtered[panel.order[self.last]]
         told = np.flatnonzero(allowed[:, 0] & ~allowed.all(1))
         if told.size and not model.transitions.is_timed:
@@ -152,8 +158,8 @@ class Landmark:
             self._at_last_row[told] = joint / joint.sum(1, keepdims=True)
         self.now: Probabilities = np.where(allowed[:, :1], self._at_last_row, allowed)
         self.next_likelihood = allowed.astype(float)
-        if fates.unfinished is not None:
-            self.step_back(np.flatnonzero(fates.unfinished[self.last]))
+        if masks.unfinished is not None:
+            self.step_back(np.flatnonzero(masks.unfinished[self.last]))
         terms, self.chain = distinct(self.terms(model.transitions), panel.n_subjects)
         self.chains = self.compiled.chains(terms)
 

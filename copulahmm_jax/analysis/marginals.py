@@ -17,7 +17,7 @@ from copulahmm_jax.analysis.programs import Program, RowFunction, RowType, Task
 from copulahmm_jax.emissions import Gated, Joint, Missingness, MultivariateNormal, Product
 from copulahmm_jax.emissions.base import AbstractEmission, Visits
 from copulahmm_jax.margins import AbstractMargin, Categorical, Censored, ZeroInflated
-from copulahmm_jax.model.laws import Terms, distinct, emission_by_row
+from copulahmm_jax.model.at_covariates import Terms, distinct, emission_by_row
 
 Values = Float[np.ndarray, " n"]
 States = Int[np.ndarray, " n"]

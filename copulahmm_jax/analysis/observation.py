@@ -12,9 +12,9 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions import Gated, Joint, Missingness
 from copulahmm_jax.margins.wrappers import Censored
 from copulahmm_jax.model.closing import Ends
-from copulahmm_jax.model.fates import flags_visits, read_fates
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.open_gaps import follows_at_once
+from copulahmm_jax.model.state_masks import allowed_states, flags_visits
 
 Rows = Int[np.ndarray, " rows"]
 Mask = Bool[np.ndarray, " rows"]
@@ -180,7 +180,7 @@ def censorings_of(model: HMM, panel: Panel) -> list[_Censoring]:
     ]
 
 
-def blanks_of(model: HMM, panel: Panel) -> dict[str, Mask]:
+def missing_cells_of(model: HMM, panel: Panel) -> dict[str, Mask]:
     """Return, by column, the cells that are missing for a reason outside the model."""
     modelled = {column for part in _parts(model, Missingness) for column in part.columns}
     missing = {
@@ -194,7 +194,7 @@ def blanks_of(model: HMM, panel: Panel) -> dict[str, Mask]:
             for name in missing.keys() & {*gated.columns} - {gated.column, *branch.columns}:
                 missing[name] = missing[name] & (codes != code)
     # A missing flag that later rows or the row's own values contradict stands for a no.
-    allowed, is_last = read_fates(model, panel).allowed, ~panel.goes_on
+    allowed, is_last = allowed_states(model, panel).allowed, ~panel.goes_on
     for state, endpoint in enumerate(model.endpoints, model.n_states):
         assert allowed is not None
         is_open = allowed[:, state] | endpoint.after_visit

@@ -10,13 +10,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
+from copulahmm_jax.engine.coordinates import Coordinates
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.search_space import Coordinates
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.constraints import Constraint, Correlation, Simplex
 from copulahmm_jax.parameters.layout import Layout
-from copulahmm_jax.parameters.reporting import reported
+from copulahmm_jax.parameters.part import reported
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -65,7 +65,7 @@ def of_parameters(space: Coordinates) -> Quantities:
             names.append(path + f"[{', '.join(labels)}]" * bool(labels))
             bounds.append([np.broadcast_to(end, layout.shape)[index] for end in ranges])
         places += (offset + chosen).tolist()
-        offset += layout.live.size
+        offset += layout.is_free.size
 
     def evaluate(points: Points) -> np.ndarray:
         padded = np.concatenate([points, np.tile(space.centre, (-len(points) % BATCH, 1))])
@@ -137,7 +137,7 @@ def _estimated(layout: Layout) -> np.ndarray:
     """Return the flat position of one entry of each group of ties that is not fixed."""
     is_free = layout.slots >= 0
     if isinstance(layout.constraint, Simplex):
-        is_free = layout.live & is_free.any(-1, keepdims=True)
+        is_free = layout.is_free & is_free.any(-1, keepdims=True)
     groups, places = np.unique(np.where(is_free, layout.groups, -1), return_index=True)
     return np.sort(places[groups >= 0])
 
@@ -147,7 +147,7 @@ def _range(layout: Layout) -> tuple[ArrayLike, ArrayLike]:
     """Return the least and the greatest value that each entry of a parameter can take."""
     constraint = layout.constraint
     if isinstance(constraint, Simplex):
-        return 0.0, 1 - np.nansum(layout.held, -1, keepdims=True)
+        return 0.0, 1 - np.nansum(layout.fixed, -1, keepdims=True)
     if isinstance(constraint, Correlation):
         return -1.0, 1.0
     low, high = np.sort(np.asarray(_ends(constraint, layout.shape), float), axis=0)

@@ -54,7 +54,7 @@ def hazard_ratios(
     """
     model = model_of(fit)
     check_not_traced("hazard_ratios", model, per, instead=_INSTEAD)
-    names, first = model.state_names, len(regressions_of(model.initial_law))
+    names, first = model.state_names, len(regressions_of(model.stored_initial))
     regression = next(iter(regressions_of(model.transitions)), None)
     if regression is not None and not model.transitions.has_state_axes:
         raise ModelError(
@@ -136,7 +136,7 @@ def _contrasts(number: int, regression: Linear) -> Iterator[Contrast]:
     """Yield a contrast for each term and each entry of the parameter that a covariate can move."""
     zeros = structure(regression.layout)
     for term, slope in regression.slopes.items():
-        for place in map(tuple, np.argwhere(zeros.live).tolist()):
+        for place in map(tuple, np.argwhere(zeros.is_free).tolist()):
             # Tied slopes have a reference of their own, and pinned ones have none.
             tied = slope.layout.references[place[:-1]]
             against = np.flatnonzero(tied if tied.any() else zeros.references[place[:-1]])

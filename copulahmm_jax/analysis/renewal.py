@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from copulahmm_jax.analysis.marginals import draws, log_survival
 from copulahmm_jax.emissions import Joint, Product
 from copulahmm_jax.emissions.base import AbstractEmission
-from copulahmm_jax.errors import ModelError
+from copulahmm_jax.errors import Message, ModelError
 from copulahmm_jax.model.open_gaps import margins_of
 
 CELLS = 160
@@ -112,8 +112,9 @@ def draw_lengths(
     )
     if (cells < 0).any() or not cells[:, : parts[0][1]].any((0, 2)).all():
         raise ModelError(
-            f"The clock's columns {list(clock)} are lengths of time, but a state of this model "
-            "gives them negative values, or only zeros. Use a positive margin, such as Gamma()."
+            f"The clock's columns {list(clock)} are lengths of time, but a state of this "
+            "model gives them negative values, or only zeros. Use a "
+            + Message("positive margin, such as Gamma().", "positive margin, such as gamma.")
         )
     return cells
 

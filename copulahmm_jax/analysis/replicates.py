@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Int
 
-from copulahmm_jax.analysis.observation import FollowUp, blanks_of, censorings_of
+from copulahmm_jax.analysis.observation import FollowUp, censorings_of, missing_cells_of
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.engine.prepared import Prepared, prepare
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Prepared, prepare
 from copulahmm_jax.model.simulation import simulate
 
 Draw = Callable[[np.random.Generator], Prepared]
@@ -58,7 +58,7 @@ def simulator(model: HMM, data: Prepared) -> Draw:
             'Use kind="subject".'
         )
     subjects = np.repeat(np.arange(panel.n_subjects), copies)
-    follow_up, missing = FollowUp(model, panel), blanks_of(model, panel)
+    follow_up, missing = FollowUp(model, panel), missing_cells_of(model, panel)
     flag = follow_up.ends is not None and panel.roles["censored"]
     censorings = [part for part in censorings_of(model, panel) if part.flag != flag]
     covariates = panel.to_frame(model.covariates).iloc[panel.order] if model.covariates else None

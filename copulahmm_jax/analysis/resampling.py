@@ -17,17 +17,17 @@ from copulahmm_jax.analysis.information import Information, Precision
 from copulahmm_jax.analysis.quantities import Estimates, Quantities
 from copulahmm_jax.analysis.replicates import resampler, simulator
 from copulahmm_jax.analysis.uncertainty import check_level, quantities_of, tabulate
-from copulahmm_jax.errors import ModelError
+from copulahmm_jax.engine.coordinates import Coordinates
+from copulahmm_jax.engine.decoding import smoothed
+from copulahmm_jax.engine.prepared import Prepared, check_one_host
+from copulahmm_jax.errors import Message, ModelError
 from copulahmm_jax.fitting.progress import Report, reporting
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Run, Settings, Status, advance, begin, finish, settings_seed
 from copulahmm_jax.fitting.solvers.lbfgs import History
 from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
-from copulahmm_jax.model.decoding import smoothed
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Prepared, check_one_host
 from copulahmm_jax.model.reorder import can_reorder, take_states
-from copulahmm_jax.model.search_space import Coordinates
 from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.numerics.compiling import compiled
 
@@ -142,7 +142,11 @@ def check_refittable(fit: Fit, replicates: int) -> None:
     if not (isinstance(replicates, int | np.integer) and replicates >= 2):
         raise ModelError(f"replicates must be a whole number from 2, but is {replicates!r}.")
     if not fit.converged:
-        raise ModelError("This fit has not converged. Go on with fit(fit.model, data) first.")
+        raise ModelError(
+            "This fit has not converged. "
+            + Message("Go on with fit(fit.model, data)", "Raise --max-iter or --restarts")
+            + " first."
+        )
     check_one_host(fit.own_data(), "Drawing replicates")
 
 

@@ -10,14 +10,14 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from copulahmm_jax.emissions.rosenblatt import Step, factor_cdfs, rosenblatt_steps
+from copulahmm_jax.engine.blocks import Block, Group, combine
+from copulahmm_jax.engine.chain import Chain
+from copulahmm_jax.engine.decoding import decode, posteriors
+from copulahmm_jax.engine.executor import Task
+from copulahmm_jax.engine.prepared import Data, Prepared, for_prediction
+from copulahmm_jax.engine.rows import Filter
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.model.blocks import Block, Group, combine
-from copulahmm_jax.model.chain import Chain
-from copulahmm_jax.model.decoding import decode, posteriors
-from copulahmm_jax.model.executor import Task
 from copulahmm_jax.model.hmm import HMM, check_complete
-from copulahmm_jax.model.prepared import Data, Prepared, for_prediction
-from copulahmm_jax.model.rows import Filter
 from copulahmm_jax.numerics.draws import draw_categories
 
 if TYPE_CHECKING:

@@ -9,13 +9,13 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from copulahmm_jax.analysis.validation import assign_folds, held_out
+from copulahmm_jax.analysis.cross_validation import assign_folds, cross_validate
+from copulahmm_jax.engine.prepared import Data, Prepared, check_one_host, for_fitting, panel_of
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.fitting.neighbours import fit_together
+from copulahmm_jax.fitting.related import fit_together
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import settings_seed
 from copulahmm_jax.model.hmm import HMM, check_model
-from copulahmm_jax.model.prepared import Data, Prepared, check_one_host, for_fitting, panel_of
 from copulahmm_jax.model.tracing import check_not_traced
 
 if TYPE_CHECKING:
@@ -101,9 +101,11 @@ def select(
 
     rows = [_row(candidates[name], outcome, n) for name, outcome in outcomes.items()]
     table = pd.DataFrame(rows, pd.Index(list(models), name="name", tupleize_cols=False))
+    # A column of objects keeps each message's wording for the command.
+    table["error"] = pd.Series([row["error"] for row in rows], table.index, object)
     scores: dict[Hashable, Scores] = {}
     if groups is not None:
-        scores, unconverged = held_out(candidates, fits, panel, groups, fit_options)
+        scores, unconverged = cross_validate(candidates, fits, panel, groups, fit_options)
         _add_scores(table, scores, unconverged)
     best = list(models)[int(table[criterion].argmin())]
     table.insert(table.columns.size - 3, "delta", table[criterion] - table[criterion].min())

@@ -26,8 +26,8 @@ from copulahmm_jax.chains.base import AbstractTransitions
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.result import Fit, Method
+from copulahmm_jax.model.at_covariates import transition_matrices
 from copulahmm_jax.model.hmm import HMM, check_complete
-from copulahmm_jax.model.laws import transition_laws
 from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.numerics.compiling import compiled, is_traced
 from copulahmm_jax.parameters.constraints import AnyArray, namespace
@@ -231,7 +231,7 @@ def _evaluate(
         return _traced(summary.compute, model.n_states, model.transitions, terms, *spans)
 
     def on_host(model: HMM) -> AnyArray:
-        (matrix,) = transition_laws(model, [np.asarray(row)[None] for row in terms])
+        (matrix,) = transition_matrices(model, [np.asarray(row)[None] for row in terms])
         return summary.compute(_Chain(matrix, is_timed, model.n_states), *spans)
 
     if not isinstance(source, Fit):

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from copulahmm_jax.model.prepared import Prepared
-from copulahmm_jax.model.search_space import Coordinates
+from copulahmm_jax.engine.coordinates import Coordinates
+from copulahmm_jax.engine.prepared import Prepared
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import parameters_of
 

@@ -14,9 +14,9 @@ from copulahmm_jax.analysis.quantities import (
     of_parameters,
 )
 from copulahmm_jax.analysis.surface import Surface
-from copulahmm_jax.errors import ModelError
+from copulahmm_jax.engine.coordinates import Coordinates
+from copulahmm_jax.errors import Message, ModelError
 from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.model.search_space import Coordinates
 from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.parameters.part import parameters_of
 
@@ -38,7 +38,9 @@ def estimate(
     quantities = quantities_of(fit, function, bounds)
     source = fit.information if method == "delta" else fit.default_bootstrap
     if isinstance(source, str):
-        raise ModelError(f"This fit has no standard errors from its Hessian, because {source}.")
+        raise ModelError(
+            "This fit has no standard errors from its Hessian, because " + source + "."
+        )
     if method == "delta" and (fit.own_data().source.panel.weight % 1).any():
         warnings.warn(
             "These errors take each weight for a number of subjects. If they are sampling weights, "
@@ -67,8 +69,8 @@ def tabulate(estimates: Estimates, names: list[str]) -> "pd.DataFrame":
     ]:
         shown = ", ".join(unknown[:12]) + (f" and {len(unknown) - 12} more" if unknown[12:] else "")
         warnings.warn(
-            f"The data do not identify {shown}: other values fit as well. Fit fewer states, or fix "
-            "or share some parameters.",
+            f"The data do not identify {shown}: other values fit as well. Fit fewer "
+            "states" + Message(", or fix or share some parameters.", "."),
             stacklevel=4,
         )
     return table
@@ -80,18 +82,27 @@ def delta_method(fit: Fit) -> Delta | str:
     if fit.pseudo_rows is not None:
         data = data.with_penalty(fit.pseudo_rows)
     if any(p.holds_weights for p in parameters_of(fit.model)):
-        return f"the data do not identify a network's weights. Instead, {_BOOTSTRAP}"
+        return "the data do not identify a network's weights" + Message(
+            f". Instead, {_BOOTSTRAP}", ""
+        )
     if not fit.converged:
-        return "it has not converged. Go on with fit(fit.model, data)"
-    refit = f"Refit with the default solver, as fit(fit.model, data), or {_BOOTSTRAP}"
+        return "it has not converged. " + Message(
+            "Go on with fit(fit.model, data)", "Raise --max-iter or --restarts"
+        )
+    refit = Message(
+        f"Refit with the default solver, as fit(fit.model, data), or {_BOOTSTRAP}",
+        "Lower --tol, or try another --seed",
+    )
     if fit.solver in ("IFM", "ViterbiEM"):
-        return f"{fit.solver} does not maximise the likelihood. {refit}"
+        return f"{fit.solver} does not maximise the likelihood. " + refit
     if fit.n_parameters > MAX_PARAMETERS:
-        return f"it has more than {MAX_PARAMETERS:,} parameters. Instead, {_BOOTSTRAP}"
+        return f"it has more than {MAX_PARAMETERS:,} parameters" + Message(
+            f". Instead, {_BOOTSTRAP}", ""
+        )
     try:
         return Delta(observed_information(Surface(fit.model, data)))
     except NoMaximum as evidence:
-        return f"it is not at a maximum of the likelihood: {evidence}. {refit}"
+        return f"it is not at a maximum of the likelihood: {evidence}. " + refit
 
 
 def point_estimates(fit: Fit) -> "pd.DataFrame":

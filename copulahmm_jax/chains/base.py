@@ -78,7 +78,7 @@ class AbstractChainPart(AbstractTerm):
         return jnp.where(jnp.isnan(table).any(), -jnp.inf, expected_log(statistics, table))
 
     def maximise(self, statistics: PyTree, prior: Prior) -> Self:
-        is_plain = all(p.layout.live.all() and not p.layout.ties for p in parameters_of(self))
+        is_plain = all(p.layout.is_free.all() and not p.layout.ties for p in parameters_of(self))
         if not is_plain or (values := self.m_step(statistics)) is None:
             return ascend(self, lambda part: part.objective(statistics, prior))
         if unknown := sorted(values.keys() - self.own_parameters().keys()):
@@ -115,7 +115,7 @@ class AbstractChainPart(AbstractTerm):
 
     def _probed(self) -> dict[float, Float[np.ndarray, "*states outcomes"]]:
         """Return `log_table` at each of `_PROBES` where it is defined, or raise if it is wrong."""
-        blank = map_parameters(lambda p: p.forgotten(), self)
+        blank = map_parameters(lambda p: p.reset(), self)
         method = self.label("log_initial" if isinstance(self, AbstractInitial) else "log_matrix")
         with jax.ensure_compile_time_eval():
             tables = {x: np.asarray(blank._near(x).log_table()) for x in _PROBES}
@@ -197,7 +197,7 @@ class AbstractTransitions(AbstractChainPart):
             )
         return self
 
-    def survey(self, steps: Steps) -> PyTree:
+    def summarise(self, steps: Steps) -> PyTree:
         """Return the summary of the data that `start` needs."""
         return None
 
@@ -314,7 +314,7 @@ class CustomRegression(AbstractTerm):
             pairs = zip(parameters_of(self), self._split(step), strict=True)
             moved = [
                 Expanded.of(
-                    p.layout.constraint.complete(p.coordinates + s, p.layout.held), p.layout
+                    p.layout.constraint.complete(p.coordinates + s, p.layout.fixed), p.layout
                 )
                 for p, s in pairs
             ]

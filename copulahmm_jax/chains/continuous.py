@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Scalar
 
 from copulahmm_jax.chains.base import Steps, expected_log
-from copulahmm_jax.chains.matrix import AbstractMatrixLaw
+from copulahmm_jax.chains.matrix import AbstractMatrixTransitions
 from copulahmm_jax.chains.regressed import Events
 from copulahmm_jax.numerics.exponential import Matrices, exponential_and_adjoint, product
 from copulahmm_jax.numerics.sums import ratio
@@ -36,7 +36,7 @@ class Jumps(NamedTuple):
     steps: Float[Array, " states"]
 
 
-class ContinuousTime(AbstractMatrixLaw):
+class ContinuousTime(AbstractMatrixTransitions):
     r"""`rates[i, j]` is the hazard of moving from state i to j, per unit of the panel's time.
 
     Over a gap t the chain moves by $P(t) = e^{Qt}$. An endpoint is entered exactly at its row's
@@ -59,7 +59,7 @@ class ContinuousTime(AbstractMatrixLaw):
         size = held.shape[1]
         return np.where(np.eye(size), 0, np.pad(held, ((0, size - len(held)), (0, 0))))
 
-    def survey(self, steps: Steps) -> Float[np.ndarray, ""]:
+    def summarise(self, steps: Steps) -> Float[np.ndarray, ""]:
         """Return the mean of the gaps between rows, or 1 if there is none."""
         xp, count = namespace(steps.gap), (steps.gap > 0).sum()
         return xp.where(count > 0, steps.gap.sum() / xp.maximum(count, 1), 1.0)
@@ -71,7 +71,7 @@ class ContinuousTime(AbstractMatrixLaw):
         return self.started(rates=(0.5 + uniforms.reshape(allowed.shape)) / (4 * spread * n_exits))
 
     def encode(self, steps: Steps) -> Intervals:
-        is_endpoint = np.arange(len(self.is_live("rates"))) >= steps.n_hidden
+        is_endpoint = np.arange(len(self.is_free("rates"))) >= steps.n_hidden
         entries = steps.is_entry[:, None] & is_endpoint[None, :, None]
         return Intervals(
             cast(Array, steps.gap), cast(Array, entries) if is_endpoint.any() else None

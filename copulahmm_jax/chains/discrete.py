@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from copulahmm_jax.chains.base import AbstractInitial, AbstractTransitions
-from copulahmm_jax.chains.matrix import AbstractMatrixLaw
-from copulahmm_jax.chains.regressed import Events, RegressedLaw, formula_of, with_formula
+from copulahmm_jax.chains.matrix import AbstractMatrixTransitions
+from copulahmm_jax.chains.regressed import Events, RegressedChain, formula_of, with_formula
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.numerics.sums import over_middle
+from copulahmm_jax.numerics.sums import reduce_middle_axis
 from copulahmm_jax.parameters.constraints import simplex, stochastic
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
@@ -56,7 +56,7 @@ class Initial(AbstractCounts, AbstractInitial):
         return self.replace(probs=probs.broadcast((n_states,), name))
 
     def term(self) -> PyTree:
-        return RegressedLaw(self) if is_regression(self.stored("probs")) else self
+        return RegressedChain(self) if is_regression(self.stored("probs")) else self
 
     def events(self, predictors: Float[Array, "states rows"], cells: None) -> Events:
         log_probs = jax.nn.log_softmax(predictors, 0)
@@ -66,7 +66,7 @@ class Initial(AbstractCounts, AbstractInitial):
         return self.started(probs=jnp.ones(()))
 
 
-class Transitions(AbstractCounts, AbstractMatrixLaw):
+class Transitions(AbstractCounts, AbstractMatrixTransitions):
     """`matrix[i, j]` is the probability that state i is followed by state j.
 
     A zero in `matrix`, or a False in `allowed`, stays exactly zero. Both cover the hidden states
@@ -90,17 +90,19 @@ class Transitions(AbstractCounts, AbstractMatrixLaw):
         return np.concatenate([held, np.eye(held.shape[1])[len(held) :]])
 
     def events(self, predictors: Float[Array, "states states rows"], cells: None) -> Events:
-        odds = jnp.exp(predictors - over_middle(jnp.maximum, jax.lax.stop_gradient(predictors)))
-        matrices = odds * (1 / over_middle(jnp.add, odds))
+        odds = jnp.exp(
+            predictors - reduce_middle_axis(jnp.maximum, jax.lax.stop_gradient(predictors))
+        )
+        matrices = odds * (1 / reduce_middle_axis(jnp.add, odds))
 
         def count(gradient: Array) -> tuple[Array, Array]:
             moves = gradient * matrices
-            return moves, over_middle(jnp.add, moves) * matrices
+            return moves, reduce_middle_axis(jnp.add, moves) * matrices
 
         return matrices, count
 
     def start(self, is_open: Bool[Array, " hidden"], uniforms: Array, spread: None) -> Self:
         """Start sticky and a little uneven, so that states with one emission can still part."""
-        size = len(self.is_live("matrix"))
+        size = len(self.is_free("matrix"))
         odds = 1 + is_open.sum() * np.eye(size) - 0.5 * (np.arange(size) >= len(is_open))[None]
         return self.started(matrix=odds * (0.5 + uniforms.reshape(odds.shape)))

@@ -8,14 +8,14 @@ from jax.core import Tracer
 from jaxtyping import Array, Bool, Float, PyTree
 
 from copulahmm_jax.chains.base import AbstractTransitions
-from copulahmm_jax.chains.regressed import Events, RegressedLaw, formula_of, with_formula
+from copulahmm_jax.chains.regressed import Events, RegressedChain, formula_of, with_formula
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.parameters.constraints import AnyArray, Constraint, namespace
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.regression import is_regression
 
 
-class AbstractMatrixLaw(AbstractTransitions):
+class AbstractMatrixTransitions(AbstractTransitions):
     """Transitions whose one parameter is a matrix over the states."""
 
     has_state_axes = True
@@ -37,7 +37,7 @@ class AbstractMatrixLaw(AbstractTransitions):
 
     @property
     def allowed(self) -> Bool[np.ndarray, "states states"] | None:
-        held = self.stored(self.field).layout.held
+        held = self.stored(self.field).layout.fixed
         return held != 0 if held.ndim else None
 
     def __repr__(self) -> str:
@@ -57,7 +57,7 @@ class AbstractMatrixLaw(AbstractTransitions):
         return self.coordinates(self.field)
 
     def term(self) -> PyTree:
-        return RegressedLaw(self) if is_regression(self.stored(self.field)) else self
+        return RegressedChain(self) if is_regression(self.stored(self.field)) else self
 
     def _store(
         self, value: object, constraint: Constraint, allowed: object, formula: str | None
@@ -71,13 +71,13 @@ class AbstractMatrixLaw(AbstractTransitions):
             raise ModelError(f"allowed must be a matrix of True and False: {allowed.tolist()}.")
         is_written = _is_concrete(matrix) and matrix.layout.shape != ()
         matrix = matrix.broadcast(allowed.shape, self.title)
-        clashes = np.argwhere((allowed == 0) & (matrix.layout.held != 0))
+        clashes = np.argwhere((allowed == 0) & (matrix.layout.fixed != 0))
         if is_written and clashes.size:
             raise ModelError(
                 f"{self.title} gives the move {clashes[0, 0]} to {clashes[0, 1]} a value, but it "
                 "is not allowed. Set it to 0."
             )
-        held = np.where(allowed == 0, 0, matrix.layout.held)
+        held = np.where(allowed == 0, 0, matrix.layout.fixed)
         return matrix.restructured(held, matrix.layout.ties, self.title)
 
     def for_states(self, n_states: int, n_endpoints: int) -> Self:
@@ -90,7 +90,7 @@ class AbstractMatrixLaw(AbstractTransitions):
             )
         is_written = _is_concrete(matrix) and matrix.layout.shape != ()
         matrix = matrix.broadcast((size if is_square else n_states, size), self.title)
-        held, ties = matrix.layout.held, matrix.layout.ties
+        held, ties = matrix.layout.fixed, matrix.layout.ties
         exits = held[n_states:][np.eye(size)[n_states:] == 0] if is_square else np.zeros(0)
         if is_written and (exits != 0).any():
             raise ModelError(f"{self.title} must keep each endpoint in place: nobody leaves one.")

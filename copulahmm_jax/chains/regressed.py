@@ -55,7 +55,7 @@ class Counted(NamedTuple):
     powers: Float[Array, " terms"] | None = None
 
 
-class RegressedLaw(AbstractScoredTerm):
+class RegressedChain(AbstractScoredTerm):
     """An `Initial`, `Transitions` or `ContinuousTime` whose parameter depends on covariates."""
 
     ridge = 1e-8
@@ -64,7 +64,7 @@ class RegressedLaw(AbstractScoredTerm):
 
     def forward(self, cells: WithCovariates, *_: object) -> tuple[Array, tuple[Terms, Callable]]:
         (regression,), (terms,) = regressions_of(expand(self.part)), cells.terms
-        is_possible = (regression.layout.held != 0)[..., None]
+        is_possible = (regression.layout.fixed != 0)[..., None]
         predictors = jnp.where(is_possible, regression.predictors(terms), -jnp.inf)
         table, count = self.part.events(predictors, cells.encoded)
         return table, (terms, count)
@@ -111,7 +111,7 @@ def _contrast(observed: Array, expected: Array) -> tuple[Array, Array]:
 def _sums(regression: AbstractRegression, terms: Terms, observed: ByRow, expected: ByRow) -> tuple:
     """Return each state's weight, gradient and information."""
     residual, curvature = _contrast(observed, expected)
-    free = np.nonzero(structure(regression.layout).live.reshape(residual.shape[:2]))
+    free = np.nonzero(structure(regression.layout).is_free.reshape(residual.shape[:2]))
     _, slopes = along_coordinates(
         lambda step: moved(regression, step).predictors(terms).reshape(residual.shape)[free],
         jnp.zeros_like(stack(regression)),

@@ -55,7 +55,7 @@ class Stationary(AbstractInitial):
             )
         return self.replace(probs=None)
 
-    def log_law(self, transitions: AbstractTransitions) -> Float[Array, " states"]:
+    def log_stationary(self, transitions: AbstractTransitions) -> Float[Array, " states"]:
         """Return log δ, by the elimination of Grassmann, Taksar and Heyman (1985).
 
         It subtracts nothing, and so is accurate for a chain that mixes slowly.
@@ -97,7 +97,7 @@ class Stationary(AbstractInitial):
         return jnp.log(self.probs)
 
     def forward(self, cells: None, transitions: AbstractTransitions) -> tuple[Array, None]:
-        return self.log_law(transitions), None
+        return self.log_stationary(transitions), None
 
     def objective(self, statistics: PyTree, prior: Prior) -> Scalar:
         return jnp.zeros(())
@@ -109,7 +109,7 @@ class StationaryChain(AbstractTerm):
     transitions: AbstractTransitions
 
     def objective(self, statistics: Counts, prior: Prior) -> Scalar:
-        first = expected_log(statistics.first, Stationary().log_law(self.transitions))
+        first = expected_log(statistics.first, Stationary().log_stationary(self.transitions))
         return first + self.transitions.objective(statistics.moves, prior)
 
     def maximise(self, statistics: Counts, prior: Prior) -> Self:

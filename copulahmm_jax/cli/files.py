@@ -24,7 +24,7 @@ from copulahmm_jax.cli.terminal import Exit
 from copulahmm_jax.data.files.numbers import literal
 from copulahmm_jax.data.provenance import Precedent
 from copulahmm_jax.data.visits import Roles, panel_with_roles, read_with_roles
-from copulahmm_jax.model.prepared import Prepared
+from copulahmm_jax.engine.prepared import Prepared
 from copulahmm_jax.storage.files import drafts as staged_drafts
 
 if TYPE_CHECKING:

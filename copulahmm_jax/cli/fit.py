@@ -29,10 +29,10 @@ from copulahmm_jax.cli.files import (
 from copulahmm_jax.cli.options import Reading, Search
 from copulahmm_jax.cli.plan import Plan
 from copulahmm_jax.cli.terminal import UNCONVERGED, Exit, progress, say, show, warn, write
-from copulahmm_jax.cli.wording import in_options
 from copulahmm_jax.data.levels import are_codes
 from copulahmm_jax.data.places import counted
 from copulahmm_jax.data.provenance import Precedent
+from copulahmm_jax.errors import for_command
 from copulahmm_jax.model.follow_up import gap_note
 from copulahmm_jax.storage.parameters import precision
 
@@ -149,8 +149,8 @@ def _announce(file: Path, visits: Visits, n_models: int) -> None:
 def _worded_for_command(selection: ch.Selection) -> ch.Selection:
     """Return the selection with its warnings and errors worded for the command and its report."""
     for fit in selection.fits.values():
-        fit.warnings[:] = map(in_options, fit.warnings)
-    table = selection.table.assign(error=[*map(in_options, selection.table["error"])])
+        fit.warnings[:] = map(for_command, fit.warnings)
+    table = selection.table.assign(error=[*map(for_command, selection.table["error"])])
     return dataclasses.replace(selection, table=table)
 
 

@@ -15,9 +15,9 @@ from copulahmm_jax.cli.terminal import Exit, say, warn
 from copulahmm_jax.data.closing import CENSORED, DIED
 from copulahmm_jax.data.places import counted
 from copulahmm_jax.data.provenance import Precedent
+from copulahmm_jax.engine.prepared import for_prediction, optional_flags
 from copulahmm_jax.fitting.codes import coded_columns
 from copulahmm_jax.margins import Censored
-from copulahmm_jax.model.prepared import for_prediction, optional_flags
 
 _MEANINGS = ("missing", "text", "value_labels", "death", "end", "censored")
 _WAYS_OF_SAVING = ("encoding", "sheet", "decimal", "date_order")

@@ -10,8 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator
 
 from copulahmm_jax.cli.cache import is_cache_fault, keep_compiled_code
-from copulahmm_jax.cli.wording import in_options
-from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.errors import DataError, ModelError, for_command
 
 _WIDTH = 96
 _SECONDS_BETWEEN_LINES = 15
@@ -85,7 +84,7 @@ def working(*, quiet: bool, cache: bool) -> Iterator[None]:
 
     def show_warning(message: Warning | str, *_: object, **__: object) -> None:
         if not is_cache_fault(str(message)):
-            warn_once(in_options(str(message)))
+            warn_once(for_command(str(message)))
 
     before, _is_quiet = _is_quiet, quiet
     try:
@@ -95,6 +94,6 @@ def working(*, quiet: bool, cache: bool) -> Iterator[None]:
                 keep_compiled_code()
             yield
     except (DataError, ModelError) as error:
-        raise Exit(in_options(str(error))) from error
+        raise Exit(for_command(str(error))) from error
     finally:
         _is_quiet = before

@@ -28,8 +28,8 @@ from copulahmm_jax.copulas.sampling import (
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
 from copulahmm_jax.numerics.compiling import compiled
-from copulahmm_jax.numerics.forwards import differentiated_forwards
-from copulahmm_jax.numerics.gaussian import singular_share
+from copulahmm_jax.numerics.derivatives import differentiated_forwards
+from copulahmm_jax.numerics.gaussian import singularity_threshold
 from copulahmm_jax.numerics.hazards import log_add, logit_tails
 from copulahmm_jax.numerics.logspace import Values, log_diff_exp
 from copulahmm_jax.parameters.constraints import AnyArray
@@ -101,10 +101,12 @@ class AbstractArchimedean(AbstractBlockCopula):
         return xp.exp(xp.asarray(_log_cdf(self.generator, *padded), float)[: len(states)])
 
     def collapse_penalty(self) -> PerState:
-        return spike_penalty(self.strength / self.moderate) * self.is_live("theta")
+        return spike_penalty(self.strength / self.moderate) * self.is_free("theta")
 
     def is_collapsed(self) -> Flags:
-        return self.is_live("theta") & ((self.strength / self.moderate) ** 2 > 1 / singular_share())
+        return self.is_free("theta") & (
+            (self.strength / self.moderate) ** 2 > 1 / singularity_threshold()
+        )
 
 
 def _with_box(
@@ -282,7 +284,7 @@ class FrankCopula(AbstractArchimedean):
         if len(margins) == 2 or type(self) is not FrankCopula:
             return joined
         plain = at_centre(self.stored("theta"))
-        is_fixed = ~plain.layout.live
+        is_fixed = ~plain.layout.is_free
         spec = Spec(plain.value, is_fixed if is_fixed.any() else False, plain.layout.ties)
         positive = Parameter.of(spec, at_least_zero, f"{self.label('theta')} for 3 or more columns")
         return PositiveFrankCopula(with_intercepts(self.stored("theta"), positive))

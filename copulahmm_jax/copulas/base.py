@@ -17,7 +17,7 @@ from copulahmm_jax.copulas.sampling import (
     Random,
     array_module,
 )
-from copulahmm_jax.errors import ModelError
+from copulahmm_jax.errors import Message, ModelError
 from copulahmm_jax.margins.base import (
     AbstractMargin,
     Flags,
@@ -78,9 +78,13 @@ class AbstractCopula(Part):
         discrete = [name for name, margin in margins.items() if margin.has_intervals]
         if len(discrete) > MAX_INTERVAL_COLUMNS:
             raise ModelError(
-                f"A copula takes at most {MAX_INTERVAL_COLUMNS} discrete, rounded, censored or "
-                f"zero-inflated columns, but {len(discrete)} are: {discrete}. Put some in a second "
-                "Joint, under a Product."
+                f"A copula takes at most {MAX_INTERVAL_COLUMNS} discrete, rounded, "
+                f"censored or zero-inflated columns, but {len(discrete)} are: "
+                f"{discrete}. "
+                + Message(
+                    "Put some in a second Joint, under a Product.",
+                    "Keep some out with --independent.",
+                )
             )
         return self
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from copulahmm_jax.copulas.generators import Generator, Order, log_zero
 from copulahmm_jax.copulas.ranks import OnRows
 from copulahmm_jax.numerics.elementary import log
-from copulahmm_jax.numerics.hazards import larger_and_gap, log_add
+from copulahmm_jax.numerics.hazards import log_add, max_and_distance
 from copulahmm_jax.numerics.logspace import Mask, Values
 
 Nodes = Float[Array, "nodes states rows"]
@@ -77,7 +77,7 @@ def _at_nodes(
 
 def _joined(near: Nodes, far: Nodes, is_narrow: Mask, log_width: Nodes) -> Nodes:
     """Return the log of a side's integral or difference, from the values at its two nodes."""
-    larger, gap = larger_and_gap(near, far)
+    larger, gap = max_and_distance(near, far)
     # A difference that rounding has swallowed is below the last digit, and not impossible.
     drop = jnp.expm1(-jnp.where(is_narrow | (gap > 0), gap, jnp.finfo(float).eps))
     share = jnp.where(is_narrow, 1 + drop / 2, -drop)

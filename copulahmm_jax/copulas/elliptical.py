@@ -26,12 +26,12 @@ from copulahmm_jax.copulas.sampling import (
     student_cdf,
 )
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState
-from copulahmm_jax.numerics import gaussian, triangular
+from copulahmm_jax.numerics import gaussian, linalg
 from copulahmm_jax.numerics.box import (
     Box,
     Matrices,
     Vectors,
-    far_end,
+    far_bound,
     log_gamma_mixed_box,
     log_normal_box,
 )
@@ -75,7 +75,7 @@ class Sides(NamedTuple):
     def standardised(self, end: Vectors) -> Vectors:
         is_open = jnp.isinf(end)
         finite = (jnp.where(is_open, 0, end) - self.mean) * self.precision
-        return jnp.where(is_open, jnp.where(end > 0, far_end(), -far_end()), finite)
+        return jnp.where(is_open, jnp.where(end > 0, far_bound(), -far_bound()), finite)
 
 
 class Regression(NamedTuple):
@@ -102,7 +102,7 @@ class AbstractElliptical(AbstractBlockCopula):
 
     def tabulate(self, patterns: Patterns) -> Tables:
         rows, squares = constraints.correlation.unscaled(self.coordinates("correlation"))
-        whitener = triangular.invert_unit_lower(rows) * jnp.sqrt(squares)[:, None]
+        whitener = linalg.invert_unit_lower(rows) * jnp.sqrt(squares)[:, None]
         given = None if patterns is None else gaussian.condition(self.correlation, patterns)
         return Tables(whitener, -jnp.log(squares).sum(1), given, patterns)
 
@@ -128,7 +128,7 @@ class AbstractElliptical(AbstractBlockCopula):
         if len(scores) <= MOST_DIFFERENTIATED_PLAINLY:
             distance = gaussian.squared_distance(scores, tables.whitener)
         else:
-            distance = gaussian.least_distance(_scores(tables, ranks), scores, tables.whitener)
+            distance = gaussian.completed_distance(_scores(tables, ranks), scores, tables.whitener)
         if given is None or gaps is None:
             return Regression(distance, tables.log_det[:, None], None)
         if not ranks.intervals:
@@ -148,7 +148,7 @@ class AbstractElliptical(AbstractBlockCopula):
         return 4 * n_intervals**2 if n_intervals > 2 else n_intervals
 
     def with_starts(self) -> Self:
-        return self.started(correlation=jnp.eye(self.is_live("correlation").shape[-1]))
+        return self.started(correlation=jnp.eye(self.is_free("correlation").shape[-1]))
 
     def _draw_scores(self, rng: Random, states: Int[np.ndarray, " rows"]) -> AnyArray:
         """Return `[rows, d]` normal draws with the correlation of each row's state."""
@@ -158,14 +158,14 @@ class AbstractElliptical(AbstractBlockCopula):
         return xp.stack([(row[states] * noise).sum(1) for row in factor.swapaxes(0, 1)], 1)
 
     def collapse_penalty(self) -> PerState:
-        is_free = self.is_live("correlation")
+        is_free = self.is_free("correlation")
         whitener, log_det, *_ = self.tabulate(None)
         return (is_free.shape[-1] - log_det - (whitener**2).sum((1, 2))) / 2 * is_free.any((1, 2))
 
     def is_collapsed(self) -> Flags:
         _, squares = constraints.correlation.unscaled(self.coordinates("correlation"))
-        is_determined = 1 / squares.max(1) < gaussian.singular_share()
-        return self.is_live("correlation").any((1, 2)) & is_determined
+        is_determined = 1 / squares.max(1) < gaussian.singularity_threshold()
+        return self.is_free("correlation").any((1, 2)) & is_determined
 
 
 def _scores(tables: Tables, ranks: Ranks) -> gaussian.Vectors:
@@ -308,10 +308,10 @@ class StudentTCopula(AbstractElliptical):
         return student_cdf(df, self._draw_scores(rng, states) * scale)
 
     def collapse_penalty(self) -> PerState:
-        return super().collapse_penalty() + self.is_live("df") * spike_penalty(1 / self.df)
+        return super().collapse_penalty() + self.is_free("df") * spike_penalty(1 / self.df)
 
     def is_collapsed(self) -> Flags:
-        return super().is_collapsed() | (self.is_live("df") & (self.df < COLLAPSED_DF))
+        return super().is_collapsed() | (self.is_free("df") & (self.df < COLLAPSED_DF))
 
 
 def _reach() -> float:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from copulahmm_jax.numerics.gaussian import Gaps
+from copulahmm_jax.numerics.gaussian import MissingPatterns
 
 OnRows = Float[Array, "states rows"]
 RowFlags = Bool[Array, "#states #rows"] | bool
@@ -27,7 +27,7 @@ class Ranks(NamedTuple):
 
     points: dict[int, OnRows]
     intervals: dict[int, tuple[OnRows, OnRows]]
-    gaps: Gaps | None
+    gaps: MissingPatterns | None
 
     def n_columns(self, patterns: Patterns) -> int:
         """Return the number of columns, with those that are integrated out."""
@@ -45,11 +45,14 @@ class Ranks(NamedTuple):
         is_kept = np.isin(np.arange(self.n_columns(patterns)), kept)
         gaps = self.gaps
         if gaps is None:
-            gaps, patterns = Gaps(jnp.zeros(self.points[0].shape[-1], int), None), jnp.ones(1, bool)
+            gaps, patterns = (
+                MissingPatterns(jnp.zeros(self.points[0].shape[-1], int), None),
+                jnp.ones(1, bool),
+            )
         if gaps.seen is None:
             patterns = jnp.atleast_2d(jnp.asarray(patterns)) & is_kept[None]
         else:
-            gaps = Gaps(None, gaps.seen & is_kept[None])
+            gaps = MissingPatterns(None, gaps.seen & is_kept[None])
         points = {j: point for j, point in self.points.items() if j in kept}
         intervals = {j: ends for j, ends in self.intervals.items() if j in kept}
         return patterns, Ranks(points, intervals, gaps)

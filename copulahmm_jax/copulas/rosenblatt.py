@@ -10,8 +10,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from copulahmm_jax.copulas.ranks import OnRows, Patterns, Ranks
-from copulahmm_jax.numerics import triangular
-from copulahmm_jax.numerics.gaussian import Gaps
+from copulahmm_jax.numerics import linalg
+from copulahmm_jax.numerics.gaussian import MissingPatterns
 from copulahmm_jax.numerics.normal import LOG_ROOT_TWO_PI, normal_log_tails
 
 ByColumn = Float[Array, "columns states rows"]
@@ -97,22 +97,22 @@ def conditional_cdfs_from_boxes(
 def normal_conditional_cdfs(
     centred: Float[Array, "d states rows"],
     covariance: Float[Array, "states d d"],
-    gaps: Gaps | None,
+    gaps: MissingPatterns | None,
     patterns: Patterns,
     order: Sequence[int],
 ) -> ConditionalCDFs:
     """Return the conditional CDFs of a multivariate normal, all at once by its Cholesky factor."""
     places = np.array(order)
     if gaps is None:
-        gaps, patterns = Gaps(None, jnp.ones((1, len(centred)), bool)), None
+        gaps, patterns = MissingPatterns(None, jnp.ones((1, len(centred)), bool)), None
     by_pattern = jnp.asarray(patterns if gaps.seen is None else gaps.seen)[:, places]
     seen = gaps.by_column(patterns)[places, None]
     # An unseen cell drops out once it is independent of the others.
     is_pair, identity = by_pattern[:, None] & by_pattern[..., None], np.eye(len(places))
-    factor = triangular.cholesky(
+    factor = linalg.cholesky(
         jnp.where(is_pair, covariance[:, None, places[:, None], places], identity)
     )
-    whitener = triangular.invert_lower(factor).transpose(2, 3, 0, 1)
+    whitener = linalg.invert_lower(factor).transpose(2, 3, 0, 1)
     centred = jnp.where(seen, centred[places], 0)
     scores = lax.map(lambda row: (gaps.by_row(row) * centred).sum(0), whitener)
     log_precision = gaps.by_row(jnp.log(jnp.einsum("jjkp->jkp", whitener)))

@@ -64,16 +64,16 @@ def round_up(n: int, steps_per_doubling: int = 4) -> int:
     return min(power + math.ceil((n - power) / unit) * unit, 2 * power)
 
 
-class Cutting(NamedTuple):
+class Chunking(NamedTuple):
     """When to cut sequences into chunks: at this many `rows`, if they fill fewer `lanes`."""
 
     rows: int
     lanes: int
-    longest_piece: int
+    longest_chunk: int
 
 
 def pack(
-    lengths: Int[np.ndarray, " subjects"], *, cells: int, workers: int, cut: Cutting | None = None
+    lengths: Int[np.ndarray, " subjects"], *, cells: int, workers: int, cut: Chunking | None = None
 ) -> list[Packing]:
     """Pack sequences of these positive lengths, whose rows follow one another.
 
@@ -85,7 +85,7 @@ def pack(
 
     def pack_class(lengths: np.ndarray, starts: np.ndarray) -> Packing:
         if cut and lengths[-1] >= cut.rows and lengths.sum() < cut.lanes * lengths[-1]:
-            return _cut(lengths, starts, cells, workers, cut.longest_piece)
+            return _cut(lengths, starts, cells, workers, cut.longest_chunk)
         return _place(lengths, starts, _plan(lengths, cells, workers))
 
     return [

@@ -39,11 +39,11 @@ def encode_arrays(
     return routing, [cells for cells, _ in encoded], [shared for _, shared in encoded]
 
 
-def survey_arrays(emission: AbstractEmission, rows: ArrayRows) -> list[PyTree]:
+def summarise_arrays(emission: AbstractEmission, rows: ArrayRows) -> list[PyTree]:
     """Return each factor's summary of its columns, which has no derivative."""
     rows = _checked(emission, rows._replace(columns=jax.lax.stop_gradient(dict(rows.columns))))
     pairs = zip(emission.factors(), emission.route_arrays(rows)[1], strict=True)
-    return [as_term(factor).survey_arrays(factor_rows, rows) for factor, factor_rows in pairs]
+    return [as_term(factor).summarise_arrays(factor_rows, rows) for factor, factor_rows in pairs]
 
 
 def sample_row(

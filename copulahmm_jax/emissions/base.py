@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.factor import AbstractFactor, AbstractOnColumns
-from copulahmm_jax.emissions.rows import ArrayRows, Blank, Drawn, Index, OnRows, Visits, decoded
+from copulahmm_jax.emissions.rows import ArrayRows, Drawn, Index, IsMissing, OnRows, Visits, decoded
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.base import PerState, check_field_names
 from copulahmm_jax.parameters.part import Part, expand, map_states, parameters_of
@@ -115,7 +115,7 @@ class AbstractEmission(AbstractOnColumns):
         row = jnp.ravel(precomputed(self).sample(key)).astype(float)
         return dict(zip(self.columns, row, strict=True))
 
-    def draw(self, rng: np.random.Generator, visits: Visits) -> dict[str | Blank, np.ndarray]:
+    def draw(self, rng: np.random.Generator, visits: Visits) -> dict[str | IsMissing, np.ndarray]:
         """Return a random column of a table for each that it emits, drawn on the host."""
         keys = jax.random.split(jax.random.key(rng.integers(2**31)), len(visits.states))
         rows = map_states(
@@ -127,7 +127,7 @@ class AbstractEmission(AbstractOnColumns):
         columns = zip(self.factors()[0].codings(), np.asarray(rows).T, strict=True)
         return {name: decoded(values, name, coding) for (name, coding), values in columns}
 
-    def location(self) -> PerState:
+    def typical_values(self) -> PerState:
         """Return a typical value of the first column in each state, by which states are sorted."""
         value = parameters_of(self)[0].value
         return value.reshape(len(value), -1)[:, 0]

@@ -5,7 +5,7 @@ import numpy as np
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.rows import Positions
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, Message
 from copulahmm_jax.margins.base import AbstractMargin
 from copulahmm_jax.margins.collapse import width_parameter
 from copulahmm_jax.margins.scales import working_scale
@@ -23,7 +23,7 @@ def check_margin_estimable(
     if not any(layout.n_free for layout in layouts):
         return
     width = width_parameter(margin)
-    check_varies(values, column, width is not None and bool(margin.is_live(width).any()))
+    check_varies(values, column, width is not None and bool(margin.is_free(width).any()))
     has_units = not all(layout.constraint.dimensionless for layout in layouts)
     check_sizes(panel, column, values, working_scale(margin, values[rows]) if has_units else None)
 
@@ -38,8 +38,9 @@ def check_varies(values: np.ndarray, column: str, needs_spread: bool) -> None:
         )
     if needs_spread and values.min() == values.max():
         raise DataError(
-            f"Column {column!r} is constant (always {values[0]:g}), so its spread cannot be "
-            "estimated. Take it out of the model, or hold the spread with fixed()."
+            f"Column {column!r} is constant (always {values[0]:g}), so its spread cannot "
+            "be estimated. Take it out of the model"
+            + Message(", or hold the spread with fixed().", ".")
         )
 
 

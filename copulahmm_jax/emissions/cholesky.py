@@ -33,7 +33,7 @@ def factorise(
     d_ties = spec.ties + (0,) * (structure[1] == "E") + (1,) * (structure[2] == "I")
 
     name = f"The T factor of {_NAME}, under structure {structure},"
-    t_factor = Parameter.of(Spec(t_spec.value, t_spec.hold, t_ties), unit_lower, name)
+    t_factor = Parameter.of(Spec(t_spec.value, t_spec.is_fixed, t_ties), unit_lower, name)
     t_factor = t_factor.sized((size, size), name)
     if bands is not None:
         outside = np.tri(size, k=-int(bands) - 1, dtype=bool)
@@ -41,10 +41,10 @@ def factorise(
             scale = np.sqrt(d_spec.value[..., None, :] / d_spec.value[..., None])
             if (abs(t_spec.value * scale)[..., outside] > 1e-6).any():
                 raise ModelError(f"{_NAME} has a T factor with more than {bands} bands.")
-        t_factor = t_factor.restructured(np.where(outside, 0, t_factor.layout.held), t_ties, name)
+        t_factor = t_factor.restructured(np.where(outside, 0, t_factor.layout.fixed), t_ties, name)
 
     name = f"The D factor of {_NAME}, under structure {structure},"
-    d_factor = Parameter.of(Spec(d_spec.value, d_spec.hold, d_ties), positive_vector, name)
+    d_factor = Parameter.of(Spec(d_spec.value, d_spec.is_fixed, d_ties), positive_vector, name)
     return t_factor, d_factor.sized((size,), name)
 
 
@@ -53,13 +53,13 @@ def _decompose(spec: Spec, size: int) -> tuple[Spec, Spec]:
     covariance = as_array(spec.value, _NAME)
     if covariance.shape[-2:] != (size, size):
         raise ModelError(f"{_NAME} has shape {covariance.shape}, not [states, {size}, {size}].")
-    t_hold = d_hold = spec.hold
+    t_hold = d_hold = spec.is_fixed
     if isinstance(covariance, np.ndarray):
         try:
             check_positive_definite(covariance)
         except ValueError as error:
             raise ModelError(f"{_NAME} {error}, but is {covariance.tolist()}.") from None
-        covariance, t_hold = with_mask(covariance, spec.hold, unit_lower, _NAME)
+        covariance, t_hold = with_mask(covariance, spec.is_fixed, unit_lower, _NAME)
         d_hold = t_hold[..., 0]
     xp = namespace(covariance)
     factor = xp.linalg.cholesky(covariance)

@@ -95,7 +95,7 @@ class AbstractColumn(AbstractBuiltInEmission, AbstractFactor):
         faults = margin_faults(self.margin, self.features(panel)[self.column], in_copula=False)
         return ~faults[0][0] if faults else super().can_score(panel)
 
-    def survey(self, panel: Panel, rows: Positions) -> ColumnSummary:
+    def summarise(self, panel: Panel, rows: Positions) -> ColumnSummary:
         return summarise_panel_column(self.margin, self.column, panel, rows, in_copula=False)
 
     def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
@@ -117,7 +117,7 @@ class AbstractColumn(AbstractBuiltInEmission, AbstractFactor):
     def encode_arrays(self, rows: ArrayRows) -> tuple[EncodedColumn, None]:
         return encode_array(self.margin, self.column, rows), None
 
-    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> ColumnSummary:
+    def summarise_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> ColumnSummary:
         return summarise_array_column(self.margin, self.column, rows, everywhere, in_copula=False)
 
     def codings(self) -> list[tuple[str, Coding]]:
@@ -175,7 +175,7 @@ class AbstractColumn(AbstractBuiltInEmission, AbstractFactor):
         values = np.asarray(quantiles(self.margin, *padded))[: len(u)]
         return {**self.margin.to_table(values, self.column)}
 
-    def location(self) -> PerState:
+    def typical_values(self) -> PerState:
         return margin_location(self.margin)
 
 

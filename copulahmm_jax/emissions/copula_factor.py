@@ -51,7 +51,7 @@ from copulahmm_jax.emissions.scored import AbstractScoredFactor, ForwardGradient
 from copulahmm_jax.margins.base import AbstractMargin, Flags, PerState, inside_unit_interval
 from copulahmm_jax.margins.scales import margin_damping, working_scale
 from copulahmm_jax.margins.summary import ColumnSummary
-from copulahmm_jax.numerics.gaussian import Gaps
+from copulahmm_jax.numerics.gaussian import MissingPatterns
 from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.part import Part, parameters_of, with_parameters
 from copulahmm_jax.parameters.regression import regressions_of
@@ -64,7 +64,7 @@ class CopulaRows(NamedTuple):
     """Each column's observations, and which are points of the copula; None if all are."""
 
     columns: list[EncodedColumn]
-    gaps: Gaps | None
+    gaps: MissingPatterns | None
 
 
 class CopulaShared(NamedTuple):
@@ -134,7 +134,7 @@ class CopulaFactor(AbstractBuiltInEmission, AbstractScoredFactor):
     def can_score(self, panel: Panel) -> Bool[np.ndarray, " rows"]:
         return np.logical_and.reduce([member.can_score(panel) for member in self.members])
 
-    def survey(self, panel: Panel, rows: Positions) -> list[ColumnSummary]:
+    def summarise(self, panel: Panel, rows: Positions) -> list[ColumnSummary]:
         return [
             summarise_panel_column(member.margin, member.column, panel, rows, in_copula=True)
             for member in self.members
@@ -198,10 +198,10 @@ class CopulaFactor(AbstractBuiltInEmission, AbstractScoredFactor):
     def encode_arrays(self, rows: ArrayRows) -> tuple[CopulaRows, CopulaShared]:
         cells = [member.encode_arrays(rows)[0] for member in self.members]
         is_point = [_is_point(m.margin, c) for m, c in zip(self.members, cells, strict=True)]
-        gaps = None if self._needs_whole_rows else Gaps(None, jnp.stack(is_point, -1))
+        gaps = None if self._needs_whole_rows else MissingPatterns(None, jnp.stack(is_point, -1))
         return CopulaRows(cells, gaps), CopulaShared([None] * len(cells), None, None)
 
-    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> list[ColumnSummary]:
+    def summarise_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> list[ColumnSummary]:
         return [
             summarise_array_column(member.margin, member.column, rows, everywhere, in_copula=True)
             for member in self.members
@@ -334,8 +334,8 @@ class CopulaFactor(AbstractBuiltInEmission, AbstractScoredFactor):
         )
         return functools.reduce(operator.or_, (member.draw_at(u, states) for member, u in ranks))
 
-    def location(self) -> PerState:
-        return self.members[0].location()
+    def typical_values(self) -> PerState:
+        return self.members[0].typical_values()
 
     def dependence(self) -> PyTree:
         return self.copula

@@ -98,7 +98,7 @@ class AbstractCustomFactor(AbstractFactor):
     def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:
         return {column: coded(panel, column, coding) for column, coding in self.codings()}
 
-    def survey(self, panel: Panel, rows: Positions) -> ProbeRows:
+    def summarise(self, panel: Panel, rows: Positions) -> ProbeRows:
         cells, _ = self.encode(panel, (rows if len(rows) else np.full(1, -1))[None])
         values, seen = np.asarray(cells.values[0]), np.asarray(cells.seen[0])
         for column, is_gap in zip(self.columns, ~seen & seen.any(0), strict=True):
@@ -133,7 +133,7 @@ class AbstractCustomFactor(AbstractFactor):
         filler = jnp.where(seen, values, 1.0)[:, seen.sum(0).argmax(), None]
         return CustomRows(jnp.where(seen, values, lax.stop_gradient(filler)), seen), None
 
-    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> ProbeRows:
+    def summarise_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> ProbeRows:
         return probe_rows(*self.encode_arrays(rows)[0])
 
     def precompute(self, shared: None) -> AbstractEmission:
@@ -365,7 +365,7 @@ def _first_guess(
         flat = [jnp.zeros((len(weights), f.n_rows(encoded[0]))) for f, _, encoded in factors]
         shares = part.distribute(routing, part.combine(routing, flat)[1], weights)
         starts = [
-            factor.start(*encoded, share, factor.survey_arrays(factor_rows, rows))
+            factor.start(*encoded, share, factor.summarise_arrays(factor_rows, rows))
             for (factor, factor_rows, encoded), share in zip(factors, shares, strict=True)
         ]
         return with_parameters(part, parameters_of(starts))

@@ -71,13 +71,13 @@ class AbstractFactor(AbstractOnColumns, AbstractTerm):
     """A term of EM's objective that scores some columns, in all states and on a block of rows.
 
     In its methods, `cells` are one block's encoded observations, `shared` is what all blocks have
-    in common, such as a column's distinct values, and `summary` is the result of `survey`.
+    in common, such as a column's distinct values, and `summary` is the result of `summarise`.
     """
 
     is_gate: ClassVar[bool] = False
 
     @abc.abstractmethod
-    def survey(self, panel: Panel, rows: Positions) -> PyTree:
+    def summarise(self, panel: Panel, rows: Positions) -> PyTree:
         """Check the values on `rows`, and summarise them for starts and the penalty."""
 
     @abc.abstractmethod
@@ -92,8 +92,8 @@ class AbstractFactor(AbstractOnColumns, AbstractTerm):
     def encode_arrays(self, rows: ArrayRows) -> tuple[PyTree, PyTree]:
         """Return what `encode` does for one block, of which it `accepts` every row that is read."""
 
-    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> PyTree:
-        """Return what `survey` does. A column without spread on `rows` is taken `everywhere`."""
+    def summarise_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> PyTree:
+        """Return what `summarise` does. A column without spread on `rows` is taken `everywhere`."""
         return None
 
     def codings(self) -> list[tuple[str, Coding]]:

@@ -35,7 +35,7 @@ class AbstractGate(AbstractCounts, AbstractFactor):
     def columns(self) -> tuple[str, ...]:
         return (self.column,)
 
-    def survey(self, panel: Panel, rows: Positions) -> None:
+    def summarise(self, panel: Panel, rows: Positions) -> None:
         return None
 
     def features(self, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:

@@ -263,8 +263,8 @@ class Gated(AbstractBuiltInEmission):
         levels = pd.Series(list(self.branches)).to_numpy()
         return {self.column: levels[codes]} | {name: np.asarray(table[name]) for name in table}
 
-    def location(self) -> PerState:
-        locations = jnp.stack([branch.location() for branch in self.branches.values()], 1)
+    def typical_values(self) -> PerState:
+        locations = jnp.stack([branch.typical_values() for branch in self.branches.values()], 1)
         return (self.probs * locations).sum(1)
 
 

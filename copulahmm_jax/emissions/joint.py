@@ -78,8 +78,8 @@ class AbstractProduct(AbstractBuiltInEmission):
     def draw(self, rng: np.random.Generator, visits: Visits) -> DrawnColumns:
         return {k: v for part in self.parts() for k, v in part.draw(rng, visits).items()}
 
-    def location(self) -> PerState:
-        return self.parts()[0].location()
+    def typical_values(self) -> PerState:
+        return self.parts()[0].typical_values()
 
 
 class Product(AbstractProduct):

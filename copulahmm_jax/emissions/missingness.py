@@ -18,18 +18,18 @@ from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.emissions.observations import EncodedColumn, Levels, encode_column
 from copulahmm_jax.emissions.rows import (
     ArrayRows,
-    Blank,
     Coding,
     Drawn,
     DrawnColumns,
     Index,
+    IsMissing,
     Mask,
     OnRows,
     Positions,
     Visits,
 )
 from copulahmm_jax.emissions.scored import AbstractScoredFactor
-from copulahmm_jax.errors import ModelError
+from copulahmm_jax.errors import Message, ModelError
 from copulahmm_jax.margins.base import PerState
 from copulahmm_jax.margins.discrete import expected_log_mass, fit_odds, log_masses
 from copulahmm_jax.numerics.compiling import compiled
@@ -87,7 +87,7 @@ class Missingness(AbstractBuiltInEmission):
         slope = slope if time == "linear" else fixed(0.0)
         unit_axes = (-1,) * (by == "state")
         self.slopes = _stored(slope, real_vector, unit_axes, groups, self.label("slope"))
-        if time == "linear" and np.isin(self.stored("chances").layout.held, (0, 1)).any():
+        if time == "linear" and np.isin(self.stored("chances").layout.fixed, (0, 1)).any():
             raise ModelError('Under time="linear", Missingness needs probs between 0 and 1.')
 
     @property
@@ -118,7 +118,7 @@ class Missingness(AbstractBuiltInEmission):
         return ()
 
     def factors(self) -> list[AbstractFactor]:
-        return [LinearAbsence(self) if self.time == "linear" else CountedMissingness(self)]
+        return [ProbitMissingness(self) if self.time == "linear" else CountedMissingness(self)]
 
     def clock(self, visit: AnyArray, elapsed: AnyArray) -> AnyArray:
         """Return what the probabilities depend on besides the state."""
@@ -145,16 +145,16 @@ class Missingness(AbstractBuiltInEmission):
         if alone.chances.shape[-1] > 1:  # A visit that it does not cover has no cell to show.
             missing = jnp.where(number < alone.chances.shape[-1], missing, 0)
         is_missing = jax.random.uniform(key, (len(self.columns),)) < jnp.exp(missing[0, :, 0])
-        return dict(zip(map(Blank, self.columns), is_missing.astype(float), strict=True))
+        return dict(zip(map(IsMissing, self.columns), is_missing.astype(float), strict=True))
 
     def draw(self, rng: np.random.Generator, visits: Visits) -> DrawnColumns:
         if 1 < self.chances.shape[-1] <= visits.number.max(initial=0):
             raise ModelError(f"Missingness covers only {self.chances.shape[-1]} visits a subject.")
         chances = _chances(self, visits.states, self.clock(visits.number, visits.elapsed))
         is_missing = rng.random((len(chances), len(self.columns))) < np.asarray(chances)
-        return dict(zip(map(Blank, self.columns), is_missing.T, strict=True))
+        return dict(zip(map(IsMissing, self.columns), is_missing.T, strict=True))
 
-    def location(self) -> PerState:
+    def typical_values(self) -> PerState:
         return self.chances[:, 0, 0]
 
 
@@ -177,7 +177,7 @@ def _stored(
         if spec.value is None or not (value := as_array(spec.value, name)).ndim:
             return spec
         shape = np.expand_dims(np.empty(value.shape, bool), axes).shape
-        hold = spec.hold if np.ndim(spec.hold) == 0 else np.expand_dims(spec.hold, axes)
+        hold = spec.is_fixed if np.ndim(spec.is_fixed) == 0 else np.expand_dims(spec.is_fixed, axes)
         return Spec(value.reshape(shape), hold, spec.ties)
 
     given = given.map(with_axes) if isinstance(given, AbstractDependence) else with_axes(given)
@@ -235,7 +235,7 @@ class AbstractMissingnessFactor(AbstractFactor):
             f"missing cells among {self.columns}": self._n_cells(panel, are_missing=True).sum(0)
         }
 
-    def survey(self, panel: Panel, rows: Positions) -> Float[np.ndarray, " visits"]:
+    def summarise(self, panel: Panel, rows: Positions) -> Float[np.ndarray, " visits"]:
         """Return an array with one entry for each visit that has its own probability."""
         if self.missingness.time != "visit":
             return np.zeros(1)
@@ -243,8 +243,10 @@ class AbstractMissingnessFactor(AbstractFactor):
         limit = MAX_VISITS if chances.free is None else chances.layout.shape[-1]
         if limit > 1 and (late := rows[numbers >= limit]).size:
             problem = (
-                f'Missingness with time="visit" covers {limit} visits a subject, and this is a '
-                'later one. Use time="linear", or leave out the later visits.'
+                Message('Missingness with time="visit"', "--missingness BY:visit")
+                + f" covers {limit} visits a subject, and this is a later one. "
+                + Message('Use time="linear"', "Use BY:linear")
+                + ", or leave out the later visits."
             )
             raise panel.error(late, None, problem)
         return np.zeros(int(numbers.max(initial=0)) + 1)
@@ -292,7 +294,7 @@ class AbstractMissingnessFactor(AbstractFactor):
         clock = jnp.where(rows.is_read, self.missingness.clock(rows.number, rows.elapsed), 0.0)
         return MissingCounts(EncodedColumn(clock, None), n_missing, n_seen), None
 
-    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> Float[Array, " visits"]:
+    def summarise_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> Float[Array, " visits"]:
         """Traced visit numbers cannot set a size, so then the model's own stands."""
         size = (self.missingness.stored("chances").layout.shape or (1,))[-1]
         if (
@@ -360,7 +362,7 @@ class CountedMissingness(AbstractMissingnessFactor):
     """Missingness without a slope, whose maximum is each group's share of missing cells."""
 
     def statistics(self, saved: MissingCounts, weights: OnRows) -> CellCounts:
-        shape, counts = self.missingness.is_live("chances").shape, self._counts(saved)
+        shape, counts = self.missingness.is_free("chances").shape, self._counts(saved)
         if shape[-1] == 1:
             sums = (weighted_sums(weights, [*count[:, None]])[..., None] for count in counts)
         else:
@@ -376,5 +378,5 @@ class CountedMissingness(AbstractMissingnessFactor):
         return self.replace(missingness=self.missingness.replace(chances=chances))
 
 
-class LinearAbsence(AbstractMissingnessFactor, AbstractScoredFactor):
+class ProbitMissingness(AbstractMissingnessFactor, AbstractScoredFactor):
     """Missingness with a slope, which is a probit regression on time."""

@@ -46,10 +46,10 @@ from copulahmm_jax.margins.summary import (
     ColumnSummary,
     weighted_mean_and_variance,
 )
-from copulahmm_jax.numerics import gaussian, triangular
+from copulahmm_jax.numerics import gaussian, linalg
 from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.numerics.linalg import sweep
 from copulahmm_jax.numerics.sums import ratio
-from copulahmm_jax.numerics.triangular import sweep
 from copulahmm_jax.parameters.constraints import positive_vector, real_vector, unit_lower
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import Learned, parameter
@@ -67,7 +67,7 @@ class NormalRows(NamedTuple):
     """The columns' values, and their patterns of missing cells if there are any."""
 
     values: Float[Array, "*blocks p rows"]
-    gaps: gaussian.Gaps | None
+    gaps: gaussian.MissingPatterns | None
 
 
 class NormalTables(NamedTuple):
@@ -86,7 +86,7 @@ class Residuals(NamedTuple):
     columns: list[OnRows]
     loc: Vector
     conditionals: gaussian.Conditionals | None
-    gaps: gaussian.Gaps | None
+    gaps: gaussian.MissingPatterns | None
 
 
 class Moments(NamedTuple):
@@ -162,7 +162,7 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
     def signature(self) -> Hashable:
         return MultivariateNormal, self.columns
 
-    def survey(self, panel: Panel, rows: Positions) -> ColumnSummary:
+    def summarise(self, panel: Panel, rows: Positions) -> ColumnSummary:
         summaries = [summarise_panel_column(Normal(), c, panel, rows, False) for c in self.columns]
         return jax.tree.map(lambda *by_column: np.stack(by_column), *summaries)
 
@@ -194,9 +194,11 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
     def encode_arrays(self, rows: ArrayRows) -> tuple[NormalRows, None]:
         cells = [encode_array(Normal(), column, rows) for column in self.columns]
         values, seen, _ = zip(*cells, strict=True)
-        return NormalRows(jnp.stack(values), gaussian.Gaps(None, jnp.stack(seen, -1))), None
+        return NormalRows(
+            jnp.stack(values), gaussian.MissingPatterns(None, jnp.stack(seen, -1))
+        ), None
 
-    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> ColumnSummary:
+    def summarise_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> ColumnSummary:
         summaries = [
             summarise_array_column(Normal(), c, rows, everywhere, False) for c in self.columns
         ]
@@ -204,7 +206,7 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
 
     def sample_columns(self, key: PRNGKeyArray, number: Scalar, elapsed: Scalar) -> Drawn:
         noise = jax.random.normal(key, self.loc.shape) * jnp.sqrt(self.d_factor)
-        values = self.loc + triangular.invert_unit_lower(self.t_factor) @ noise
+        values = self.loc + linalg.invert_unit_lower(self.t_factor) @ noise
         return dict(zip(self.columns, values, strict=True))
 
     def _whitener(self) -> Matrix:
@@ -282,7 +284,7 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
         """
         t_factor, d_factor = self.stored("t_factor"), self.stored("d_factor")
         rows, scatter = statistics.with_prior(self.loc, prior)
-        for_loc, is_free = self._loc_solver(statistics.weight), t_factor.layout.live
+        for_loc, is_free = self._loc_solver(statistics.weight), t_factor.layout.is_free
         swept, variance = self._regressions(scatter)
         inverses = jnp.where(is_free[..., None] & is_free[:, :, None], -swept, 0)
         for_d = d_factor.pool(rows[:, None] / 2 + self.ridge)
@@ -301,7 +303,7 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
 
     def _with_best_loc(self, statistics: Moments) -> Self:
         loc, (total, _) = self.stored("loc"), statistics.about(self.loc)
-        weight, is_free = statistics.weight[:, None], loc.layout.live
+        weight, is_free = statistics.weight[:, None], loc.layout.is_free
         if not loc.layout.ties and (is_free.all(1) == is_free.any(1)).all():
             shift = ratio(total, weight)
         else:  # Fixed or tied entries pull on the others through the precision.
@@ -314,9 +316,9 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
         layout, scatter, variance = self.stored("t_factor").layout, scatter[:, None], self.d_factor
         if layout.ties:
             variance = jnp.broadcast_to(variance.min(0), variance.shape)
-            precision = layout.live.any(2) * variance / self.d_factor
+            precision = layout.is_free.any(2) * variance / self.d_factor
             scatter = (scatter * precision[..., None, None]).sum(0, keepdims=True)
-        return sweep(scatter, layout.live)[0], variance
+        return sweep(scatter, layout.is_free)[0], variance
 
     def _with_best_t(self, rows: PerState, scatter: Matrix) -> Self:
         """Return the emission in which row r of T regresses column r on its free predecessors."""
@@ -330,7 +332,7 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
         squares = ((self.t_factor @ scatter) * self.t_factor).sum(2)
         least = jnp.maximum(
             rows[:, None] * (SMALLEST_WIDTH * summary.resolution[None]) ** 2,
-            gaussian.singular_share() / 100 * jnp.diagonal(scatter, axis1=1, axis2=2),
+            gaussian.singularity_threshold() / 100 * jnp.diagonal(scatter, axis1=1, axis2=2),
         )
         pooled = d_factor.pool(rows[:, None])
         variance = ratio(jnp.maximum(d_factor.pool(squares), d_factor.pool(least)), pooled)
@@ -354,24 +356,24 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
     def penalty(self, summary: ColumnSummary) -> PerState:
         best = -(jnp.log(summary.variance) + 1).sum() / 2
         penalty = self._expected(1.0, jnp.diag(summary.variance)[None]) - best
-        return jnp.where(self.is_live("d_factor").any(1), penalty, 0)
+        return jnp.where(self.is_free("d_factor").any(1), penalty, 0)
 
     def collapsed(self, summary: ColumnSummary) -> Bool[Array, " states"]:
         variance = jnp.diagonal(_covariance(self.t_factor, self.d_factor), axis1=1, axis2=2)
         on_one_value = variance < (COLLAPSED_WIDTH * summary.resolution[None]) ** 2
-        on_a_plane = self.d_factor < gaussian.singular_share() * variance
-        return ((on_one_value | on_a_plane) & self.is_live("d_factor")).any(1)
+        on_a_plane = self.d_factor < gaussian.singularity_threshold() * variance
+        return ((on_one_value | on_a_plane) & self.is_free("d_factor")).any(1)
 
     def draw(self, rng: np.random.Generator, visits: Visits) -> DrawnColumns:
         factor = np.linalg.inv(np.asarray(self._whitener(), np.float64))
         values = np.asarray(self.loc)[visits.states] + gaussian.draw(rng, factor, visits.states)
         return dict(zip(self.columns, values.T, strict=True))
 
-    def location(self) -> PerState:
+    def typical_values(self) -> PerState:
         return self.loc[:, 0]
 
 
 @compiled
 def _covariance(t_factor: Matrix, d_factor: Vector) -> Matrix:
-    inverse = triangular.invert_unit_lower(t_factor)
+    inverse = linalg.invert_unit_lower(t_factor)
     return (inverse * d_factor[..., None, :]) @ inverse.mT

@@ -18,7 +18,7 @@ from copulahmm_jax.margins.checks import margin_faults
 from copulahmm_jax.margins.scales import working_scale
 from copulahmm_jax.margins.summary import N_QUANTILES, ColumnSummary, summarise_column
 from copulahmm_jax.margins.wrappers import layers_of
-from copulahmm_jax.numerics.gaussian import Gaps
+from copulahmm_jax.numerics.gaussian import MissingPatterns
 from copulahmm_jax.numerics.sums import gather
 from copulahmm_jax.parameters.parameter import Expanded
 from copulahmm_jax.parameters.part import Tree, expand, map_parameters
@@ -126,7 +126,7 @@ def _padded(table: np.ndarray) -> Array:
 
 def encode_patterns(
     seen: Sequence[Bool[np.ndarray, "blocks rows"]], tabulate: bool
-) -> tuple[Gaps, Bool[Array, "patterns d"] | None]:
+) -> tuple[MissingPatterns, Bool[Array, "patterns d"] | None]:
     """Return each row's pattern of seen columns, and the distinct patterns if they are few."""
     stacked = np.stack(seen, -1)
     if tabulate and len(seen) <= 64:
@@ -134,8 +134,8 @@ def encode_patterns(
         _, first, numbers = np.unique(keys, return_index=True, return_inverse=True)
         if len(first) <= max(stacked.shape[1] // 2, 16):
             pattern = cast(Array, numbers.reshape(keys.shape).astype(np.int32))
-            return Gaps(pattern, None), _padded(stacked.reshape(-1, len(seen))[first])
-    return Gaps(None, cast(Array, stacked)), None
+            return MissingPatterns(pattern, None), _padded(stacked.reshape(-1, len(seen))[first])
+    return MissingPatterns(None, cast(Array, stacked)), None
 
 
 class ColumnTable(NamedTuple):
@@ -151,7 +151,7 @@ def expand_normalised(parts: Tree) -> Tree:
     def normalised(p: Expanded) -> Expanded:
         if not p.layout.references.any() or p.coordinates.shape != p.layout.shape:
             return p
-        return Expanded.of(p.layout.constraint.complete(p.coordinates, p.layout.held), p.layout)
+        return Expanded.of(p.layout.constraint.complete(p.coordinates, p.layout.fixed), p.layout)
 
     return map_parameters(normalised, expand(parts))
 

@@ -14,7 +14,7 @@ from copulahmm_jax.emissions.factor import AbstractFactor, Stage
 from copulahmm_jax.emissions.rows import ArrayRows, Index, OnRows, Positions
 from copulahmm_jax.emissions.scored import AbstractScoredFactor
 from copulahmm_jax.margins.base import Flags, PerState
-from copulahmm_jax.numerics.gaussian import Gaps
+from copulahmm_jax.numerics.gaussian import MissingPatterns
 from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.part import expand, parameters_of
 from copulahmm_jax.parameters.regression import (
@@ -55,8 +55,8 @@ class Regressed(AbstractScoredFactor):
         cells, shared = self.factor.encode_arrays(rows)
         return RegressedRows(cells, [*map(rows.design_terms, regressions_of(self))]), shared
 
-    def survey_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> PyTree:
-        return self.centre.survey_arrays(rows, everywhere)
+    def summarise_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> PyTree:
+        return self.centre.summarise_arrays(rows, everywhere)
 
     def precompute(self, shared: PyTree) -> tuple[AbstractFactor, PyTree]:
         return expand(self.factor), shared
@@ -89,9 +89,11 @@ class Regressed(AbstractScoredFactor):
 
         # RegressedRows lie on the last axis, but for the masks of seen cells.
         axes = jax.tree.map(
-            lambda node: jax.tree.map(lambda _: 0, node) if isinstance(node, Gaps) else -1,
+            lambda node: (
+                jax.tree.map(lambda _: 0, node) if isinstance(node, MissingPatterns) else -1
+            ),
             cells.cells,
-            is_leaf=lambda node: isinstance(node, Gaps),
+            is_leaf=lambda node: isinstance(node, MissingPatterns),
         )
         return jax.vmap(one, (axes, -1), -1)(*cells)
 
@@ -129,8 +131,8 @@ class Regressed(AbstractScoredFactor):
     def measures(self) -> dict[str, float | None]:
         return self.centre.measures()
 
-    def survey(self, panel: Panel, rows: Positions) -> PyTree:
-        return self.centre.survey(panel, rows)
+    def summarise(self, panel: Panel, rows: Positions) -> PyTree:
+        return self.centre.summarise(panel, rows)
 
     def check_estimable(self, panel: Panel, rows: Positions) -> None:
         self.centre.check_estimable(panel, rows)

@@ -77,21 +77,21 @@ class Visits(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blank:
+class IsMissing:
     """The key under which `draw` says which cells of `column` go missing."""
 
     column: str
 
 
-Drawn = dict[str | Blank, Scalar]
-DrawnColumns = dict[str | Blank, np.ndarray]
+Drawn = dict[str | IsMissing, Scalar]
+DrawnColumns = dict[str | IsMissing, np.ndarray]
 
 
 def with_missing_cells(drawn: Drawn) -> dict[str, Scalar]:
     """Return a drawn row with NaN in the cells that `Missingness` removes."""
     values = {name: value for name, value in drawn.items() if isinstance(name, str)}
     for name, is_missing in drawn.items():
-        if isinstance(name, Blank):
+        if isinstance(name, IsMissing):
             # A column that only Missingness knows has no distribution, so a seen cell holds 1.
             values[name.column] = jnp.where(is_missing == 1, jnp.nan, values.get(name.column, 1.0))
     return values

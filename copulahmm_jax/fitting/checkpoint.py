@@ -7,10 +7,10 @@ from typing import NotRequired, Protocol, TypedDict
 import jax
 import numpy as np
 
-from copulahmm_jax.fitting.contest import Contest
+from copulahmm_jax.engine.maximisation import rounding_noise
+from copulahmm_jax.fitting.multistart import MultiStart
 from copulahmm_jax.fitting.run import Entry, Run, Status, begin, restart, score
 from copulahmm_jax.fitting.solvers.plain import EM
-from copulahmm_jax.model.maximisation import rounding_noise
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import layouts_of, parameters_of, with_parameters
 
@@ -66,8 +66,11 @@ def section(checkpoint: Checkpoint | None, name: str) -> Checkpoint | None:
 
 
 def run_or_restore(
-    stage: Callable[[Contest], Contest], search: Contest, checkpoint: Checkpoint | None, key: str
-) -> Contest:
+    stage: Callable[[MultiStart], MultiStart],
+    search: MultiStart,
+    checkpoint: Checkpoint | None,
+    key: str,
+) -> MultiStart:
     """Return `stage(search)`: from the checkpoint if it is there, and otherwise run and saved."""
     if checkpoint is None:
         return stage(search)
@@ -79,7 +82,7 @@ def run_or_restore(
     return search
 
 
-def _save(search: Contest) -> SavedSearch:
+def _save(search: MultiStart) -> SavedSearch:
     best = search.best
 
     def saved(run: Run) -> SavedRun:
@@ -101,7 +104,7 @@ def _save(search: Contest) -> SavedSearch:
     )
 
 
-def _restore(search: Contest, saved: SavedSearch) -> Contest | None:
+def _restore(search: MultiStart, saved: SavedSearch) -> MultiStart | None:
     """Return the saved search, or None if its model has another shape or now scores differently."""
     layouts = layouts_of(search.padded)
     if [layout.n_free for layout in layouts] != [len(free) for free in saved["free"]]:

@@ -14,9 +14,10 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 from copulahmm_jax.chains.base import AbstractTransitions
 from copulahmm_jax.emissions.factor import AbstractFactor
-from copulahmm_jax.model.expectation import Statistics
+from copulahmm_jax.engine.expectation import Statistics
+from copulahmm_jax.engine.objective import Priors
+from copulahmm_jax.errors import Message
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.objective import Priors
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.linear import Slope
 from copulahmm_jax.parameters.parameter import Parameter
@@ -151,7 +152,7 @@ def describe(
     names = {state: f"State {number}" for number, state in enumerate(order)}
     names |= {i: f"Endpoint {e.column!r}" for i, e in enumerate(model.endpoints, model.n_states)}
     visits = np.asarray(statistics.visits)
-    chain = cast(AbstractTransitions, model.initial_law.chain_term(model.transitions))
+    chain = cast(AbstractTransitions, model.stored_initial.chain_term(model.transitions))
     departures = np.asarray(chain.departures(statistics.transitions))
     can_move = np.zeros(len(visits), bool)
     if model.transitions.has_state_axes:
@@ -183,13 +184,16 @@ def describe(
         subject = f"{names[state]} collapsed in {columns} ({rows:.3g} expected rows)"
         if is_collapsed:
             notes.append(
-                f"{subject}: the likelihood grows without bound there, and the fit stopped. Leave "
-                "`penalty` at its default, or raise it."
+                f"{subject}: the likelihood grows without bound there, and the fit "
+                "stopped. "
+                + Message("Leave `penalty`", "Leave --penalty")
+                + " at its default, or raise it."
             )
         elif is_penalised:
             notes.append(
-                f"{subject} and has no interior maximum, so it keeps a penalty of one pseudo-row. "
-                "Fit fewer states or, if the values are tied by rounding, use Rounded."
+                f"{subject} and has no interior maximum, so it keeps a penalty of one "
+                "pseudo-row. Fit fewer states or, if the values are tied by rounding, "
+                + Message("use Rounded.", "fit with --rounded.")
             )
         elif has_free and rows < EMPTY and (visits[state] >= EMPTY or state >= model.n_states):
             notes.append(
@@ -201,8 +205,9 @@ def describe(
 def describe_diverging(model: HMM) -> list[str]:
     """Return warnings on diverging coefficients, which leave a fit no maximum to converge to."""
     return [
-        f"The coefficient {name} is running to infinity: its term separates the outcomes, or the "
-        "data say next to nothing about it. Take the term out, or hold it with fixed()."
+        f"The coefficient {name} is running to infinity: its term separates the "
+        "outcomes, or the data say next to nothing about it. Take the term out"
+        + Message(", or hold it with fixed().", ".")
         for name, p in named_parameters(model).items()
         if isinstance(p.layout.constraint, Slope)
         and p.layout.constraint.dimensionless

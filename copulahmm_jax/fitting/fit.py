@@ -6,10 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from copulahmm_jax.errors import ModelError
+from copulahmm_jax.engine.decoding import closing_weights, decode
+from copulahmm_jax.engine.executor import Devices
+from copulahmm_jax.engine.prepared import Data, Prepared, for_fitting, prepare
+from copulahmm_jax.engine.rows import Viterbi
+from copulahmm_jax.errors import Message, ModelError
 from copulahmm_jax.fitting import degeneracy
-from copulahmm_jax.fitting.contest import (
-    Contest,
+from copulahmm_jax.fitting.multistart import (
+    MultiStart,
     check_restarts,
     default_restarts,
     new_search,
@@ -20,19 +24,15 @@ from copulahmm_jax.fitting.result import Cell, Fit
 from copulahmm_jax.fitting.run import NOT_FINITE, Run, Settings, Status, settings_seed
 from copulahmm_jax.fitting.solvers.base import AbstractSolver
 from copulahmm_jax.fitting.split_merge import split_and_merge
-from copulahmm_jax.model.decoding import closing_weights, decode
-from copulahmm_jax.model.executor import Devices
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Data, Prepared, for_fitting, prepare
 from copulahmm_jax.model.reorder import in_standard_order, interchangeable, take_states
-from copulahmm_jax.model.rows import Viterbi
 from copulahmm_jax.model.tracing import check_not_traced
 
 _UNFINISHED = {
     Status.MAX_ITER: "The fit did not converge in {steps} steps. "
-    "Raise max_iter, or refit its model.",
+    + Message("Raise max_iter, or refit its model.", "Raise --max-iter."),
     Status.STALLED: "The fit did not converge: it stalled before a maximum. "
-    "Try more starts, or fewer states.",
+    + Message("Try more starts, or fewer states.", "Raise --restarts, or lower --states."),
 }
 
 
@@ -88,15 +88,18 @@ def fit(
     return to_fit(search)
 
 
-def to_fit(search: Contest) -> Fit:
+def to_fit(search: MultiStart) -> Fit:
     """Return the search's best run as a `Fit`, or raise the reason why every run failed."""
     run, data = search.best, search.data
     if run.status is Status.FAILED and run.error != NOT_FINITE:
         raise ModelError(run.error)
     if run.status is Status.FAILED or run.statistics is None or run.diagnostics is None:
         raise ModelError(
-            "Every start ran into a log-likelihood that is not finite. Rescale columns of "
-            "extreme size, give other starting values, or use the default solver."
+            "Every start ran into a log-likelihood that is not finite. Rescale columns "
+            "of extreme size, "
+            + Message(
+                "give other starting values, or use the default solver.", "or try another --seed."
+            )
         )
     panel, totals, order = data.source.panel, data.source.totals, _standard_order(search)
     notes = degeneracy.describe(
@@ -131,7 +134,7 @@ def to_fit(search: Contest) -> Fit:
     )
 
 
-def _standard_order(search: Contest) -> Int[np.ndarray, " states"]:
+def _standard_order(search: MultiStart) -> Int[np.ndarray, " states"]:
     """Return the order that sorts the states which the model and the data leave unlabelled."""
     labelled = search.data.source.totals.known_states
     sets = [[k for k in alike if k not in labelled] for alike in interchangeable(search.as_written)]
@@ -139,7 +142,7 @@ def _standard_order(search: Contest) -> Int[np.ndarray, " states"]:
     return in_standard_order(search.best.model, sets)
 
 
-def _restart_columns(search: Contest) -> dict[str, list[Cell]]:
+def _restart_columns(search: MultiStart) -> dict[str, list[Cell]]:
     runs = search.runs
     return {
         "objective": [run.objective for run in runs],

@@ -17,17 +17,17 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, Scalar
 
+from copulahmm_jax.engine import coordinates
+from copulahmm_jax.engine.expectation import Statistics
+from copulahmm_jax.engine.maximisation import rounding_noise
+from copulahmm_jax.engine.objective import Objective, Priors
+from copulahmm_jax.engine.panel_encoding import block_cells
+from copulahmm_jax.engine.prepared import Prepared
+from copulahmm_jax.engine.threads import stop_if_cancelled
 from copulahmm_jax.fitting.degeneracy import Diagnostics, diagnose
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, is_monotone, take_step
 from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton, Search, advance
-from copulahmm_jax.model import search_space
-from copulahmm_jax.model.encoding import block_cells
-from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.maximisation import rounding_noise
-from copulahmm_jax.model.objective import Objective, Priors
-from copulahmm_jax.model.prepared import Prepared
-from copulahmm_jax.model.threads import stop_if_cancelled
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.hardware import tuning
 from copulahmm_jax.numerics.packed import Packed
@@ -163,7 +163,7 @@ def _is_within_by_aitken(
 
 @compiled
 def _relative_change(before: HMM, after: HMM) -> Scalar:
-    old, new = search_space.to_point(before), search_space.to_point(after)
+    old, new = coordinates.to_point(before), coordinates.to_point(after)
     return (abs(new - old) / (1 + abs(old))).max()
 
 
@@ -208,7 +208,7 @@ def batch_width(model: HMM, data: Prepared, solver: AbstractSolver) -> int:
     if not size or type(solver) is not QuasiNewton or executor.is_spread or executor.is_streamed:
         return 0
     cells = min(size // len(model.state_names), block_cells(model, data.source.panel))
-    entries = sum(layout.live.size for layout in layouts_of(model))
+    entries = sum(layout.is_free.size for layout in layouts_of(model))
     width = min(cells // data.objective.n_cells, size // (solver.memory * entries))
     return int(np.clip(width, 1, MAX_BATCH_WIDTH))
 

@@ -15,13 +15,13 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import counted
 from copulahmm_jax.data.provenance import Precedent, ReadingRecord
 from copulahmm_jax.data.visits import ROLES, panel_with_roles, read_with_roles
+from copulahmm_jax.engine.maximisation import rounding_noise
+from copulahmm_jax.engine.prepared import Data, Prepared, prepare
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.codes import coded_columns
 from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.fitting.summary import Summary
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.maximisation import rounding_noise
-from copulahmm_jax.model.prepared import Data, Prepared, prepare
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,6 +11,10 @@ import jax
 import numpy as np
 from jaxtyping import Bool, PRNGKeyArray
 
+from copulahmm_jax.engine import metric
+from copulahmm_jax.engine.expectation import Statistics
+from copulahmm_jax.engine.prepared import Prepared
+from copulahmm_jax.engine.rows import check_possible
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting import degeneracy, loop
 from copulahmm_jax.fitting.degeneracy import Diagnostics
@@ -18,11 +22,7 @@ from copulahmm_jax.fitting.loop import Criteria, Monitor, Outcome, State
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, check_solver, is_monotone
 from copulahmm_jax.fitting.solvers.plain import EM
 from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
-from copulahmm_jax.model import metric
-from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Prepared
-from copulahmm_jax.model.rows import check_possible
 from copulahmm_jax.numerics.draws import as_seed
 
 NOT_FINITE = "The log-likelihood is not finite."

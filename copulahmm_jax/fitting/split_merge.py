@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from copulahmm_jax.errors import DataError
-from copulahmm_jax.fitting.contest import PAUSE_GAIN, SURVIVORS, Contest, successive_halving
+from copulahmm_jax.fitting.multistart import PAUSE_GAIN, SURVIVORS, MultiStart, successive_halving
 from copulahmm_jax.fitting.progress import Report
 from copulahmm_jax.fitting.run import Status, advance_in_parallel, begin
 from copulahmm_jax.fitting.solvers.base import is_monotone
@@ -38,7 +38,7 @@ SPLIT_NOISE = 0.4
 MIN_SHARE = 1e-3
 
 
-def split_and_merge(search: Contest, report: Report) -> Contest:
+def split_and_merge(search: MultiStart, report: Report) -> MultiStart:
     """Return the search after moves from its best run, for as long as they gain.
 
     Nothing moves if the starts agree on the maximum.
@@ -56,7 +56,7 @@ def split_and_merge(search: Contest, report: Report) -> Contest:
     return search
 
 
-def _can_move(search: Contest) -> bool:
+def _can_move(search: MultiStart) -> bool:
     """Return whether many starts have found a maximum of three or more interchangeable states."""
     model, best = search.model, search.best
     is_wide = len(search.runs) > SURVIVORS and model.n_states > 2
@@ -65,7 +65,7 @@ def _can_move(search: Contest) -> bool:
     return is_wide and is_maximum and not is_labelled and len(interchangeable(model)) == 1
 
 
-def _is_in_doubt(search: Contest) -> bool:
+def _is_in_doubt(search: MultiStart) -> bool:
     """Return whether few starts reach the best maximum, or another maximum is close behind it.
 
     Close is within about what one state would gain by fitting noise.
@@ -76,7 +76,7 @@ def _is_in_doubt(search: Contest) -> bool:
     return bool(agrees.sum() < SURVIVORS or (behind[~agrees] < by_chance).any())
 
 
-def _move(search: Contest, rng: np.random.Generator) -> tuple[Contest, bool]:
+def _move(search: MultiStart, rng: np.random.Generator) -> tuple[MultiStart, bool]:
     """Return the search after one move, and whether it gained. Its best run counts the passes."""
     best, settings, states = search.best, search.settings, np.arange(search.model.n_states)
     drops = [warm_start(best.model, best.model, np.delete(states, k), rng) for k in states]
@@ -142,7 +142,7 @@ def _averaged_over_ties(
     layout = parameter.layout
     # An entry that the source fixed at a boundary needs a finite place to start from.
     limit = -np.log(smallest_probability())
-    free = np.where(layout.live, np.nan_to_num(coordinates, posinf=limit, neginf=-limit), 0)
-    count = np.maximum(layout.live.sum(layout.ties, keepdims=True), 1)
+    free = np.where(layout.is_free, np.nan_to_num(coordinates, posinf=limit, neginf=-limit), 0)
+    count = np.maximum(layout.is_free.sum(layout.ties, keepdims=True), 1)
     mean = free.sum(layout.ties, keepdims=True) / count
     return parameter.with_coordinates(np.broadcast_to(mean, layout.shape))

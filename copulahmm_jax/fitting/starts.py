@@ -9,17 +9,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from copulahmm_jax.emissions.factor import AbstractFactor
-from copulahmm_jax.model import hosts
-from copulahmm_jax.model.batch import Batch
-from copulahmm_jax.model.blocks import combine, distribute
+from copulahmm_jax.engine import hosts
+from copulahmm_jax.engine.batch import Batch
+from copulahmm_jax.engine.blocks import combine, distribute
+from copulahmm_jax.engine.objective import Priors
+from copulahmm_jax.engine.panel_encoding import Sample
+from copulahmm_jax.engine.prepared import Data, Prepared, prepare
 from copulahmm_jax.model.covariates import with_designs, with_levels
-from copulahmm_jax.model.encoding import Sample
 from copulahmm_jax.model.follow_up import check_unbiased
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.objective import Priors
-from copulahmm_jax.model.prepared import Data, Prepared, prepare
 from copulahmm_jax.numerics.compiling import compiled, is_tracing
-from copulahmm_jax.parameters.constraints import Weights
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import map_parameters, parameters_of, stored_in
@@ -69,7 +68,7 @@ def sized_for(model: HMM, data: Prepared) -> HMM:
 
 def forgotten(model: HMM) -> HMM:
     """Return the model with its structure and fixed values, and no other values."""
-    return map_parameters(lambda p: p if p.layout.constraint == Weights() else p.forgotten(), model)
+    return map_parameters(lambda p: p.reset(), model)
 
 
 def check_estimable(model: HMM, data: Prepared) -> None:
@@ -110,7 +109,7 @@ def _start(
     cost = _likeness_cost(guide, sample, priors, clusters) + timing
     clusters = clusters[_match(jnp.where(is_open[:, None] == is_open[None], cost, 1e30))]
     weights = jnp.where(allowed.all(0, keepdims=True), clusters, allowed)
-    parts = [model.initial_law, model.transitions]
+    parts = [model.stored_initial, model.transitions]
     initial, transitions = at_centre(parts)
     chain = [initial.start(), transitions.start(is_open, for_moves, priors.transitions.spread)]
     chain = map_regressions(lambda each: each.without_effect(), with_intercepts(parts, chain))
@@ -171,8 +170,8 @@ def _timing_cost(
     moves = np.asarray(model.transitions.allowed)[:size, :size] + np.eye(size)
     moves /= moves.sum(1, keepdims=True)
     occupancies = [np.ones(size)]
-    for initial in stored_in(model.initial_law) if model.initial_law.has_state_axes else ():
-        occupancies = [1.0 * (initial.layout.held != 0)]
+    for initial in stored_in(model.stored_initial) if model.stored_initial.has_state_axes else ():
+        occupancies = [1.0 * (initial.layout.fixed != 0)]
     for _ in range(4 * size):
         occupancies.append(occupancies[-1] @ moves)
     lateness = (

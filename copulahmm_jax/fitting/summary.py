@@ -10,8 +10,8 @@ from jaxtyping import ArrayLike, Float
 
 from copulahmm_jax.emissions.base import AbstractEmission
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.parameters.part import reported
 from copulahmm_jax.parameters.regression import at_baseline
-from copulahmm_jax.parameters.reporting import reported
 
 Row = tuple[str, Collection[str | float]]
 # Rows of cells, the first of which is the header. Each row begins with its label.
@@ -102,7 +102,7 @@ def _coefficients(model: HMM) -> Iterator[Row]:
         if not term:
             continue
         value = np.asarray(value)
-        part = {"initial": model.initial_law, "transitions": model.transitions}.get(
+        part = {"initial": model.stored_initial, "transitions": model.transitions}.get(
             name.split(".")[0]
         )
         if part is not None and not part.has_state_axes:
@@ -112,7 +112,7 @@ def _coefficients(model: HMM) -> Iterator[Row]:
             for state, row in zip(model.state_names[: model.n_states], value, strict=False):
                 yield f"{term[2:-2]} on moves from {state} to", row
         else:
-            for place in np.argwhere(layout.live.any(0)):
+            for place in np.argwhere(layout.is_free.any(0)):
                 where = f"{name.removeprefix('emission.')}{place.tolist() or ''}"
                 yield f"{term[2:-2]} on {where}", value[:, *place]
 

@@ -3,6 +3,7 @@
 import numpy as np
 from jaxtyping import Bool
 
+from copulahmm_jax.errors import Message
 from copulahmm_jax.margins.base import AbstractMargin, Column, is_off_grid
 from copulahmm_jax.margins.continuous import Exponential
 from copulahmm_jax.margins.discrete import Bernoulli, Categorical
@@ -26,12 +27,19 @@ def margin_faults(margin: AbstractMargin, values: Column, in_copula: bool) -> li
     problem += " inside a copula" if in_copula else ""
     if 0 in margin.support and (n_zeros := (values == 0).sum()):
         problem += (
-            f", and this column has {n_zeros} zero{'s' if n_zeros > 1 else ''}. If they are "
-            f"small values that were rounded, use Rounded({name}()); if they are true zeros, "
-            f"use ZeroInflated({name}()); if they mean 'not measured', leave them blank."
+            f", and this column has {n_zeros} zero{('s' if n_zeros > 1 else '')}. If "
+            "they are small values that were rounded, "
+            + Message(f"use Rounded({name}())", "fit with --rounded")
+            + "; if they are true zeros, "
+            + Message(f"use ZeroInflated({name}())", "fit with --zero-inflated")
+            + "; if they mean 'not measured', leave them blank."
         )
     else:
-        problem += f". If it was rounded, use Rounded({name}()) with the step of the rounding."
+        problem += (
+            ". If it was rounded, "
+            + Message(f"use Rounded({name}())", "fit with --rounded")
+            + " with the step of the rounding."
+        )
     return [_outside_support(margin, values), ((values == low) | (values == high), problem)]
 
 
@@ -58,8 +66,9 @@ def _(margin: Rounded, values: Column, in_copula: bool) -> list[Fault]:
         _outside_support(family, values),
         (
             (upper <= low) | (upper - margin.step >= high),
-            f"No value of {type(family).__name__} rounds {margin.how} to this. Use "
-            'how="nearest", or the direction in which the column was rounded.',
+            f"No value of {type(family).__name__} rounds {margin.how} to this. "
+            + Message('Use how="nearest"', "Fit with --rounded COLUMN=nearest")
+            + ", or the direction in which the column was rounded.",
         ),
         *([_off_grid_beside_zeros(values, margin.step)] if margin.has_zero_mass else []),
     ]
@@ -69,7 +78,7 @@ def _(margin: Rounded, values: Column, in_copula: bool) -> list[Fault]:
 def _(margin: ZeroInflated, values: Column, in_copula: bool) -> list[Fault]:
     nonzero = np.where(values == 0, np.nan, values)
     (is_outside, problem), *others = margin_faults(margin.margin, nonzero, in_copula)
-    if (margin.stored("probs").layout.held == 1).all():
+    if (margin.stored("probs").layout.fixed == 1).all():
         is_outside = ~np.isnan(nonzero)
         problem = (
             "ZeroInflated has probs of exactly 1, which fitting never moves, so only zeros are "

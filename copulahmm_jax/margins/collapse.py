@@ -39,8 +39,8 @@ width_parameter.register(Beta, lambda _: "concentration1")
 def _can_narrow(margin: AbstractMargin) -> Bool[np.ndarray, " states"]:
     """Return in which states fitting can shrink the margin onto one value."""
     if (name := width_parameter(margin)) is not None:
-        return margin.is_live(name)
-    is_free = [p.layout.live.reshape(p.layout.shape[0], -1) for p in parameters_of(margin)]
+        return margin.is_free(name)
+    is_free = [p.layout.is_free.reshape(p.layout.shape[0], -1) for p in parameters_of(margin)]
     return np.logical_and(np.concatenate(is_free, 1).any(1), margin.has_points)
 
 
@@ -60,7 +60,7 @@ def margin_penalty(margin: AbstractMargin, summary: ColumnSummary) -> PerState |
 @margin_penalty.register
 def _(margin: Exponential, summary: ColumnSummary) -> PerState:
     # Only exact zeros make this likelihood unbounded: add the least exposure that was seen.
-    return jnp.where(margin.is_live("rate"), -margin.rate * summary.smallest_positive, 0)
+    return jnp.where(margin.is_free("rate"), -margin.rate * summary.smallest_positive, 0)
 
 
 @dispatched_by_margin
@@ -81,7 +81,7 @@ def _(margin: Gamma | Beta, summary: ColumnSummary) -> Flags:
 
 @margin_collapsed.register
 def _(margin: Exponential, summary: ColumnSummary) -> Flags:
-    return margin.is_live("rate") & (1 / margin.rate < COLLAPSED_WIDTH * summary.smallest_positive)
+    return margin.is_free("rate") & (1 / margin.rate < COLLAPSED_WIDTH * summary.smallest_positive)
 
 
 # The probability of an interval is at most 1, so a rounded margin needs no guard.

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Scalar
 from copulahmm_jax.data.levels import have_own_order, in_declared_order, levels_seen
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show_some
-from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.errors import DataError, Message, ModelError
 from copulahmm_jax.margins.base import AbstractExponentialFamily, AbstractMargin, Column, PerState
 from copulahmm_jax.margins.quantiles import Tails
 from copulahmm_jax.numerics.beta import beta_log_tails, log_beta_kernel
@@ -182,7 +182,7 @@ class Categorical(AbstractExponentialFamily):
 
     @property
     def _codes(self) -> np.ndarray:
-        return np.arange(self.is_live("probs").shape[-1])
+        return np.arange(self.is_free("probs").shape[-1])
 
     def log_prob(self, y: Scalar) -> Scalar:
         log_probs = self.coordinates("probs")
@@ -252,7 +252,7 @@ class Categorical(AbstractExponentialFamily):
     def expected_log_prob(self, weight: PerState, totals: Sequence[ByLevel]) -> PerState:
         # Normalising again gives the objective its curvature in these coordinates.
         stored = self.stored("probs")
-        log_probs = simplex.complete(stored.coordinates, stored.layout.held)
+        log_probs = simplex.complete(stored.coordinates, stored.layout.fixed)
         return (totals[0] * jnp.where(log_probs > -jnp.inf, log_probs, 0)).sum(1)
 
 
@@ -281,16 +281,20 @@ def _levels_in(panel: Panel, column: str, needs_order: bool = False) -> tuple[Ha
     levels = [int(level) if isinstance(level, bool) else level for level in levels_seen(cells)]
     if not 1 <= len(levels) <= MAX_LEVELS:
         raise DataError(
-            f"Column {column!r} has {len(levels):,} different values, but Categorical takes 1 to "
-            f"{MAX_LEVELS} levels. Group the values, choose another margin, or give `levels`."
+            f"Column {column!r} has {len(levels):,} different values, but Categorical "
+            f"takes 1 to {MAX_LEVELS} levels. Group the values, "
+            + Message("choose another margin, or give `levels`.", "or choose another margin.")
         )
     if cells.is_ordered:
         return tuple(in_declared_order(levels, cells))
     if needs_order and len(levels) > 1 and not have_own_order(levels):
         raise DataError(
-            f"The levels of column {column!r} ({show_some(levels)}) have no declared order, and "
-            "under a copula, Censored, Rounded or ZeroInflated the fit depends on it. List them "
-            "from low to high in Categorical(levels=[...]), or make the column an ordered "
-            "categorical."
+            f"The levels of column {column!r} ({show_some(levels)}) have no declared "
+            "order, and under a copula, Censored, Rounded or ZeroInflated the fit "
+            "depends on it. List them from low to high "
+            + Message(
+                "in Categorical(levels=[...]), or make the column an ordered categorical.",
+                "with --levels.",
+            )
         )
     return tuple(levels)

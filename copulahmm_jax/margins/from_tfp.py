@@ -23,7 +23,7 @@ from copulahmm_jax.margins.far_tails import (
 )
 from copulahmm_jax.numerics._tfp import tfp
 from copulahmm_jax.numerics.beta import beta_log_tails
-from copulahmm_jax.numerics.forwards import differentiated_forwards
+from copulahmm_jax.numerics.derivatives import differentiated_forwards
 from copulahmm_jax.numerics.logspace import log1mexp
 from copulahmm_jax.parameters.constraints import AnyArray, Constraint, positive, real, unit_interval
 from copulahmm_jax.parameters.part import expand, parameter

@@ -36,7 +36,7 @@ def maximise_margin(
     by_newton = functools.partial(_by_newton, margin, weight, totals, prior)
     layouts = [p.layout for p in parameters_of(margin)]
     is_one_number = len(layouts) == 1 and not layouts[0].constraint.event_ndim
-    if not (is_one_number or all(layout.live.all() and not layout.ties for layout in layouts)):
+    if not (is_one_number or all(layout.is_free.all() and not layout.ties for layout in layouts)):
         return by_newton()
     closed = _by_m_step(
         margin, *(_pooled(margin, weight, totals) if is_one_number else (weight, totals))

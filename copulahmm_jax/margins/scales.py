@@ -137,7 +137,9 @@ def margin_damping(margin: AbstractMargin) -> list[AnyArray]:
     By default it is the squared score, summed over the two quartiles.
     """
     parameters = parameters_of(expand(margin))
-    has_units = [not p.layout.constraint.dimensionless and p.layout.live.any() for p in parameters]
+    has_units = [
+        not p.layout.constraint.dimensionless and p.layout.is_free.any() for p in parameters
+    ]
     if not any(has_units):
         return no_damping(margin)
 

@@ -1,1 +1,1 @@
-"""The HMM, and the pure functions that join its parts to the recursions."""
+"""The HMM, what a table says about its states, and simulation."""

@@ -16,7 +16,7 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.times import TimeUnit, time_unit
 from copulahmm_jax.emissions.arrays import column_codings
 from copulahmm_jax.emissions.joint import Joint
-from copulahmm_jax.emissions.missingness import LinearAbsence
+from copulahmm_jax.emissions.missingness import ProbitMissingness
 from copulahmm_jax.margins.discrete import Categorical
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.linear import Linear
@@ -76,7 +76,7 @@ def _is_categorical(node: object) -> bool:
 
 def _counts_time(model: HMM) -> bool:
     """Return whether some parameter is per unit of the panel's time."""
-    has_slope = any(isinstance(factor, LinearAbsence) for factor in at_centre(model).factors())
+    has_slope = any(isinstance(factor, ProbitMissingness) for factor in at_centre(model).factors())
     return model.transitions.is_timed or has_slope
 
 

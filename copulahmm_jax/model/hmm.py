@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PyTree
 
 from copulahmm_jax.chains.base import AbstractInitial, AbstractTransitions
 from copulahmm_jax.chains.discrete import Initial, Transitions
-from copulahmm_jax.chains.matrix import AbstractMatrixLaw
+from copulahmm_jax.chains.matrix import AbstractMatrixTransitions
 from copulahmm_jax.chains.stationary import Stationary
 from copulahmm_jax.data.times import TimeUnit
 from copulahmm_jax.emissions.base import AbstractEmission, check_distinct, check_emission
@@ -69,7 +69,7 @@ class _InitialField:
     def __get__(self, model: "HMM | None", owner: type) -> AbstractInitial:
         if model is None or "initial" not in vars(model):
             raise AttributeError("initial")
-        initial = model.initial_law
+        initial = model.stored_initial
         if type(initial) is Stationary and model.is_complete:
             return initial.replace(probs=_stationary_probs(model.transitions))
         return initial
@@ -143,12 +143,12 @@ class HMM(Part):
             )
 
     def __repr__(self) -> str:
-        if isinstance(self.transitions, AbstractMatrixLaw):
+        if isinstance(self.transitions, AbstractMatrixTransitions):
             return self.as_call(transitions=self.transitions.among(self.n_states))
         return self.as_call()
 
     @property
-    def initial_law(self) -> AbstractInitial:
+    def stored_initial(self) -> AbstractInitial:
         """`initial` as it is stored, without the stationary probabilities."""
         return vars(self)["initial"]
 
@@ -195,7 +195,7 @@ class HMM(Part):
 
     def chain_terms(self) -> list[AbstractTerm]:
         """Return the terms of EM's objective for the initial distribution and the transitions."""
-        initial = self.initial_law
+        initial = self.stored_initial
         return [initial.term(), initial.chain_term(self.transitions)]
 
     def terms(self) -> list[AbstractTerm]:
@@ -223,7 +223,7 @@ HMM.initial = cast(AbstractInitial, _InitialField())
 
 @compiled
 def _stationary_probs(transitions: AbstractTransitions) -> Float[Array, " states"]:
-    return jnp.exp(Stationary().log_law(transitions))
+    return jnp.exp(Stationary().log_stationary(transitions))
 
 
 def _check_leaves(parts: PyTree) -> None:

@@ -15,7 +15,6 @@ from copulahmm_jax.margins.base import is_off_grid
 from copulahmm_jax.margins.wrappers import AbstractWrapper, layers_of
 from copulahmm_jax.model.hmm import HMM, Endpoint
 from copulahmm_jax.model.reorder import take_states
-from copulahmm_jax.parameters.network import Weights
 from copulahmm_jax.parameters.part import map_parameters
 
 Mask = Bool[np.ndarray, " rows"]
@@ -196,9 +195,7 @@ def _with_entry_gap(
         return endpoint
     one_state = take_states(HMM(Joint({GAP: template}), model.n_states), np.arange(1)).emission
     assert isinstance(one_state, Joint)
-    margin = map_parameters(
-        lambda p: p if p.layout.constraint == Weights() else p.forgotten(), one_state.margins[GAP]
-    )
+    margin = map_parameters(lambda p: p.reset(), one_state.margins[GAP])
     # A death in hospital has a gap of exactly 0.
     if (gaps == 0).any() and not margin.has_zero_mass:
         step = margin.spacing if margin.is_rounded else None

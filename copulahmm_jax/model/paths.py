@@ -6,9 +6,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.model.at_covariates import initial_probabilities, transition_matrices
 from copulahmm_jax.model.covariates import terms_on
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.laws import initial_laws, transition_laws
 from copulahmm_jax.numerics.draws import draw_categories
 
 Rows = Int[np.ndarray, " rows"]
@@ -38,8 +38,10 @@ def draw_paths(model: HMM, plan: Panel, rng: np.random.Generator) -> Paths:
     ends_visit = np.array([False] * hidden + [e.after_visit for e in model.endpoints])
     is_timed = model.transitions.is_timed
     is_left = rows_left(model, plan)
-    matrices = transition_laws(model, terms_on(model.transitions, plan, np.flatnonzero(is_left)))
-    initial = initial_laws(model, terms_on(model.initial_law, plan, starts))
+    matrices = transition_matrices(
+        model, terms_on(model.transitions, plan, np.flatnonzero(is_left))
+    )
+    initial = initial_probabilities(model, terms_on(model.stored_initial, plan, starts))
     if not is_left.any():
         matrices = np.eye(len(ends_visit))[None]
     # A row that no step leaves borrows a matrix, and what it draws is not used.

@@ -8,8 +8,7 @@ from jaxtyping import Array, Float, Int
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
-from copulahmm_jax.parameters.constraints import AnyArray, Weights
-from copulahmm_jax.parameters.network import Outputs
+from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import parameters_of, with_parameters
 from copulahmm_jax.parameters.regression import at_centre
@@ -21,13 +20,13 @@ def state_moves(
     """Return, for each parameter, the function that puts an array of its shape in this order."""
     full = np.concatenate([order, model.n_states + np.arange(len(model.endpoints))])
     moves = [
-        (model.initial_law, model.initial_law.has_state_axes, lambda initial: initial[order]),
+        (model.stored_initial, model.stored_initial.has_state_axes, lambda initial: initial[order]),
         (model.transitions, model.transitions.has_state_axes, lambda matrix: matrix[full][:, full]),
         (model.emission, True, lambda by_state: by_state[order]),
         (model.endpoints, False, None),
     ]
     return [
-        move if has_axes and p.layout.constraint != Weights() else lambda same: same
+        move if has_axes and not p.holds_weights else lambda same: same
         for part, has_axes, move in moves
         for p in parameters_of(part)
     ]
@@ -35,7 +34,7 @@ def state_moves(
 
 def can_reorder(model: HMM) -> bool:
     """Return whether it is known how the chain's parameters depend on the states."""
-    return model.initial_law.has_state_axes and model.transitions.has_state_axes
+    return model.stored_initial.has_state_axes and model.transitions.has_state_axes
 
 
 def take_states(model: HMM, order: Int[np.ndarray, " states"]) -> HMM:
@@ -56,9 +55,7 @@ def reorder_states(model: HMM, order: Sequence[int] | np.ndarray) -> HMM:
 
 def _description(parameter: Parameter) -> np.ndarray:
     """Return a parameter's fixed and starting values, on a new last axis."""
-    held = parameter.layout.held
-    if parameter.layout.constraint == Outputs():
-        return np.zeros(held.shape)
+    held = parameter.layout.fixed
     given = np.zeros(held.shape) if parameter.free is None else np.asarray(parameter.value)
     return np.stack([held, given], -1)
 
@@ -87,7 +84,7 @@ def interchangeable(model: HMM) -> list[list[int]]:
 
 @compiled
 def _location(model: HMM) -> Float[Array, " states"]:
-    return at_centre(model.emission).location()
+    return at_centre(model.emission).typical_values()
 
 
 def in_standard_order(model: HMM, sets: list[list[int]]) -> Int[np.ndarray, " states"]:

@@ -7,14 +7,14 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.emissions.base import AbstractEmission, Blank, Visits
+from copulahmm_jax.emissions.base import AbstractEmission, IsMissing, Visits
 from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.model.at_covariates import padded_emission_by_row
 from copulahmm_jax.model.closing import Ends
 from copulahmm_jax.model.covariates import learn_designs, terms_on
-from copulahmm_jax.model.fates import check_times
 from copulahmm_jax.model.hmm import HMM, check_complete
-from copulahmm_jax.model.laws import padded_emission_by_row
 from copulahmm_jax.model.paths import draw_paths, rows_left
+from copulahmm_jax.model.state_masks import check_times
 from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.numerics.draws import as_seed
 
@@ -84,7 +84,7 @@ def simulate(
         keys = keys.join(plan.to_frame(covariates).iloc[plan.order[sources]].reset_index(drop=True))
     table = keys.join(pd.concat(parts)).assign(**flags)
     gaps = table[ends.column].to_numpy(float) if ends and ends.column else None
-    for key in [key for key in table if isinstance(key, Blank)]:
+    for key in [key for key in table if isinstance(key, IsMissing)]:
         # A column that only Missingness knows has no distribution, so a seen cell just holds 1.
         values = table.get(key.column, pd.Series(1.0, table.index).where(is_hidden))
         table[key.column] = values.mask(table.pop(key).eq(True))  # pyright: ignore[reportOptionalMemberAccess]

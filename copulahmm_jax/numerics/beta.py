@@ -8,8 +8,8 @@ that it gives is the *direct* tail, and the other is its complement.
 import jax
 import jax.numpy as jnp
 
+from copulahmm_jax.numerics.derivatives import differentiated_forwards
 from copulahmm_jax.numerics.elementary import floats, same_rank
-from copulahmm_jax.numerics.forwards import differentiated_forwards
 from copulahmm_jax.numerics.logspace import Mask, Values, ValuesLike, log1mexp
 from copulahmm_jax.numerics.stirling import beta_remainder
 

@@ -18,10 +18,10 @@ from jaxtyping import Array, ArrayLike, Float
 
 from copulahmm_jax.numerics.elementary import same_rank
 from copulahmm_jax.numerics.hazards import log_add
+from copulahmm_jax.numerics.linalg import cholesky, invert_lower
 from copulahmm_jax.numerics.logspace import exp_where
 from copulahmm_jax.numerics.normal import log_normal_interval, normal_log_tails, normal_score
 from copulahmm_jax.numerics.rectangle import log_normal_rectangle
-from copulahmm_jax.numerics.triangular import cholesky, invert_lower
 
 OnRows = Float[Array, "states rows"]
 Vectors = Float[Array, "m states rows"]
@@ -34,7 +34,7 @@ N_POINTS = 128
 _PRECISION_RULES = {1: (48, 7.5), 2: (24, 6.3)}
 
 
-def far_end() -> float:
+def far_bound() -> float:
     """Return a finite stand-in for an infinite end, so that a box can be shifted and scaled."""
     return float(jnp.finfo(float).max) ** 0.2
 
@@ -159,7 +159,7 @@ class _Sampler(NamedTuple):
     @staticmethod
     def of(box: Box) -> "_Sampler":
         # A side that spans everything drops out exactly once it is independent of the others.
-        is_bounded = (box.lower > -far_end() / 1e3) | (box.upper < far_end() / 1e3)
+        is_bounded = (box.lower > -far_bound() / 1e3) | (box.upper < far_bound() / 1e3)
         identity = np.eye(len(is_bounded), dtype=bool)[..., None, None]
         box = box._replace(
             correlation=jnp.where(

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import ndtri
 
+from copulahmm_jax.numerics.derivatives import chain_rule, differentiated_forwards
 from copulahmm_jax.numerics.elementary import broadcast_floats
-from copulahmm_jax.numerics.forwards import chain_rule, differentiated_forwards
 from copulahmm_jax.numerics.logspace import (
     Mask,
     Values,

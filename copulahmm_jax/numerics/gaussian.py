@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from copulahmm_jax.numerics.linalg import sweep
 from copulahmm_jax.numerics.sums import (
     UNROLL_LIMIT,
     distinct_pairs,
@@ -15,7 +16,6 @@ from copulahmm_jax.numerics.sums import (
     stored,
     weighted_moments,
 )
-from copulahmm_jax.numerics.triangular import sweep
 
 Vectors = Sequence[Float[Array, "states rows"]]
 
@@ -57,7 +57,7 @@ def _(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, A
     return _log_det(*primals), jnp.einsum("kij,kijp->kp", tangents[1], primals[2])
 
 
-class Gaps(NamedTuple):
+class MissingPatterns(NamedTuple):
     """The missingness patterns of a block's rows.
 
     With few patterns, `pattern` is each row's index in a table that serves all blocks. With many,
@@ -87,7 +87,7 @@ class Gaps(NamedTuple):
         return self.by_row(seen.T)
 
 
-def complete(residuals: Vectors, conditionals: Conditionals, patterns: Gaps) -> Vectors:
+def complete(residuals: Vectors, conditionals: Conditionals, patterns: MissingPatterns) -> Vectors:
     """Put conditional means in the missing cells, which may hold any finite value.
 
     The quadratic form of the completed vector is then that of the seen cells' marginal.
@@ -117,7 +117,7 @@ def squared_distance(
 
 
 @jax.custom_jvp
-def least_distance(
+def completed_distance(
     seen: Vectors, completed: Vectors, whitener: Float[Array, "states d d"]
 ) -> Float[Array, "states rows"]:
     """Return `squared_distance(completed, whitener)`, with cheap derivatives in many directions.
@@ -127,7 +127,7 @@ def least_distance(
     return squared_distance(completed, whitener)
 
 
-@least_distance.defjvp
+@completed_distance.defjvp
 def _(
     primals: tuple[Vectors, Vectors, Array], tangents: tuple[Vectors, Vectors, Array]
 ) -> tuple[Array, Array]:
@@ -138,14 +138,14 @@ def _(
     products = twice[:, first] * vectors[:, second]
     from_whitener = jnp.einsum("kq,kqr->kr", d_whitener[:, first, second], products)
     from_seen = sum(slopes[:, j] * d_cell for j, d_cell in enumerate(d_seen))
-    return least_distance(*primals), from_whitener + from_seen
+    return completed_distance(*primals), from_whitener + from_seen
 
 
 def expected_moments(
     weights: Float[Array, "states rows"],
     completed: Vectors,
     conditionals: Conditionals | None,
-    patterns: Gaps | None,
+    patterns: MissingPatterns | None,
 ) -> tuple[Float[Array, " states"], Float[Array, "states d"], Float[Array, "states d d"]]:
     """Return Σ w, E Σ w r and E Σ w r rᵀ given the seen cells, over the rows that have any."""
     if conditionals is None or patterns is None:
@@ -157,7 +157,7 @@ def expected_moments(
     return weight, total, scatter + jnp.einsum("kijp,kp->kij", conditionals.covariance, weights)
 
 
-def singular_share() -> float:
+def singularity_threshold() -> float:
     """Return the unexplained share of variance below which a column is a function of others."""
     return float(jnp.finfo(float).eps) ** 0.6
 

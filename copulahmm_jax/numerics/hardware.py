@@ -19,7 +19,7 @@ class Tuning(NamedTuple):
     cut_from_rows: int
     cut_below_lanes: int
     cut_up_to_states: int
-    longest_piece: int
+    longest_chunk: int
     # Whether the chunks are joined by a parallel scan, in fewer rounds but with more work in all.
     joins_in_parallel: bool
     # Rows times states times runs in one batch of solver runs; 0 to take runs one at a time.
@@ -34,7 +34,7 @@ CPU = Tuning(
     cut_from_rows=2048,
     cut_below_lanes=16,
     cut_up_to_states=10,
-    longest_piece=2048,
+    longest_chunk=2048,
     joins_in_parallel=False,
     batch_size=0,
     has_cpu_forms=True,
@@ -45,7 +45,7 @@ ACCELERATOR = Tuning(
     cut_from_rows=256,
     cut_below_lanes=1024,
     cut_up_to_states=32,
-    longest_piece=16,
+    longest_chunk=16,
     joins_in_parallel=True,
     batch_size=4_000_000,
     has_cpu_forms=False,

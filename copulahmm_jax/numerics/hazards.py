@@ -21,7 +21,7 @@ _LOG1P_SERIES = [(-1) ** k / (k + 1) for k in range(8, -1, -1)]
 _EXPREL_SERIES = (1 / 181440, -1 / 2880, 1 / 24)
 
 
-def larger_and_gap(a: Values, b: Values) -> tuple[Values, Values]:
+def max_and_distance(a: Values, b: Values) -> tuple[Values, Values]:
     """Return max(a, b) and |a - b|, with derivatives that agree with each other where a = b."""
     a, b = same_rank(a, b)
     return jnp.where(a >= b, a, b), jnp.where(a >= b, a - b, b - a)
@@ -30,7 +30,7 @@ def larger_and_gap(a: Values, b: Values) -> tuple[Values, Values]:
 @jax.jit
 def log_add(a: Values, b: Values) -> Values:
     r"""Return $\log(e^a + e^b)$ for finite arguments."""
-    larger, gap = larger_and_gap(a, b)
+    larger, gap = max_and_distance(a, b)
     return larger + log1p(jnp.exp(-gap))
 
 

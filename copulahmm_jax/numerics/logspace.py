@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from copulahmm_jax.numerics.derivatives import chain_rule
 from copulahmm_jax.numerics.elementary import Values, broadcast_floats, log, log_or_log1p
-from copulahmm_jax.numerics.forwards import chain_rule
 
 ValuesLike = Float[ArrayLike, "..."]
 Mask = Bool[Array, "*shape"]

@@ -9,8 +9,8 @@ import math
 import jax
 import jax.numpy as jnp
 
+from copulahmm_jax.numerics.derivatives import chain_rule
 from copulahmm_jax.numerics.elementary import broadcast_floats, polynomial, same_rank
-from copulahmm_jax.numerics.forwards import chain_rule
 from copulahmm_jax.numerics.logspace import Mask, Values, ValuesLike, exp_where
 
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)

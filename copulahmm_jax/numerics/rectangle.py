@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
+from copulahmm_jax.numerics.derivatives import chain_rule
 from copulahmm_jax.numerics.elementary import broadcast_floats, log
-from copulahmm_jax.numerics.forwards import chain_rule
 from copulahmm_jax.numerics.logspace import Mask, Values, ValuesLike
 from copulahmm_jax.numerics.normal import (
     LOG_ROOT_TWO_PI,

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from copulahmm_jax.numerics.beta import direct_fraction
+from copulahmm_jax.numerics.derivatives import chain_rule, differentiated_forwards
 from copulahmm_jax.numerics.elementary import floats, log1p, same_rank
-from copulahmm_jax.numerics.forwards import chain_rule, differentiated_forwards
 from copulahmm_jax.numerics.logspace import Values, ValuesLike, log1mexp, safe_log
 from copulahmm_jax.numerics.normal import normal_score
 from copulahmm_jax.numerics.stirling import log_beta

@@ -108,7 +108,7 @@ def fold(combine: Callable[[Array, Array], Array], x: Array, axis: int) -> Array
     return functools.reduce(combine, jnp.unstack(x, axis=axis))
 
 
-def over_middle(
+def reduce_middle_axis(
     combine: Callable[[Array, Array], Array], x: Float[Array, "a b rows"]
 ) -> Float[Array, "a 1 rows"]:
     """Reduce over a short middle axis, on which XLA's own reduction is slow."""

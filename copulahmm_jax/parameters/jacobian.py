@@ -42,22 +42,22 @@ def log_jacobian(model: PyTree) -> Scalar:
 @functools.singledispatch
 def _terms(constraint: Constraint, coordinates: Entries, layout: Layout) -> Entries:
     """Return each free entry's share of the log determinant. By default it is diagonal."""
-    coordinates = jnp.where(layout.live, coordinates, 0)
+    coordinates = jnp.where(layout.is_free, coordinates, 0)
     _, slopes = jax.jvp(constraint.value, (coordinates,), (jnp.ones_like(coordinates),))
-    return jnp.log(abs(jnp.where(layout.live, slopes, 1)))
+    return jnp.log(abs(jnp.where(layout.is_free, slopes, 1)))
 
 
 @_terms.register(UnitInterval)
 def _(constraint: UnitInterval, coordinates: Entries, layout: Layout) -> Entries:
-    logits = jnp.where(layout.live, coordinates, 0)
+    logits = jnp.where(layout.is_free, coordinates, 0)
     return jax.nn.log_sigmoid(logits) + jax.nn.log_sigmoid(-logits)
 
 
 @_terms.register(Simplex)
 def _(constraint: Simplex, coordinates: Entries, layout: Layout) -> Entries:
     # The product of a row's free probabilities, over the mass that they share.
-    mass = np.where(layout.live.any(-1), 1 - np.nansum(layout.held, -1), 1)
-    return _spread(jnp.where(layout.live, coordinates, 0).sum(-1) - np.log(mass), layout)
+    mass = np.where(layout.is_free.any(-1), 1 - np.nansum(layout.fixed, -1), 1)
+    return _spread(jnp.where(layout.is_free, coordinates, 0).sum(-1) - np.log(mass), layout)
 
 
 @_terms.register(Correlation)

@@ -81,7 +81,7 @@ class Layout:
         return bool(self.ties or self.tie_bytes)
 
     @property
-    def held(self) -> Float[np.ndarray, "*shape"]:
+    def fixed(self) -> Float[np.ndarray, "*shape"]:
         """The fixed values in natural units, and NaN elsewhere."""
         if not self.has_fixed:
             return np.broadcast_to(np.nan, self.shape)
@@ -101,15 +101,15 @@ class Layout:
         return np.frombuffer(content, np.int64).reshape(self.shape) if content else None
 
     @functools.cached_property
-    def live(self) -> Bool[np.ndarray, "*shape"]:
+    def is_free(self) -> Bool[np.ndarray, "*shape"]:
         """Which entries fitting may move."""
         is_used = self.constraint.used(self.shape)
-        return np.asarray(np.isnan(self.held) & is_used) if self.has_fixed else is_used
+        return np.asarray(np.isnan(self.fixed) & is_used) if self.has_fixed else is_used
 
     @functools.cached_property
     def references(self) -> Bool[np.ndarray, "*shape"]:
         """Which free entries the others determine, as one of each row of probabilities is."""
-        return np.asarray(self.constraint.references(self.live, bool(self.ties)))
+        return np.asarray(self.constraint.references(self.is_free, bool(self.ties)))
 
     @property
     def untied_shape(self) -> tuple[int, ...]:
@@ -119,7 +119,7 @@ class Layout:
     @functools.cached_property
     def is_dense(self) -> bool:
         """Whether the free coordinates are just an array of `untied_shape`, and need no index."""
-        return bool(not self.tie_bytes and self.live.all() and not self.references.any())
+        return bool(not self.tie_bytes and self.is_free.all() and not self.references.any())
 
     @functools.cached_property
     def groups(self) -> Int[np.ndarray, "*shape"]:
@@ -132,14 +132,14 @@ class Layout:
             # A group goes by its first entry, so that coordinates stay in row-major order.
             _, first, group = np.unique(numbers, return_index=True, return_inverse=True)
             groups = np.where(numbers > 0, groups.flat[first][group].reshape(self.shape), groups)
-        return groups if self.is_dense else _renumbered(groups, self.live)
+        return groups if self.is_dense else _renumbered(groups, self.is_free)
 
     @functools.cached_property
     def slots(self) -> Int[np.ndarray, "*shape"]:
         """Each entry's place in the vector of free coordinates, or -1."""
         if self.is_dense:
             return self.groups
-        return _renumbered(self.groups, self.live & ~self.references)
+        return _renumbered(self.groups, self.is_free & ~self.references)
 
     @functools.cached_property
     def sources(self) -> Int[np.ndarray, " free"]:
@@ -154,7 +154,7 @@ class Layout:
     @functools.cached_property
     def active(self) -> Int[np.ndarray, " active"]:
         """The flat positions, within one state's entries, that are free in some state."""
-        return np.flatnonzero(self.live.any(0)).astype(np.int32)
+        return np.flatnonzero(self.is_free.any(0)).astype(np.int32)
 
 
 def _renumbered(

@@ -151,7 +151,7 @@ class Linear(AbstractRegression):
         uncentred = linear.replace(design=replace(design, centres=(0.0,) * len(self.slopes)))
         slopes, ties = linear.slopes.values(), (layout.ties, layout.tie_bytes)
         are_tied_alike = all((p.layout.ties, p.layout.tie_bytes) == ties for p in slopes)
-        has_fixed = (structure(layout).live & ~layout.live).any()
+        has_fixed = (structure(layout).is_free & ~layout.is_free).any()
         if has_fixed or (layout.is_tied and not are_tied_alike):
             # What is fixed or tied is so with the terms at 0, so the intercept must stay there.
             return uncentred
@@ -194,22 +194,22 @@ def _conformed(slope: Parameter, zeros: Layout, term: str) -> Parameter:
         # It takes any shape, as when the data give a margin more levels.
         slope = Parameter(None, Layout.of(constraint, np.array(np.nan), slope.layout.ties))
     slope = slope.broadcast(zeros.shape, name)
-    has_no_effect = ~np.isnan(zeros.held)
+    has_no_effect = ~np.isnan(zeros.fixed)
     if slope.layout.ties and zeros.references.any():
-        rows = zeros.live[zeros.live.any(-1)] if zeros.live.ndim > 1 else None
+        rows = zeros.is_free[zeros.is_free.any(-1)] if zeros.is_free.ndim > 1 else None
         if rows is None or (rows != rows[0]).any():
             raise ModelError(f"{name} is shared, so every state must have the same outcomes.")
     if isinstance(constraint, Slope) and constraint.is_pinned:
         has_no_effect = has_no_effect | zeros.references
-    fixed = np.where(has_no_effect, 0, slope.layout.held)
-    if np.array_equal(fixed, slope.layout.held, equal_nan=True):
+    fixed = np.where(has_no_effect, 0, slope.layout.fixed)
+    if np.array_equal(fixed, slope.layout.fixed, equal_nan=True):
         return slope
     return slope.restructured(fixed, slope.layout.ties, name)
 
 
 def scaled(slope: Parameter, scale: float) -> Parameter:
     """Return `slope` with its free and fixed entries multiplied by `scale`."""
-    layout = slope.layout.with_fixed(slope.layout.held * scale)
+    layout = slope.layout.with_fixed(slope.layout.fixed * scale)
     return Parameter(None if slope.free is None else slope.free * scale, layout)
 
 
@@ -225,7 +225,12 @@ class _LinearSpec(AbstractDependence):
 
     def stored(self, constraint: Constraint, name: str) -> Linear:
         slopes = OrderedDict(
-            (term, Parameter.of(spec, Slope(constraint, spec.hold is not False), f"{name}: {term}"))
+            (
+                term,
+                Parameter.of(
+                    spec, Slope(constraint, spec.is_fixed is not False), f"{name}: {term}"
+                ),
+            )
             for term, spec in self.coefficients.items()
         )
         intercept = Parameter.of(self.baseline, constraint, name)
@@ -256,6 +261,6 @@ def linear(formula: str, baseline: object = None, coefficients: object = None) -
     by_term = {}
     for term, written in spec.value.items():
         inner = as_spec(written)
-        mask = inner.hold if spec.hold is False else spec.hold
-        by_term[term] = replace(inner, hold=mask, ties=inner.ties or spec.ties)
+        mask = inner.is_fixed if spec.is_fixed is False else spec.is_fixed
+        by_term[term] = replace(inner, is_fixed=mask, ties=inner.ties or spec.ties)
     return _LinearSpec(Design.of(formula), as_spec(baseline), by_term)

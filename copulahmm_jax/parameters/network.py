@@ -15,7 +15,6 @@ from copulahmm_jax.data.design import Design
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.parameters.constraints import Constraint, Real
-from copulahmm_jax.parameters.constraints import Weights as Weights
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.modules import Skeleton, StoredModule, split_module
 from copulahmm_jax.parameters.parameter import Parameter
@@ -104,10 +103,10 @@ def _assign_outputs(zeros: Layout, n_outputs: int) -> Int[np.ndarray, "*shape"]:
     """Return the output that shifts each entry: one each, one for each free entry, or the first."""
     if n_outputs == zeros.n_free:
         return zeros.slots
-    entries = np.arange(zeros.live.size).reshape(zeros.shape)
+    entries = np.arange(zeros.is_free.size).reshape(zeros.shape)
     # The rows of endpoints may be left out.
     is_whole_rows = n_outputs % math.prod(zeros.shape[1:]) == 0
-    if is_whole_rows and entries[zeros.live].max(initial=0) < n_outputs <= entries.size:
+    if is_whole_rows and entries[zeros.is_free].max(initial=0) < n_outputs <= entries.size:
         return np.where(entries < n_outputs, entries, -1)
     return np.asarray(np.minimum(zeros.slots, 0))
 

@@ -33,7 +33,7 @@ class Expanded:
         """Return the parameter at these coordinates, with its fixed values exactly as given."""
         value = layout.constraint.value(coordinates)
         if layout.has_fixed:
-            value = jnp.where(~np.isnan(layout.held), np.nan_to_num(layout.held), value)
+            value = jnp.where(~np.isnan(layout.fixed), np.nan_to_num(layout.fixed), value)
         return Expanded(coordinates, value, layout)
 
 
@@ -61,9 +61,9 @@ class Parameter:
         if spec.tie_numbers is not None:
             value = namespace(value).broadcast_arrays(value, spec.tie_numbers)[0]
         if isinstance(value, np.ndarray):
-            value, mask = with_mask(value, spec.hold, constraint, name)
+            value, mask = with_mask(value, spec.is_fixed, constraint, name)
             fixed = np.where(mask | constraint.structural(value), value, np.nan)
-        elif spec.hold is False:
+        elif spec.is_fixed is False:
             fixed = np.full(value.shape, np.nan)
         else:
             raise ModelError(f"{name} is traced, so it cannot be fixed. Give a concrete value.")
@@ -82,7 +82,7 @@ class Parameter:
     @property
     def coordinates(self) -> Float[Array, "*shape"]:
         """Every entry on the unconstrained scale."""
-        return self.layout.constraint.complete(self._scatter(self.free), self.layout.held)
+        return self.layout.constraint.complete(self._scatter(self.free), self.layout.fixed)
 
     @property
     def value(self) -> Float[Array, "*shape"] | None:
@@ -110,14 +110,14 @@ class Parameter:
     def pool(self, terms: Float[Array, "*#shape"]) -> Float[Array, "*shape"]:
         """Return for each free entry the sum of `terms` over its group of ties, and else 0."""
         layout = self.layout
-        terms = jnp.where(layout.live, terms, 0)
+        terms = jnp.where(layout.is_free, terms, 0)
         if not layout.is_tied:
             return terms
         if layout.tie_numbers is None:  # Groups that are whole axes need no scatter.
             sums = terms.sum(layout.ties, keepdims=True)
         else:
             sums = jnp.zeros(terms.size, terms.dtype).at[layout.groups].add(terms)[layout.groups]
-        return jnp.where(layout.live, sums, 0)
+        return jnp.where(layout.is_free, sums, 0)
 
     def started(self, value: Float[Array, "*#shape"]) -> "Parameter":
         """Return this parameter if it has a value, and else `value` averaged over ties."""
@@ -127,7 +127,7 @@ class Parameter:
         total = self.pool(self.layout.constraint.coordinates(value))
         return self.with_coordinates(total / jnp.maximum(self.pool(jnp.ones(())), 1))
 
-    def forgotten(self) -> "Parameter":
+    def reset(self) -> "Parameter":
         """Return a copy without its free values. Weights stay, since no rule could restart them."""
         if self.holds_weights:
             return self
@@ -176,7 +176,7 @@ class Parameter:
         layout = self.layout
         if self.holds_weights:
             return self.for_states(len(move(np.zeros((layout.shape[0], 1)))), name)
-        moved = self.restructured(move(layout.held), layout.ties, name, move)
+        moved = self.restructured(move(layout.fixed), layout.ties, name, move)
         if layout.outputs is None:
             return moved
         return Parameter(moved.free, moved.layout.with_outputs(np.asarray(move(layout.outputs))))
@@ -193,7 +193,7 @@ class Parameter:
         numbers = None if numbers is None else np.asarray(move(numbers))
         layout = Layout.of(self.layout.constraint, fixed, ties, numbers)
         if self.free is None:
-            return Parameter(None, layout).forgotten()
+            return Parameter(None, layout).reset()
         free = self.free if isinstance(self.free, Tracer) else np.asarray(self.free)
         return packed_with_ties_checked(move(self._scatter(free)), layout, name)
 
@@ -309,8 +309,8 @@ def packed_with_ties_checked(coordinates: AnyArray, layout: Layout, name: str) -
     """Return the parameter at `coordinates`. Unless they are traced, tied ones must agree."""
     packed = _packed(coordinates, layout)
     if layout.is_tied and not isinstance(coordinates, jax.Array):
-        kept = packed._scatter(np.asarray(packed.free))[layout.live]
-        written = np.asarray(against_references(coordinates, layout))[layout.live]
+        kept = packed._scatter(np.asarray(packed.free))[layout.is_free]
+        written = np.asarray(against_references(coordinates, layout))[layout.is_free]
         if not np.allclose(kept, written, rtol=1e-6, atol=1e-6):
             raise ModelError(f"{name} is tied, so it takes the same value in every tied place.")
     return packed

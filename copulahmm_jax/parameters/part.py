@@ -88,9 +88,9 @@ class Part(eqx.Module):
         """Return the attribute `name` on its unconstrained scale, as it is stored."""
         return vars(self)[name].coordinates
 
-    def is_live(self, name: str) -> Bool[np.ndarray, "..."]:
+    def is_free(self, name: str) -> Bool[np.ndarray, "..."]:
         """Return which entries of the attribute `name` fitting may move."""
-        return vars(self)[name].layout.live
+        return vars(self)[name].layout.is_free
 
     def own_parameters(self) -> dict[str, Parameter]:
         """Return the parameters in its own fields, without those of the parts inside it."""
@@ -255,3 +255,19 @@ def map_states(
     axes = with_parameters(expanded, [None if p.holds_weights else 0 for p in layouts])
     mapped = jax.vmap(lambda part, rest, _: function(part, *rest), (axes, 0, 0))
     return mapped(map_parameters(take, expanded), arguments, counter)
+
+
+def reported(tree: PyTree) -> dict[str, tuple[Array, Layout]]:
+    """Return each parameter's value and layout, under the attribute path that reads it.
+
+    One that depends on covariates gives its baseline and coefficients, in the user's units.
+    The weights of modules are left out.
+    """
+    values = {}
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_stored):
+        name = jax.tree_util.keystr(path).lstrip(".")
+        if is_regression(node):
+            values |= {f"{name}.{field}": pair for field, pair in node.reported().items()}
+        elif is_stored(node) and not node.layout.holds_weights:
+            values[name] = node.value, node.layout
+    return values

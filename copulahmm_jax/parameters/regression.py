@@ -112,13 +112,13 @@ class AbstractRegression(eqx.Module):
         return (terms - centres) * (1 / scales)
 
     def _base(self) -> Float[Array, "*shape"]:
-        return jnp.where(structure(self.layout).live, self.intercept.coordinates, 0)
+        return jnp.where(structure(self.layout).is_free, self.intercept.coordinates, 0)
 
     def at(self, terms: Terms) -> Expanded:
         """Return the parameter at these terms, with every entry spelled out."""
         layout = structure(self.layout)
         predictor = self._base() + self.shift(terms)
-        return Expanded.of(layout.constraint.complete(predictor, layout.held), layout)
+        return Expanded.of(layout.constraint.complete(predictor, layout.fixed), layout)
 
     def predictors(self, terms: Float[Array, "terms rows"]) -> Float[Array, "*shape rows"]:
         """Return each row's coordinates, before probabilities are made to sum to 1."""
@@ -143,10 +143,10 @@ class AbstractRegression(eqx.Module):
 
 def structure(layout: Layout) -> Layout:
     """Return the layout that fixes only what no covariate can move: zeros, and certain outcomes."""
-    constraint, fixed = layout.constraint, layout.held
+    constraint, fixed = layout.constraint, layout.fixed
     zeros = Layout.of(constraint, np.where(constraint.structural(fixed), fixed, np.nan))
-    is_certain = zeros.shape and zeros.references & (zeros.live.sum(-1, keepdims=True) == 1)
-    return Layout.of(constraint, np.where(is_certain, 1, zeros.held)) if zeros.shape else zeros
+    is_certain = zeros.shape and zeros.references & (zeros.is_free.sum(-1, keepdims=True) == 1)
+    return Layout.of(constraint, np.where(is_certain, 1, zeros.fixed)) if zeros.shape else zeros
 
 
 def is_regression(node: object) -> bool:

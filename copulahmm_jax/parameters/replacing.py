@@ -195,7 +195,7 @@ def _set_parameter(old: Parameter, value: object, name: str) -> Parameter:
     if _lacks_axes(old.layout, natural.shape):
         old = old.broadcast(natural.shape, name)
     layout = old.layout
-    natural, is_open = _broadcast_value(natural, layout, name), np.isnan(layout.held)
+    natural, is_open = _broadcast_value(natural, layout, name), np.isnan(layout.fixed)
     if not isinstance(natural, Tracer):
         _check_fixed(natural, layout, name)
     xp = namespace(natural)
@@ -217,7 +217,7 @@ def _lacks_axes(layout: Layout, shape: tuple[int, ...]) -> bool:
 def _at_shape_of(old: Parameter, new: Parameter, name: str) -> Parameter:
     """Return `new` broadcast to the shape of `old`, as far as that has one yet."""
     if _lacks_axes(old.layout, new.layout.shape):
-        old = old.forgotten().broadcast(new.layout.shape, name)
+        old = old.reset().broadcast(new.layout.shape, name)
     return new.broadcast(old.layout.shape, name)
 
 
@@ -231,19 +231,19 @@ def _broadcast_value(value: AnyArray, layout: Layout, name: str) -> AnyArray:
         n_rows = len(value) if value.ndim == 2 else _n_hidden(layout)
         if _n_hidden(layout) <= n_rows < shape[0]:
             rows = xp.broadcast_to(value, (n_rows, shape[1]))
-            return xp.concatenate([rows, layout.held[n_rows:]])
+            return xp.concatenate([rows, layout.fixed[n_rows:]])
     unset = Parameter(None, Layout(constraint, value.shape))
     return xp.broadcast_to(value, unset.broadcast(shape, name).layout.shape)
 
 
 def _n_hidden(layout: Layout) -> int:
     """Return the number of rows of a chain's matrix up to the last one that has a free entry."""
-    return int(np.flatnonzero(layout.live.any(1)).max(initial=0)) + 1
+    return int(np.flatnonzero(layout.is_free.any(1)).max(initial=0)) + 1
 
 
 def _check_fixed(value: AnyArray, layout: Layout, name: str) -> None:
     """Refuse a value that differs from the fixed entries by more than rounding."""
-    fixed = layout.held
+    fixed = layout.fixed
     tolerance = max(1e-9, 100 * float(jnp.finfo(float).eps))
     # A computed factor of a covariance has its zeros only up to rounding.
     slack = 1e-6 if layout.constraint.event_ndim == 2 and not layout.constraint.has_boundary else 0
@@ -292,7 +292,7 @@ def _set_coefficient(linear: Linear, steps: Steps, value: object, name: str) -> 
     old = linear.slopes[term]
     scale = linear.design.scales[terms.index(term)] if linear.design.is_learned else 1
     if isinstance(value, Spec) and len(steps) == 1:
-        constraint = Slope(linear.layout.constraint, value.hold is not False)
+        constraint = Slope(linear.layout.constraint, value.is_fixed is not False)
         new = scaled(Parameter.of(value, constraint, name), scale)
     else:
         new = scaled(_set(scaled(old, 1 / scale), steps[1:], value, name), scale)

@@ -21,7 +21,7 @@ class Spec:
     """
 
     value: Any = None
-    hold: ArrayLike = False
+    is_fixed: ArrayLike = False
     ties: tuple[int, ...] = ()
     tie_numbers: Int[np.ndarray, "*#shape"] | None = None
 
@@ -63,7 +63,7 @@ def fixed(value: ArrayLike | Spec, where: ArrayLike | None = None) -> Spec:
             f"fixed() takes a mask as `where`, and not positions: {where!r:.60}. Write True for "
             "each entry to hold and False for the others, as in where=[False, True, False]."
         )
-    return replace(spec, hold=True if where is None else where)
+    return replace(spec, is_fixed=True if where is None else where)
 
 
 def shared(value: ArrayLike | Spec | None = None) -> Spec:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
-from copulahmm_jax.numerics.triangular import sweep
+from copulahmm_jax.numerics.linalg import sweep
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.parameter import Expanded
 from copulahmm_jax.parameters.part import Tree, layouts_of, parameters_of, with_parameters
@@ -136,4 +136,4 @@ def compact(array: Array, layout: Layout) -> Array:
 
 def where_free(array: Array, layout: Layout) -> Array:
     """Return a compact array with 0 at the fixed entries."""
-    return array if layout.is_dense else jnp.where(layout.live, array, 0)
+    return array if layout.is_dense else jnp.where(layout.is_free, array, 0)

@@ -10,26 +10,26 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from copulahmm_jax.analysis import summaries
-from copulahmm_jax.analysis.occupancy import Cohort
+from copulahmm_jax.analysis.prevalence import Cohort
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show_some
 from copulahmm_jax.data.times import read_times
 from copulahmm_jax.emissions.base import AbstractEmission, Visits
 from copulahmm_jax.emissions.gated import Gated
-from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.model.covariates import with_designs
-from copulahmm_jax.model.decoding import posteriors, smoothed, viterbi
-from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.laws import emission_by_row
-from copulahmm_jax.model.open_gaps import holds_visit
-from copulahmm_jax.model.prepared import (
+from copulahmm_jax.engine.decoding import posteriors, smoothed, viterbi
+from copulahmm_jax.engine.prepared import (
     Data,
     Prepared,
     check_one_host,
     for_prediction,
     panel_of,
 )
+from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.model.at_covariates import emission_by_row
+from copulahmm_jax.model.covariates import with_designs
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.open_gaps import holds_visit
 from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.variables import Variable, variables_of

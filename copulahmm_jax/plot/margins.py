@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from copulahmm_jax.engine.prepared import Data
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Data
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.fitted import Draws, Fitted, Mask, Source
 from copulahmm_jax.plot.variables import Log, Scale, Values, Variable

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float
 
-from copulahmm_jax.analysis import occupancy
+from copulahmm_jax.analysis.prevalence import prevalence as prevalence_table
+from copulahmm_jax.engine.prepared import Data
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.model.prepared import Data
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.fitted import Fitted, Source
 
@@ -110,9 +110,9 @@ def _curves(fitted: Fitted, until: float | None, level: float | None) -> Curves:
     times = np.linspace(0, end, 101 if panel.n_subjects <= _SMALL_COHORT else 26)
     times = np.union1d(times if is_timed else times.round(), _ticks(end, fitted))
     if fit is None or level is None or fit.data is None or isinstance(fit.information, str):
-        table = occupancy.prevalence(model, fitted.data, times=times)
+        table = prevalence_table(model, fitted.data, times=times)
     else:
-        table = occupancy.prevalence(fit, fitted.data, times=times, level=level)
+        table = prevalence_table(fit, fitted.data, times=times, level=level)
     names = [name for name in table if name not in ("state", "std_error")]
     fitted.tables[key] = {n: table[n].to_numpy(float).reshape(len(times), -1) for n in names}
     return fitted.tables[key]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from copulahmm_jax.data.places import counted
-from copulahmm_jax.model.prepared import Data
+from copulahmm_jax.engine.prepared import Data
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.fitted import Fitted, Source
 

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from copulahmm_jax.analysis.residuals import names_of, residual_steps, residuals
+from copulahmm_jax.engine.prepared import Data
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.model.prepared import Data
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.fitted import Fitted, Source
 from copulahmm_jax.plot.variables import Values

@@ -7,9 +7,9 @@ from jaxtyping import Float
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import counted
+from copulahmm_jax.engine.prepared import Data, Prepared, panel_of
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.fitting.result import Fit
-from copulahmm_jax.model.prepared import Data, Prepared, panel_of
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.fitted import Draws, Fitted, Mask, Source
 from copulahmm_jax.plot.margins import draw_curves, entries, histogram

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from copulahmm_jax.analysis import forecasting
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show, show_some
+from copulahmm_jax.engine.prepared import Data, panel_of
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.model.prepared import Data, panel_of
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.fitted import Fitted, Source, data_of, model_of
 from copulahmm_jax.plot.variables import Log, Scale, Values, Variable

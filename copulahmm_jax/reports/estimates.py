@@ -15,8 +15,8 @@ from copulahmm_jax.fitting.result import Fit, Method
 from copulahmm_jax.model.follow_up import gap_note
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.linear import Linear
+from copulahmm_jax.parameters.part import reported
 from copulahmm_jax.parameters.regression import regressions_of
-from copulahmm_jax.parameters.reporting import reported
 from copulahmm_jax.reports.blocks import (
     MAX_ROWS,
     Block,
@@ -130,8 +130,8 @@ def _chain_tables(model: HMM, parameters: list[_Parameter], states: list[Cell]) 
         place, values, term = parameter.place, parameter.values, parameter.term
         if place.columns or place.endpoint is not None:
             continue
-        is_initial = place.part is model.initial_law
-        if not (model.initial_law if is_initial else model.transitions).has_state_axes:
+        is_initial = place.part is model.stored_initial
+        if not (model.stored_initial if is_initial else model.transitions).has_state_axes:
             rows = [[place.label(index, {}), cell] for index, cell in parameter.cells.items()]
             if rows:
                 yield table(f"{type(place.part).__name__}{parameter.role}", [], rows)

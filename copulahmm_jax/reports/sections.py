@@ -36,7 +36,7 @@ def model(fit: Fit) -> Iterator[Block]:
         f"A hidden Markov model with {counted(states, 'hidden state')}"
         + f" and the endpoint{'s' * (len(ends) > 1)} {', '.join(ends)}" * bool(ends)
         + f". The chain can move {moves}."
-        + " It starts in its stationary distribution." * isinstance(hmm.initial_law, Stationary)
+        + " It starts in its stationary distribution." * isinstance(hmm.stored_initial, Stationary)
         + f" The covariates are {', '.join(hmm.covariates)}." * bool(hmm.covariates)
     )
     criteria = [decimals(value) for value in (fit.aic, fit.bic, fit.icl)]
@@ -46,7 +46,7 @@ def model(fit: Fit) -> Iterator[Block]:
         [[decimals(fit.log_likelihood, 3), exact(fit.n_parameters), exact(fit.n), *criteria]],
         "The criteria are smaller for a better model. BIC and ICL count the visits.",
     )
-    structure = map_parameters(lambda parameter: parameter.forgotten(), hmm)
+    structure = map_parameters(lambda parameter: parameter.reset(), hmm)
     yield Code("What the states emit, with any fixed values", repr(structure.emission))
     yield Code("All its parts", repr(structure), is_folded=True)
     yield Code("The fit as text", fit.summary(), is_folded=True)

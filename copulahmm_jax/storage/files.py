@@ -61,7 +61,7 @@ def load(path: str | os.PathLike[str], like: PyTree = None) -> Fit | HMM:
     try:
         return _read(content, like.model if isinstance(like, Fit) else like)
     except ModelError as error:
-        raise ModelError(f"Cannot load {path}. {error}") from None
+        raise ModelError(f"Cannot load {path}. " + str(error)) from None
 
 
 def _read(content: bytes, like: PyTree) -> Fit | HMM:

@@ -43,7 +43,7 @@ def write_parameter(parameter: Parameter, where: str) -> JsonObject:
         ):
             raise ModelError(f"{where} is not finite. Fit the model again.")
     fixed = (
-        np.where(np.isnan(layout.held), np.array(None), layout.held) if layout.has_fixed else None
+        np.where(np.isnan(layout.fixed), np.array(None), layout.fixed) if layout.has_fixed else None
     )
     groups = {} if layout.tie_numbers is None else {"groups": layout.tie_numbers.tolist()}
     return {
@@ -103,7 +103,7 @@ class ParameterReader:
                 raise ModelError(f"{where}.groups must hold whole numbers from 0.")
         if node["held"] is None:
             return Layout.of(constraint, np.full(shape, np.nan), tuple(ties), groups)
-        fixed = numbers(node["held"], tuple(shape), f"{where}.held", nullable=True)
+        fixed = numbers(node["held"], tuple(shape), f"{where}.fixed", nullable=True)
         layout = Layout.of(constraint, fixed, tuple(ties), groups)
         _check_fixed(layout, where)
         return layout

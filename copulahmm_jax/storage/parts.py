@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from copulahmm_jax.errors import ModelError
+from copulahmm_jax.errors import Message, ModelError
 from copulahmm_jax.margins.from_tfp import stored_class
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.constraints import Constraint
@@ -155,8 +155,9 @@ class PartReader:
             kind = stored_class(family[1], fields) if family else self.kinds.get(name)
         if kind is None:
             raise ModelError(
-                f"{where} is the unknown part {name!r:.60}. If it is your own, pass a model that "
-                "uses it as `like`; otherwise upgrade copulahmm_jax."
+                f"{where} is the unknown part {name!r:.60}. If it is your own, "
+                + Message("pass a model that uses it as `like`", "use the model in Python")
+                + "; otherwise upgrade copulahmm_jax."
             )
         return kind
 
@@ -232,4 +233,4 @@ def _refines(loaded: Layout, default: Layout) -> bool:
     """Return whether `fixed` and `shared` can turn the `default` layout into `loaded`."""
     if not set(default.ties) <= set(loaded.ties) <= {0, *default.ties}:
         return False
-    return bool((np.isnan(default.held) | (default.held == loaded.held)).all())
+    return bool((np.isnan(default.fixed) | (default.fixed == loaded.fixed)).all())

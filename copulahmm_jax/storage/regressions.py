@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from copulahmm_jax.data.design import Design
-from copulahmm_jax.errors import ModelError
+from copulahmm_jax.errors import Message, ModelError
 from copulahmm_jax.parameters.constraints import Constraint, Weights
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.linear import EVERY_TERM, Linear, Slope
@@ -34,7 +34,7 @@ def write_regression(regression: Linear | Network, where: str) -> JsonObject:
         node |= {
             "decay": regression.decay,
             "weights": write_parameter(regression.weights, where),
-            "outputs": write_parameter(Parameter(None, layout).forgotten(), where),
+            "outputs": write_parameter(Parameter(None, layout).reset(), where),
         }
         has_weights = regression.weights.free is not None
         return node | ({"probe": _probe(regression).tolist()} if has_weights else {})
@@ -76,9 +76,12 @@ def read_regression(
         return linear
 
     if (like := next(templates, None)) is None:
-        raise ModelError(f"{where} is a network. Pass a model with the same modules as `like`.")
+        raise ModelError(
+            f"{where} is a network. "
+            + Message("Pass a model with the same modules as `like`.", "Use the model in Python.")
+        )
     weights = reader.read(node["weights"], Weights(), f"{where}.weights")
-    outputs = reader.read(node["outputs"], Outputs(), f"{where}.outputs").layout.held
+    outputs = reader.read(node["outputs"], Outputs(), f"{where}.outputs").layout.fixed
     if (
         weights.layout.shape != (*intercept.layout.shape[:1], like.weights.layout.n_free)
         or len(design.columns) != len(like.columns)
@@ -108,7 +111,10 @@ def read_module(
     """Check the node of a `module` field, and return the next of `templates` with its weights."""
     check_fields(node, ("module", "weights"), where)
     if (like := next(templates, None)) is None:
-        raise ModelError(f"{where} is a module. Pass a model with the same modules as `like`.")
+        raise ModelError(
+            f"{where} is a module. "
+            + Message("Pass a model with the same modules as `like`.", "Use the model in Python.")
+        )
     weights = reader.read(node["weights"], Weights(), f"{where}.weights")
     has_same_size = weights.layout.n_free == like.weights.layout.n_free
     if node["module"] != _outline(like.skeleton) or not has_same_size:

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 import copulahmm_jax as ch
-from copulahmm_jax.analysis.validation import assign_folds
+from copulahmm_jax.analysis.cross_validation import assign_folds
 
 LOGS = ["bili", "albumin", "platelet"]
 

@@ -15,7 +15,7 @@ import copulahmm_jax as ch
 from copulahmm_jax.cli import fit as fit_command
 from copulahmm_jax.cli import study
 from copulahmm_jax.cli.fit import Unfinished
-from copulahmm_jax.fitting import neighbours
+from copulahmm_jax.fitting import related
 
 
 def as_written(path, **options):
@@ -134,7 +134,7 @@ def interrupt(fit, monkeypatch):
                 raise KeyboardInterrupt
 
         with monkeypatch.context() as patch:
-            patch.setattr("copulahmm_jax.model.threads.n_workers", lambda: 1)
+            patch.setattr("copulahmm_jax.engine.threads.n_workers", lambda: 1)
             patch.setattr(Unfinished, "__setitem__", keep_and_count)
             code, _, error = fit(more)
         assert code == 130 and "repeat the command" in error and error.count("\n") == 1
@@ -146,13 +146,13 @@ def interrupt(fit, monkeypatch):
 @pytest.fixture
 def started(monkeypatch):
     """The sizes of the models that are fitted from their own starts."""
-    run_starts, sizes = neighbours.run_starts, []
+    run_starts, sizes = related.run_starts, []
 
     def note(search, *arguments):
         sizes.append(search.model.n_states)
         return run_starts(search, *arguments)
 
-    monkeypatch.setattr(neighbours, "run_starts", note)
+    monkeypatch.setattr(related, "run_starts", note)
     return sizes
 
 

@@ -14,7 +14,7 @@ from scipy import integrate, special, stats
 
 import copulahmm_jax as ch
 from copulahmm_jax.copulas.ranks import Ranks
-from copulahmm_jax.numerics.gaussian import Gaps
+from copulahmm_jax.numerics.gaussian import MissingPatterns
 from copulahmm_jax.numerics.hazards import logit_tails
 from copulahmm_jax.parameters.part import expand, for_states
 
@@ -42,7 +42,7 @@ def log_chances(copula, cells, n_intervals):
         )
         for j in range(size - (n_intervals or 0), size)
     }
-    gaps = None if n_intervals is None else Gaps(None, is_point)
+    gaps = None if n_intervals is None else MissingPatterns(None, is_point)
     return copula.log_density(copula.tabulate(None), Ranks(points, intervals, gaps))
 
 

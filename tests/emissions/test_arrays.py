@@ -118,12 +118,12 @@ def test_densities_statistics_and_summaries_are_those_of_the_table(case):
     cells, shared = zip(*(factor.encode(panel, index) for factor, index in factors), strict=True)
     block = jax.tree.map(lambda array: array[0], (routing, cells))
     expected = jax.jit(passed)(emission, *block, shared, weights)
-    summaries = [factor.survey(panel, index[index >= 0]) for factor, index in factors]
+    summaries = [factor.summarise(panel, index[index >= 0]) for factor, index in factors]
 
     @jax.jit
     def on_arrays(rows):
         encoded = arrays.encode_arrays(emission, rows)
-        return passed(emission, *encoded, weights), arrays.survey_arrays(emission, rows)
+        return passed(emission, *encoded, weights), arrays.summarise_arrays(emission, rows)
 
     leaves = jax.tree.leaves(on_arrays(as_rows(columns))), jax.tree.leaves((expected, summaries))
     for got, wanted in zip(*leaves, strict=True):

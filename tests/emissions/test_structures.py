@@ -200,7 +200,7 @@ def test_the_blocks_of_the_information_are_the_whole_of_it_at_a_maximum(structur
 
     rng = np.random.default_rng(0)
     slopes = [
-        rng.normal(size=p.layout.shape) * p.layout.live for p in parameters_of(model.emission)
+        rng.normal(size=p.layout.shape) * p.layout.is_free for p in parameters_of(model.emission)
     ]
     for got, expected in zip(*both(model.emission, slopes), strict=True):
         np.testing.assert_allclose(got, expected, rtol=1e-7, atol=1e-11)

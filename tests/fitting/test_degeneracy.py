@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import copulahmm_jax as ch
+from copulahmm_jax.engine.maximisation import shorten
 from copulahmm_jax.fitting.degeneracy import reset_scales
-from copulahmm_jax.model.maximisation import shorten
 
 OUTLIERS = np.array([999.0, 1000, 1001])
 BULK = np.random.default_rng(0).normal(size=200)

@@ -10,8 +10,8 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose, assert_array_equal
 
 import copulahmm_jax as ch
+from copulahmm_jax.engine.executor import Executor
 from copulahmm_jax.fitting.solvers import direct
-from copulahmm_jax.model.executor import Executor
 from tests.fitting import by_hand
 
 MAXIMISERS = [ch.EM(), ch.GradientEM(), ch.Squarem(ch.EM()), ch.Anderson(ch.EM())]

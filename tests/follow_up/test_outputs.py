@@ -266,7 +266,7 @@ def test_a_replicate_has_no_gap_before_its_first_visit():
 
 
 def test_folds_are_read_by_id():
-    from copulahmm_jax.analysis.validation import assign_folds
+    from copulahmm_jax.analysis.cross_validation import assign_folds
 
     data = ch.Panel.from_frame({"id": [*"cab", "a"], "y": [1, 2, 3, 4]}, id="id")
     labels = pd.Series(["north", "south", "south", "south"], [*"cab", "a"])

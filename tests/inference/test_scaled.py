@@ -7,13 +7,13 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 import copulahmm_jax as ch
-from copulahmm_jax.inference import blocks, scaled
+from copulahmm_jax.inference import scaled, smoothing
 from copulahmm_jax.inference.log_space import Lane
 from tests.oracle import log
 
 STEPS, STATES, LANES = 6, 3, 2
-smooth, doubt = jax.jit(blocks.smooth), jax.jit(lambda *block: scaled.smooth(*block)[1])
-likelihood = jax.jit(blocks.likelihood)
+smooth, doubt = jax.jit(smoothing.smooth), jax.jit(lambda *block: scaled.smooth(*block)[1])
+likelihood = jax.jit(smoothing.likelihood)
 FIRST = np.array([[1, 0, 0, 0, 0, 0], [1, 0, 0, 1, 1, 0]], bool).T
 SEQUENCES = [(slice(0, 6), 0), (slice(0, 3), 1), (slice(3, 4), 1), (slice(4, 6), 1)]
 WEIGHTS = np.array([[1.5] * 6, [1, 1, 1, 2, 0.5, 0.5]]).T
@@ -82,11 +82,11 @@ def test_wide_blocks_under_vmap_and_two_derivatives(states):
     logs = np.log(rng.dirichlet(np.ones(states), states + 1))
     emissions = rng.normal(size=(3, states, 5000))
 
-    def total(power, recursion=blocks.smooth):
+    def total(power, recursion=smoothing.smooth):
         block = Lane(logs[0], logs[1:], power * emissions, first)
         return recursion(block, np.ones(first.shape)).log_likelihood
 
     curvature = jax.jit(jax.vmap(jax.hessian(total)))(np.array([0.5, 1.0]))
-    exact = jax.jit(lambda power: total(power, blocks.smooth_in_log_space))
+    exact = jax.jit(lambda power: total(power, smoothing.smooth_in_log_space))
     expected = [(exact(p + 1e-3) - 2 * exact(p) + exact(p - 1e-3)) / 1e-6 for p in (0.5, 1.0)]
     assert_allclose(curvature, expected, rtol=1e-5, atol=1e-4)

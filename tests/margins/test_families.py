@@ -157,7 +157,7 @@ def assert_distributed_as(name, y):
 @pytest.fixture(scope="module")
 def fitted(truth, table):
     """From the margins' own starting values. Known states spare it the restarts."""
-    model = map_parameters(lambda parameter: parameter.forgotten(), truth)
+    model = map_parameters(lambda parameter: parameter.reset(), truth)
     data = ch.prepare(model, ch.Panel.from_frame(table, id="id", state="state"))
     model, history = ch.initialize(model, data, jax.random.key(0)), []
     for _ in range(25):

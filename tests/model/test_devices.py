@@ -13,8 +13,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import copulahmm_jax as ch
+from copulahmm_jax.engine.executor import Executor
 from copulahmm_jax.fitting import loop
-from copulahmm_jax.model.executor import Executor
 from copulahmm_jax.numerics import hardware
 from tests.model import host
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import copulahmm_jax as ch
-from copulahmm_jax.model import executor, threads
+from copulahmm_jax.engine import executor, threads
 from tests import oracle
 
 

@@ -55,7 +55,7 @@ def test_posteriors_and_best_paths(gap, slope):
     filtered = np.concatenate([own.filtered for own in whole])
     assert_allclose(ch.filtered(model, data), filtered, atol=1e-9)
     assert_allclose(ch.log_likelihood(model, data), total, rtol=1e-12)
-    terms = ch.model.decoding.decode(ch.model.rows.Viterbi(), model, data)[1]
+    terms = ch.engine.decoding.decode(ch.engine.rows.Viterbi(), model, data)[1]
     assert_allclose(np.sum(terms), log_joint(raw, np.concatenate(paths)), rtol=1e-12)
 
 

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import copulahmm_jax as ch
-from copulahmm_jax.numerics.triangular import sweep
+from copulahmm_jax.numerics.linalg import sweep
 from tests import oracle
 from tests.model import examples
 

@@ -16,10 +16,10 @@ def unpacked(x):
 
 def by_conditioning(x):
     whitener, covariance, rows = unpacked(x)
-    given, gaps = gaussian.condition(covariance[None], SEEN), gaussian.Gaps(None, SEEN)
+    given, gaps = gaussian.condition(covariance[None], SEEN), gaussian.MissingPatterns(None, SEEN)
     values = [column[None] for column in rows]
     completed = gaussian.complete(values, given, gaps)
-    return (gaussian.least_distance(values, completed, whitener[None]) + given.log_det).sum()
+    return (gaussian.completed_distance(values, completed, whitener[None]) + given.log_det).sum()
 
 
 def by_leaving_out(x):

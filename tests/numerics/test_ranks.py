@@ -18,7 +18,7 @@ def a_box(size, x):
 
 def with_missing_cells(a, x):
     seen = np.tri(3, dtype=bool)
-    patterns, covariance = gaussian.Gaps(None, seen), a[..., None] * jnp.eye(3)[None]
+    patterns, covariance = gaussian.MissingPatterns(None, seen), a[..., None] * jnp.eye(3)[None]
     conditionals = gaussian.condition(covariance, seen)
     completed = gaussian.complete([a * x[None]] * 3, conditionals, patterns)
     return gaussian.expected_moments(a * x[None], completed, conditionals, patterns)

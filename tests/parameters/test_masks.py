@@ -13,7 +13,7 @@ def test_positions_are_not_taken_for_a_mask(where):
 
 @pytest.mark.parametrize("where", [[False, True, False], [0, 1, 0], np.eye(3)[1]])
 def test_a_mask_holds_the_entries_that_it_marks(where):
-    assert ch.Poisson(ch.fixed([1, 2, 3], where)).is_live("rate").tolist() == [True, False, True]
+    assert ch.Poisson(ch.fixed([1, 2, 3], where)).is_free("rate").tolist() == [True, False, True]
 
 
 def _normal(loc):

@@ -6,6 +6,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Scalar
 
+from copulahmm_jax.engine import metric
+from copulahmm_jax.engine.coordinates import Coordinates, Point, to_point
+from copulahmm_jax.engine.maximisation import rounding_noise
+from copulahmm_jax.engine.prepared import Data, Prepared, prepare
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.solvers.base import (
     AbstractSolver,
@@ -17,11 +21,7 @@ from copulahmm_jax.fitting.solvers.base import (
     take_step,
 )
 from copulahmm_jax.fitting.solvers.plain import EM
-from copulahmm_jax.model import metric
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.maximisation import rounding_noise
-from copulahmm_jax.model.prepared import Data, Prepared, prepare
-from copulahmm_jax.model.search_space import Coordinates, Point, to_point
 from copulahmm_jax.numerics.compiling import compiled, is_tracing
 from copulahmm_jax.numerics.sums import ratio
 

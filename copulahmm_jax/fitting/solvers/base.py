@@ -9,11 +9,11 @@ import equinox as eqx
 from jax import lax
 from jaxtyping import PRNGKeyArray, PyTree, Scalar
 
+from copulahmm_jax.engine.expectation import Statistics
+from copulahmm_jax.engine.maximisation import Count, Flag
+from copulahmm_jax.engine.prepared import Data, Prepared, prepare
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.maximisation import Count, Flag
-from copulahmm_jax.model.prepared import Data, Prepared, prepare
 from copulahmm_jax.parameters.part import Tree
 
 

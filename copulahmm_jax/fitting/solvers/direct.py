@@ -11,15 +11,15 @@ import optax
 from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree, Scalar
 
+from copulahmm_jax.engine import metric
+from copulahmm_jax.engine.coordinates import Coordinates, Point
+from copulahmm_jax.engine.expectation import Statistics
+from copulahmm_jax.engine.objective import Objective, Priors, expected, log_prior
+from copulahmm_jax.engine.prepared import Data, prepare
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, check_resident, select
 from copulahmm_jax.fitting.solvers.lbfgs import affordable
-from copulahmm_jax.model import metric
-from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.objective import Objective, Priors, expected, log_prior
-from copulahmm_jax.model.prepared import Data, prepare
-from copulahmm_jax.model.search_space import Coordinates, Point
 from copulahmm_jax.numerics.compiling import compiled
 
 Optimizer = optax.GradientTransformation

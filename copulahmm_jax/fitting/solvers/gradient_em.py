@@ -12,6 +12,20 @@ from jaxtyping import Array, Bool, Int, PyTree, Scalar
 
 from copulahmm_jax.emissions.base import OnRows
 from copulahmm_jax.emissions.factor import AbstractFactor, Collector, Density
+from copulahmm_jax.engine import metric
+from copulahmm_jax.engine.coordinates import Coordinates, Point
+from copulahmm_jax.engine.expectation import Statistics
+from copulahmm_jax.engine.maximisation import (
+    Count,
+    backtrack,
+    is_clear_gain,
+    is_stuck,
+    rounding_noise,
+    shorten,
+)
+from copulahmm_jax.engine.objective import Objective, Priors
+from copulahmm_jax.engine.prepared import Data
+from copulahmm_jax.engine.threads import while_loop
 from copulahmm_jax.fitting.solvers import direct
 from copulahmm_jax.fitting.solvers.base import (
     AbstractSolver,
@@ -23,21 +37,7 @@ from copulahmm_jax.fitting.solvers.base import (
 )
 from copulahmm_jax.fitting.solvers.direct import Loss, Optimizer, Position
 from copulahmm_jax.fitting.solvers.ifm import Staged, first_stage, last_stage
-from copulahmm_jax.model import metric
-from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.maximisation import (
-    Count,
-    backtrack,
-    is_clear_gain,
-    is_stuck,
-    rounding_noise,
-    shorten,
-)
-from copulahmm_jax.model.objective import Objective, Priors
-from copulahmm_jax.model.prepared import Data
-from copulahmm_jax.model.search_space import Coordinates, Point
-from copulahmm_jax.model.threads import while_loop
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.part import parameters_of, with_parameters
 from copulahmm_jax.parameters.term import SHORTENING, step_length

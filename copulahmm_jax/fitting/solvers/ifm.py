@@ -6,11 +6,11 @@ from jaxtyping import PyTree
 
 from copulahmm_jax.emissions.base import OnRows
 from copulahmm_jax.emissions.factor import AbstractFactor, Collector, Density
+from copulahmm_jax.engine.expectation import Statistics
+from copulahmm_jax.engine.objective import Priors
+from copulahmm_jax.engine.prepared import Data
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, without_given
-from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.objective import Priors
-from copulahmm_jax.model.prepared import Data
 from copulahmm_jax.numerics.compiling import compiled
 
 

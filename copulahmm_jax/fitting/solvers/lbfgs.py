@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from copulahmm_jax.model.search_space import Point
+from copulahmm_jax.engine.coordinates import Point
 
 # Steps are remembered until they fill this many numbers, but at least so many of them.
 MAX_NUMBERS, LEAST_MEMORY = 10**7, 5

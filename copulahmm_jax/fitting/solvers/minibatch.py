@@ -10,6 +10,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Scalar
 
+from copulahmm_jax.engine.blocks import Block
+from copulahmm_jax.engine.expectation import Statistics
+from copulahmm_jax.engine.maximisation import propose
+from copulahmm_jax.engine.minibatches import batches
+from copulahmm_jax.engine.objective import Objective, Priors, log_prior
+from copulahmm_jax.engine.prepared import Data, prepare
 from copulahmm_jax.fitting.solvers.base import (
     AbstractSolver,
     StepInfo,
@@ -17,13 +23,7 @@ from copulahmm_jax.fitting.solvers.base import (
     check_resident,
     select,
 )
-from copulahmm_jax.model.batches import batches
-from copulahmm_jax.model.blocks import Block
-from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.maximisation import propose
-from copulahmm_jax.model.objective import Objective, Priors, log_prior
-from copulahmm_jax.model.prepared import Data, prepare
 from copulahmm_jax.numerics.compiling import compiled
 
 DEFAULT_BATCHES = 16

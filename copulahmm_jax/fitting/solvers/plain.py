@@ -2,11 +2,11 @@
 
 from jaxtyping import Scalar
 
+from copulahmm_jax.engine import em
+from copulahmm_jax.engine.maximisation import is_stuck, propose, shorten
+from copulahmm_jax.engine.prepared import Data, prepare
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, without_given
-from copulahmm_jax.model import em
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.maximisation import is_stuck, propose, shorten
-from copulahmm_jax.model.prepared import Data, prepare
 
 
 class EM(AbstractSolver):

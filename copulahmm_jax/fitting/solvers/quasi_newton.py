@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, Scalar
 
+from copulahmm_jax.engine import metric
+from copulahmm_jax.engine.coordinates import Coordinates, Point, to_point
+from copulahmm_jax.engine.expectation import Statistics
+from copulahmm_jax.engine.objective import Priors, log_prior
+from copulahmm_jax.engine.prepared import Data, prepare
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, check_count, select
 from copulahmm_jax.fitting.solvers.lbfgs import History, affordable
-from copulahmm_jax.model import metric
-from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.objective import Priors, log_prior
-from copulahmm_jax.model.prepared import Data, prepare
-from copulahmm_jax.model.search_space import Coordinates, Point, to_point
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.part import parameters_of
 

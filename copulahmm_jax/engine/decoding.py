@@ -9,19 +9,16 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.model.batch import Batch
-from copulahmm_jax.model.executor import Task
-from copulahmm_jax.model.fates import read_fates
-from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.open_gaps import holds_visit
-from copulahmm_jax.model.prepared import (
+from copulahmm_jax.engine.batch import Batch
+from copulahmm_jax.engine.executor import Task
+from copulahmm_jax.engine.prepared import (
     Data,
     Prepared,
     for_prediction,
     for_scoring,
     from_batch,
 )
-from copulahmm_jax.model.rows import (
+from copulahmm_jax.engine.rows import (
     Emit,
     Filter,
     SamplePath,
@@ -30,6 +27,9 @@ from copulahmm_jax.model.rows import (
     check_possible,
     map_rows,
 )
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.open_gaps import holds_visit
+from copulahmm_jax.model.state_masks import allowed_states
 from copulahmm_jax.numerics.compiling import compiled, is_tracing
 
 
@@ -105,7 +105,7 @@ def closing_weights(model: HMM, data: Prepared) -> Float[np.ndarray, " states"]:
     panel, weights = data.source.panel, np.zeros(len(model.state_names))
     if panel.is_closing.any() or data.objective.has_unfinished_rows:
         is_bare = panel.is_closing & ~holds_visit(model, panel)
-        if (unfinished := read_fates(model, panel).unfinished) is not None:
+        if (unfinished := allowed_states(model, panel).unfinished) is not None:
             is_bare |= unfinished
         states = np.asarray(posteriors(model, data), float)[panel.order[is_bare]]
         weights = panel.weight[panel.subject[is_bare]] @ states

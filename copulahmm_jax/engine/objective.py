@@ -13,9 +13,9 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree, Scalar
 
 from copulahmm_jax.emissions.factor import AbstractFactor
-from copulahmm_jax.model.blocks import Block, Group
-from copulahmm_jax.model.executor import Executor
-from copulahmm_jax.model.expectation import (
+from copulahmm_jax.engine.blocks import Block, Group
+from copulahmm_jax.engine.executor import Executor
+from copulahmm_jax.engine.expectation import (
     Collect,
     EStep,
     Likelihood,

@@ -16,10 +16,10 @@ from copulahmm_jax.data.covariates import LevelCodes
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show
 from copulahmm_jax.emissions.arrays import from_columns, to_columns
+from copulahmm_jax.engine.blocks import signature
+from copulahmm_jax.engine.panel_encoding import checked
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.model.blocks import signature
 from copulahmm_jax.model.covariates import covariate_codes
-from copulahmm_jax.model.encoding import checked
 from copulahmm_jax.model.hmm import HMM, check_model
 from copulahmm_jax.model.open_gaps import follows_at_once, right_flags
 from copulahmm_jax.model.tracing import check_not_traced

@@ -34,14 +34,14 @@ def distinct(terms: Terms, n_rows: int) -> tuple[Terms, Int[np.ndarray, " rows"]
     return [matrix[first] for matrix in terms], places.ravel()
 
 
-def initial_laws(model: HMM, terms: Terms) -> Float[np.ndarray, "rows hidden"]:
+def initial_probabilities(model: HMM, terms: Terms) -> Float[np.ndarray, "rows hidden"]:
     """Return the initial distribution for each row of `terms`, or without covariates just one."""
     if terms:
-        return _regressed(model.initial_law, terms)
+        return _regressed(model.stored_initial, terms)
     return np.exp(np.asarray(_log_initial(model.initial), float))[None]
 
 
-def transition_laws(model: HMM, terms: Terms) -> Float[np.ndarray, "rows states states"]:
+def transition_matrices(model: HMM, terms: Terms) -> Float[np.ndarray, "rows states states"]:
     """Return the transition matrix, or in continuous time the rates, for each row of `terms`.
 
     Without covariates there is just one.

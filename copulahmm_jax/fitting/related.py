@@ -10,26 +10,26 @@ from jaxtyping import Int, PRNGKeyArray
 
 from copulahmm_jax.chains import Stationary, Transitions
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.engine.executor import Devices, Executor
+from copulahmm_jax.engine.prepared import prepare
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.checkpoint import Checkpoint, run_or_restore
-from copulahmm_jax.fitting.contest import (
+from copulahmm_jax.fitting.fit import to_fit
+from copulahmm_jax.fitting.multistart import (
     PAUSE_GAIN,
-    Contest,
+    MultiStart,
     check_restarts,
     default_restarts,
     new_search,
     run_starts,
     successive_halving,
 )
-from copulahmm_jax.fitting.fit import to_fit
 from copulahmm_jax.fitting.progress import Report, reporting
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Settings, Status, begin, finish, settings_seed
 from copulahmm_jax.fitting.solvers.base import AbstractSolver
 from copulahmm_jax.fitting.split_merge import split_and_merge, warm_start
-from copulahmm_jax.model.executor import Devices, Executor
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import prepare
 from copulahmm_jax.model.reorder import can_reorder, take_states
 from copulahmm_jax.parameters.part import layouts_of, parameters_of
 from copulahmm_jax.parameters.regression import regressions_of
@@ -76,7 +76,7 @@ def fit_together(
     shares_done = dict.fromkeys(models, 0.0)
     errors: dict[Hashable, ValueError] = {}
 
-    def from_starts(name: Hashable) -> Contest:
+    def from_starts(name: Hashable) -> MultiStart:
         def report_on_model(done: float, text: str) -> None:
             shares_done[name] = done
             share = STARTS_SHARE * sum(shares_done.values()) / len(models)
@@ -91,7 +91,7 @@ def fit_together(
         usual = default_restarts(model, data)
         starts = restarts or max(usual // len(peers), min(usual, MIN_RESTARTS))
 
-        def stage(search: Contest) -> Contest:
+        def stage(search: MultiStart) -> MultiStart:
             search = run_starts(search, starts, report_on_model)
             needs_moves = not is_listed and _needs_moves(model, peers, models.values())
             return split_and_merge(search, report_on_model) if needs_moves else search
@@ -132,7 +132,7 @@ def _padded(name: Hashable, models: Mapping[Hashable, HMM], panel: Panel) -> Has
     model = models[name]
     is_plain = isinstance(model.transitions, Transitions) and not model.covariates
     # A stationary distribution would spread over the closed states too.
-    is_plain = is_plain and not isinstance(model.initial_law, Stationary)
+    is_plain = is_plain and not isinstance(model.stored_initial, Stationary)
     may_pad = is_plain and panel.n_rows <= MAX_ROWS_TO_PAD and panel.state is None
     return next(
         other
@@ -153,11 +153,11 @@ def _needs_moves(model: HMM, peers: Sequence[HMM], models: Iterable[HMM]) -> boo
 
 
 def _exchange_maxima(
-    searches: Mapping[Hashable, Contest],
+    searches: Mapping[Hashable, MultiStart],
     executor: Executor,
     report: Report,
     checkpoint: Checkpoint | None,
-) -> dict[Hashable, Contest]:
+) -> dict[Hashable, MultiStart]:
     """Return the searches that have not failed, after warm starts from each other's best runs."""
     searches = {name: s for name, s in searches.items() if s.best.status is not Status.FAILED}
     improved = searches
@@ -185,8 +185,8 @@ def _exchange_maxima(
 
 
 def _warm_started(
-    search: Contest, sources: Sequence[Contest], key: str, checkpoint: Checkpoint | None
-) -> Contest:
+    search: MultiStart, sources: Sequence[MultiStart], key: str, checkpoint: Checkpoint | None
+) -> MultiStart:
     """Return the search after warm starts from the best runs of any related `sources`."""
     is_labelled = search.data.source.panel.state is not None
     rng = np.random.default_rng([search.settings.seed, len(search.runs)])
@@ -198,7 +198,7 @@ def _warm_started(
         if not is_labelled or source.model.n_states == len(states)
     ]
 
-    def stage(search: Contest) -> Contest:
+    def stage(search: MultiStart) -> MultiStart:
         try:
             return successive_halving(search, starts, survivors=1)
         except DataError:  # With a bounded support, a row may be possible in a dropped state alone.
@@ -221,7 +221,7 @@ def _state_lists(model: HMM, source: HMM) -> list[Int[np.ndarray, " states"]]:
     return []
 
 
-def _above_nested(search: Contest, searches: Iterable[Contest]) -> Contest:
+def _above_nested(search: MultiStart, searches: Iterable[MultiStart]) -> MultiStart:
     """Return the search, continued from the maximum of any nested model that scores higher."""
     nested = [other.best for other in searches if _is_nested(other.model, search.model)]
     highest = max(nested, key=lambda run: run.objective)
@@ -237,7 +237,7 @@ def _above_nested(search: Contest, searches: Iterable[Contest]) -> Contest:
 def _family(model: HMM) -> tuple[object, ...]:
     """Return a value that is equal for models that differ only in their size and constraints."""
     return (
-        type(model.initial_law),
+        type(model.stored_initial),
         type(model.transitions),
         [(endpoint.column, endpoint.after_visit) for endpoint in model.endpoints],
         [(type(regression), regression.design) for regression in regressions_of(model)],
@@ -260,7 +260,7 @@ def _is_nested(simpler: HMM, richer: HMM) -> bool:
     """Return whether `simpler` has all the fixed values and ties of `richer`, and maybe more."""
     is_alike = _family(simpler) == _family(richer) and simpler.n_states == richer.n_states
     return is_alike and all(
-        np.array_equal(tight.held[~np.isnan(loose.held)], loose.held[~np.isnan(loose.held)])
+        np.array_equal(tight.fixed[~np.isnan(loose.fixed)], loose.fixed[~np.isnan(loose.fixed)])
         and (set(loose.ties) <= set(tight.ties) or not tight.n_free)
         for tight, loose in zip(layouts_of(simpler), layouts_of(richer), strict=True)
     )

@@ -3,13 +3,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 import copulahmm_jax as ch
+from copulahmm_jax.engine.objective import Objective
 from copulahmm_jax.fitting import loop
-from copulahmm_jax.fitting.contest import new_search, successive_halving
 from copulahmm_jax.fitting.fit import to_fit
+from copulahmm_jax.fitting.multistart import new_search, successive_halving
 from copulahmm_jax.fitting.progress import silent
 from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.fitting.split_merge import split_and_merge, warm_start
-from copulahmm_jax.model.objective import Objective
 
 CENTRES = [0, 10, 20, 24]
 CHAIN = {"initial": [0.25] * 4, "transitions": 0.6 * np.eye(4) + 0.1}

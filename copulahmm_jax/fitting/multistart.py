@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from copulahmm_jax.engine.prepared import Prepared
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.progress import Report, silent
 from copulahmm_jax.fitting.run import (
@@ -20,7 +21,6 @@ from copulahmm_jax.fitting.run import (
 )
 from copulahmm_jax.fitting.starts import check_estimable, forgotten, sized_for, start_from
 from copulahmm_jax.model.hmm import HMM, check_model
-from copulahmm_jax.model.prepared import Prepared
 from copulahmm_jax.model.reorder import interchangeable, take_states
 from copulahmm_jax.parameters.part import named_parameters, parameters_of
 
@@ -37,7 +37,7 @@ PAUSE_GAIN = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
-class Contest:
+class MultiStart:
     """The record of a multi-start search. The functions that extend it return a new one."""
 
     model: HMM
@@ -63,7 +63,7 @@ class Contest:
         is_listed = self.chosen is not None and self.chosen < len(self.listed)
         return self.listed[self.chosen or 0] if is_listed else self.model
 
-    def with_best(self, run: Run) -> "Contest":
+    def with_best(self, run: Run) -> "MultiStart":
         """Return the search with `run` in place of its best."""
         runs = (run if place == self.chosen else old for place, old in enumerate(self.runs))
         return replace(self, runs=tuple(runs))
@@ -87,17 +87,17 @@ def default_restarts(model: HMM, data: Prepared) -> int:
     return int(np.clip(100_000 // data.source.totals.rows, 10, 40))
 
 
-def new_search(model: HMM, padded: HMM, data: Prepared, settings: Settings) -> Contest:
+def new_search(model: HMM, padded: HMM, data: Prepared, settings: Settings) -> MultiStart:
     """Return a search without runs, after checking that the data can estimate the model."""
     data.check_has_rows()
     check_estimable(padded, data)
     padded = sized_for(padded, data)
     is_smaller = model.n_states < padded.n_states
     model = take_states(padded, np.arange(model.n_states)) if is_smaller else padded
-    return Contest(model, padded, data, settings)
+    return MultiStart(model, padded, data, settings)
 
 
-def run_starts(search: Contest, restarts: int | Sequence[HMM], report: Report) -> Contest:
+def run_starts(search: MultiStart, restarts: int | Sequence[HMM], report: Report) -> MultiStart:
     """Return a new search after the starts that `restarts`, as `fit` takes it, stands for."""
     if isinstance(restarts, Sequence):
         guides = models = [_checked_start(start, search) for start in restarts]
@@ -116,7 +116,7 @@ def run_starts(search: Contest, restarts: int | Sequence[HMM], report: Report) -
     return successive_halving(search, starts, survivors, report)
 
 
-def _checked_start(start: HMM, search: Contest) -> HMM:
+def _checked_start(start: HMM, search: MultiStart) -> HMM:
     """Return a start that the user listed, sized for the data, if it has the model's structure."""
     check_model(start)
     start = sized_for(start, search.data)
@@ -131,8 +131,8 @@ def _checked_start(start: HMM, search: Contest) -> HMM:
 
 
 def successive_halving(
-    search: Contest, starts: Sequence[HMM], survivors: int, report: Report = silent
-) -> Contest:
+    search: MultiStart, starts: Sequence[HMM], survivors: int, report: Report = silent
+) -> MultiStart:
     """Return the search with runs from `starts` added, and the best of all its runs chosen.
 
     The better half of the new runs survive the first round, and `survivors` of them the later ones.

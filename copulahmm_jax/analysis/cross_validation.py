@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show_some
-from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.engine.decoding import log_likelihood
+from copulahmm_jax.errors import DataError, Message, ModelError
 from copulahmm_jax.fitting.checkpoint import section
-from copulahmm_jax.fitting.neighbours import fit_together
+from copulahmm_jax.fitting.related import fit_together
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.model.covariates import with_designs, with_levels
-from copulahmm_jax.model.decoding import log_likelihood
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.regression import regressions_of
 
@@ -51,12 +51,16 @@ def assign_folds(
     if np.shape(folds) == (n,) and (assigned := np.unique(folds, return_inverse=True)[1]).any():
         return assigned
     raise ModelError(
-        f"folds must be a number from 2 to that of the subjects ({n:,}), or a label for each of "
-        f"data.ids with at least two different ones, but is {folds!r:.60}."
+        Message(
+            f"folds must be a number from 2 to that of the subjects ({n:,}), or a label "
+            "for each of data.ids with at least two different ones",
+            f"--folds must be a number from 2 to that of the subjects ({n:,})",
+        )
+        + f", but is {folds!r:.60}."
     )
 
 
-def held_out(
+def cross_validate(
     models: Mapping[Hashable, HMM],
     fits: Mapping[Hashable, Fit],
     panel: Panel,
@@ -90,7 +94,7 @@ def held_out(
                 scores[name][folds == fold] = log_likelihood(outcome.model, test, per="subject")
                 unconverged |= set() if outcome.converged else {name}
             except (DataError, ModelError) as error:
-                errors[name] = type(error)(f"With fold {fold} held out: {error}")
+                errors[name] = type(error)(f"With fold {fold} held out: " + str(error))
                 del remaining[name]
         if not remaining:
             break

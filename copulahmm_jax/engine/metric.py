@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, Scalar
 
-from copulahmm_jax.model.expectation import Statistics
+from copulahmm_jax.engine.coordinates import Coordinates, Point
+from copulahmm_jax.engine.expectation import Statistics
+from copulahmm_jax.engine.objective import Priors, expected, expected_by_term
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.objective import Priors, expected, expected_by_term
-from copulahmm_jax.model.search_space import Coordinates, Point
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.part import layouts_of, parameters_of

@@ -13,9 +13,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Scalar
 from copulahmm_jax.chains.base import AbstractChainPart, log_tables
 from copulahmm_jax.emissions.arrays import sample_row
 from copulahmm_jax.emissions.base import ArrayRows
+from copulahmm_jax.engine.batch import Batch
+from copulahmm_jax.engine.batch_encoding import columns_read, finite_terms
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.model.batch import Batch
-from copulahmm_jax.model.batch_encoding import columns_read, finite_terms
 from copulahmm_jax.model.covariates import covariate_codes
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.numerics.compiling import compiled, is_traced
@@ -97,7 +97,7 @@ def _sample(model: HMM, key: PRNGKeyArray, design: Batch) -> tuple[Array, Batch,
 
     ends_visits = any(e.after_visit for e in model.endpoints) and not model.transitions.is_timed
     is_left = is_planned if ends_visits else number + 1 < design.lengths[:, None]
-    initial, has_initial = at_covariates(model.initial_law, is_planned & (number == 0))
+    initial, has_initial = at_covariates(model.stored_initial, is_planned & (number == 0))
     moves, has_moves = at_covariates(model.transitions, is_left)
     for_paths, for_rows = jax.random.split(key)
     chain = lax.stop_gradient((model, initial, moves))

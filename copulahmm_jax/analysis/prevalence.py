@@ -14,14 +14,14 @@ from copulahmm_jax.analysis.landmark import allowed_next, conditioned
 from copulahmm_jax.analysis.summaries import PROBABILITY, model_of, with_intervals
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.roles import visit_numbers
+from copulahmm_jax.engine.decoding import filtered, posteriors
+from copulahmm_jax.engine.prepared import Data, Prepared, check_one_host, for_prediction
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.fitting.result import Fit, Method
+from copulahmm_jax.model.at_covariates import distinct, initial_probabilities
 from copulahmm_jax.model.covariates import terms_on, with_designs
-from copulahmm_jax.model.decoding import filtered, posteriors
-from copulahmm_jax.model.fates import flags_visits, read_fates
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.laws import distinct, initial_laws
-from copulahmm_jax.model.prepared import Data, Prepared, check_one_host, for_prediction
+from copulahmm_jax.model.state_masks import allowed_states, flags_visits
 from copulahmm_jax.model.tracing import check_not_traced
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ class Cohort:
         if panel.given is not None:
             self.n_given = np.bincount(panel.subject[panel.given], minlength=panel.n_subjects)
         self.origins = panel.starts + np.maximum(self.n_given - 1, 0)
-        times, self.fates = row_times(model, panel), read_fates(model, panel)
+        times, self.masks = row_times(model, panel), allowed_states(model, panel)
         self.has_time = times is not None
         clock = visit_numbers(panel.subject) if times is None else times
         self.elapsed = clock - clock[self.origins][panel.subject]
@@ -121,7 +121,7 @@ class Cohort:
         is_left = panel.goes_on & (self.elapsed >= 0)
         is_left[self.origins] = True
         self.left = np.flatnonzero(is_left)
-        self.first_terms = terms_on(model.initial_law, panel, panel.starts)
+        self.first_terms = terms_on(model.stored_initial, panel, panel.starts)
         self.step_terms, chain = distinct(
             terms_on(model.transitions, panel, self.left), len(self.left)
         )
@@ -129,14 +129,14 @@ class Cohort:
         self.chain[self.left] = chain
 
     def _last_known_rows(self) -> Int[np.ndarray, " subjects"]:
-        panel, fates, hidden = self.panel, self.fates, self.model.n_states
-        if fates.allowed is None:
+        panel, masks, hidden = self.panel, self.masks, self.model.n_states
+        if masks.allowed is None:
             return panel.lasts
-        is_known = fates.allowed[:, :hidden].any(1) != fates.allowed[:, hidden:].any(1)
-        if fates.records is not None:
-            is_known |= fates.records[:, 1]
-        if fates.unfinished is not None and self.has_time:
-            is_known |= fates.unfinished
+        is_known = masks.allowed[:, :hidden].any(1) != masks.allowed[:, hidden:].any(1)
+        if masks.records is not None:
+            is_known |= masks.records[:, 1]
+        if masks.unfinished is not None and self.has_time:
+            is_known |= masks.unfinished
         return np.maximum.reduceat(np.where(is_known, np.arange(panel.n_rows), 0), panel.starts)
 
     @property
@@ -162,7 +162,7 @@ class Cohort:
         given = np.flatnonzero(self.n_given)
         origins, allowed = (
             self.origins[given],
-            allowed_next(self.model, self.fates, self.origins[given]),
+            allowed_next(self.model, self.masks, self.origins[given]),
         )
         if not self.model.transitions.is_timed:
             # How a given visit ended is given too, so the step out of it has its own matrix.
@@ -182,7 +182,7 @@ class Cohort:
         def expected(model: HMM) -> Shares:
             chains = Chains.of(model, self.step_terms)
             at_change = np.zeros((len(owners), size))
-            at_change[by_rank[0], : model.n_states] = initial_laws(model, self.first_terms)
+            at_change[by_rank[0], : model.n_states] = initial_probabilities(model, self.first_terms)
             if given.size:
                 start = np.asarray(filtered(model, self.data), float)[panel.order[origins]]
                 if chains.is_timed:
@@ -208,9 +208,9 @@ class Cohort:
         """Return the shares, and the number of living subjects whose rows reach each time."""
         model, panel, hidden = self.model, self.panel, self.model.n_states
         posterior, begins = self.posterior, self.elapsed
-        if self._has_timed_steps and self.fates.unfinished is not None:
+        if self._has_timed_steps and self.masks.unfinished is not None:
             # A subject is in the state of the last row that is over.
-            posterior = posterior[np.arange(panel.n_rows) - self.fates.unfinished]
+            posterior = posterior[np.arange(panel.n_rows) - self.masks.unfinished]
             begins = begins + visit_lengths(panel, begins) * (begins > 0)
         risks, survival = self._risks(times)
         between = self._interpolation(posterior) if model.transitions.is_timed else None
@@ -237,8 +237,8 @@ class Cohort:
         """Return the Aalen-Johansen cumulative incidence of each endpoint, and the survival."""
         model, panel, exits = self.model, self.panel, self.elapsed[self.ends]
         events = np.zeros((panel.n_subjects, len(model.endpoints)), bool)
-        if self.fates.allowed is not None:
-            allowed = self.fates.allowed[self.ends]
+        if self.masks.allowed is not None:
+            allowed = self.masks.allowed[self.ends]
             events = allowed[:, model.n_states :] & ~allowed[:, : model.n_states].any(1)[:, None]
         has_entry, is_flag_known = events.any(1), np.zeros(panel.n_subjects, bool)
         for e in np.flatnonzero(flags_visits(model, panel)):
@@ -247,7 +247,7 @@ class Cohort:
         if not self.has_time:
             # How a visit ends is decided after its row, and before the next one.
             exits = exits + 0.5 * (is_flag_known & ~has_entry)
-            if panel.outlived is not None and self.fates.exits is not None:
+            if panel.outlived is not None and self.masks.exits is not None:
                 # These were still alive at the step in which an entry would have had its row.
                 exits = exits + (panel.outlived[self.ends] & ~is_flag_known)
         moments, places = np.unique(exits, return_inverse=True)
@@ -264,7 +264,7 @@ class Cohort:
         """Return a function for the smoothed states at a time between some rows and the next."""
         model, panel = self.model, self.panel
         before = np.asarray(filtered(model, self.data), float)[panel.order]
-        is_entry = self.fates.steps.is_entry
+        is_entry = self.masks.steps.is_entry
         chains = Chains.of(model, self.step_terms)
 
         def between(rows: np.ndarray, time: float) -> np.ndarray:

@@ -16,11 +16,11 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from copulahmm_jax.engine import hosts
+from copulahmm_jax.engine.blocks import Block, Group, density_tables
+from copulahmm_jax.engine.threads import Item, Result, in_parallel, n_workers, stop_if_cancelled
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.model import hosts
-from copulahmm_jax.model.blocks import Block, Group, density_tables
 from copulahmm_jax.model.hmm import HMM, check_complete
-from copulahmm_jax.model.threads import Item, Result, in_parallel, n_workers, stop_if_cancelled
 from copulahmm_jax.numerics.compiling import compiled, is_traced
 from copulahmm_jax.numerics.hardware import platform
 from copulahmm_jax.parameters.part import Tree

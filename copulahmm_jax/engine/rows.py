@@ -13,18 +13,18 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from copulahmm_jax.engine.blocks import Block, Group, log_densities
+from copulahmm_jax.engine.chain import ByStep, Chain, by_step, onward_terms
+from copulahmm_jax.engine.executor import Task
+from copulahmm_jax.engine.expectation import with_ends
+from copulahmm_jax.engine.panel_encoding import route
+from copulahmm_jax.engine.prepared import Prepared, RowIndex, prepare
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.inference import log_space
-from copulahmm_jax.inference.blocks import best_path, smooth, weighted
 from copulahmm_jax.inference.log_space import Lane, finite, over_lanes
-from copulahmm_jax.model.blocks import Block, Group, log_densities
-from copulahmm_jax.model.chain import ByStep, Chain, by_step, onward_terms
-from copulahmm_jax.model.encoding import route
-from copulahmm_jax.model.executor import Task
-from copulahmm_jax.model.expectation import with_ends
-from copulahmm_jax.model.fates import read_fates
+from copulahmm_jax.inference.smoothing import best_path, smooth, weighted
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.prepared import Prepared, RowIndex, prepare
+from copulahmm_jax.model.state_masks import allowed_states
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.logspace import logsumexp
 from copulahmm_jax.parameters.regression import at_centre
@@ -206,7 +206,7 @@ def _impossible(model: HMM, data: Prepared, terms: Float[np.ndarray, " rows"]) -
     row = rows[np.argmin(panel.order[rows])]
 
     suspects = []
-    _, indices = route(at_centre(model), panel, read_fates(model, panel), np.array([[row]]))
+    _, indices = route(at_centre(model), panel, allowed_states(model, panel), np.array([[row]]))
     for factor, index in zip(at_centre(model).factors(), indices, strict=True):
         cells, shared = factor.encode(panel, index)
         cells = jax.tree.map(lambda array: jnp.asarray(array[0]), cells)

@@ -12,7 +12,7 @@ from copulahmm_jax.chains.base import Steps
 from copulahmm_jax.data.closing import CENSORED, GAP
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.times import time_unit
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, Message
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.open_gaps import (
     Mask,
@@ -29,7 +29,7 @@ from copulahmm_jax.parameters.constraints import namespace
 Rows = Bool[Array, " rows"]
 
 
-class Fates(NamedTuple):
+class StateMasks(NamedTuple):
     """What the endpoint flags and known states of a panel say about each row.
 
     `allowed` holds the states that a row may be in.
@@ -57,8 +57,9 @@ def check_times(model: HMM, panel: Panel) -> None:
     """Raise if the model needs times that the panel lacks, or times in another unit."""
     if model.transitions.is_timed and panel.time_column is None and panel.n_rows > panel.n_subjects:
         raise DataError(
-            f"{type(model.transitions).__name__} needs the time of each row, and this panel has "
-            "none. Name their column, as in Panel.from_frame(table, id=..., time=...)."
+            f"{type(model.transitions).__name__} needs the time of each row, and this "
+            "panel has none. Name their column"
+            + Message(", as in Panel.from_frame(table, id=..., time=...).", " with --time.")
         )
     if model.time_unit == "numbers" and panel.time_column is not None:
         time_unit(panel.time_cells, model.time_unit)
@@ -85,7 +86,7 @@ class Evidence(NamedTuple):
 
 
 class Inferred(NamedTuple):
-    """The fields of `Fates` in full, whether or not any row needs them."""
+    """The fields of `StateMasks` in full, whether or not any row needs them."""
 
     allowed: Bool[Array, "rows states"]
     # For each `after_visit` flag: 1 if the visit ended in the endpoint, 0 if not, 2 if unknown.
@@ -154,13 +155,13 @@ def leaving_states(
     return xp.where((endings == 1).any(1, keepdims=True), endings == 1, endings != 0)
 
 
-def read_fates(model: HMM, panel: Panel) -> Fates:
+def allowed_states(model: HMM, panel: Panel) -> StateMasks:
     """Return the masks of a panel's rows, or raise if its flags and values disagree."""
     check_times(model, panel)
     if not (model.endpoints or panel.state is not None or panel.is_closing.any()):
         goes_on, gap = panel.goes_on, np.diff(panel.time, append=0)
         steps = Steps(goes_on, gap * goes_on, np.zeros_like(goes_on), model.n_states)
-        return Fates(None, None, None, None, steps, None)
+        return StateMasks(None, None, None, None, steps, None)
     evidence = _evidence(model, panel)
     _check_flags(model, panel, evidence)
     inferred, hidden = infer_states(model, evidence), model.n_states
@@ -174,7 +175,7 @@ def read_fates(model: HMM, panel: Panel) -> Fates:
     if flags_visits(model, panel).any() or (endings < 2).any():
         _, first, kinds = np.unique(endings @ 3 ** np.arange(endings.shape[1]), True, True)
         exits, leaving = kinds + 1, np.asarray(leaving_states(inferred.endings[first], hidden))
-    return Fates(
+    return StateMasks(
         allowed=allowed if model.endpoints or panel.state is not None else None,
         exits=exits,
         leaving=leaving,
@@ -248,29 +249,35 @@ def _check_entry(
     model: HMM, panel: Panel, column: str, is_flagged: Mask, unscored: dict[str, Mask]
 ) -> None:
     """Raise if an entry holds a value that nothing scores, or is a first row."""
-    way_out = f"If the flag says how this visit ended, use Endpoint({column!r}, after_visit=True)"
+    way_out = "If the flag says how this visit ended, " + Message(
+        f"use Endpoint({column!r}, after_visit=True)", f"fit with --after-visit {column!r}"
+    )
     for name, is_seen in unscored.items():
         rows = np.flatnonzero(is_flagged & is_seen)
         if panel.closing is not None and name in open_columns(model, panel):
             if name == GAP:  # An endpoint without a gap of its own follows the visit at once.
                 rows = rows[panel.numbers(GAP)[rows] != 0]
             if rows.size and are_entries(model, panel, is_flagged):
-                problem = (
-                    f"this gap ends in {column!r}, which has no margin for it. Write "
-                    f"Endpoint({column!r}, emission=Joint({{{name!r}: Censored(Exponential(), "
-                    f"{panel.closing.column!r})}}))."
+                problem = f"this gap ends in {column!r}, which has no margin for it. " + Message(
+                    f"Write Endpoint({column!r}, emission=Joint({{{name!r}: "
+                    f"Censored(Exponential(), {panel.closing.column!r})}})).",
+                    f"Fit with --endpoint {column} --at-entry {name}.",
                 )
                 raise panel.error(rows, name, problem)
         if rows.size:
             problem = (
-                f"this row is the entry to {column!r}, which does not score this value. {way_out}; "
-                "otherwise leave the cell blank, or give the endpoint an emission."
+                f"this row is the entry to {column!r}, which does not score this value. "
+                + way_out
+                + "; otherwise leave the cell blank, or "
+                + Message("give the endpoint an emission.", "name its column with --at-entry.")
             )
             raise panel.error(rows, name, problem)
     if (rows := panel.starts[is_flagged[panel.starts]]).size:
         problem = (
-            f"a subject cannot begin in an endpoint. {way_out}; otherwise give every subject a "
-            "first row for the start of follow-up, with a flag of 0 and blank measurements."
+            "a subject cannot begin in an endpoint. "
+            + way_out
+            + "; otherwise give every subject a first row for the start of follow-up, with "
+            "a flag of 0 and blank measurements."
         )
         raise panel.error(rows, column, problem)
 

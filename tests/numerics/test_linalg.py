@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import copulahmm_jax as ch
-from copulahmm_jax.numerics import triangular
+from copulahmm_jax.numerics import linalg
 
 
 @pytest.mark.parametrize("size", [2, 6])
@@ -13,7 +13,7 @@ def test_a_factor_its_inverse_and_their_slopes_are_numpys(size):
     matrix, step = root @ root.mT + np.eye(size), step + step.mT
 
     def ours(matrix):
-        return triangular.invert_lower(triangular.cholesky(matrix))
+        return linalg.invert_lower(linalg.cholesky(matrix))
 
     def theirs(matrix):
         return np.linalg.inv(np.linalg.cholesky(matrix))

@@ -10,16 +10,16 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Int, Scalar, ScalarLike
 
+from copulahmm_jax.engine.blocks import Group
+from copulahmm_jax.engine.executor import Executor
+from copulahmm_jax.engine.expectation import Statistics
+from copulahmm_jax.engine.maximisation import improve, propose
+from copulahmm_jax.engine.objective import Objective
+from copulahmm_jax.engine.prepared import Data, Prepared, RowIndex, for_scoring, prepare
+from copulahmm_jax.engine.rows import check_possible
+from copulahmm_jax.engine.threads import stop_if_cancelled
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.model.blocks import Group
-from copulahmm_jax.model.executor import Executor
-from copulahmm_jax.model.expectation import Statistics
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.maximisation import improve, propose
-from copulahmm_jax.model.objective import Objective
-from copulahmm_jax.model.prepared import Data, Prepared, RowIndex, for_scoring, prepare
-from copulahmm_jax.model.rows import check_possible
-from copulahmm_jax.model.threads import stop_if_cancelled
 from copulahmm_jax.numerics.compiling import compiled
 
 

@@ -10,15 +10,15 @@ from jaxtyping import Int, PRNGKeyArray
 
 from copulahmm_jax.data.packing import pack_batches
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.engine.blocks import Group
+from copulahmm_jax.engine.executor import Executor
+from copulahmm_jax.engine.objective import Objective
+from copulahmm_jax.engine.panel_encoding import block_cells, lay_out, row_work
+from copulahmm_jax.engine.prepared import Data, Prepared, RowIndex, given_rows, prepare
 from copulahmm_jax.errors import DataError
-from copulahmm_jax.model.blocks import Group
 from copulahmm_jax.model.covariates import with_designs, with_levels
-from copulahmm_jax.model.encoding import block_cells, lay_out, row_work
-from copulahmm_jax.model.executor import Executor
-from copulahmm_jax.model.fates import read_fates
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.objective import Objective
-from copulahmm_jax.model.prepared import Data, Prepared, RowIndex, given_rows, prepare
+from copulahmm_jax.model.state_masks import allowed_states
 
 
 def batches(model: HMM, data: Data, size: int, key: PRNGKeyArray) -> list[Prepared]:
@@ -73,7 +73,7 @@ def _split(
     Encoding all batches together gives them the same tables and masks.
     """
     packing = pack_batches(panel.lengths, members, cells=block_cells(model, panel))
-    group = lay_out(model, panel, read_fates(model, panel), packing)
+    group = lay_out(model, panel, allowed_states(model, panel), packing)
     by_batch = jax.tree.map(lambda a: a.reshape(len(members), -1, *a.shape[1:]), group.blocks)
     common = jax.device_put(replace(group, blocks=None))
     blocks = [jax.tree.map(itemgetter(number), by_batch) for number in range(len(members))]

@@ -63,7 +63,7 @@ class Coordinates:
         parameters = []
         for layout, array in zip(layouts_of(self.model), self.split(point), strict=True):
             raw = against_references(layout.constraint.from_search(array), layout)
-            parameters.append(Expanded.of(layout.constraint.complete(raw, layout.held), layout))
+            parameters.append(Expanded.of(layout.constraint.complete(raw, layout.fixed), layout))
         return with_parameters(self.model, parameters)
 
     def moved(self, move: Point) -> HMM:
@@ -115,7 +115,7 @@ class Coordinates:
 
     def mask(self, test: Callable[[Layout], bool]) -> Bool[Array | np.ndarray, " entries"]:
         """Return which entries are free and belong to a parameter that passes `test`."""
-        return self.by_entry([test(x) & (x.is_dense or x.live) for x in layouts_of(self.model)])
+        return self.by_entry([test(x) & (x.is_dense or x.is_free) for x in layouts_of(self.model)])
 
     def term_numbers(self) -> Int[Array | np.ndarray, " entries"]:
         """Return the index of each entry's term in `model.terms()`."""

@@ -17,19 +17,19 @@ from copulahmm_jax.data.design import Design
 from copulahmm_jax.data.packing import pack
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.spelling import folded
-from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.model import hosts
-from copulahmm_jax.model.batch import Batch, coded_columns, padded
-from copulahmm_jax.model.batch_encoding import (
+from copulahmm_jax.engine import hosts
+from copulahmm_jax.engine.batch import Batch, coded_columns, padded
+from copulahmm_jax.engine.batch_encoding import (
     batch_priors,
     batch_sample,
     cells_of,
     check_columns,
     lay_out_batch,
 )
-from copulahmm_jax.model.blocks import Group
-from copulahmm_jax.model.covariates import FromTable, covariate_codes, with_designs
-from copulahmm_jax.model.encoding import (
+from copulahmm_jax.engine.blocks import Group
+from copulahmm_jax.engine.executor import Devices, Executor
+from copulahmm_jax.engine.objective import Objective
+from copulahmm_jax.engine.panel_encoding import (
     Sample,
     block_cells,
     checked,
@@ -39,16 +39,16 @@ from copulahmm_jax.model.encoding import (
     row_work,
     take_sample,
 )
-from copulahmm_jax.model.executor import Devices, Executor
-from copulahmm_jax.model.fates import Fates, optional_flags, read_fates
+from copulahmm_jax.engine.threads import Item, Result
+from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.model.covariates import FromTable, covariate_codes, with_designs
 from copulahmm_jax.model.hmm import HMM, check_model
-from copulahmm_jax.model.objective import Objective
 from copulahmm_jax.model.open_gaps import (
     censoring_open_gaps,
     holds_visit,
     with_open_gaps,
 )
-from copulahmm_jax.model.threads import Item, Result
+from copulahmm_jax.model.state_masks import StateMasks, allowed_states, optional_flags
 from copulahmm_jax.numerics.compiling import compiled, is_tracing
 
 NEEDS_TABLE = "This needs a table, and a Batch holds only arrays. Pass batch.to_panel(model)."
@@ -308,14 +308,16 @@ def _encode_batch(model: HMM, batch: Batch, for_fitting: bool) -> Prepared:
 def _prepare(
     model: HMM, panel: Panel, executor: Executor, memory: float | None, standardise: bool = True
 ) -> Prepared:
-    model, panel, fates, factor_rows, priors = checked(model, panel, standardise)
+    model, panel, masks, factor_rows, priors = checked(model, panel, standardise)
     executor = executor.for_work(panel.n_rows * row_work(model))
-    sample = take_sample(model, panel, fates)
-    groups, placed = _groups(model, panel, fates, executor)
+    sample = take_sample(model, panel, masks)
+    groups, placed = _groups(model, panel, masks, executor)
     given = given_rows(panel)
-    given = [] if given is None else _groups(model, given, read_fates(model, given), executor)[0]
-    rows, totals = _row_index(panel, fates, placed), _totals(model, panel, fates)
-    del fates, placed  # Placing the blocks copies them, which is the peak of memory.
+    given = (
+        [] if given is None else _groups(model, given, allowed_states(model, given), executor)[0]
+    )
+    rows, totals = _row_index(panel, masks, placed), _totals(model, panel, masks)
+    del masks, placed  # Placing the blocks copies them, which is the peak of memory.
     objective = Objective(groups, given, priors, executor)
     blocks = objective.blocks
     executor = executor.for_size(sum(leaf.nbytes for leaf in jax.tree.leaves(blocks)), memory)
@@ -328,7 +330,7 @@ def _prepare(
     )
 
 
-def _row_index(panel: Panel, fates: Fates, placed: Int[np.ndarray, " cells"]) -> RowIndex:
+def _row_index(panel: Panel, masks: StateMasks, placed: Int[np.ndarray, " cells"]) -> RowIndex:
     """Return the index of the table's rows, given the sorted row that each cell holds."""
 
     def in_table_order(by_row: np.ndarray) -> Array:
@@ -344,9 +346,9 @@ def _row_index(panel: Panel, fates: Fates, placed: Int[np.ndarray, " cells"]) ->
     return rows
 
 
-def _totals(model: HMM, panel: Panel, fates: Fates) -> Totals:
+def _totals(model: HMM, panel: Panel, masks: StateMasks) -> Totals:
     """Return the counts of rows, subjects and scored visits, and the states that are known."""
-    is_counted = True if fates.allowed is None else fates.allowed[:, : model.n_states].any(1)
+    is_counted = True if masks.allowed is None else masks.allowed[:, : model.n_states].any(1)
     if panel.is_closing.any():
         is_counted = is_counted & (~panel.is_closing | holds_visit(model, panel))
     if panel.given is not None:
@@ -362,12 +364,12 @@ def given_rows(panel: Panel) -> Panel | None:
 
 
 def _groups(
-    model: HMM, panel: Panel, fates: Fates, executor: Executor
+    model: HMM, panel: Panel, masks: StateMasks, executor: Executor
 ) -> tuple[list[Group], Int[np.ndarray, " cells"]]:
     """Return the groups, on the host, and the sorted row that each of their cells holds."""
     workers = executor.threads * executor.n_devices
-    cells, cut = block_cells(model, panel), cutting(model, fates)
+    cells, cut = block_cells(model, panel), cutting(model, masks)
     packings = pack(panel.lengths, cells=cells, workers=workers, cut=cut)
     packings = [packing.padded(executor.n_devices) for packing in packings]
-    groups = [lay_out(model, panel, fates, packing) for packing in packings]
+    groups = [lay_out(model, panel, masks, packing) for packing in packings]
     return groups, np.concatenate([packing.index.ravel() for packing in packings])

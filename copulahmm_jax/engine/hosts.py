@@ -10,8 +10,8 @@ from jaxtyping import PyTree
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show
+from copulahmm_jax.engine.threads import is_in_parallel
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.model.threads import is_in_parallel
 from copulahmm_jax.numerics.compiling import is_traced
 from copulahmm_jax.parameters.part import Tree
 

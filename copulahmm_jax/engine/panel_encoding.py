@@ -7,16 +7,16 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from copulahmm_jax.chains.base import WithCovariates
-from copulahmm_jax.data.packing import Cutting, Packing, round_up
+from copulahmm_jax.data.packing import Chunking, Packing, round_up
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import Index
-from copulahmm_jax.model.blocks import Block, Encoded, Group, signature
+from copulahmm_jax.engine.blocks import Block, Encoded, Group, signature
+from copulahmm_jax.engine.executor import Executor
+from copulahmm_jax.engine.objective import Priors
 from copulahmm_jax.model.covariates import learn_designs, with_levels
-from copulahmm_jax.model.executor import Executor
-from copulahmm_jax.model.fates import Fates, flags_visits, read_fates
 from copulahmm_jax.model.follow_up import check_rows
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.objective import Priors
+from copulahmm_jax.model.state_masks import StateMasks, allowed_states, flags_visits
 from copulahmm_jax.numerics.hardware import tuning
 from copulahmm_jax.parameters.part import Part, layouts_of
 from copulahmm_jax.parameters.regression import encode_terms, regressions_of
@@ -48,7 +48,7 @@ class Sample(NamedTuple):
 
 def checked(
     model: HMM, panel: Panel, standardise: bool = True
-) -> tuple[HMM, Panel, Fates, list[np.ndarray], Priors]:
+) -> tuple[HMM, Panel, StateMasks, list[np.ndarray], Priors]:
     """Check every row against the model, and learn what the model leaves to the data.
 
     Returns the model with its levels and designs, the panel as the model reads it, the states that
@@ -56,21 +56,21 @@ def checked(
     """
     model = with_levels(model, panel)
     check_rows(model, panel)
-    fates = read_fates(model, panel)
-    if fates.allowed is not None and regressions_of(model.endpoints):
-        panel = panel.ending_at(fates.allowed[:, model.n_states :].any(1) & ~panel.goes_on)
-    _, indices = route(model, panel, fates, np.arange(panel.n_rows, dtype=np.int32)[None])
+    masks = allowed_states(model, panel)
+    if masks.allowed is not None and regressions_of(model.endpoints):
+        panel = panel.ending_at(masks.allowed[:, model.n_states :].any(1) & ~panel.goes_on)
+    _, indices = route(model, panel, masks, np.arange(panel.n_rows, dtype=np.int32)[None])
     factor_rows = [index[index >= 0] for index in indices]
     model = learn_designs(
         model,
         panel,
-        [panel.starts, np.flatnonzero(fates.steps.is_taken), *factor_rows],
+        [panel.starts, np.flatnonzero(masks.steps.is_taken), *factor_rows],
         standardise,
     )
     factors = zip(model.factors(), factor_rows, strict=True)
-    spreads = [factor.survey(panel, rows) for factor, rows in factors]
-    priors = flat_priors(model, model.transitions.survey(fates.steps), spreads)
-    return model, panel, fates, factor_rows, priors
+    spreads = [factor.summarise(panel, rows) for factor, rows in factors]
+    priors = flat_priors(model, model.transitions.summarise(masks.steps), spreads)
+    return model, panel, masks, factor_rows, priors
 
 
 def flat_priors(model: HMM, for_transitions: PyTree, for_factors: Sequence[PyTree]) -> Priors:
@@ -107,71 +107,75 @@ def row_work(model: HMM) -> int:
     return len(model.state_names) + sum(layout.n_free for layout in layouts_of(by_row))
 
 
-def cutting(model: HMM, fates: Fates) -> Cutting | None:
+def cutting(model: HMM, masks: StateMasks) -> Chunking | None:
     """Return the rule for cutting sequences in time, or None if they must stay whole.
 
     They must if the evidence of some row reads the row before.
     """
     tuned = tuning()
-    rule = Cutting(tuned.cut_from_rows, tuned.cut_below_lanes, tuned.longest_piece)
-    looks_back = any(mask is not None for mask in (fates.exits, fates.records, fates.unfinished))
+    rule = Chunking(tuned.cut_from_rows, tuned.cut_below_lanes, tuned.longest_chunk)
+    looks_back = any(mask is not None for mask in (masks.exits, masks.records, masks.unfinished))
     return None if looks_back or len(model.state_names) > tuned.cut_up_to_states else rule
 
 
-def lay_out(model: HMM, panel: Panel, fates: Fates, packing: Packing) -> Group:
+def lay_out(model: HMM, panel: Panel, masks: StateMasks, packing: Packing) -> Group:
     """Return the panel's rows, encoded and in the places that `packing` gives them, on the host."""
     index, starts = packing.index, packing.first.reshape(len(packing.first), -1)
     flat, is_row = index.reshape(len(index), -1), index >= 0
-    encoded, shared = encode(model, panel, fates, flat)
+    encoded, shared = encode(model, panel, masks, flat)
     arrays = {"starts": starts, "weight": panel.weight[panel.subject[index]] * is_row}
-    if fates.allowed is not None:
+    if masks.allowed is not None:
         padding = np.arange(len(model.state_names)) < model.n_states
-        allowed = np.where(flat[..., None] >= 0, fates.allowed[flat], padding)
+        allowed = np.where(flat[..., None] >= 0, masks.allowed[flat], padding)
         arrays["allowed"] = allowed.swapaxes(1, 2)
-    if fates.exits is not None:
-        arrays["exits"] = np.where(is_row, fates.exits[index], 0).astype(np.int32)
-    if fates.records is not None:
-        arrays["records"] = (fates.records[index] & is_row[..., None]).swapaxes(2, 3)
-    if fates.unfinished is not None:
-        arrays["unfinished"] = fates.unfinished[index] & is_row
+    if masks.exits is not None:
+        arrays["exits"] = np.where(is_row, masks.exits[index], 0).astype(np.int32)
+    if masks.records is not None:
+        arrays["records"] = (masks.records[index] & is_row[..., None]).swapaxes(2, 3)
+    if masks.unfinished is not None:
+        arrays["unfinished"] = masks.unfinished[index] & is_row
 
     def with_terms(part: Part, cells: PyTree, is_read: np.ndarray) -> PyTree:
         rows = np.where(is_read, flat, -1)
         terms = [encode_terms(regression, panel, rows) for regression in regressions_of(part)]
         return WithCovariates(cells, terms) if terms else cells
 
-    steps = fates.steps.at(flat)
+    steps = masks.steps.at(flat)
     blocks = Block(
         encoded=encoded,
-        initial=with_terms(model.initial_law, None, starts),
+        initial=with_terms(model.stored_initial, None, starts),
         transitions=with_terms(model.transitions, model.transitions.encode(steps), steps.is_taken),
         **cast(dict[str, Array], arrays),
     )
     designs = tuple(regression.design for regression in regressions_of(model))
-    leaving = cast(Array | None, fates.leaving)
+    leaving = cast(Array | None, masks.leaving)
     return Group(blocks, shared, leaving, signature(model), designs, packing.is_cut)
 
 
-def route(model: HMM, panel: Panel, fates: Fates, index: Index) -> tuple[list[PyTree], list[Index]]:
+def route(
+    model: HMM, panel: Panel, masks: StateMasks, index: Index
+) -> tuple[list[PyTree], list[Index]]:
     """Return each emission's routing, and the rows that each factor scores."""
     routings, indices = [], []
     for emission, states in zip(model.emissions(), model.emitting_states(), strict=True):
-        emits = fates.allowed is None or np.asarray(fates.allowed[:, states].any(1))[index]
+        emits = masks.allowed is None or np.asarray(masks.allowed[:, states].any(1))[index]
         routing, by_factor = emission.route(panel, np.where(emits, index, -1))
         routings.append(routing)
         indices += by_factor
     return routings, indices
 
 
-def encode(model: HMM, panel: Panel, fates: Fates, index: Index) -> tuple[Encoded, list[PyTree]]:
+def encode(
+    model: HMM, panel: Panel, masks: StateMasks, index: Index
+) -> tuple[Encoded, list[PyTree]]:
     """Return the rows at `index` as the factors read them, and what each factor's blocks share."""
-    routings, indices = route(model, panel, fates, index)
+    routings, indices = route(model, panel, masks, index)
     factors = zip(model.factors(), indices, strict=True)
     encoded = [factor.encode(panel, rows) for factor, rows in factors]
     return Encoded(routings, [cells for cells, _ in encoded]), [shared for _, shared in encoded]
 
 
-def take_sample(model: HMM, panel: Panel, fates: Fates) -> Sample:
+def take_sample(model: HMM, panel: Panel, masks: StateMasks) -> Sample:
     """Return the rows from which starting values are found: all, or a fixed random sample."""
     from scipy.special import ndtri
 
@@ -198,9 +202,9 @@ def take_sample(model: HMM, panel: Panel, fates: Fates) -> Sample:
     index = np.full((1, round_up(len(rows), 1)), -1)
     index[0, : len(rows)] = rows[order]
     scores = np.pad(scores[..., order], ((0, 0), (0, 0), (0, index.size - len(rows))))
-    allowed = np.ones((1, 1), bool) if fates.allowed is None else fates.allowed[index[0]].T
+    allowed = np.ones((1, 1), bool) if masks.allowed is None else masks.allowed[index[0]].T
     allowed = np.broadcast_to(allowed & (index >= 0), (len(model.state_names), index.size))
     visit = (index - panel.starts[panel.subject[index]])[0].astype(float)
     arrays = cast(list[Array], [scores[:, 0], scores.mean(1), visit, allowed])
-    encoded, shared = encode(model, panel, fates, index)
+    encoded, shared = encode(model, panel, masks, index)
     return Sample(arrays[0], arrays[1], arrays[2], arrays[3], encoded, shared)

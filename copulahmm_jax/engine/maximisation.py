@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int, Scalar
 
-from copulahmm_jax.model import metric
-from copulahmm_jax.model.expectation import Statistics
+from copulahmm_jax.engine import metric
+from copulahmm_jax.engine.coordinates import Coordinates, Point
+from copulahmm_jax.engine.expectation import Statistics
+from copulahmm_jax.engine.objective import Objective, Priors
+from copulahmm_jax.engine.threads import while_loop
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.objective import Objective, Priors
-from copulahmm_jax.model.search_space import Coordinates, Point
-from copulahmm_jax.model.threads import while_loop
 from copulahmm_jax.numerics.compiling import compiled, is_tracing
 from copulahmm_jax.parameters.term import MAX_SHORTENINGS, step_length
 

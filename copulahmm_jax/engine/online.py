@@ -12,15 +12,15 @@ from jax.core import Tracer
 from jaxtyping import Array, Float, Int, Scalar, ScalarLike
 
 from copulahmm_jax.data.closing import CENSORED, DIED
+from copulahmm_jax.engine.batch import Batch, FollowUp
+from copulahmm_jax.engine.batch_encoding import Origin, check_columns, columns_read, lay_out_batch
+from copulahmm_jax.engine.blocks import density_tables, log_densities
+from copulahmm_jax.engine.chain import Chain
+from copulahmm_jax.engine.rows import filter_lanes, filtered_as_shown
 from copulahmm_jax.errors import DataError
-from copulahmm_jax.model.batch import Batch, FollowUp
-from copulahmm_jax.model.batch_encoding import Origin, check_columns, columns_read, lay_out_batch
-from copulahmm_jax.model.blocks import density_tables, log_densities
-from copulahmm_jax.model.chain import Chain
 from copulahmm_jax.model.covariates import covariate_codes
-from copulahmm_jax.model.fates import optional_flags
 from copulahmm_jax.model.hmm import HMM, check_complete
-from copulahmm_jax.model.rows import filter_lanes, filtered_as_shown
+from copulahmm_jax.model.state_masks import optional_flags
 from copulahmm_jax.numerics.compiling import compiled
 
 

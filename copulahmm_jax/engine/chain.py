@@ -9,10 +9,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree, Scalar
 
 from copulahmm_jax.emissions.base import OnRows
-from copulahmm_jax.inference.blocks import best_path
+from copulahmm_jax.engine.blocks import Block, Group
 from copulahmm_jax.inference.log_space import Lane, finite
 from copulahmm_jax.inference.scaled import Matrices, Smoothing
-from copulahmm_jax.model.blocks import Block, Group
+from copulahmm_jax.inference.smoothing import best_path
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.logspace import logsumexp, safe_log
 
@@ -43,7 +43,7 @@ class Chain(NamedTuple):
     @staticmethod
     def of(model: HMM, group: Group, block: Block, temperature: Scalar | None = None) -> "Chain":
         """Return the chain of `model` at the block's covariates and times."""
-        log_initial, for_initial = model.initial_law.term().forward(
+        log_initial, for_initial = model.stored_initial.term().forward(
             block.initial, model.transitions
         )
         transitions, for_transitions = model.transitions.term().forward(block.transitions)
@@ -154,7 +154,7 @@ class Chain(NamedTuple):
             gradient += to_moves(by_step(weights, self.block) * is_last)[0]
         if gradient.ndim > 2:
             gradient = lax.collapse(gradient, 2)
-        initial, (for_initial, for_transitions) = model.initial_law, self.saved
+        initial, (for_initial, for_transitions) = model.stored_initial, self.saved
         first_rows = weights[: int((~self.is_endpoint).sum())] * self.block.starts[None]
         first = initial.term().statistics(for_initial, first_rows)
         moves = model.transitions.term().statistics(for_transitions, gradient)

@@ -17,17 +17,17 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, Scalar
 
 from copulahmm_jax.chains.base import Steps, WithCovariates
 from copulahmm_jax.data.closing import CENSORED, DIED, GAP, SECOND, STAY, instant
-from copulahmm_jax.emissions.arrays import column_codings, encode_arrays, survey_arrays
+from copulahmm_jax.emissions.arrays import column_codings, encode_arrays, summarise_arrays
 from copulahmm_jax.emissions.base import AbstractEmission, ArrayRows
+from copulahmm_jax.engine.batch import Batch, FollowUp
+from copulahmm_jax.engine.blocks import Block, Encoded, Group, signature
+from copulahmm_jax.engine.objective import Priors
+from copulahmm_jax.engine.panel_encoding import SAMPLE_ROWS, Sample, block_cells, flat_priors
 from copulahmm_jax.errors import DataError
-from copulahmm_jax.model.batch import Batch, FollowUp
-from copulahmm_jax.model.blocks import Block, Encoded, Group, signature
 from copulahmm_jax.model.covariates import covariate_codes
-from copulahmm_jax.model.encoding import SAMPLE_ROWS, Sample, block_cells, flat_priors
-from copulahmm_jax.model.fates import Evidence, Inferred, infer_states, leaving_states
 from copulahmm_jax.model.hmm import HMM, Endpoint
-from copulahmm_jax.model.objective import Priors
 from copulahmm_jax.model.open_gaps import right_flags, time_columns
+from copulahmm_jax.model.state_masks import Evidence, Inferred, infer_states, leaving_states
 from copulahmm_jax.parameters.part import Part
 from copulahmm_jax.parameters.regression import regressions_of
 
@@ -138,7 +138,7 @@ def flatten(model: HMM, batch: Batch, origin: Origin | None = None) -> Flattened
     number += 0 if origin is None else origin.number
     elapsed = jnp.where(is_row, time - first_time, 0)
     rows = ArrayRows(columns, is_row, number, elapsed, is_closing, covariate_codes(model))
-    is_sound = rows.where(is_first).has_covariates_for(model.initial_law)
+    is_sound = rows.where(is_first).has_covariates_for(model.stored_initial)
     may_leave = rows.where(inferred.steps.is_taken).has_covariates_for(model.transitions)
     is_valid &= is_sound & jnp.roll(may_leave | ~goes_on, 1) & (may_leave | goes_on)
     weight = jnp.ones(n_sequences) if batch.weights is None else jnp.asarray(batch.weights, float)
@@ -264,7 +264,7 @@ def lay_out_batch(
         starts=in_blocks(flat.is_first | ~is_row),
         weight=jnp.where(is_own, by_cell(flat.weight), 0),
         encoded=Encoded(routings, cells),
-        initial=with_terms(model.initial_law, None, flat.is_first),
+        initial=with_terms(model.stored_initial, None, flat.is_first),
         transitions=with_terms(
             model.transitions, model.transitions.encode(taken), inferred.steps.is_taken
         ),
@@ -301,9 +301,11 @@ def cells_of(model: HMM, batch: Batch) -> Int[Array, "sequences steps"]:
 def batch_priors(model: HMM, flat: Flattened) -> Priors:
     """Return priors without pseudo-rows, with the summaries of the data that an M-step reads."""
     emitted = zip(model.emissions(), flat.emitted_by(model), strict=True)
-    summaries = [summary for emission, rows in emitted for summary in survey_arrays(emission, rows)]
+    summaries = [
+        summary for emission, rows in emitted for summary in summarise_arrays(emission, rows)
+    ]
     steps = lax.stop_gradient(flat.inferred.steps)
-    return flat_priors(model, model.transitions.survey(steps), summaries)
+    return flat_priors(model, model.transitions.summarise(steps), summaries)
 
 
 def batch_sample(model: HMM, batch: Batch) -> Sample:

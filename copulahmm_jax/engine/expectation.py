@@ -10,19 +10,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.emissions.factor import AbstractFactor, Collector
+from copulahmm_jax.engine.blocks import Block, Group, combine, distribute, log_densities
+from copulahmm_jax.engine.chain import Chain
+from copulahmm_jax.engine.executor import Executor, Task
 from copulahmm_jax.inference import in_time
-from copulahmm_jax.inference.blocks import (
+from copulahmm_jax.inference.log_space import Lane
+from copulahmm_jax.inference.scaled import Smoothing
+from copulahmm_jax.inference.smoothing import (
     follow_best_path,
     likelihood,
     likelihood_in_log_space,
     smooth,
     smooth_in_log_space,
 )
-from copulahmm_jax.inference.log_space import Lane
-from copulahmm_jax.inference.scaled import Smoothing
-from copulahmm_jax.model.blocks import Block, Group, combine, distribute, log_densities
-from copulahmm_jax.model.chain import Chain
-from copulahmm_jax.model.executor import Executor, Task
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.sums import row_totals

@@ -1,0 +1,1 @@
+"""The pure functions, and the blocks, objective and executor that they run on."""
