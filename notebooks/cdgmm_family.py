@@ -13,9 +13,9 @@
 # # The CDGMM family
 #
 # "Hidden Markov Models for Multivariate Longitudinal Data" (Sochaniwsky and McNicholas) gives each
-# state a normal distribution whose precision is $T' D^{-1} T$. Row r of the unit lower triangle $T$ holds
-# minus the regression of column r on the columns before it, and the diagonal $D$ holds the residual
-# variances. Three letters name a structure:
+# state a normal distribution whose precision is $T' D^{-1} T$. Row r of the unit lower triangle $T$
+# holds minus the regression of column r on the columns before it, and the diagonal $D$ holds the
+# residual variances. Three letters name a structure:
 #
 # 1. $T$ is **E**qual or **V**ariable across states;
 # 2. $D$ is **E**qual or **V**ariable across states;

@@ -16,8 +16,8 @@
 # Paganoni), on one data set. `benchmarks/paper_simulation.py` does all 50 replications.
 #
 # There are 250 subjects with 20 visits each, and three states, of which the last absorbs. A yes/no
-# column, `icu`, picks one of two distributions for `gap` and `stay`: exponential margins joined by a
-# Gaussian copula.
+# column, `icu`, picks one of two distributions for `gap` and `stay`: exponential margins joined by
+# a Gaussian copula.
 
 # %%
 import numpy as np

@@ -55,9 +55,13 @@ class ContinuousTime(AbstractMatrixTransitions):
     def __init__(self, rates: object = None, allowed: object = None, formula: str | None = None):
         self.rates = self._store(rates, constraints.rates, allowed, formula)
 
-    def _completed(self, held: np.ndarray, is_tied: bool) -> Float[np.ndarray, "states states"]:
-        size = held.shape[1]
-        return np.where(np.eye(size), 0, np.pad(held, ((0, size - len(held)), (0, 0))))
+    def _completed(
+        self, fixed_values: np.ndarray, is_tied: bool
+    ) -> Float[np.ndarray, "states states"]:
+        size = fixed_values.shape[1]
+        return np.where(
+            np.eye(size), 0, np.pad(fixed_values, ((0, size - len(fixed_values)), (0, 0)))
+        )
 
     def summarise(self, steps: Steps) -> Float[np.ndarray, ""]:
         """Return the mean of the gaps between rows, or 1 if there is none."""

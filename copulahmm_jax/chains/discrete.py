@@ -82,12 +82,14 @@ class Transitions(AbstractCounts, AbstractMatrixTransitions):
     def __init__(self, matrix: object = None, allowed: object = None, formula: str | None = None):
         self.matrix = self._store(matrix, stochastic, allowed, formula)
 
-    def _completed(self, held: np.ndarray, is_tied: bool) -> Float[np.ndarray, "states states"]:
-        if (stuck := np.flatnonzero((held == 0).all(1))).size:
+    def _completed(
+        self, fixed_values: np.ndarray, is_tied: bool
+    ) -> Float[np.ndarray, "states states"]:
+        if (stuck := np.flatnonzero((fixed_values == 0).all(1))).size:
             raise ModelError(f"State {stuck[0]} has no allowed move. Allow it to stay, at least.")
-        if is_tied and not (np.isnan(held) == np.isnan(held[0])).all():
+        if is_tied and not (np.isnan(fixed_values) == np.isnan(fixed_values[0])).all():
             raise ModelError(f"{self.title} is shared, so every state must have the same moves.")
-        return np.concatenate([held, np.eye(held.shape[1])[len(held) :]])
+        return np.concatenate([fixed_values, np.eye(fixed_values.shape[1])[len(fixed_values) :]])
 
     def events(self, predictors: Float[Array, "states states rows"], cells: None) -> Events:
         odds = jnp.exp(

@@ -28,7 +28,9 @@ class AbstractMatrixTransitions(AbstractTransitions):
         """Return each row's transition probabilities, given the linear predictors of its moves."""
 
     @abc.abstractmethod
-    def _completed(self, held: np.ndarray, is_tied: bool) -> Float[np.ndarray, "states states"]:
+    def _completed(
+        self, fixed_values: np.ndarray, is_tied: bool
+    ) -> Float[np.ndarray, "states states"]:
         """Return the hidden states' fixed values, checked, with the endpoints' rows below them."""
 
     @property
@@ -37,8 +39,8 @@ class AbstractMatrixTransitions(AbstractTransitions):
 
     @property
     def allowed(self) -> Bool[np.ndarray, "states states"] | None:
-        held = self.stored(self.field).layout.fixed
-        return held != 0 if held.ndim else None
+        fixed_values = self.stored(self.field).layout.fixed
+        return fixed_values != 0 if fixed_values.ndim else None
 
     def __repr__(self) -> str:
         return self.among(None)
@@ -77,8 +79,8 @@ class AbstractMatrixTransitions(AbstractTransitions):
                 f"{self.title} gives the move {clashes[0, 0]} to {clashes[0, 1]} a value, but it "
                 "is not allowed. Set it to 0."
             )
-        held = np.where(allowed == 0, 0, matrix.layout.fixed)
-        return matrix.restructured(held, matrix.layout.ties, self.title)
+        fixed_values = np.where(allowed == 0, 0, matrix.layout.fixed)
+        return matrix.restructured(fixed_values, matrix.layout.ties, self.title)
 
     def for_states(self, n_states: int, n_endpoints: int) -> Self:
         matrix, size = self.stored(self.field), n_states + n_endpoints
@@ -90,16 +92,16 @@ class AbstractMatrixTransitions(AbstractTransitions):
             )
         is_written = _is_concrete(matrix) and matrix.layout.shape != ()
         matrix = matrix.broadcast((size if is_square else n_states, size), self.title)
-        held, ties = matrix.layout.fixed, matrix.layout.ties
-        exits = held[n_states:][np.eye(size)[n_states:] == 0] if is_square else np.zeros(0)
+        fixed_values, ties = matrix.layout.fixed, matrix.layout.ties
+        exits = fixed_values[n_states:][np.eye(size)[n_states:] == 0] if is_square else np.zeros(0)
         if is_written and (exits != 0).any():
             raise ModelError(f"{self.title} must keep each endpoint in place: nobody leaves one.")
 
         def with_endpoint_rows(rows: AnyArray) -> AnyArray:
             return namespace(rows).pad(rows[:n_states], ((0, n_endpoints), (0, 0)))
 
-        held = self._completed(held[:n_states], bool(ties))
-        bound = matrix.restructured(held, ties, self.title, with_endpoint_rows)
+        fixed_values = self._completed(fixed_values[:n_states], bool(ties))
+        bound = matrix.restructured(fixed_values, ties, self.title, with_endpoint_rows)
         return self.replace(**{self.field: bound})
 
 

@@ -85,14 +85,16 @@ class Executor:
                 f"These devices are not of JAX's default kind, {platform()}. Make the call, and "
                 f"later ones on its data, inside `with jax.default_device({other.pop()!r}):`."
             )
-        own = tuple(device for device in chosen if device in jax.local_devices(backend=platform()))
-        is_sound = own and -1 not in processes and len(set(chosen)) == len(chosen)
+        local = tuple(
+            device for device in chosen if device in jax.local_devices(backend=platform())
+        )
+        is_sound = local and -1 not in processes and len(set(chosen)) == len(chosen)
         if not is_sound or len(processes) not in (1, jax.process_count()):
             raise ModelError(
                 f"devices must be a count from 1 to {len(known)}, or distinct members of "
                 f"jax.devices() from this process or from every process, but is {devices!r}."
             )
-        return Executor(own, len(processes) > 1)
+        return Executor(local, len(processes) > 1)
 
     def __reduce__(self) -> tuple[object, ...]:
         """Leave out the devices, since arrays are unpickled onto the default one."""
@@ -183,9 +185,9 @@ class Executor:
         """Run jobs that pass over the data: side by side, unless each takes all the devices."""
         return [*map(function, items)] if self.is_spread else in_parallel(function, items)
 
-    def over_hosts(self, own: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+    def over_hosts(self, local: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
         """Return the sum of numbers that each process has found from its own subjects."""
-        return np.array(hosts.exchange(own.tolist())).sum(0) if self.spans_hosts else own
+        return np.array(hosts.exchange(local.tolist())).sum(0) if self.spans_hosts else local
 
     def _run_shares(
         self, task: Task, model: HMM, groups: list[Group], argument: PyTree, adds: bool

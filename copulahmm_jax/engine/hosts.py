@@ -26,10 +26,10 @@ def _gather(vector: np.ndarray) -> np.ndarray:
         return np.asarray(process_allgather(vector))
 
 
-def _gather_bytes(own: bytes) -> list[bytes]:
+def _gather_bytes(local: bytes) -> list[bytes]:
     """Return every process's bytes, in order."""
-    sizes = _gather(np.array([len(own)], np.int32))[:, 0]
-    padded = _gather(np.pad(np.frombuffer(own, np.uint8), (0, sizes.max() - len(own))))
+    sizes = _gather(np.array([len(local)], np.int32))[:, 0]
+    padded = _gather(np.pad(np.frombuffer(local, np.uint8), (0, sizes.max() - len(local))))
     return [row[:size].tobytes() for row, size in zip(padded, sizes, strict=True)]
 
 
@@ -100,11 +100,11 @@ def check_subjects_apart(panel: Panel) -> None:
 
     # Subjects that were only numbered, as from arrays, have no ids to compare.
     ids = panel.ids[: 0 if panel.id_column is None else None]
-    own = hash_array(ids.astype(str).astype(object))  # pyright: ignore[reportCallIssue]
-    hashes = _gather_bytes(own.tobytes())
+    local = hash_array(ids.astype(str).astype(object))  # pyright: ignore[reportCallIssue]
+    hashes = _gather_bytes(local.tobytes())
     with together():
         for process, other in enumerate(hashes[: jax.process_index()]):
-            if (common := ids[np.isin(own, np.frombuffer(other, own.dtype))]).size:
+            if (common := ids[np.isin(local, np.frombuffer(other, local.dtype))]).size:
                 raise DataError(
                     f"Subject {show(common[0])} is on processes {process} and "
                     f"{jax.process_index()} (ids in common: {common.size:,}). Give each process "

@@ -56,7 +56,7 @@ def fit(
             closing rows hold an open `gap`, its margins are censored there, and an endpoint whose
             rows hold one gets a margin for it.
         data: A `Panel`, or the result of `prepare`.
-        solver: By default `QuasiNewton()`.
+        solver: By default `QuasiNewton()`, or `Direct()` for an emission with a `module`.
         restarts: A number of starts, of which the most promising are run to the end, or a list of
             models, which all are. By default a complete model is one start; an incomplete one gets
             10, and up to 40 on small data. With a count, a complete model is the first start.

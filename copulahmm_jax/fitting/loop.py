@@ -18,6 +18,7 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree, Scalar
 
 from copulahmm_jax.engine import coordinates
+from copulahmm_jax.engine.coordinates import Coordinates
 from copulahmm_jax.engine.expectation import Statistics
 from copulahmm_jax.engine.maximisation import rounding_noise
 from copulahmm_jax.engine.objective import Objective, Priors
@@ -31,7 +32,6 @@ from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.hardware import tuning
 from copulahmm_jax.numerics.packed import Packed
-from copulahmm_jax.parameters.part import layouts_of
 
 # A run has converged once this many steps in a row are within the tolerance.
 SMALL_STEPS = 3
@@ -208,7 +208,7 @@ def batch_width(model: HMM, data: Prepared, solver: AbstractSolver) -> int:
     if not size or type(solver) is not QuasiNewton or executor.is_spread or executor.is_streamed:
         return 0
     cells = min(size // len(model.state_names), block_cells(model, data.source.panel))
-    entries = sum(layout.is_free.size for layout in layouts_of(model))
+    entries = Coordinates(model).size
     width = min(cells // data.objective.n_cells, size // (solver.memory * entries))
     return int(np.clip(width, 1, MAX_BATCH_WIDTH))
 

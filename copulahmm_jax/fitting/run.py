@@ -20,10 +20,12 @@ from copulahmm_jax.fitting import degeneracy, loop
 from copulahmm_jax.fitting.degeneracy import Diagnostics
 from copulahmm_jax.fitting.loop import Criteria, Monitor, Outcome, State
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, check_solver, is_monotone
+from copulahmm_jax.fitting.solvers.direct import Direct
 from copulahmm_jax.fitting.solvers.plain import EM
 from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.draws import as_seed
+from copulahmm_jax.parameters.modules import StoredModule
 
 NOT_FINITE = "The log-likelihood is not finite."
 _IMPOSSIBLE = (
@@ -166,10 +168,20 @@ def begin(start: HMM, data: Prepared, settings: Settings) -> Run:
         data=data,
         open_units=np.ones(len(states), bool) if is_open is None else np.asarray(is_open)[states],
         penalised=np.zeros(len(states), bool),
-        solver=settings.solver or QuasiNewton(),
+        solver=settings.solver or default_solver(start, data),
         state=State(start, None, Monitor.empty()),
     )
     return run if not settings.penalty else restart(run, start, run.penalised)
+
+
+def default_solver(model: HMM, data: Prepared) -> AbstractSolver:
+    """Return `QuasiNewton()`, or `Direct()` if an emission holds a module.
+
+    EM's information, which the first builds on, says little about a network's weights.
+    """
+    parts = jax.tree.leaves(model.emissions(), is_leaf=lambda node: isinstance(node, StoredModule))
+    has_module = any(isinstance(part, StoredModule) for part in parts)
+    return Direct() if has_module and data.executor.can_trace else QuasiNewton()
 
 
 def restart(run: Run, model: HMM, penalised: Bool[np.ndarray, " units"]) -> Run:
@@ -180,7 +192,7 @@ def restart(run: Run, model: HMM, penalised: Bool[np.ndarray, " units"]) -> Run:
         run,
         data=data.with_penalty(degeneracy.by_factor(model, rows)) if rows.any() else data,
         penalised=penalised,
-        solver=run.settings.solver or QuasiNewton(),
+        solver=run.settings.solver or default_solver(model, data),
         state=State(model, None, Monitor.empty()),
         status=Status.RUNNING,
         history=(),

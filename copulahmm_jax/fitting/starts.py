@@ -62,8 +62,8 @@ def sized_for(model: HMM, data: Prepared) -> HMM:
     data.objective.groups[0].check_suits(model)
     if all(design.is_learned for design in data.designs):
         model = with_designs(model, data.designs)
-    each = zip(model.factors(), data.objective.priors.emission, strict=True)
-    return model.with_factors([factor.sized_for(prior.spread) for factor, prior in each])
+    pairs = zip(model.factors(), data.objective.priors.emission, strict=True)
+    return model.with_factors([factor.sized_for(prior.spread) for factor, prior in pairs])
 
 
 def forgotten(model: HMM) -> HMM:
@@ -112,7 +112,9 @@ def _start(
     parts = [model.stored_initial, model.transitions]
     initial, transitions = at_centre(parts)
     chain = [initial.start(), transitions.start(is_open, for_moves, priors.transitions.spread)]
-    chain = map_regressions(lambda each: each.without_effect(), with_intercepts(parts, chain))
+    chain = map_regressions(
+        lambda regression: regression.without_effect(), with_intercepts(parts, chain)
+    )
     return model.with_terms([*chain, *_start_factors(model, sample, priors, weights)])
 
 
@@ -127,8 +129,10 @@ def _start_factors(
     _, saved = combine(model, encoded, [jnp.zeros((f.n_states, f.n_rows(c))) for f, c in cells])
     weights = jnp.concatenate([weights, sample.allowed[model.n_states :]])
     shares = distribute(model, encoded, saved, weights)
-    each = zip(factors, encoded.cells, sample.shared, shares, priors.emission, strict=True)
-    return [f.start(cells, shared, share, prior.spread) for f, cells, shared, share, prior in each]
+    by_factor = zip(factors, encoded.cells, sample.shared, shares, priors.emission, strict=True)
+    return [
+        f.start(cells, shared, share, prior.spread) for f, cells, shared, share, prior in by_factor
+    ]
 
 
 def _k_means(
@@ -180,11 +184,11 @@ def _timing_cost(
     if not np.ptp(lateness):
         return jnp.zeros((size, size))
     visits = clusters @ sample.visit / jnp.maximum(clusters.sum(1), 1)
-    states, found = (
+    state_ranks, cluster_ranks = (
         ((key[:, None] > key[None]) & is_open[None]).sum(1)
         for key in (jnp.asarray(lateness), visits)
     )
-    return ((states[:, None] - found[None]) / size) ** 2
+    return ((state_ranks[:, None] - cluster_ranks[None]) / size) ** 2
 
 
 def _likeness_cost(
@@ -198,12 +202,12 @@ def _likeness_cost(
     if any(p.free is not None for p in given):
         blank = map_parameters(_unconstrained, at_centre(model.emission))
         blank = model.replace(emission=with_intercepts(model.emission, blank))
-        found = parameters_of(at_centre(_start_factors(blank, sample, priors, clusters)))
-        for wanted, own in zip(given, found, strict=False):
+        by_cluster = parameters_of(at_centre(_start_factors(blank, sample, priors, clusters)))
+        for wanted, fitted in zip(given, by_cluster, strict=False):
             if wanted.free is not None:
-                wanted, own = (p.expand().value.reshape(len(cost), -1) for p in (wanted, own))
-                scale = wanted.var(0) + own.var(0) + jnp.finfo(float).tiny
-                cost += ((wanted[:, None] - own[None]) ** 2 / scale[None, None]).sum(-1)
+                wanted, fitted = (p.expand().value.reshape(len(cost), -1) for p in (wanted, fitted))
+                scale = wanted.var(0) + fitted.var(0) + jnp.finfo(float).tiny
+                cost += ((wanted[:, None] - fitted[None]) ** 2 / scale[None, None]).sum(-1)
     return cost
 
 

@@ -37,8 +37,8 @@ def with_levels(model: HMM, panel: Panel) -> HMM:
             return node
         margins = at_centre(node.margins).items()
         in_copula = node.copula is not None
-        found = OrderedDict((name, m.with_levels(panel, name, in_copula)) for name, m in margins)
-        return node.replace(margins=with_intercepts(node.margins, found))
+        learned = OrderedDict((name, m.with_levels(panel, name, in_copula)) for name, m in margins)
+        return node.replace(margins=with_intercepts(node.margins, learned))
 
     if model.time_unit is None and panel.time_column is not None and _counts_time(model):
         unit = "days" if panel.time_column == DAY else time_unit(panel.time_cells)

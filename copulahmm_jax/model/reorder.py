@@ -55,9 +55,9 @@ def reorder_states(model: HMM, order: Sequence[int] | np.ndarray) -> HMM:
 
 def _description(parameter: Parameter) -> np.ndarray:
     """Return a parameter's fixed and starting values, on a new last axis."""
-    held = parameter.layout.fixed
-    given = np.zeros(held.shape) if parameter.free is None else np.asarray(parameter.value)
-    return np.stack([held, given], -1)
+    fixed_values = parameter.layout.fixed
+    given = np.zeros(fixed_values.shape) if parameter.free is None else np.asarray(parameter.value)
+    return np.stack([fixed_values, given], -1)
 
 
 def interchangeable(model: HMM) -> list[list[int]]:

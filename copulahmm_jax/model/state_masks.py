@@ -226,8 +226,8 @@ def flags_visits(model: HMM, panel: Panel) -> Bool[np.ndarray, " endpoints"]:
 
     An `after_visit` endpoint also reads a table in which each entry follows its visit at once.
     """
-    each = [e.after_visit and not follows_at_once(model, e, panel) for e in model.endpoints]
-    return np.array(each, bool)
+    on_visits = [e.after_visit and not follows_at_once(model, e, panel) for e in model.endpoints]
+    return np.array(on_visits, bool)
 
 
 def _check_final(

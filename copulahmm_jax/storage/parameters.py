@@ -103,7 +103,7 @@ class ParameterReader:
                 raise ModelError(f"{where}.groups must hold whole numbers from 0.")
         if node["held"] is None:
             return Layout.of(constraint, np.full(shape, np.nan), tuple(ties), groups)
-        fixed = numbers(node["held"], tuple(shape), f"{where}.fixed", nullable=True)
+        fixed = numbers(node["held"], tuple(shape), f"{where}.held", nullable=True)
         layout = Layout.of(constraint, fixed, tuple(ties), groups)
         _check_fixed(layout, where)
         return layout
