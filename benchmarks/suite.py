@@ -76,13 +76,15 @@ def other_chains(problem: Problem) -> dict[str, tuple[ch.HMM, ch.Panel]]:
     )
     table["age"], table["sex"] = rng.normal(70, 10, len(x)), rng.integers(2, size=len(x))
     slopes = {name: rng.normal(0, 0.01, matrix.shape) for name in ("age", "sex")}
-    laws = {
+    chains = {
         "iteration, transition covariates": ch.Transitions(matrix, formula="age + sex"),
         "the same, far from the maximum": ch.Transitions(ch.linear("age + sex", matrix, slopes)),
         "iteration, continuous time": ch.ContinuousTime(matrix - np.eye(len(matrix))),
     }
     panel = ch.Panel.from_frame(table, id="id", time="time")
-    models = {name: ch.HMM(model.emission, None, model.initial, law) for name, law in laws.items()}
+    models = {
+        name: ch.HMM(model.emission, None, model.initial, chain) for name, chain in chains.items()
+    }
     return {k: (ch.initialize(m, panel, jax.random.key(0)), panel) for k, m in models.items()}
 
 

@@ -82,6 +82,12 @@ def test_the_default_fits_a_flow_as_well_as_direct_ascent(width, panel):
 
 
 @pytest.mark.slow
+def test_a_module_is_fitted_by_direct_ascent_by_default(panel):
+    fit = ch.fit(by_module(4), panel, max_iter=30)
+    assert fit.solver == "Direct" and fit.log_likelihood > ch.log_likelihood(by_module(4), panel)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [by_module, in_margin, in_chain])
 def test_statistics_are_linear_in_the_weights_and_give_the_gradient(make, panel):
     model = ch.initialize(make(40), panel, jax.random.key(0))
