@@ -153,7 +153,15 @@ class ArrayCovariates(AbstractCovariates):
     level_codes: LevelCodes
 
     def numbers(self, name: str) -> Values:
-        return self.columns[name]
+        values, codes = self.columns[name], self.level_codes.get(name)
+        if not codes:
+            return values
+        # Words such as "yes" are numbers to a formula, but may be coded as the levels of a gate.
+        meanings = column_of(name, [*codes]).parsed_with_words
+        if np.array_equal(meanings, [*codes.values()]):
+            return values
+        matches = [values == code for code in codes.values()]
+        return namespace(values).select(matches, meanings.tolist(), np.nan)
 
     def codes(self, text: str, factor: Expression) -> Values | None:
         if text not in self.levels:

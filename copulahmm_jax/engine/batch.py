@@ -15,7 +15,7 @@ from copulahmm_jax.data.closing import CENSORED, DIED, GAP, STAY
 from copulahmm_jax.data.covariates import LevelCodes
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show
-from copulahmm_jax.emissions.arrays import from_columns, to_columns
+from copulahmm_jax.emissions.arrays import column_codings, from_columns, to_columns
 from copulahmm_jax.engine.blocks import signature
 from copulahmm_jax.engine.panel_encoding import checked
 from copulahmm_jax.errors import DataError, ModelError
@@ -218,6 +218,9 @@ class Batch:
         return Batch.tree_unflatten(None, [fields.get(n, getattr(self, n)) for n in self._FIELDS])
 
     def __getitem__(self, index: int | slice | ArrayLike) -> "Batch":
+        if not isinstance(index, slice | Tracer):
+            np.empty(len(self), bool)[np.asarray(index)]  # JAX would clip an index out of range.
+        index = np.array(index) if isinstance(index, list) else index
         taken = jax.tree.map(lambda leaf: leaf[index], self)
         # One sequence is still a batch.
         return jax.tree.map(lambda leaf: leaf[None], taken) if taken.lengths.ndim == 0 else taken
@@ -256,6 +259,9 @@ def padded(model: HMM, panel: Panel, coded: dict[str, np.ndarray], shape: tuple[
         return cells
 
     columns = {name: by_step(v.astype(float), np.nan) for name, v in coded.items()}
+    time = panel.time.astype(float)
+    if not jax.enable_x64.value:  # Only differences matter, and float32 would round a date's away.
+        time = time - time[panel.starts][panel.subject]
     spare = (0, n_sequences - panel.n_subjects)
     censored, follow_up = by_step(panel.censored, False), None
     if panel.closing is not None or {DIED, CENSORED} <= columns.keys():
@@ -268,7 +274,7 @@ def padded(model: HMM, panel: Panel, coded: dict[str, np.ndarray], shape: tuple[
     fields = (
         columns,
         np.pad(panel.lengths, spare).astype(np.int32),
-        by_step(None if panel.time_column is None else panel.time.astype(float), np.nan),
+        by_step(None if panel.time_column is None else time, np.nan),
         None if panel.weight_column is None else np.pad(panel.weight, spare),
         by_step(None if panel.state is None else panel.state.astype(np.int32), -1),
         by_step(panel.given, False),
@@ -286,7 +292,11 @@ def coded_columns(
     for regression in regressions_of(model):
         columns |= regression.design.coded_columns(panel, codes=codes)
     for emission in model.emissions():
-        columns |= to_columns(emission, panel)
+        codings = column_codings(emission)
+        for name, values in to_columns(emission, panel).items():
+            # Values show where they are missing as well as a mere mark of presence does.
+            if codings[name] != "presence" or name not in columns:
+                columns[name] = values
     return columns | {endpoint.column: panel.flags(endpoint.column) for endpoint in model.endpoints}
 
 

@@ -66,16 +66,13 @@ def decode(
     """Return a task's result and its log terms, which have been checked to be possible."""
     data = for_scoring(model, data)
     data.check_has_rows()
-    if data.host is None or data.batch is None or is_tracing():
-        result, log_terms = map_rows(task, model, data, key)
-    else:
-        result, log_terms = _on_padded_rows(task, model, data.batch, data.host.panel, key)
+    if data.host is not None and data.batch is not None and not is_tracing():
+        padded = _on_padded_rows(task, model, data.batch, data.host.panel, key)
+        if np.isfinite(padded[1]).all():  # Otherwise the table itself says what is wrong.
+            return jax.device_put(padded)
+    result, log_terms = map_rows(task, model, data, key)
     check_possible(model, data, log_terms)
-    return (
-        jax.device_put((result, log_terms))
-        if isinstance(result, np.ndarray)
-        else (result, log_terms)
-    )
+    return result, log_terms
 
 
 def _on_padded_rows(

@@ -69,10 +69,13 @@ def on_path(model: HMM, data: Prepared, states: Int[ArrayLike, "*rows"]) -> Obje
             f"states must hold a whole number for each row, in an array of shape "
             f"{data.rows.cells.shape}, but holds {states.dtype} in one of shape {states.shape}."
         )
-    if not isinstance(states, Tracer) and not -1 <= np.min(states) <= np.max(states) < size:
+    if (
+        not isinstance(states, Tracer)
+        and not -1 <= int(np.min(states)) <= int(np.max(states)) < size
+    ):
         raise DataError(f"states must be from 0 to {size - 1}, or -1 where one is left open.")
     objective = data.objective
-    allowed = _allowing(objective.groups, data.rows, states, size)
+    allowed = _allowing(objective.groups, data.rows, states.astype(np.int32), size)
     pairs = zip(objective.groups, allowed, strict=True)
     groups = [replace(group, blocks=group.blocks._replace(allowed=mask)) for group, mask in pairs]
     return replace(objective, groups=groups)

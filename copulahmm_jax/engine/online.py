@@ -12,6 +12,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Float, Int, Scalar, ScalarLike
 
 from copulahmm_jax.data.closing import CENSORED, DIED
+from copulahmm_jax.data.covariates import UNKNOWN_REFERENCE
 from copulahmm_jax.engine.batch import Batch, FollowUp
 from copulahmm_jax.engine.batch_encoding import Origin, check_columns, columns_read, lay_out_batch
 from copulahmm_jax.engine.blocks import density_tables, log_densities
@@ -81,6 +82,8 @@ def filter_step(
 def _number(model: HMM, name: str, value: ScalarLike | str | None) -> Scalar:
     if isinstance(value, str):
         codes = covariate_codes(model).get(name, {})
+        # Written coefficients name every level but the reference.
+        value = UNKNOWN_REFERENCE if value not in codes and UNKNOWN_REFERENCE in codes else value
         if value not in codes:
             raise DataError(f"{name!r} is {value!r}, which is none of its levels, {[*codes]}.")
         value = codes[value]
@@ -90,7 +93,13 @@ def _number(model: HMM, name: str, value: ScalarLike | str | None) -> Scalar:
         )
     if isinstance(value, jax.Array):
         return value.astype(float)
-    return cast(Array, np.array(np.nan if value is None else value, jnp.result_type(float)))
+    try:
+        return cast(Array, np.array(np.nan if value is None else value, jnp.result_type(float)))
+    except (TypeError, ValueError):
+        raise DataError(
+            f"{name!r} must be a number, or None if it is missing, but is {value!r}. Give a date "
+            "as its days since 1970."
+        ) from None
 
 
 @compiled
@@ -102,7 +111,9 @@ def _step(
     time = n_rows.astype(float) if time is None else time
     rows = [(row, time)] if belief is None else [(belief.row, belief.time), (row, time)]
     columns, times = jax.tree.map(lambda *values: jnp.stack(values)[None], *rows)
-    batch = Batch(columns, time=times, censored=columns[CENSORED] * (DIED in row))
+    # As in a panel, a margin's flag of that name marks closing rows only beside `died`.
+    closes = DIED in row or CENSORED not in columns_read(model)
+    batch = Batch(columns, time=times, censored=columns[CENSORED] * closes)
     origin = None if belief is None else Origin(n_rows - 1, belief.first_time)
     group, flat = lay_out_batch(model, batch.replace(follow_up=FollowUp({})), origin)
     block = jax.tree.map(itemgetter(0), group.blocks)

@@ -182,8 +182,6 @@ def check_possible(model: HMM, data: Prepared, log_terms: Float[Array, "*rows"])
 
 
 def _is_finite(values: Array) -> bool:
-    if isinstance(values, np.ndarray):
-        return bool(np.isfinite(values).all())
     # Results by row are reduced where they lie, so that they need not leave an accelerator.
     return bool(_all_finite(values)) if values.ndim else math.isfinite(values)
 

@@ -11,6 +11,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.chains.base import AbstractChainPart, log_tables
+from copulahmm_jax.emissions import Missingness
 from copulahmm_jax.emissions.arrays import sample_row
 from copulahmm_jax.emissions.base import ArrayRows
 from copulahmm_jax.engine.batch import Batch
@@ -19,6 +20,7 @@ from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.covariates import covariate_codes
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.numerics.compiling import compiled, is_traced
+from copulahmm_jax.parameters.regression import at_centre
 
 
 class Step(NamedTuple):
@@ -63,6 +65,14 @@ def sample(
         raise DataError("sample() does not draw closing rows. For this design, use simulate().")
     if design.time is None and model.transitions.is_timed:
         raise DataError("In continuous time, design must have times: Batch(covariates, time=time).")
+    longest = design.shape[1]
+    if not isinstance(design.lengths, Tracer):
+        longest = int(np.asarray(design.lengths).max())
+    for part in jax.tree.leaves(at_centre(model), lambda node: isinstance(node, Missingness)):
+        if isinstance(part, Missingness) and 1 < (n := part.is_free("chances").shape[-1]) < longest:
+            raise ModelError(f"Missingness covers only {n} visits a subject.")
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise ModelError(f"key must be a JAX key, such as jax.random.key(0), but is {key!r}.")
     states, batch, is_sound = _sample(model, key, design)
     if not isinstance(is_sound, Tracer) and not np.all(is_sound):
         sequence, step = np.argwhere(~np.asarray(is_sound))[0]

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from copulahmm_jax.data.closing import DAY
-from copulahmm_jax.data.covariates import LevelCodes
+from copulahmm_jax.data.covariates import LevelCodes, column_of
 from copulahmm_jax.data.design import Design, level_codes
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.times import TimeUnit, time_unit
@@ -133,4 +133,7 @@ def covariate_codes(model: HMM) -> LevelCodes:
         for column, levels in column_codings(emission).items():
             if isinstance(levels, tuple) and all(isinstance(level, str) for level in levels):
                 codes[column] = {str(level): float(code) for code, level in enumerate(levels)}
+            elif levels in ("number", "flag") and column in codes:
+                meanings = column_of(column, [*codes[column]]).parsed_with_words
+                codes[column] = dict(zip(codes[column], meanings.tolist(), strict=True))
     return codes

@@ -318,4 +318,9 @@ def test_a_design_that_spells_everything_out_needs_no_table():
 @pytest.mark.parametrize("formula", ["x", "C(x)", "I(x == 'M')", "scale(x)", "bs(x, df=4)"])
 def test_arrays_cannot_stand_in_for_a_table_that_was_never_seen(formula):
     with pytest.raises(ModelError, match=r"The term .*x.* from a table.*initialize\(model, panel"):
-        Design.of(formula).evaluate({"x": jnp.zeros(3)}, ["x[T.M]"])
+        Design.of(formula).evaluate({"x": jnp.zeros(3)}, ["x[T.2]"])
+
+
+def test_coefficients_that_name_text_levels_need_no_table():
+    terms = Design.of("x").evaluate({"x": jnp.array([0.0, 2, 1])}, ["x[T.M]", "x[T.X]"])
+    assert terms.tolist() == [[0, 0], [0, 1], [1, 0]]

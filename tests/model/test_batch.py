@@ -215,3 +215,55 @@ def test_padding_a_new_patient_changes_nothing():
     prepared = ch.prepare(model, patient)
     assert_allclose(ch.filtered(model, patient), ch.filtered(model, prepared), atol=1e-13)
     assert_array_equal(ch.viterbi(model, patient), ch.viterbi(model, prepared))
+
+
+YES_NO = ["yes", "no", "no", "yes", "no"]
+NORMAL = ch.Joint({"y": ch.Normal([0, 2], 1)})
+BOTH_ROLES = {
+    "a gate": (ch.Gated("z", {"yes": NORMAL, "no": NORMAL}, [[0.8, 0.2], [0.4, 0.6]]), "z", YES_NO),
+    "a flag as levels": (
+        ch.Joint({"z": ch.Bernoulli([0.2, 0.7])}),
+        "C(z, levels=['yes', 'no'])",
+        YES_NO,
+    ),
+    "missingness": (
+        ch.Product(NORMAL, ch.Missingness(["z"], probs=[0.2, 0.4])),
+        "z",
+        [-1, 0, 2, 0.5, np.nan],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", BOTH_ROLES)
+def test_a_column_may_be_both_measured_and_a_covariate(case):
+    emission, formula, values = BOTH_ROLES[case]
+    term = formula + "[T.no]" * (formula != "z")
+    moves = ch.linear(formula, [[0.7, 0.3], [0.2, 0.8]], {term: [[0, 2], [-1, 0]]})
+    model = ch.HMM(emission, 2, [0.6, 0.4], moves)
+    table = ch.Panel.from_frame({"y": [0.3, 1.5, 2.0, -0.2, 1.0], "z": values})
+    expected = ch.filtered(model, ch.prepare(model, table))
+    assert_allclose(ch.filtered(model, table), expected, atol=1e-12)
+    assert_allclose(ch.filtered(model, ch.Batch.from_panel(model, table))[0], expected, atol=1e-12)
+
+
+def test_single_precision_keeps_the_gaps_between_large_times():
+    with jax.enable_x64(False):
+        model = ch.HMM(NORMAL, 2, [0.9, 0.1], ch.ContinuousTime([[0, 0.004], [0.001, 0]]))
+        rows = {"y": [1.0, 1.0, 1.0], "t": 1.7e9 + np.array([0, 190, 450])}
+        table = ch.Panel.from_frame(rows, time="t")
+        expected = ch.filtered(model, ch.prepare(model, table))
+        assert_allclose(ch.filtered(model, table), expected, atol=1e-5)
+
+
+def test_a_closing_row_tells_a_belief_nothing_whatever_the_endpoint_is_called():
+    model = ch.HMM(EMISSION, 2, [0.6, 0.4], MATRIX, ["dead"])
+    before, _ = ch.filter_step(model, None, {"y": 3.0})
+    after, log_likelihood = ch.filter_step(model, before, {"y": None, "censored": 1})
+    assert_allclose([*after.probs, log_likelihood], [*before.probs, 0], atol=1e-12)
+
+
+def test_no_more_visits_are_drawn_than_missingness_covers():
+    missing = ch.Missingness(["y"], time="visit", probs=np.full((2, 3), 0.2))
+    model = ch.HMM(ch.Product(NORMAL, missing), 2, [0.6, 0.4], [[0.7, 0.3], [0.2, 0.8]])
+    with pytest.raises(ch.ModelError, match="only 3 visits"):
+        ch.sample(model, jax.random.key(0), (5, 4))

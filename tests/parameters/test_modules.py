@@ -73,7 +73,8 @@ def by_hand(net):
 )
 def test_every_spelling_reads_back_as_the_module_and_counts_its_weights(emission):
     model = ch.HMM(emission(), **CHAIN)
-    assert eqx.tree_equal(model.emission.net, mlp())
+    # The default was drawn at import, under other compiler settings, which round differently.
+    assert eqx.tree_equal(model.emission.net, mlp(), rtol=1e-14)
     assert model.n_parameters == 5 + 10 == sum(leaf.size for leaf in jax.tree.leaves(model))
     assert [p.holds_weights for p in parameters_of(model.emission)] == [False, True]
     assert "net=module(10 weights)" in repr(model)
