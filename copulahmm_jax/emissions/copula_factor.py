@@ -367,7 +367,7 @@ class MarginStage(Part):
             for m, column in zip(self.factor.members, cells.cells.columns, strict=True)
         ]
 
-    def tables_and_tangents(self, shared: CopulaShared) -> tuple[list[PyTree], CopulaShared]:
+    def precompute_forward(self, shared: CopulaShared) -> tuple[list[PyTree], CopulaShared]:
         margins = zip(self._margins, shared.levels, strict=True)
         return [margin.precompute_forward(levels) for margin, levels in margins], shared
 
@@ -400,7 +400,7 @@ class CopulaStage(Part):
         is_enough = is_plain and self.factor.is_continuous
         return copula if is_enough and isinstance(copula, AbstractSufficientCopula) else None
 
-    def tables_and_tangents(self, shared: CopulaShared) -> PyTree:
+    def precompute_forward(self, shared: CopulaShared) -> PyTree:
         if self._sufficient() is None:
             return as_term(self.factor).precompute_forward(shared)
         return self.factor.tables(shared), shared

@@ -19,7 +19,7 @@ from copulahmm_jax.numerics.compiling import compiled, is_tracing
 from copulahmm_jax.parameters.term import MAX_SHORTENINGS, step_length
 
 Result = TypeVar("Result")
-Number = TypeVar("Number", float, Array)
+Number = TypeVar("Number", bound=float | Array | np.ndarray)
 # Outside a trace these stay on the host, where arithmetic compiles nothing.
 Count = int | Int[Array, ""]
 Flag = bool | np.bool_ | Bool[Array | np.ndarray, ""]

@@ -138,7 +138,7 @@ def lay_out(model: HMM, panel: Panel, masks: StateMasks, packing: Packing) -> Gr
     def with_terms(part: Part, cells: PyTree, is_read: np.ndarray) -> PyTree:
         rows = np.where(is_read, flat, -1)
         terms = [encode_terms(regression, panel, rows) for regression in regressions_of(part)]
-        return WithCovariates(cells, terms) if terms else cells
+        return WithCovariates(cells, cast(list[Array], terms)) if terms else cells
 
     steps = masks.steps.at(flat)
     blocks = Block(

@@ -209,7 +209,7 @@ def _impossible(model: HMM, data: Prepared, terms: Float[np.ndarray, " rows"]) -
         cells, shared = factor.encode(panel, index)
         cells = jax.tree.map(lambda array: jnp.asarray(array[0]), cells)
         log_density = factor.log_density(factor.precompute(jax.device_put(shared)), cells)
-        if (index >= 0).any() and not np.isfinite(log_density).all():
+        if (index >= 0).any() and not np.isfinite(np.asarray(log_density)).all():
             suspects += factor.columns
     suspects += [e.column for e in model.endpoints if panel.flags(e.column)[row] == 1]
     return panel.error(

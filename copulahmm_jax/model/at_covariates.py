@@ -68,7 +68,7 @@ def emission_by_row(
         here = map_regressions(lambda regression, x: regression.at(x), expand(emission), terms)
         return jax.tree.map(lambda leaf: leaf[state], here)
 
-    return jax.vmap(at_row)(states, terms)
+    return jax.vmap(at_row)(jnp.asarray(states), [*map(jnp.asarray, terms)])
 
 
 def _padded(rows: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from jaxtyping import Float
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import counted
+from copulahmm_jax.data.table import Frame
 from copulahmm_jax.engine.prepared import Data, Prepared, panel_of
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.fitting.result import Fit
@@ -59,7 +60,8 @@ def scatter(
         fitted = Fitted.of(cast(Source, source), cast(Data | None, data))
         panel, variables, shown = fitted.panel, fitted.chosen([x, y], 2), fitted.weights.any(1)
     else:
-        panel = panel_of(frame) if isinstance(frame, Panel | Prepared) else Panel.from_frame(frame)
+        is_data = isinstance(frame, Panel | Prepared)
+        panel = panel_of(frame) if is_data else Panel.from_frame(cast(Frame, frame))
         variables, shown = [Variable.of_numbers(x), Variable.of_numbers(y)], True
         fitted, log = None, log or False
     names = {x: x, y: y, by: by, **(labels or {})}

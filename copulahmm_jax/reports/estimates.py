@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
@@ -202,7 +202,7 @@ def _chain_summaries(fit: Fit, method: Method | None, labels: Mapping[str, str])
         if method is None:
             stays: list[Record] = [{"estimate": value} for value in sojourn(model)]
         else:
-            stays = sojourn(fit, method=method).to_dict("records")
+            stays = cast(list[Record], sojourn(fit, method=method).to_dict("records"))
         unit = "Units of time" if is_timed else "Visits"
         row = [unit, *map(interval_cell, stays)]
         yield table("Mean length of one stay in a state", ["", *states[: model.n_states]], [row])

@@ -138,7 +138,9 @@ def test_origin_and_units_cost_no_accuracy():
     assert fits[1].converged
     assert fits[1].log_likelihood + jacobian == pytest.approx(fits[0].log_likelihood, abs=1e-5)
     np.testing.assert_allclose(
-        fits[1].model.emission.d_factor / unit**2, fits[0].model.emission.d_factor, rtol=1e-3
+        np.asarray(fits[1].model.emission.d_factor) / unit**2,
+        fits[0].model.emission.d_factor,
+        rtol=1e-3,
     )
 
 
