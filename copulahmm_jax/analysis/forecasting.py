@@ -14,7 +14,6 @@ from copulahmm_jax.analysis.landmark import Landmark
 from copulahmm_jax.analysis.marginals import (
     AbstractMarginal,
     Level,
-    by_pattern,
     marginals,
     mixture_quantiles,
 )
@@ -27,7 +26,6 @@ from copulahmm_jax.model.at_covariates import distinct
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.open_gaps import margins_of
 from copulahmm_jax.model.tracing import check_not_traced
-from copulahmm_jax.parameters.regression import regressions_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -81,10 +79,10 @@ def forecast(
     ids = panel_of(data).ids
     if len(ids) * len(horizons) > MAX_ROWS:
         raise ModelError(f"A forecast has at most {MAX_ROWS:,} rows. Split the subjects.")
-    landmark = Landmark(model, data, covariates)
+    by_clock = times is not None and not model.transitions.is_timed
+    landmark = Landmark(model, data, covariates, by_clock)
     if since is not None:
         landmark.alive_at(since)
-    by_clock = times is not None and not model.transitions.is_timed
     ahead = _by_clock(landmark, horizons, seed) if by_clock else _by_chain(landmark, horizons)
 
     names = [f"state_{state}" for state in range(model.n_states)]
@@ -165,8 +163,7 @@ def _by_chain(landmark: Landmark, horizons: np.ndarray) -> Ahead:
 def _by_clock(landmark: Landmark, times: np.ndarray, seed: int) -> Ahead:
     """Return the state probabilities at each time, for steps that last as long as the clock."""
     model, clock = landmark.model, landmark.model.clock
-    parts = [renewal.clock_part(owner.emission, clock) for owner in (model, *model.endpoints)]
-    sizes = [model.n_states] + [1] * len(model.endpoints)
+    parts, compiled = renewal.clock_parts(model), landmark.compiled
     # Where all lengths are whole units, a time lies safely between two of their sums.
     units = {
         unit
@@ -197,17 +194,14 @@ def _by_clock(landmark: Landmark, times: np.ndarray, seed: int) -> Ahead:
     terms, patterns = distinct(landmark.terms(parts), len(waited))
     n_draws = _n_draws(patterns)
     for pattern in np.unique(patterns[is_alive]):
-        remaining = iter([matrix[pattern : pattern + 1] for matrix in terms])
-        at_pattern = [
-            (part and by_pattern(part, size, [next(remaining) for _ in regressions_of(part)]), size)
-            for part, size in zip(parts, sizes, strict=True)
-        ]
-        cells, members = renewal.draw_lengths(at_pattern, clock, n_draws, seed), patterns == pattern
+        at_pattern = compiled.clock_parts([matrix[pattern : pattern + 1] for matrix in terms])
+        cells = renewal.draw_lengths(at_pattern, clock, n_draws, seed, compiled.program)
+        members = patterns == pattern
         lengths, step = cells.sum(0), None
         if (resuming := is_open & members).any():
             longest = waited[resuming].max() + 2 * times.max() + np.finfo(float).eps
             drawn = cells[clock.index(column)], cells[np.array(is_to_come)].sum(0)
-            step = renewal.OpenStep.of(at_pattern, column, longest, *drawn)
+            step = renewal.OpenStep.of(at_pattern, column, longest, *drawn, compiled.program)
         for place, time in enumerate(np.maximum(times, 1e-300)):
             masses = renewal.on_grid(lengths, time)[None]
             fresh = masses.copy()

@@ -8,8 +8,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 
 from copulahmm_jax.analysis.first_passage import Chains, Probabilities
-from copulahmm_jax.analysis.marginals import components, margin_tasks
+from copulahmm_jax.analysis.marginals import components, draw_task, margin_tasks
 from copulahmm_jax.analysis.programs import Program, RowType, traced_task
+from copulahmm_jax.analysis.renewal import Parts, clock_parts
 from copulahmm_jax.analysis.summaries import checked_covariates, matrix_at
 from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.design import Design
@@ -57,17 +58,25 @@ def conditioned(
 class CompiledModel:
     """A model's chain, emission and margins at any covariates, from one compilation."""
 
-    def __init__(self, model: HMM, n_subjects: int):
-        self.is_timed, parts = model.transitions.is_timed, (model.transitions, model.emission)
+    def __init__(self, model: HMM, n_subjects: int, by_clock: bool):
+        self.is_timed, self._sizes = (
+            model.transitions.is_timed,
+            [model.n_states] + [1] * len(model.endpoints),
+        )
+        parts = model.transitions, model.emission, clock_parts(model) if by_clock else []
         parameters, tasks = RowType.of(parts, 0), []
-        for function, part in zip((_matrix_at, _emission_at), parts, strict=True):
+        for function, part in zip((_matrix_at, _emission_at, _clock_at), parts, strict=True):
             terms = [np.zeros((1, len(r.design.centres))) for r in regressions_of(part)]
             tasks.append(traced_task(function, parameters, RowType.of(_rows(terms))))
-        result = tasks[1].result
-        example = [*components(result.unpack(np.zeros(result.size)), np.ones(model.n_states))]
+        emission, clock = (task.result.unpack(np.zeros(task.result.size)) for task in tasks[1:])
+        tasks += margin_tasks([*components(emission, np.ones(model.n_states))])
+        for part, size in zip(clock, self._sizes, strict=False):
+            if part is not None:
+                tasks += margin_tasks([*components(part, np.ones(size))], with_quantiles=False)
+                tasks.append(draw_task(part, size, model.clock))
         # A call costs as much as its whole buffer, and a cohort would need too many small ones.
         rows_per_call = 512 if n_subjects <= 32 else 8192
-        self.program = Program(parts, tasks + margin_tasks(example), rows_per_call)
+        self.program = Program(parts, tasks, rows_per_call)
 
     def chains(self, terms: Terms) -> Chains:
         """Return the chain at each row of `terms`, or the only one."""
@@ -81,6 +90,11 @@ class CompiledModel:
         emissions = self.program.map(_emission_at, _rows(terms))
         return jax.tree.map(lambda a: a.reshape(len(a) * a.shape[1], *a.shape[2:]), emissions)
 
+    def clock_parts(self, terms: Terms) -> Parts:
+        """Return the parts that draw the clock, at one row of `terms`, each with its states."""
+        parts = jax.tree.map(lambda rows: rows[0], self.program.map(_clock_at, _rows(terms)))
+        return list(zip(parts, self._sizes, strict=True))
+
 
 def _rows(terms: Terms) -> Terms:
     """Return `terms`, or without any one empty row."""
@@ -93,6 +107,10 @@ def _matrix_at(parts: PyTree, terms: Sequence[Array]) -> Float[Array, "states st
 
 def _emission_at(parts: PyTree, terms: Sequence[Array]) -> AbstractEmission:
     return map_regressions(lambda regression, row: regression.at(row), expand(parts[1]), terms)
+
+
+def _clock_at(parts: PyTree, terms: Sequence[Array]) -> list[AbstractEmission | None]:
+    return map_regressions(lambda regression, row: regression.at(row), expand(parts[2]), terms)
 
 
 def _with_designs(model: HMM, designs: Sequence[Design]) -> HMM:
@@ -137,14 +155,14 @@ class Landmark:
         chain: Each subject's index among `chains`.
     """
 
-    def __init__(self, given: HMM, data: Data, covariates: object):
+    def __init__(self, given: HMM, data: Data, covariates: object, by_clock: bool = False):
         model, data = for_prediction(given, data)
         self.model = model = _with_designs(model, data.designs)
         self.panel = panel = data.source.panel
         self.last, self._future = panel.lasts, _by_subject(model, panel, covariates)
         # Levels and knots are applied on the host, and may differ from one patient to the next.
         designs = [dataclasses.replace(design, levels=(), states=()) for design in data.designs]
-        self.compiled = CompiledModel(_with_designs(given, designs), panel.n_subjects)
+        self.compiled = CompiledModel(_with_designs(given, designs), panel.n_subjects, by_clock)
         self._filtered = np.asarray(decode(Filter(), model, data)[0], float)
 
         masks = allowed_states(model, panel)

@@ -6,22 +6,25 @@ them. Their "states" are all pairs of a pattern of covariates and a hidden state
 
 import abc
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int, Scalar
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Scalar
 
 from copulahmm_jax.analysis.first_passage import batches, distinct_pairs
 from copulahmm_jax.analysis.programs import Program, RowFunction, RowType, Task
 from copulahmm_jax.emissions import Gated, Joint, Missingness, MultivariateNormal, Product
-from copulahmm_jax.emissions.base import AbstractEmission, Visits
+from copulahmm_jax.emissions.base import AbstractEmission
 from copulahmm_jax.margins import AbstractMargin, Categorical, Censored, ZeroInflated
 from copulahmm_jax.model.at_covariates import Terms, distinct, emission_by_row
 
 Values = Float[np.ndarray, " n"]
 States = Int[np.ndarray, " n"]
 ByState = Float[np.ndarray, " states"]
+DRAWS_PER_ROW = 2048
 
 
 class AbstractMarginal(abc.ABC):
@@ -72,7 +75,10 @@ def components(emission: AbstractEmission | None, probs: ByState) -> Iterator[Co
             for level, branch in emission.branches.items():
                 yield from components(branch, by_level[level])
         case MultivariateNormal():
-            scales = np.sqrt(np.diagonal(emission.covariance, 0, 1, 2))
+            # The attribute `covariance` would compile.
+            unit_lower = np.tril(np.asarray(emission.t_factor), -1) + np.eye(len(emission.columns))
+            squares = np.linalg.inv(unit_lower) ** 2
+            scales = np.sqrt((squares * np.asarray(emission.d_factor)[:, None]).sum(2))
             locs = np.transpose(emission.loc)
             for column, loc, scale in zip(emission.columns, locs, scales.T, strict=True):
                 yield Component(column, probs, _Normal(loc, scale))
@@ -95,14 +101,39 @@ def _of_margin(column: str, margin: AbstractMargin, probs: ByState) -> Iterator[
 
 
 def margin_tasks(parts: Sequence[Component], with_quantiles: bool = True) -> list[Task]:
-    """Return what a `Program` must evaluate for the margins among these components."""
+    """Return what a `Program` must evaluate for the margins and custom emissions among these."""
     results = {_log_tails: np.zeros((1, 2))} | ({_quantile: np.zeros(1)} if with_quantiles else {})
-    return [
-        Task(function, RowType.of((part.source, part.probs)), RowType.of(result))
-        for part in parts
-        if isinstance(part.source, AbstractMargin)
-        for function, result in results.items()
-    ]
+    tasks = []
+    for _, probs, source in parts:
+        if isinstance(source, AbstractMargin):
+            row = RowType.of((source, probs))
+            tasks += [Task(function, row, RowType.of(shape)) for function, shape in results.items()]
+        elif isinstance(source, AbstractEmission) and with_quantiles:
+            tasks.append(draw_task(source, len(probs), source.columns))
+    return tasks
+
+
+@dataclass(frozen=True)
+class _Draw:
+    """The row function that draws `columns` from one state, `DRAWS_PER_ROW` times."""
+
+    columns: tuple[str, ...]
+
+    def __call__(self, _: object, row: tuple[AbstractEmission, Array]) -> Array:
+        emission, (seed, part) = row[0], jnp.unstack(row[1].astype(np.uint32))
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), part), DRAWS_PER_ROW)
+
+        def one(key: PRNGKeyArray) -> Float[Array, " columns"]:
+            drawn = emission.sample_columns(key, jnp.zeros((), int), jnp.zeros(()))
+            return jnp.array([drawn.get(column, jnp.nan) for column in self.columns], float)
+
+        return jax.vmap(one, out_axes=1)(keys)
+
+
+def draw_task(emission: AbstractEmission, n_states: int, columns: Sequence[str]) -> Task:
+    """Return what a `Program` must evaluate for `draws`."""
+    row, result = (emission, np.zeros((n_states, 2))), np.zeros((1, len(columns), DRAWS_PER_ROW))
+    return Task(_Draw(tuple(columns)), RowType.of(row), RowType.of(result))
 
 
 def marginals(
@@ -115,7 +146,7 @@ def marginals(
             source = _Margin(source, n_states, program)
         elif isinstance(source, AbstractEmission):
             if id(source) not in drawn:
-                drawn[id(source)] = draws(source, n_states, source.columns, n_draws, seed)
+                drawn[id(source)] = draws(source, n_states, source.columns, n_draws, seed, program)
             source = _Empirical(drawn[id(source)][source.columns.index(column)])
         yield column, probs, source
 
@@ -128,11 +159,15 @@ def by_pattern(emission: AbstractEmission, n_states: int, terms: Terms) -> Abstr
 
 
 def log_survival(
-    emission: AbstractEmission | None, column: str, n_states: int, points: Values
+    emission: AbstractEmission | None,
+    column: str,
+    n_states: int,
+    points: Values,
+    program: Program | None = None,
 ) -> Float[np.ndarray, "states n"]:
     """Return the log probability of a value above each point from 0: -inf without a margin."""
     parts = [part for part in components(emission, np.ones(n_states)) if part.column == column]
-    program = Program((), margin_tasks(parts, with_quantiles=False))
+    program = program or Program((), margin_tasks(parts, with_quantiles=False))
     states = np.arange(n_states).repeat(len(points))
     total = np.full((n_states, len(points)), -np.inf)
     for _, probs, margin in parts:
@@ -145,15 +180,22 @@ def log_survival(
 
 
 def draws(
-    emission: AbstractEmission, n_states: int, columns: Sequence[str], n_draws: int, seed: int
+    emission: AbstractEmission,
+    n_states: int,
+    columns: Sequence[str],
+    n_draws: int,
+    seed: int,
+    program: Program,
 ) -> Float[np.ndarray, "columns states draws"]:
     """Return draws of the columns, NaN where a row lacks one. Each state starts from `seed`."""
-    values, zeros = np.empty((len(columns), n_states, n_draws)), np.zeros(n_draws, int)
-    for state in range(n_states):
-        alone = jax.tree.map(lambda leaf, state=state: leaf[state : state + 1], emission)
-        rows = alone.draw(np.random.default_rng(seed), Visits(zeros, zeros, 0.0 * zeros))
-        values[:, state] = [rows.get(column, zeros + np.nan) for column in columns]
-    return values
+    n_parts = -(-n_draws // DRAWS_PER_ROW)
+    states, parts = np.divmod(np.arange(n_states * n_parts), n_parts)
+    # A program passes numbers as floats, which hold 24 bits exactly.
+    seeds = np.stack([0 * parts + np.random.default_rng(seed).integers(2**24), parts], 1)
+    values = program.map(
+        _Draw(tuple(columns)), (jax.tree.map(lambda a: a[states], emission), seeds)
+    )
+    return np.moveaxis(values, 1, 0).reshape(len(columns), n_states, -1)[..., :n_draws]
 
 
 def mixture_quantiles(

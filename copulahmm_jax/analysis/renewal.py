@@ -10,9 +10,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from copulahmm_jax.analysis.marginals import draws, log_survival
+from copulahmm_jax.analysis.programs import Program
 from copulahmm_jax.emissions import Joint, Product
 from copulahmm_jax.emissions.base import AbstractEmission
 from copulahmm_jax.errors import Message, ModelError
+from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.open_gaps import margins_of
 
 CELLS = 160
@@ -44,7 +46,9 @@ class OpenStep(NamedTuple):
     rest: Draws
 
     @staticmethod
-    def of(parts: Parts, column: str, longest: float, waiting: Draws, rest: Draws) -> "OpenStep":
+    def of(
+        parts: Parts, column: str, longest: float, waiting: Draws, rest: Draws, program: Program
+    ) -> "OpenStep":
         """Return the step, for a column that is followed up to the length `longest`."""
         top = np.ceil(np.log2(longest))
         points = 2 ** (top + np.arange(-_DOUBLINGS * _POINTS_A_DOUBLING, 1) / _POINTS_A_DOUBLING)
@@ -52,7 +56,9 @@ class OpenStep(NamedTuple):
         spacing = spacings.pop() if len(spacings) == 1 else None
         points = np.append(0, points if spacing is None else np.ceil(points / spacing) * spacing)
         points = np.unique(points)
-        hazards = -np.vstack([log_survival(part, column, size, points) for part, size in parts])
+        hazards = -np.vstack(
+            [log_survival(part, column, size, points, program) for part, size in parts]
+        )
         hazards = np.maximum.accumulate(np.minimum(hazards, 1e200), 1)
         order = np.argsort(waiting, 1)
         waiting, rest = (np.take_along_axis(drawn, order, 1) for drawn in (waiting, rest))
@@ -98,15 +104,20 @@ def clock_part(
     return emission
 
 
+def clock_parts(model: HMM) -> list[AbstractEmission | None]:
+    """Return the `clock_part` of the hidden states' emission, and then of each endpoint's."""
+    return [clock_part(owner.emission, model.clock) for owner in (model, *model.endpoints)]
+
+
 def draw_lengths(
-    parts: Parts, clock: tuple[str, ...], n_draws: int, seed: int
+    parts: Parts, clock: tuple[str, ...], n_draws: int, seed: int, program: Program
 ) -> Float[np.ndarray, "columns states draws"]:
     """Return draws of the clock's columns on a step into each state."""
     cells = np.hstack(
         [
             np.zeros((len(clock), size, n_draws))
             if part is None
-            else np.nan_to_num(draws(part, size, clock, n_draws, seed), nan=0)
+            else np.nan_to_num(draws(part, size, clock, n_draws, seed, program), nan=0)
             for part, size in parts
         ]
     )

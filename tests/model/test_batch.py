@@ -210,6 +210,36 @@ def test_new_patients_cause_at_most_two_compilations(name, is_timed):
     assert 1 <= len(seen) <= 2, seen
 
 
+class Uniform(ch.AbstractEmission):
+    columns = ("n",)
+    top: jax.Array = ch.parameter(ch.positive)
+
+    def log_prob(self, y):
+        return -jnp.log(self.top)
+
+    def sample(self, key):
+        return self.top * jax.random.uniform(key, (1,))
+
+
+@pytest.mark.parametrize(
+    ("emission", "options"),
+    [
+        (ch.MultivariateNormal(["stay"], loc=[[1], [4]], covariance=[[2]]), {"steps": 1}),
+        (ch.Joint({"stay": ch.Exponential([1, 2])}), {"times": [1, 3]}),
+        (Uniform([30, 40]), {"steps": 1}),
+    ],
+    ids=["normal", "clock", "custom"],
+)
+def test_a_forecast_compiles_twice_whatever_it_draws(emission, options):
+    clock = "stay" if "times" in options else None
+    model = ch.HMM(emission, 2, [0.6, 0.4], [[0.7, 0.3], [0.2, 0.8]], clock=clock)
+    jax.clear_caches()
+    with compilations() as seen:
+        for n_visits in (1, 7, 64):
+            ch.forecast(model, new_patient(n_visits), **options)
+    assert len(seen) == 2, seen
+
+
 def test_padding_a_new_patient_changes_nothing():
     model, patient = ward_model(False), new_patient(9).with_zeros(["died"])
     prepared = ch.prepare(model, patient)
