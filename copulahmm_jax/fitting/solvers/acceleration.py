@@ -143,7 +143,8 @@ def _end_cycle(
     levels = [outcome.info.objective for outcome in outcomes]
     is_short = _length(trial, third.model, units) <= GROWTH * _length(start, first.model, units)
     is_taken = jnp.where(never_falls, levels[2] >= levels[1], is_short) & _is_finite(third)
-    model, inner, objective = select(is_taken, (*third[:2], levels[2]), (*second[:2], levels[1]))
+    jumped, stayed = ((o.model, o.state, o.info.objective) for o in (third, second))
+    model, inner, objective = select(is_taken, jumped, stayed)
 
     reach = jnp.where(length < state.reach, state.reach, 4 * state.reach)
     reach = jnp.where(is_taken, reach, jnp.maximum(length / 4, 1))
