@@ -26,6 +26,8 @@ from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.draws import as_seed
 from copulahmm_jax.parameters.modules import StoredModule
+from copulahmm_jax.parameters.regression import at_centre
+from copulahmm_jax.parameters.scoring import AbstractScoredTerm
 
 NOT_FINITE = "The log-likelihood is not finite."
 _IMPOSSIBLE = (
@@ -348,6 +350,8 @@ def _decide(run: Run, state: State, outcome: Outcome) -> Run:
         run = _penalise(run, outcome.previous, singular)
     elif singular.any() and not settings.penalty and not has_stalled:
         run = replace(run, status=Status.COLLAPSED)
+    elif outcome.has_converged and _is_too_steep(run):
+        run = replace(run, status=Status.STALLED)
     elif outcome.has_converged:
         run = _leave_boundary(replace(run, status=Status.CONVERGED))
     elif has_stalled and settings.solver is None and not isinstance(run.solver, EM):
@@ -356,6 +360,22 @@ def _decide(run: Run, state: State, outcome: Outcome) -> Run:
         run = replace(run, status=Status.STALLED)
     is_spent = run.status is Status.RUNNING and run.steps >= settings.max_iter
     return replace(run, status=Status.MAX_ITER) if is_spent else run
+
+
+def _is_too_steep(run: Run) -> bool:
+    """Return whether merely rounding the parameters could move the objective by a nat.
+
+    An emission of one's own can run onto such a ridge, where a solver expects no gain although the
+    gradient is vast. The built-in parts are guarded by their own checks for collapse.
+    """
+    factors = at_centre(run.model).factors()
+    if not any(isinstance(factor, AbstractScoredTerm) and factor.is_custom for factor in factors):
+        return False
+    gradient = run.data.objective.value_and_grad(run.model)[1]
+    slopes, values = (
+        np.concatenate(jax.device_get(jax.tree.leaves(t))) for t in (gradient, run.model)
+    )
+    return not np.finfo(values.dtype).eps * (abs(slopes) @ abs(values)) < 1
 
 
 def _fail(run: Run, model: HMM, reason: str) -> Run:

@@ -105,3 +105,26 @@ def test_statistics_are_linear_in_the_weights_and_give_the_gradient(make, panel)
 
 def test_the_memory_of_lbfgs_is_limited_by_the_size_of_the_model():
     assert [affordable(48, size) for size in (100, 10**6, 10**8)] == [48, 10, 5]
+
+
+class Cusp(ch.AbstractEmission):
+    """The density is all but vertical in `width` on the row at 0."""
+
+    columns = ("y",)
+    width: jax.Array = ch.parameter(ch.real)
+
+    def log_prob(self, y):
+        return stats.norm.logpdf(y[0]) - 1 + jnp.tanh(1e30 * (self.width - 1)) * (y[0] == 0)
+
+
+class Satisfied(ch.AbstractSolver):
+    is_monotone = True
+
+    def step(self, model, state, data):
+        return model, state, ch.StepInfo(ch.log_likelihood(model, data), remaining=0.0)
+
+
+def test_a_point_with_a_vast_gradient_is_not_called_converged():
+    data = ch.Panel.from_frame({"y": np.linspace(-2, 2, 41).round(9)})
+    fits = [ch.fit(ch.HMM(Cusp(w), 1, [1], [[1]]), data, solver=Satisfied()) for w in (1.0, 2.0)]
+    assert [fit.converged for fit in fits] == [False, True]
