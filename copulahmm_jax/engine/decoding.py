@@ -68,9 +68,8 @@ def decode(
     data.check_has_rows()
     if data.host is not None and data.batch is not None and not is_tracing():
         padded = _on_padded_rows(task, model, data.batch, data.host.panel, key)
-        if np.isfinite(
-            np.asarray(padded[1])
-        ).all():  # Otherwise the table itself says what is wrong.
+        # Where a term is not finite, the table itself says what is wrong.
+        if np.isfinite(np.asarray(padded[1])).all():
             return jax.device_put(padded)
     result, log_terms = map_rows(task, model, data, key)
     check_possible(model, data, log_terms)

@@ -178,7 +178,7 @@ def panel_of(data: Data) -> Panel:
 
 
 def check_one_host(data: Data, work: str) -> None:
-    """Raise if the data span hosts, since `work` reads a table and each has only its local."""
+    """Raise if the data span hosts, since `work` reads a table and each has only its own."""
     if isinstance(data, Prepared) and data.executor.spans_hosts:
         raise ModelError(
             f"{work} needs all subjects in one process, but these span several. Gather them into "
@@ -248,7 +248,7 @@ def for_prediction(model: HMM, data: Data) -> tuple[HMM, Prepared]:
     """Return the model and the prepared data of subjects whom it need not have been fitted to.
 
     An absent column of `optional_flags` says no throughout, unless it is there in another letter
-    case. An open gap is scored as one, even if the model's local data had none.
+    case. An open gap is scored as one, even if the model's own data had none.
     """
     check_model(model)
     if isinstance(data, Batch):

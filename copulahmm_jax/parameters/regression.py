@@ -128,10 +128,6 @@ class AbstractRegression(eqx.Module):
         """Return the `shift` of each row."""
         return jax.vmap(self.shift, -1, -1)(terms)
 
-    def at_rows(self, terms: Float[Array, "terms rows"]) -> Float[Array, "*shape rows"]:
-        """Return each row's coordinates."""
-        return jax.vmap(lambda row: self.at(row).coordinates, -1, -1)(terms)
-
     def parameter_at(self, terms: Terms | np.ndarray) -> Parameter:
         """Return the plain parameter at these terms."""
         here = self.at(jnp.asarray(terms, float))
