@@ -151,6 +151,8 @@ class Landmark:
         steps: float = np.inf,
     ):
         """`steps` bounds the horizons, which saves work under a semi-Markov chain."""
+        if given.lags:
+            raise ModelError("A model with lags cannot look ahead.")
         if given.transitions.counts_ages:
             given, data = (
                 unrolling(given, data, None if by_clock else steps)(given),

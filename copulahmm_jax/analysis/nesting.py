@@ -18,6 +18,7 @@ from jaxtyping import Array, Float, PyTree
 
 from copulahmm_jax.analysis.entries import rows_read
 from copulahmm_jax.chains.stationary import Stationary
+from copulahmm_jax.data.held_back import leading_count, whole_of
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.engine.coordinates import Coordinates
 from copulahmm_jax.engine.decoding import log_likelihood
@@ -138,6 +139,11 @@ def embedding(smaller: Fit, larger: Fit) -> Embedding:
 def _check_same_data(smaller: Fit, larger: Fit) -> None:
     """Raise unless the two fits have the same subjects, and the same cells in what both read."""
     first, second = (fit.own_data().source.panel for fit in (smaller, larger))
+    if len(counts := {leading_count(first), leading_count(second)}) > 1:
+        raise DataError(
+            "The two fits score different rows, since they leave out different numbers of leading "
+            f"rows for their lags. Fit both models to panel.hold_back({max(counts)})."
+        )
     advice = "Fit both models to one Panel, without the rows that either cannot use."
     for field, words in (
         ("ids", "subjects"),
@@ -153,8 +159,9 @@ def _check_same_data(smaller: Fit, larger: Fit) -> None:
     if first.state_sets != second.state_sets:
         raise DataError(f"The two fits are to different data: their known states differ. {advice}")
     read = [{*fit.model.measured_columns, *fit.model.covariates} for fit in (smaller, larger)]
+    wholes = (whole_of(p.keeping(np.ones(p.n_rows, bool))) for p in (first, second))
     if first is not second and (shared := sorted(read[0] & read[1])):
-        one, other = (p.to_frame(shared).iloc[p.order].astype(object) for p in (first, second))
+        one, other = (p.to_frame(shared).iloc[p.order].astype(object) for p in wholes)
         cells = [table.where(table.notna(), None).to_numpy() for table in (one, other)]
         if (differs := (cells[0] != cells[1]).any(0)).any():
             name = shared[differs.argmax()]

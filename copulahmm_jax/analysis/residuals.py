@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from copulahmm_jax.data.held_back import whole_of
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.rosenblatt import Step, factor_cdfs, rosenblatt_steps
 from copulahmm_jax.engine.blocks import Block, Group, combine
@@ -37,7 +38,7 @@ def residuals(
 
     u is the cell's CDF given the subject's earlier rows and the columns to its left, so under the
     true model all residuals are independent and standard normal. Gates come first. A cell that is
-    missing, not scored or `given` has NaN. `Missingness`, and an emission of your own without a
+    missing, not scored, `given` or on a leading row has NaN. `Missingness`, and an emission of your own without a
     `conditional_cdf`, are conditioned on and have no residuals.
 
     Args:
@@ -55,7 +56,7 @@ def residuals(
     model, data = for_prediction(model, data)
     rng = np.random.default_rng(seed)
     tails = log_ranks(cell_ranges(model, data, steps, rng), rng)
-    scores = np.empty_like(tails[0])
+    scores = np.full((whole_of(data.source.panel).n_rows, tails[0].shape[1]), np.nan)
     scores[data.source.panel.order] = ndtri_exp(np.minimum(*tails)) * np.sign(tails[1] - tails[0])
     return pd.DataFrame(scores, data.source.panel.index, pd.Index(names_of(steps)))
 

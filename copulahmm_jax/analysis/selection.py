@@ -11,12 +11,14 @@ from numpy.typing import ArrayLike
 
 from copulahmm_jax.analysis.cross_validation import assign_folds, cross_validate
 from copulahmm_jax.analysis.replicates import copies_of
+from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.engine.prepared import Data, Prepared, check_one_host, for_fitting, panel_of
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.related import fit_together
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import settings_seed
 from copulahmm_jax.model.hmm import HMM, check_model
+from copulahmm_jax.model.lags import n_leading_rows
 from copulahmm_jax.model.tracing import check_not_traced
 
 if TYPE_CHECKING:
@@ -90,6 +92,7 @@ def select(
     _check_comparable(models)
     check_one_host(data, "select()")
     panel = panel_of(data)
+    _check_same_rows(models, panel)
     candidates: dict[Hashable, HMM] = {k: for_fitting(model, panel) for k, model in models.items()}
     seed = fit_options["seed"] = settings_seed(fit_options.get("seed", 0))
     if isinstance(data, Prepared):
@@ -166,6 +169,17 @@ def _scored(model: HMM) -> dict[str, set[str]]:
                 way = "as a density" if unit is None else f"as a mass in steps of {unit:g}"
                 ways.setdefault(column, set()).add(way + where)
     return ways
+
+
+def _check_same_rows(models: Mapping[Name, HMM], panel: Panel) -> None:
+    """Raise if the models' lags leave different rows to be scored."""
+    counts = {name: n_leading_rows(model, panel) for name, model in models.items()}
+    if len({*counts.values()}) > 1:
+        raise ModelError(
+            f"The models leave out different numbers of leading rows for their lags, {counts}, so "
+            "their likelihoods cannot be compared. Score the same rows, with "
+            f"select(models, panel.hold_back({max(counts.values())}))."
+        )
 
 
 def _check_comparable(models: Mapping[Name, HMM]) -> None:

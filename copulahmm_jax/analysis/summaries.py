@@ -193,8 +193,8 @@ def checked_covariates(model: HMM, covariates: object) -> Mapping[str, ArrayLike
         return {}
     if not isinstance(covariates, Mapping):
         raise ModelError(f'covariates must be a dict such as {{"age": 70}}: {covariates!r:.80}.')
-    if unknown := [name for name in covariates if name not in model.covariates]:
-        raise ModelError(f"The model's covariates are {list(model.covariates)}, not {unknown}.")
+    if unknown := [name for name in covariates if name not in model.predictors]:
+        raise ModelError(f"The model's covariates are {list(model.predictors)}, not {unknown}.")
     return covariates
 
 

@@ -22,6 +22,7 @@ from copulahmm_jax.data.formula import (
     columns_of,
     walk,
 )
+from copulahmm_jax.data.lags import Lag
 from copulahmm_jax.data.levels import Level, in_declared_order, levels_seen, plain
 from copulahmm_jax.data.places import Places, show, show_some
 from copulahmm_jax.data.terms import (
@@ -78,8 +79,8 @@ class TableCovariates(AbstractCovariates):
         return column.flags() if has_words else column.numbers()
 
     def codes(self, text: str, factor: Expression) -> Int[np.ndarray, " rows"] | None:
-        if isinstance(factor, Name) and self._holds_levels(text):
-            factor = Factor(text)
+        if isinstance(factor, Name) and self._holds_levels(text, factor.column):
+            factor = Factor(factor.column)
         if not isinstance(factor, Factor):
             return None
         if text not in self.levels:
@@ -131,6 +132,15 @@ class TableCovariates(AbstractCovariates):
 
     def _complete_column(self, name: str) -> Column:
         column = self.cells(name)
+        if lag := Lag.named(name):
+            last = f"last_{lag.source}"
+            column.refuse(
+                column.blank,
+                f"a later row reads this missing value as {name}, and lags are not integrated out. "
+                f"For the last known value, write table[{last!r}] = table.groupby(id_column)"
+                f"[{lag.source!r}].ffill() and use {Lag(last, lag.order).name}. Or remove the row, "
+                f"with table.dropna(subset=[{lag.source!r}]).",
+            )
         column.refuse(
             column.blank,
             "this covariate is missing, and covariates are not integrated out. Fill it in (for "
@@ -138,12 +148,12 @@ class TableCovariates(AbstractCovariates):
         )
         return column
 
-    def _holds_levels(self, name: str) -> bool:
+    def _holds_levels(self, name: str, column: str) -> bool:
         if not self.learning or name in self.levels:
             return name in self.levels
         if name in self.named or _named_levels(name, self.named):
             return name not in self.named
-        return _is_factor(self._complete_column(name))
+        return _is_factor(self._complete_column(column))
 
 
 @dataclass

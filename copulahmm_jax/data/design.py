@@ -22,6 +22,7 @@ from copulahmm_jax.data.covariates import (
     written_in,
 )
 from copulahmm_jax.data.formula import MAX_TERMS, Name, columns_of, parse, walk
+from copulahmm_jax.data.lags import FirstValues, lags_among, source_of
 from copulahmm_jax.data.levels import Level
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show_some
@@ -53,6 +54,8 @@ class Design:
     scales: tuple[float, ...] = ()
     levels: tuple[tuple[str, tuple[Level, ...]], ...] = ()
     states: tuple[tuple[str, State], ...] = ()
+    first_values: FirstValues = ()
+    """The values from which its lags start in a simulation."""
 
     @classmethod
     def of(cls, formula: str) -> "Design":
@@ -199,18 +202,20 @@ class Design:
         """Return the design's columns in sorted row order, as the floats that `evaluate` reads.
 
         Levels become their `level_codes`. The cells at `rows` must be present and valid, and the
-        others become NaN. Without `rows`, only the missing cells become NaN.
+        others become NaN. Without `rows`, only the missing cells become NaN, and in place of a lag
+        there is the column that it is read from.
         """
 
-        def column(name: str) -> np.ndarray:
+        def column(name: str, source: str) -> np.ndarray:
             read = _positions(panel, slice(None) if rows is None else rows)
             if rows is None:
-                read = read[~panel.cells(name, read).blank]
+                read = read[~panel.cells(source, read).blank]
             values = np.full(panel.n_rows, np.nan)
-            values[read] = self.coded(name, panel.cells(name, read), names, codes)
+            values[read] = self.coded(name, panel.cells(source, read), names, codes)
             return values
 
-        return {name: column(name) for name in self.columns}
+        sources = {name: source_of(name) if rows is None else name for name in self.columns}
+        return {source: column(name, source) for name, source in sources.items()}
 
     def coded(
         self, name: str, cells: Column, names: Sequence[str] | None, codes: LevelCodes | None
@@ -351,6 +356,12 @@ class Design:
             and all(type(x) in (str, bool) or is_number(x) for v in levels.values() for x in v)
         ):
             raise ModelError("its centres, scales, levels or knots are not valid")
+        firsts = [x for _, by_order in self.first_values for values in by_order for x in values]
+        is_lagged = dict(self.first_values).keys() <= {
+            lag.source for lag in lags_among(self.columns)
+        }
+        if not (is_lagged and all(type(x) is str or is_number(x) for x in firsts)):
+            raise ModelError("the first values of its lags are not valid")
         if sorted(self._terms(lambda name: column_of(name, []), 0)[1]) != sorted(self.names):
             raise ModelError("its terms are not those of its formula and levels")
 
@@ -359,14 +370,17 @@ def level_codes(designs: Iterable[Design]) -> LevelCodes:
     """Return, for each categorical column of the designs, the number that stands for each level.
 
     Numeric levels stand for themselves, and so does text that some term reads as a number. Other
-    text is coded 0, 1, ... in the order in which the designs learned it.
+    text is coded 0, 1, ... in the order in which the designs learned it. A lag has the codes of
+    its column.
     """
     levels_of: dict[str, dict[Level, None]] = {}
     numeric: set[str] = set()
+    names: dict[str, None] = {}
     for design in designs:
-        numeric |= design._numeric_columns()
+        numeric |= {*map(source_of, design._numeric_columns())}
         for name, levels in design.column_levels():
-            levels_of.setdefault(name, {}).update(dict.fromkeys(levels))
+            levels_of.setdefault(source_of(name), {}).update(dict.fromkeys(levels))
+            names |= dict.fromkeys([source_of(name), name])
 
     def numbers(name: str, levels: list[Level]) -> Iterable[float]:
         has_text = any(isinstance(level, str) and level != UNKNOWN_REFERENCE for level in levels)
@@ -374,10 +388,11 @@ def level_codes(designs: Iterable[Design]) -> LevelCodes:
             return map(float, range(len(levels)))
         return column_of(name, levels).parsed_with_words.tolist()
 
-    return {
+    codes = {
         name: dict(zip(levels, numbers(name, list(levels)), strict=True))
         for name, levels in levels_of.items()
     }
+    return {name: codes[source_of(name)] for name in names}
 
 
 def _positions(panel: Panel, rows: np.ndarray | slice) -> Int[np.ndarray, " read"]:

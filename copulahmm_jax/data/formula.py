@@ -4,11 +4,13 @@ import ast
 import math
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from copulahmm_jax.data.lags import MAX_LAG, Lag
 from copulahmm_jax.data.levels import Level
 from copulahmm_jax.data.transforms import SMOOTH, TRANSFORMS, Option
 from copulahmm_jax.errors import ModelError
@@ -223,6 +225,8 @@ class _FactorParser:
     def __init__(self, text: str):
         self.text = text
         self.quoted: dict[str, str] = {}
+        # How many rows back the columns now being read lie, so that lag(log(y)) is log(lag(y)).
+        self.rows_back = 0
         self.root = ast.parse(_QUOTED.sub(self._alias, text).strip(), mode="eval").body
 
     def _alias(self, match: re.Match[str]) -> str:
@@ -243,8 +247,30 @@ class _FactorParser:
                 return f"{self._name(owner)}.{name}"
         raise self._unknown()
 
+    def _column(self, node: ast.expr) -> str:
+        """Return the column that a name, or the lag of one, stands for."""
+        if isinstance(node, ast.Call) and self._name(node.func) == "lag":
+            with self._inside_lag(node) as inner:
+                return self._column(inner)
+        return Lag(self._name(node), self.rows_back).name if self.rows_back else self._name(node)
+
+    @contextmanager
+    def _inside_lag(self, call: ast.Call) -> Iterator[ast.expr]:
+        match call.args, call.keywords:
+            case [inner], []:
+                order = 1
+            case [inner, ast.Constant(int(order))], [] if order >= 1:
+                pass
+            case _:
+                raise _Refusal("lag takes a column and a number of rows from 1, as in lag(y, 2)")
+        self.rows_back += order
+        if self.rows_back > MAX_LAG:
+            raise _Refusal(f"a lag reaches back at most {MAX_LAG} rows")
+        yield inner
+        self.rows_back -= order
+
     def _unknown(self) -> _Refusal:
-        known = ", ".join(["C", *TRANSFORMS, *FUNCTIONS, *PAIRWISE])
+        known = ", ".join(["C", "lag", *TRANSFORMS, *FUNCTIONS, *PAIRWISE])
         return _Refusal(
             f"{self.text} is not a known kind of term. Use columns, numbers, + - * / **, "
             f"comparisons and the functions {known}, or compute the column in the table"
@@ -262,10 +288,13 @@ class _FactorParser:
             case ast.Constant(int() | float() as number):
                 return float(number)
             case ast.Name() | ast.Attribute():
-                name = Name(self._name(node))
-                return name if depth else Apply(np.positive, (name,))
+                name = Name(self._column(node))
+                return name if depth or self.rows_back else Apply(np.positive, (name,))
+            case ast.Call(ast.Name("lag")):
+                with self._inside_lag(node) as inner:
+                    return self.read(inner, depth)
             case ast.Compare(left, [ast.Eq() | ast.NotEq() as op], [ast.Constant(str(level))]):
-                return Apply(_OPERATORS[type(op)], (Equals(self._name(left), level), 1.0))
+                return Apply(_OPERATORS[type(op)], (Equals(self._column(left), level), 1.0))
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
                 type(op) in _OPERATORS
             ):
@@ -279,7 +308,7 @@ class _FactorParser:
                 if name in PAIRWISE and len(rest) == 1 and not keywords:
                     return apply(PAIRWISE[name], first, *rest)
                 if name == "C" and not depth:
-                    return self._levels(self._name(first), rest, keywords)
+                    return self._levels(self._column(first), rest, keywords)
                 if name in TRANSFORMS and not (depth and TRANSFORMS[name].is_basis):
                     options = self._options(name, rest, keywords)
                     key = f"{self.text} at {node.col_offset}" if depth else self.text

@@ -436,6 +436,18 @@ class Panel:
             )
         return self.keeping(times_wanted[self.subject] > 0)
 
+    def hold_back(self, rows: int) -> "Panel":
+        """Return the panel in which each subject's first so many `rows` only supply lags.
+
+        A model with lags holds back what it needs by itself. Use this to score the same rows
+        under models whose lags differ. Results by row still cover the whole table.
+        """
+        from copulahmm_jax.data.held_back import HeldBack
+
+        if not isinstance(rows, int | np.integer) or rows < 0:
+            raise DataError(f"hold_back takes a whole number of rows from 0, but got {rows!r}.")
+        return HeldBack.of(self, int(rows))
+
     def until(self, time: TimeLike) -> "Panel":
         """Return the panel of the rows at or before `time`, without subjects who have none."""
         limit = self.read_time(time, "time")

@@ -23,6 +23,7 @@ from copulahmm_jax.engine.panel_encoding import checked
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.covariates import covariate_codes
 from copulahmm_jax.model.hmm import HMM, check_model
+from copulahmm_jax.model.lags import with_leading_rows
 from copulahmm_jax.model.open_gaps import follows_at_once, right_flags
 from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.numerics.compiling import is_traced
@@ -150,13 +151,14 @@ class Batch:
         check_model(model)
         if not isinstance(panel, Panel):
             raise DataError(f"Batch.from_panel takes a Panel, but got a {type(panel).__name__}.")
+        learned, scored, *_ = checked(model, panel)
+        panel = with_leading_rows(model, scored)
         longest = int(panel.lengths.max())
         if steps is not None and not (isinstance(steps, int | np.integer) and steps >= longest):
             raise DataError(
                 f"steps must be a whole number of at least {longest}, the rows of subject "
                 f"{show(panel.ids[panel.lengths.argmax()])}, but is {steps!r}."
             )
-        learned, panel, *_ = checked(model, panel)
         written, codes = covariate_codes(model), covariate_codes(learned)
         if signature(learned) != signature(model) or codes.keys() - written.keys():
             raise ModelError(

@@ -153,7 +153,7 @@ def flatten(model: HMM, batch: Batch, origin: Origin | None = None) -> Flattened
     inferred = infer_states(model, evidence)
 
     ends_follow_up = is_closing | (inferred.allowed[:, model.n_states :].any(1) & ~goes_on)
-    for name in model.covariates:
+    for name in model.predictors:
         if name not in measured:
             columns[name] = _carried(columns[name], ends_follow_up & is_row, is_first)
     columns[TIME] = time

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from copulahmm_jax.chains.unrolled import Unrolled
+from copulahmm_jax.data.held_back import whole_of
 from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.engine.batch import Batch
@@ -52,7 +53,7 @@ def log_likelihood(
     """
     if per not in (None, "subject", "row"):
         raise ValueError(f'per must be None, "subject" or "row", but is {per!r}.')
-    data = for_scoring(model, data)
+    passed, data = data, for_scoring(model, data)
     if per is None:
         total = data.likelihood.log_likelihood(model)
         check_possible(model, data, total)
@@ -65,6 +66,9 @@ def log_likelihood(
         terms = jnp.where(data.rows.is_given, 0, terms)
     if per == "row":
         return terms
+    if isinstance(passed, Panel) and data.rows.leading is not None:
+        # Unlike the prepared data, the panel may have subjects with only leading rows.
+        return jax.ops.segment_sum(terms[passed.order], passed.subject, passed.n_subjects)
     return jax.ops.segment_sum(terms.ravel(), data.rows.subjects.ravel(), len(data.index))
 
 
@@ -75,7 +79,7 @@ def decode(
     data = for_scoring(model, data)
     data.check_has_rows()
     if data.host is not None and data.batch is not None and not is_tracing():
-        padded = _on_padded_rows(task, model, data.batch, data.host.panel, key)
+        padded = _on_padded_rows(task, model, data.batch, whole_of(data.host.panel), key)
         # Where a term is not finite, the table itself says what is wrong.
         if np.isfinite(np.asarray(padded[1])).all():
             return jax.device_put(padded)

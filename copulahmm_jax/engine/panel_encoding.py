@@ -24,6 +24,7 @@ from copulahmm_jax.model.advancing import check_periods, moments_read, within_ga
 from copulahmm_jax.model.covariates import course_on, learn_designs, terms_on, with_levels
 from copulahmm_jax.model.follow_up import check_rows
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.lags import scored_rows
 from copulahmm_jax.model.state_masks import StateMasks, allowed_states, flags_visits
 from copulahmm_jax.numerics.hardware import tuning
 from copulahmm_jax.parameters.part import Part, layouts_of
@@ -63,6 +64,7 @@ def checked(
     each row may be in, the rows that each factor scores, and a function that summarises them as
     priors without pseudo-rows.
     """
+    panel = scored_rows(model, panel)
     model = with_levels(model, panel)
     check_rows(model, panel)
     masks = allowed_states(model, panel)

@@ -16,7 +16,9 @@ from copulahmm_jax.data.closing import CENSORED
 from copulahmm_jax.data.cores import aligned, in_slices
 from copulahmm_jax.data.deferred import Deferred, Later
 from copulahmm_jax.data.design import Design
+from copulahmm_jax.data.held_back import HeldBack, leading_count, whole_of
 from copulahmm_jax.data.known_states import states_in_use
+from copulahmm_jax.data.lags import deepest
 from copulahmm_jax.data.packing import pack
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.spelling import folded
@@ -32,6 +34,7 @@ from copulahmm_jax.engine.batch_encoding import (
 )
 from copulahmm_jax.engine.blocks import Group
 from copulahmm_jax.engine.executor import Devices, Executor
+from copulahmm_jax.engine.leading import Leading, after_leading_rows, cells_shown
 from copulahmm_jax.engine.objective import Objective
 from copulahmm_jax.engine.panel_encoding import (
     Sample,
@@ -100,6 +103,7 @@ class RowIndex(NamedTuple):
     is_given: Bool[Array, "*rows"] | None = None
     # In a `Batch`, whose rows are [sequences, steps], the cells within the lengths.
     is_row: Bool[Array, "*rows"] | None = None
+    leading: Leading | None = None
 
 
 @dataclass(frozen=True)
@@ -317,14 +321,15 @@ def for_prediction(model: HMM, data: Data) -> tuple[HMM, Prepared]:
     if absent := [name for name in optional_flags(model) if folded(name) not in known]:
         data = data.with_zeros(absent)
     model = censoring_open_gaps(model, data)
-    if data.n_subjects > FEW_SUBJECTS or data.lengths.max() > FEW_STEPS or not model.is_complete:
+    is_few = data.n_subjects <= FEW_SUBJECTS and data.lengths.max() <= FEW_STEPS
+    if not (is_few and model.is_complete) or leading_count(data):
         return model, prepare(model, data)
     prepared = _prepare(model, data, Executor(), None, standardise=False)
     model = with_designs(model, prepared.designs)
     # A covariate on a row that nothing reads may hold what no array can.
     with contextlib.suppress(ModelError, DataError):
         lanes = 1 if data.n_subjects == 1 else FEW_SUBJECTS
-        columns = coded_columns(model, prepared.source.panel, covariate_codes(model))
+        columns = coded_columns(model, whole_of(prepared.source.panel), covariate_codes(model))
         prepared = replace(prepared, batch=padded(model, data, columns, (lanes, FEW_STEPS)))
     return model, prepared
 
@@ -344,6 +349,7 @@ def from_batch(model: HMM, batch: Batch, for_fitting: bool = False) -> Prepared:
 
 @functools.partial(compiled, static_argnames="for_fitting")
 def _encode_batch(model: HMM, batch: Batch, for_fitting: bool) -> Prepared:
+    whole, batch = batch, after_leading_rows(model, batch)
     (group, flat), given = lay_out_batch(model, batch), []
     (n_sequences, steps), is_row = batch.shape, flat.rows.is_read.reshape(batch.shape)
     subjects = jnp.broadcast_to(jnp.arange(n_sequences)[:, None], (n_sequences, steps))
@@ -352,6 +358,8 @@ def _encode_batch(model: HMM, batch: Batch, for_fitting: bool) -> Prepared:
         is_given = jnp.cumprod(batch.given & is_row, 1) > 0
         rows = rows._replace(is_given=is_given)
         given = [lay_out_batch(model, batch.replace(lengths=is_given.sum(1)))[0]]
+    if n_leading := deepest(model.lags):
+        rows = _with_leading_steps(rows, whole, n_leading)
     priors = flat_priors(model, None, [None] * len(model.factors()))
     objective = Objective(
         [group], given, batch_priors(model, flat) if for_fitting else priors, Executor()
@@ -361,6 +369,16 @@ def _encode_batch(model: HMM, batch: Batch, for_fitting: bool) -> Prepared:
     return Prepared(
         objective=objective, sample=sample, rows=rows, index=index, from_table=from_table
     )
+
+
+def _with_leading_steps(rows: RowIndex, batch: Batch, n_leading: int) -> RowIndex:
+    """Return the index of a batch's rows, given that of its scored ones."""
+    steps, lengths = np.arange(batch.shape[1]), batch.lengths[:, None]
+    rows = jax.tree.map(lambda by_step: by_step[:, np.maximum(steps - n_leading, 0)], rows)
+    is_row = steps[None] < lengths
+    is_leading, is_alone = is_row & (steps[None] < n_leading), is_row & (lengths <= n_leading)
+    leading = Leading(is_leading, is_alone, rows.subjects)
+    return rows._replace(is_row=is_row, leading=leading)
 
 
 def _prepare(
@@ -406,8 +424,11 @@ def _on_device(compute: Callable[[], Result]) -> Result:
 
 def _row_index(panel: Panel, placed: Int[np.ndarray, " cells"]) -> RowIndex:
     """Return the index of the table's rows, given the sorted row that each cell holds."""
+    shown, leading = cells_shown(panel) if isinstance(panel, HeldBack) else (None, None)
 
     def in_table_order(by_row: np.ndarray) -> Array:
+        if shown is not None:
+            return cast(Array, by_row[shown])
         if panel.is_in_order:
             return cast(Array, by_row)
         reordered = np.empty_like(by_row)
@@ -421,7 +442,7 @@ def _row_index(panel: Panel, placed: Int[np.ndarray, " cells"]) -> RowIndex:
     rows = RowIndex(in_table_order(cells[:-1]), in_table_order(panel.subject.astype(np.int32)))
     if panel.given is not None and panel.given.any():
         rows = rows._replace(is_given=in_table_order(panel.given))
-    return rows
+    return rows._replace(leading=leading)
 
 
 def _totals(model: HMM, panel: Panel, masks: StateMasks, factor_rows: list[np.ndarray]) -> Totals:

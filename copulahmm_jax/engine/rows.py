@@ -4,6 +4,7 @@ Each task returns its result, as [steps, ..., lanes], and weighted log terms tha
 rows are possible.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from copulahmm_jax.engine.blocks import Block, Group, log_densities
 from copulahmm_jax.engine.chain import ByStep, Chain, by_step, onward_terms
 from copulahmm_jax.engine.executor import Task
 from copulahmm_jax.engine.expectation import with_ends
+from copulahmm_jax.engine.leading import Leading, first_state
 from copulahmm_jax.engine.panel_encoding import route
 from copulahmm_jax.engine.prepared import Prepared, prepare
 from copulahmm_jax.engine.semi_markov import chain_of
@@ -176,15 +178,41 @@ def map_rows(
     task: Task, model: HMM, data: Prepared, key: PRNGKeyArray | None = None
 ) -> tuple[Array, Float[Array, " lanes"]]:
     """Return a task's result as [rows, ...] in the user's order, and sums of its log terms."""
-    return _joined(
-        _shares(_ByCell(task, by_row=False), model, data, key), data.rows.cells, data.rows.is_row
-    )
+    shares, rows = _shares(_ByCell(task, by_row=False), model, data, key), data.rows
+    result, log_terms = _joined(shares, rows.cells, rows.is_row)
+    if rows.leading is not None:
+        result = _on_leading_rows(task, model, result, rows.leading, key)
+    return result, log_terms
+
+
+@functools.partial(compiled, static_argnums=0)
+def _on_leading_rows(
+    task: Task, model: HMM, result: Array, leading: Leading, key: PRNGKeyArray | None
+) -> Array:
+    """Return `result`, whose leading rows hold those of the first scored rows, as it is shown.
+
+    A leading row has no state of its own. It shows that of its subject's first scored row, given
+    the rows that the task may see.
+    """
+    if isinstance(task, Filter | Smooth):
+        rows = leading.is_leading if isinstance(task, Filter) else leading.is_alone
+        shown = first_state(model, task.of_chain)
+        return jnp.where(rows[..., None], jnp.broadcast_to(shown, result.shape), result)
+    if isinstance(task, Viterbi | SamplePath):
+        probs = first_state(model)
+        state = probs.argmax()
+        if key is not None:  # All of a subject's leading rows show one state.
+            draws = jax.random.choice(key, len(probs), (result.size,), p=probs)
+            state = draws[leading.subject]
+        return jnp.where(leading.is_alone, state.astype(result.dtype), result)
+    return jnp.where(leading.is_leading[..., None], 0, result) if isinstance(task, Emit) else result
 
 
 def log_evidence(model: HMM, data: Prepared) -> Float[Array, "*rows"]:
     """Return each row's weighted log probability given the earlier ones, in the user's order."""
     shares = _shares(_ByCell(Filter(), by_row=True), model, data, None)
-    return _in_table_order([terms for _, terms in shares], data.rows.cells, data.rows.is_row)
+    terms = _in_table_order([terms for _, terms in shares], data.rows.cells, data.rows.is_row)
+    return terms if data.rows.leading is None else jnp.where(data.rows.leading.is_leading, 0, terms)
 
 
 def _shares(by_cell: _ByCell, model: HMM, data: Prepared, key: PRNGKeyArray | None) -> list[PyTree]:

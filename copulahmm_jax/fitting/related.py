@@ -137,7 +137,7 @@ def _with_icl(fit: Fit) -> Fit:
 def _padded(name: Hashable, models: Mapping[Hashable, HMM], panel: Panel) -> Hashable:
     """Return the name of the largest model whose compiled code can fit this one too."""
     model = models[name]
-    is_plain = isinstance(model.transitions, Transitions) and not model.covariates
+    is_plain = isinstance(model.transitions, Transitions) and not model.predictors
     # A stationary distribution would spread over the closed states too.
     is_plain = is_plain and not isinstance(model.stored_initial, Stationary)
     # So would a probability that is tied to one of theirs.

@@ -26,6 +26,7 @@ from copulahmm_jax.fitting.summary import Summary
 from copulahmm_jax.model.advancing import describe_paces
 from copulahmm_jax.model.covariates import at_baseline_words
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.lags import describe_leading_rows
 from copulahmm_jax.model.points import changed_boxes_note
 
 if TYPE_CHECKING:
@@ -272,12 +273,13 @@ class Fit:
         ]
         if self.settings is not None and self.settings.prior is not None:
             heading.append(f"Prior on the model: the function {self.settings.prior.name}")
-        if model.covariates:
+        if model.predictors:
             heading.append(
                 f"Estimates are {at_baseline_words(model)}; coefficients are on the unconstrained "
                 "scale"
             )
         heading += describe_paces(model)
+        heading += describe_leading_rows(model, self.data and self.data.source.panel)
         return Summary.of(heading, model, self.visits, self.warnings, self.spline_columns)
 
     def _repr_html_(self) -> str:

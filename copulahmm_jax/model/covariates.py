@@ -21,6 +21,7 @@ from copulahmm_jax.emissions.missingness import ProbitMissingness
 from copulahmm_jax.margins.levels import AbstractOverLevels
 from copulahmm_jax.model.advancing import learn_paces, moments_read, with_paces, within_gaps
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.lags import with_first_values
 from copulahmm_jax.parameters.linear import term_names
 from copulahmm_jax.parameters.regression import (
     AbstractRegression,
@@ -105,8 +106,10 @@ def learn_designs(
         is_chain = any(regression is own for own in regressions_of(model.transitions))
         paces = within_gaps(model, panel.time_column) if is_chain else {}
         design = regression.learn(*moments_read(panel, np.unique(read), paces))
-        if standardise or regression.design.is_learned:
+        if regression.design.is_learned:
             return design
+        if standardise:
+            return with_first_values(design, panel)
         return replace(
             design, centres=(0.0,) * len(design.scales), scales=(1.0,) * len(design.scales)
         )
@@ -165,4 +168,4 @@ def covariate_codes(model: HMM) -> LevelCodes:
             elif levels in ("number", "flag") and column in codes:
                 meanings = column_of(column, [*codes[column]]).parsed_with_words
                 codes[column] = dict(zip(codes[column], meanings.tolist(), strict=True))
-    return codes
+    return codes | {lag.name: codes[lag.source] for lag in model.lags if lag.source in codes}

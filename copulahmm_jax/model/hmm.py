@@ -17,6 +17,7 @@ from copulahmm_jax.chains.state_map import StateMap
 from copulahmm_jax.chains.stationary import Stationary
 from copulahmm_jax.data.advancing import why_held
 from copulahmm_jax.data.formula import parse
+from copulahmm_jax.data.lags import Lag, lags_among, source_of
 from copulahmm_jax.data.panel import TIME
 from copulahmm_jax.data.times import TimeUnit
 from copulahmm_jax.emissions.base import AbstractEmission, check_distinct, check_emission
@@ -199,9 +200,23 @@ class HMM(Part):
 
     @property
     def covariates(self) -> tuple[str, ...]:
-        """The columns that the formulas read."""
-        columns = (column for r in regressions_of(self) for column in r.design.columns)
+        """The columns that the formulas read, apart from measurements of which they read lags."""
+        read = [column for r in regressions_of(self) for column in r.design.columns]
+        columns = (source_of(c) for c in read if not self._is_fed_back(c))
         return tuple(column for column in dict.fromkeys(columns) if column != TIME)
+
+    def _is_fed_back(self, column: str) -> bool:
+        return (lag := Lag.named(column)) is not None and lag.source in self.measured_columns
+
+    @property
+    def lags(self) -> tuple[Lag, ...]:
+        """The lags that the formulas read."""
+        return lags_among(column for r in regressions_of(self) for column in r.design.columns)
+
+    @property
+    def predictors(self) -> tuple[str, ...]:
+        """The covariates and the names of the lags, which are what `at` takes."""
+        return *self.covariates, *(lag.name for lag in self.lags)
 
     def why_held(self, covariate: str) -> str | None:
         """Return why a covariate cannot advance with time, or None if it can."""
@@ -253,8 +268,8 @@ class HMM(Part):
 
     def at(self, **values: object) -> Self:
         """Return the model without covariates that this one is at these values of them."""
-        if unknown := sorted(set(values) - {*self.covariates, TIME}):
-            raise ModelError(f"The model's covariates are {list(self.covariates)}, not {unknown}.")
+        if unknown := sorted(set(values) - {*self.predictors, TIME}):
+            raise ModelError(f"The model's covariates are {list(self.predictors)}, not {unknown}.")
         check_complete(self)
         return map_regressions(lambda r: r.parameter_at(r.terms_at(values)), self)
 

@@ -104,7 +104,10 @@ class AbstractRegression(eqx.Module):
         if not self.design.is_learned:
             return (self.design.formula, self.design.columns) == (design.formula, design.columns)
         return self.design == replace(
-            design, centres=self.design.centres, scales=self.design.scales
+            design,
+            centres=self.design.centres,
+            scales=self.design.scales,
+            first_values=self.design.first_values,
         )
 
     def standardised(self, terms: Float[Array, "*rows terms"]) -> Float[Array, "*rows terms"]:

@@ -122,6 +122,7 @@ DESIGN = {
     "scales": "scales",
     "levels": "levels",
     "states": "states",
+    "first_values": "first_values",
 }
 
 # The attribute of `Fit` behind each field of its record.

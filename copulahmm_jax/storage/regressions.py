@@ -29,6 +29,8 @@ def write_regression(regression: Linear | Network, where: str) -> JsonObject:
         "design": {name: design[attribute] for name, attribute in DESIGN.items()},
         "intercept": write_parameter(regression.intercept, where),
     }
+    if not regression.design.first_values:  # Older versions can then read the file.
+        del node["design"]["first_values"]
     if isinstance(regression, Network):
         layout = Layout.of(Outputs(), np.asarray(regression.layout.outputs, float))
         node |= {
@@ -63,8 +65,10 @@ def read_regression(
         fields = ("design", "intercept", "weights", "outputs", "decay")
         check_fields(node, fields, where, optional=("probe",))
     intercept = reader.read(node["intercept"], constraint, f"{where}.intercept")
-    check_fields(node["design"], DESIGN, f"{where}.design")
-    design = Design.from_json({DESIGN[name]: value for name, value in node["design"].items()})
+    required = [name for name in DESIGN if name != "first_values"]
+    check_fields(node["design"], required, f"{where}.design", optional=("first_values",))
+    written = {"first_values": []} | node["design"]
+    design = Design.from_json({DESIGN[name]: value for name, value in written.items()})
     mismatch = ModelError(f"{where} has terms, shapes or weights that do not suit each other.")
 
     if "slopes" in node:

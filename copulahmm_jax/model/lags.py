@@ -1,0 +1,77 @@
+"""The rows that a model with lags scores, and the values from which its lags start."""
+
+from dataclasses import replace
+
+import numpy as np
+from jaxtyping import PyTree
+
+from copulahmm_jax.data.design import Design
+from copulahmm_jax.data.held_back import HeldBack, leading_count, whole_of
+from copulahmm_jax.data.lags import Lag, deepest, lags_among
+from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.data.places import counted
+from copulahmm_jax.errors import DataError
+from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.state_masks import flags_visits
+from copulahmm_jax.parameters.regression import regressions_of
+
+
+def lags_of(part: PyTree) -> tuple[Lag, ...]:
+    """Return the lags that the formulas of a model's part read."""
+    return lags_among(column for r in regressions_of(part) for column in r.design.columns)
+
+
+def n_leading_rows(model: HMM, panel: Panel) -> int:
+    """Return how many of each subject's rows the model does not score in this panel."""
+    return max(deepest(model.lags), leading_count(panel))
+
+
+def scored_rows(model: HMM, panel: Panel) -> Panel:
+    """Return the panel without the leading rows, or raise if an endpoint would be lost there."""
+    if not (n_leading := n_leading_rows(model, panel)):
+        return panel
+    whole = whole_of(panel)
+    for lag in model.lags:
+        if whole.has_column(lag.name):
+            raise DataError(
+                f"The table has a column {lag.name!r}, which in a formula means an earlier value "
+                f"of {lag.source!r}. Rename the column."
+            )
+    number = np.arange(whole.n_rows) - whole.starts[whole.subject]
+    for endpoint, on_visit in zip(model.endpoints, flags_visits(model, whole), strict=True):
+        least = n_leading + (not on_visit)
+        if (rows := np.flatnonzero((whole.flags(endpoint.column) == 1) & (number < least))).size:
+            problem = (
+                f"the first {counted(n_leading, 'row')} can only supply lags, and this subject "
+                "reached the endpoint without a scored visit. The model is of those who live to "
+                f"have one. Keep them with panel.subset(panel.ids[panel.lengths > {least}])."
+            )
+            raise whole.error(rows, endpoint.column, problem)
+    return HeldBack.of(panel, n_leading)
+
+
+def with_leading_rows(model: HMM, scored: Panel) -> Panel:
+    """Return the panel of the `scored_rows` and of those leading rows that the lags read."""
+    return HeldBack.of(whole_of(scored), leading_count(scored) - deepest(model.lags))
+
+
+def with_first_values(design: Design, panel: Panel) -> Design:
+    """Return the design with quantiles of the leading values that its lags read in the panel."""
+    if not isinstance(panel, HeldBack):
+        return design
+    orders = {lag.source: lag.order for lag in sorted(lags_among(design.columns))}
+    first_values = (
+        (source, tuple(panel.first_values(source, order + 1) for order in range(highest)))
+        for source, highest in orders.items()
+    )
+    return replace(design, first_values=tuple(first_values))
+
+
+def describe_leading_rows(model: HMM, panel: Panel | None) -> list[str]:
+    """Return a sentence on any rows and subjects that the likelihood leaves out."""
+    if not (count := deepest(model.lags) if panel is None else n_leading_rows(model, panel)):
+        return []
+    line = f"Not scored, and read only as lags: each subject's first {counted(count, 'row')}"
+    if panel is not None and (n_short := int((whole_of(panel).lengths <= count).sum())):
+        line += f", and so {counted(n_short, 'subject')} with no later row"
+    return [line]
