@@ -1,16 +1,18 @@
-"""The public names, which become attributes of the package when the first of them is used."""
+"""The public names, each of which becomes an attribute of the package when it is first used."""
 
 from copulahmm_jax import datasets, inference, plot
-from copulahmm_jax.analysis import Bootstrap, GoodnessOfFit, bootstrap, goodness_of_fit, residuals
 from copulahmm_jax.analysis.comparison import Comparison, compare_solvers
 from copulahmm_jax.analysis.curves import effect_curve
 from copulahmm_jax.analysis.effects import effects
 from copulahmm_jax.analysis.forecasting import forecast
+from copulahmm_jax.analysis.goodness import GoodnessOfFit, goodness_of_fit
 from copulahmm_jax.analysis.hoeffding import hoeffding_test
 from copulahmm_jax.analysis.likelihood_ratio import LikelihoodRatioTest, likelihood_ratio_test
 from copulahmm_jax.analysis.posterior import Posterior, sample_posterior
 from copulahmm_jax.analysis.prevalence import prevalence
 from copulahmm_jax.analysis.ratios import hazard_ratios, odds_ratios
+from copulahmm_jax.analysis.resampling import Bootstrap, bootstrap
+from copulahmm_jax.analysis.residuals import residuals
 from copulahmm_jax.analysis.selection import Selection, select
 from copulahmm_jax.analysis.summaries import (
     endpoint_probabilities,
@@ -67,21 +69,16 @@ from copulahmm_jax.engine.online import Belief, filter_step
 from copulahmm_jax.engine.prepared import prepare
 from copulahmm_jax.engine.sampling import sample
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.fitting import (
-    EM,
-    IFM,
-    AbstractSolver,
-    Anderson,
-    Direct,
-    GradientEM,
-    MinibatchEM,
-    QuasiNewton,
-    Squarem,
-    StepInfo,
-    ViterbiEM,
-)
 from copulahmm_jax.fitting.fit import fit
 from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.fitting.solvers.acceleration import Anderson, Squarem
+from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo
+from copulahmm_jax.fitting.solvers.direct import Direct
+from copulahmm_jax.fitting.solvers.gradient_em import GradientEM
+from copulahmm_jax.fitting.solvers.ifm import IFM
+from copulahmm_jax.fitting.solvers.minibatch import MinibatchEM
+from copulahmm_jax.fitting.solvers.plain import EM, ViterbiEM
+from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
 from copulahmm_jax.fitting.starts import initialize
 from copulahmm_jax.margins import (
     AbstractMargin,

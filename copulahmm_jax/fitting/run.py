@@ -21,7 +21,6 @@ from copulahmm_jax.fitting.degeneracy import Diagnostics
 from copulahmm_jax.fitting.loop import Criteria, Monitor, Outcome, State
 from copulahmm_jax.fitting.priors import under_function
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, check_solver, is_monotone
-from copulahmm_jax.fitting.solvers.direct import Direct
 from copulahmm_jax.fitting.solvers.plain import EM
 from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
 from copulahmm_jax.model.hmm import HMM
@@ -220,7 +219,11 @@ def default_solver(model: HMM, data: Prepared) -> AbstractSolver:
     """
     parts = jax.tree.leaves(model.emissions(), is_leaf=lambda node: isinstance(node, StoredModule))
     has_module = any(isinstance(part, StoredModule) for part in parts)
-    return Direct() if has_module and data.executor.can_trace else QuasiNewton()
+    if not (has_module and data.executor.can_trace):
+        return QuasiNewton()
+    from copulahmm_jax.fitting.solvers.direct import Direct  # Other fits need not import optax.
+
+    return Direct()
 
 
 def restart(run: Run, model: HMM, penalised: Bool[np.ndarray, " units"]) -> Run:
