@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ import jax
 from jax import lax
 from jaxtyping import ArrayLike, Bool
 
-from copulahmm_jax.numerics.compiling import is_tracing
+from copulahmm_jax.numerics.compiling import is_tracing, rehearsal
 from copulahmm_jax.numerics.hardware import platform
 
 Item = TypeVar("Item")
@@ -65,16 +65,13 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
         return [function(item) for item in items]
     results: dict[int, Result] = {}
     numbers, failed, errors = itertools.count(), threading.Event(), []
-    settings = [(context, context.value) for context in _CONTEXTS]
 
+    @_in_present_settings
     def work() -> None:
         _thread.failed = failed
         try:
-            with contextlib.ExitStack() as stack:
-                for context, value in settings:
-                    stack.enter_context(context(value))
-                while (number := next(numbers)) < len(items) and not failed.is_set():
-                    results[number] = jax.block_until_ready(function(items[number]))
+            while (number := next(numbers)) < len(items) and not failed.is_set():
+                results[number] = jax.block_until_ready(function(items[number]))
         except BaseException as error:
             errors.append(error)
             failed.set()
@@ -92,6 +89,34 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
     if errors:
         raise errors[0]
     return [results[number] for number in range(len(items))]
+
+
+@contextlib.contextmanager
+def compiling_ahead() -> Iterator[None]:
+    """Make the calls inside a `rehearsal`, whose programs have been compiled when it ends.
+
+    A program that fails to compile does so again at its first real call, which handles that.
+    """
+    pool, jobs = ThreadPoolExecutor(_n_cores(), "copulahmm_compiler"), []
+    try:
+        with rehearsal(lambda job: jobs.append(pool.submit(_in_present_settings(job)))):
+            yield
+        wait(jobs)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _in_present_settings(job: Callable[[], Result]) -> Callable[[], Result]:
+    """Return the job, to run on any thread under the settings that this one has now."""
+    settings = [(context, context.value) for context in _CONTEXTS]
+
+    def run() -> Result:
+        with contextlib.ExitStack() as stack:
+            for context, value in settings:
+                stack.enter_context(context(value))
+            return job()
+
+    return run
 
 
 def while_loop(

@@ -26,10 +26,11 @@ from copulahmm_jax.engine.many_models import models_per_call
 from copulahmm_jax.engine.maximisation import rounding_noise
 from copulahmm_jax.engine.objective import Objective
 from copulahmm_jax.engine.prepared import Prepared
-from copulahmm_jax.engine.threads import in_parallel, n_workers, stop_if_cancelled
+from copulahmm_jax.engine.threads import compiling_ahead, n_workers, stop_if_cancelled
 from copulahmm_jax.fitting.degeneracy import Diagnostics, diagnose
 from copulahmm_jax.fitting.solvers.base import AbstractSolver, StepInfo, is_monotone, take_step
 from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton, Search, update
+from copulahmm_jax.fitting.starts import completed_by_all_rows
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.hardware import tuning
@@ -220,22 +221,26 @@ def unscored(solver: QuasiNewton, model: HMM, data: Prepared) -> Search:
     return solver.blank(model, jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes))
 
 
-def compile_side_by_side(solver: AbstractSolver, model: HMM, data: Prepared) -> None:
-    """Compile the default solver's programs on two cores, where compiling is most of a fit.
+def compile_ahead(solver: AbstractSolver, model: HMM, data: Prepared) -> None:
+    """Compile the default solver's programs on all cores, where compiling is most of a fit.
 
-    The first step would compile them one after another.
+    The first start and step would trace and compile them one after another.
     """
-    objective = data.objective
-    if type(solver) is not QuasiNewton or not data.executor.suits_one_call or n_workers() == 1:
+    objective, executor = data.objective, data.executor
+    # On a chosen device the real arguments are committed to it, and would compile again.
+    is_plain = executor.suits_one_call and not executor.devices and not jax.config.jax_disable_jit
+    if type(solver) is not QuasiNewton or not is_plain or n_workers() == 1:
         return
     leaves, structure = jax.tree.flatten((model, objective))
-    if next(_fit_counter(structure, tuple(map(np.shape, leaves)))) == 0:
-        blank = jax.device_put(unscored(solver, model, data))
-        programs = [
-            lambda: diagnose(model, objective.e_step(model), objective.priors, 1.0),
-            lambda: update(model, blank, blank.statistics, objective.priors, solver.em_steps),
-        ]
-        in_parallel(lambda call: call(), programs)
+    if next(_fit_counter(structure, tuple(map(np.shape, leaves)))) > 0:
+        return
+    with compiling_ahead():
+        model = model if model.is_complete else completed_by_all_rows(model, data)
+        statistics = objective.e_step(model)
+        update(
+            model, solver.blank(model, statistics), statistics, objective.priors, solver.em_steps
+        )
+        diagnose(model, statistics, objective.priors, 1.0)
 
 
 @functools.lru_cache(32)

@@ -12,7 +12,7 @@ from copulahmm_jax.engine.maximisation import rounding_noise
 from copulahmm_jax.engine.prepared import Prepared, in_content_order
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting import ridges
-from copulahmm_jax.fitting.loop import compile_side_by_side
+from copulahmm_jax.fitting.loop import compile_ahead
 from copulahmm_jax.fitting.priors import labelled_by_priors, under_function
 from copulahmm_jax.fitting.progress import Report, silent
 from copulahmm_jax.fitting.run import (
@@ -24,6 +24,7 @@ from copulahmm_jax.fitting.run import (
     advance,
     advance_in_parallel,
     begin,
+    default_solver,
     finish,
     lift,
     with_runaways,
@@ -160,8 +161,12 @@ def run_starts(
     `n_peers` related models, which will pool their maxima, share the limit on default starts.
     """
     rng, data = np.random.default_rng(search.settings.seed), search.data
+    listed = (
+        tuple(_checked_start(s, search) for s in restarts) if isinstance(restarts, Sequence) else ()
+    )
+    first = listed[0] if listed else search.padded
+    compile_ahead(search.settings.solver or default_solver(first, data), first, data)
     if isinstance(restarts, Sequence):
-        listed = tuple(_checked_start(start, search) for start in restarts)
         scaled = [on_time_scales(model, data) for model in listed]
         starts = [_starts(copies, len(copies), data, rng) for copies in scaled]
         listed = tuple(model for model, some in zip(listed, starts, strict=True) for _ in some)
@@ -171,7 +176,7 @@ def run_starts(
         most = min(START_ROWS // data.source.totals.rows, MOST_STARTS) // n_peers
         search = _until_starts_agree(search, FIRST_ROUND * max(most // FIRST_ROUND, 2), rng, report)
     else:
-        first, scaled = search.padded, on_time_scales(search.padded, data)
+        scaled = on_time_scales(first, data)
         n_others = max((restarts or 1) - len(scaled), 0)
         starts = _starts(scaled, len(scaled) + n_others * (not first.is_complete), data, rng)
         if first.is_complete:
@@ -309,8 +314,6 @@ def successive_halving(
     Any other stays while it gains fast enough to overtake. Those left go on to their maxima.
     """
     runs = [*search.runs, *(begin(start, search.data, search.settings) for start in starts)]
-    if not search.runs:
-        compile_side_by_side(runs[0].solver, runs[0].model, runs[0].data)
     active = list(range(len(search.runs), len(runs)))
     finished = [] if search.chosen is None else [search.chosen]
     checks = CHECKS_ON_SMALL_DATA if search.is_small else CHECKS

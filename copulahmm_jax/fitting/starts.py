@@ -91,14 +91,17 @@ def forgotten(model: HMM) -> HMM:
 
 def pooled_start(model: HMM, data: Prepared) -> HMM:
     """Return the model with the values of a start in which every state has all the rows."""
+    return completed_by_all_rows(forgotten(model), data)
+
+
+def completed_by_all_rows(model: HMM, data: Prepared) -> HMM:
+    """Return the model with what was left out taken from `pooled_start`."""
     assert data.sample is not None
     allowed = np.asarray(data.sample.allowed)[: model.n_states]
     weights = np.broadcast_to(allowed.any(0), allowed.shape).astype(jnp.result_type(float))
     middle = np.full(model.state_map.size**2, 0.5, weights.dtype)
     is_open = np.ones(model.n_states, bool)
-    return _completed(
-        forgotten(model), data.sample, data.objective.priors, is_open, weights, middle
-    )
+    return _completed(model, data.sample, data.objective.priors, is_open, weights, middle)
 
 
 def mean_gap(data: Prepared) -> float:

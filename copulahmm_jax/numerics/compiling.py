@@ -1,11 +1,14 @@
 """`jax.jit` with the compiler options that suit this package's graphs, and a bounded cache."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 import jax
+import numpy as np
 from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, PyTree
@@ -19,6 +22,14 @@ Result = TypeVar("Result")
 Options = dict[str, str | int | bool]
 # A function remembers so many of its latest calls that differ only in their static parts.
 _RECENT_CALLS = 16
+CompileLater = Callable[[Callable[[], object]], object]
+
+
+class _Thread(threading.local):
+    compile_later: CompileLater | None = None
+
+
+_thread = _Thread()
 
 with jax.ensure_compile_time_eval():
     _UNTRACED = get_opaque_trace_state()
@@ -38,6 +49,27 @@ def is_traced(*trees: object) -> bool:
     Under a plain `grad`, one that reads no tracer still runs at once.
     """
     return is_tracing() and any(isinstance(x, Tracer) for x in (_probe(), *jax.tree.leaves(trees)))
+
+
+@contextlib.contextmanager
+def rehearsal(compile_later: CompileLater | None) -> Iterator[None]:
+    """Make this thread's `compiled` functions return zeros, and hand over what they would compile.
+
+    Tracing holds Python's lock and compiling does not, so other threads can compile meanwhile.
+    Nothing that is computed inside may be kept. None suspends a rehearsal.
+    """
+    before, _thread.compile_later = _thread.compile_later, compile_later
+    try:
+        yield
+    finally:
+        _thread.compile_later = before
+
+
+def _rehearsed(jitted: jax.stages.Wrapped, later: CompileLater, *arguments: PyTree) -> PyTree:
+    with rehearsal(None):  # What is evaluated while tracing becomes a constant of the program.
+        traced = jitted.trace(*arguments)
+        later(traced.lower().compile)
+    return jax.tree.map(lambda result: np.zeros(result.shape, result.dtype), traced.out_info)
 
 
 def compiler_options(platform: str, is_light: bool = False, by_block: bool = False) -> Options:
@@ -178,7 +210,10 @@ class _Programs:
         jitted = self._jit(functions, structure, device) if is_new else functions[device]
         options = self.options.get(device)
         try:
-            result = jitted(leaves, numbers)
+            if later := _thread.compile_later:
+                result = _rehearsed(cast(jax.stages.Wrapped, jitted), later, leaves, numbers)
+            else:
+                result = jitted(leaves, numbers)
         except jax.errors.JaxRuntimeError:
             if device is None or self._keep_known_options(device) == options:
                 raise
