@@ -8,7 +8,6 @@ import functools
 import gc
 import importlib.util
 import os
-import sys
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -26,7 +25,7 @@ def _enable_float64(jax: ModuleType) -> None:
 def _load(name: str) -> ModuleType:
     """Import a module with the garbage collector paused, which saves a fifth of the time."""
     # Only the thread that finds it running touches it, so none can leave it paused.
-    if was_enabled := name not in sys.modules and gc.isenabled():
+    if was_enabled := gc.isenabled():
         gc.disable()
     try:
         return importlib.import_module(name)

@@ -52,6 +52,6 @@ def test_loading_leaves_the_garbage_collector_as_it_was(setting):
 def test_a_thread_that_finds_the_collector_paused_by_another_does_not_pause_it_again(monkeypatch):
     # The other thread resumes it just after this one has looked.
     monkeypatch.setattr(gc, "isenabled", lambda: False)
-    ch._load("errors")
+    ch._load("copulahmm_jax.errors")
     monkeypatch.undo()
     assert gc.isenabled()
