@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from copulahmm_jax.analysis import clock, measurements, renewal
+from copulahmm_jax.analysis import clock, feedback, measurements, renewal
 from copulahmm_jax.analysis.changing import ChangingChains
 from copulahmm_jax.analysis.first_passage import (
     MAX_HORIZONS,
@@ -61,6 +61,9 @@ def forecast(
     is alive, a numeric column y has `y_mean` and `y_q5`, `y_q50`, ..., and a gate or categorical
     column has `y=level`. These are NaN for a subject who has reached an endpoint.
 
+    Where a lag lies in the future, the forecast is over simulated paths that feed their values
+    back. In continuous time the subject's next visits are then at the `times`.
+
     Args:
         model: A complete model, or a `Fit`. It need not have seen these subjects. With a
             `Posterior` the forecast is the posterior predictive one, from 200 of its draws.
@@ -81,7 +84,7 @@ def forecast(
             the visits, such as 0.95. It adds `risk_<endpoint>_lower`, and so on.
         method: How a `Fit` finds those intervals, as in `Fit.parameters`. Times by a `clock` always
             take the bootstrap.
-        seed: A whole number or a JAX key, for the draws behind a `clock` or your own emission.
+        seed: A whole number or a JAX key, for the draws behind a `clock`, lags or your emission.
     """
     import pandas as pd
 
@@ -110,6 +113,10 @@ def forecast(
         Landmark(model, data, covariates, by_clock, horizons.max()),
         np.unique(levels),
     )
+    is_drawn, is_chain_drawn = feedback.drawn_horizons(landmark, horizons)
+    feedback.check_options(is_drawn, is_chain_drawn, bool(others), level is not None or visits)
+    # Where the states are drawn, the exact work stops at the last horizon before.
+    exact = np.where(is_chain_drawn, horizons[~is_chain_drawn].max(initial=0), horizons)
     states = [f"state_{state}" for state in range(model.n_states)]
     states += [f"risk_{endpoint.column}" for endpoint in model.endpoints]
     states += ["expected_visits"] * bool(visits)
@@ -129,7 +136,7 @@ def forecast(
     def fill(landmark: Landmark, ahead: Ahead) -> Float[np.ndarray, "#subjects horizons"]:
         if since is not None:
             landmark.alive_at(since)
-        return fill_states(landmark, horizons, seed, ahead)
+        return fill_states(landmark, exact, seed, ahead)
 
     elapsed, compiled, living = fill(landmark, ahead), [landmark.compiled], ahead[: model.n_states]
     by_draw = ahead[None]
@@ -161,9 +168,16 @@ def forecast(
                 drawn = np.array([outcomes_of(draw) for draw in source.default_bootstrap.models])
             ends[::2], ends[1::2] = np.quantile(drawn, [(1 - level) / 2, (1 + level) / 2], axis=0)
     is_moving = landmark.future.moves(model.emission)
-    for some in [slice(h, h + 1) for h in range(len(horizons))] if is_moving else [slice(None)]:
+    for some in (
+        [slice(h, h + 1) for h in np.flatnonzero(~is_drawn)] if is_moving else [slice(None)]
+    ):
         terms = landmark.future.terms(landmark.model.emission, elapsed[:, some][:, 0])
         measurements.describe(terms, compiled, living[..., some], levels, seed, measured[..., some])
+    if is_drawn.any():
+        drawn = feedback.by_simulation(landmark, horizons, is_drawn, levels, seed)
+        measured[..., is_drawn] = drawn.measurements
+        if is_chain_drawn.any():
+            ahead[..., is_chain_drawn] = drawn.states[..., is_chain_drawn[is_drawn]]
     del landmark
     table = pd.DataFrame(values.reshape(len(names), -1).T, columns=pd.Index(names), copy=False)
     table.insert(0, keys[0], ids.repeat(len(horizons)))

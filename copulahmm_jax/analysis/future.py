@@ -12,6 +12,8 @@ from copulahmm_jax.analysis.first_passage import read_horizons
 from copulahmm_jax.analysis.summaries import checked_covariates
 from copulahmm_jax.chains.course import Course
 from copulahmm_jax.data.column import Column
+from copulahmm_jax.data.held_back import HeldBack
+from copulahmm_jax.data.lags import Lag
 from copulahmm_jax.data.panel import TIME, Panel
 from copulahmm_jax.data.places import Places, show
 from copulahmm_jax.data.table import copy_to_array
@@ -20,6 +22,7 @@ from copulahmm_jax.model.advancing import paces_of
 from copulahmm_jax.model.at_covariates import Terms
 from copulahmm_jax.model.covariates import covariate_codes
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.lags import lags_of, last_visits
 from copulahmm_jax.parameters.linear import term_names
 from copulahmm_jax.parameters.regression import regressions_of
 
@@ -66,7 +69,9 @@ class Future:
     ):
         self.model, self.panel, self._is_unfinished = model, panel, is_unfinished
         self.paces, self.waited = paces_of(model, panel.time_column), np.zeros(panel.n_subjects)
-        self._paths = _read_paths(model, panel, covariates, in_steps)
+        self._paths, self._in_steps = _read_paths(model, panel, covariates, in_steps), in_steps
+        if given := [name for name in self._paths if Lag.named(name)]:
+            raise DataError(f"A forecast takes {given} from each subject's rows. Leave it out.")
 
     def changes(self, part: PyTree) -> Float[np.ndarray, " changes"]:
         """Return the horizons after 0 at which the user gave the part's covariates new values."""
@@ -74,33 +79,52 @@ class Future:
         return np.unique(np.concatenate([[0], *paths]))[1:]
 
     def advances(self, part: PyTree) -> bool:
-        """Return whether the part reads a covariate that advances."""
-        return any(name in self.paces for name in _read_by(part))
+        """Return whether the part reads a covariate that advances, or a lag at each step."""
+        has_lags = self._in_steps and bool(lags_of(part))
+        return has_lags or any(name in self.paces for name in _read_by(part))
 
     def moves(self, part: PyTree) -> bool:
         """Return whether any of the part's covariates differs from one horizon to another."""
-        return self.advances(part) or bool(self.changes(part).size)
+        return self.advances(part) or bool(self.changes(part).size or lags_of(part))
 
     def terms(self, part: PyTree, ahead: ArrayLike = 0, subjects: Subjects | None = None) -> Terms:
         """Return the terms of each of a part's regressions, for these subjects so far ahead."""
         rows = np.arange(self.panel.n_subjects) if subjects is None else subjects
         designs = (regression.design for regression in regressions_of(part))
-        return [d.of_cells(lambda c: self._cells(c, rows, ahead), len(rows)) for d in designs]
+        return [d.of_cells(lambda c: self._read(part, c, rows, ahead), len(rows)) for d in designs]
 
     def course(self, ahead: ArrayLike) -> Course:
         """Return the course of the chain's covariates for all subjects, from so far ahead."""
         (regression,), codes = regressions_of(self.model.transitions), covariate_codes(self.model)
         design, subjects = regression.design, np.arange(self.panel.n_subjects)
-        self.terms(self.model.transitions, ahead)  # It checks them.
+        self.terms(chain := self.model.transitions, ahead)  # It checks them.
         columns = {
             name: design.coded(
-                name, self._cells(name, subjects, ahead), term_names(regression), codes
+                name, self._read(chain, name, subjects, ahead), term_names(regression), codes
             )
             for name in design.columns
         }
         return Course.of(regression, columns, self.paces, codes)
 
-    def _cells(self, name: str, subjects: Subjects, ahead: ArrayLike) -> Column:
+    def _read(self, part: PyTree, name: str, subjects: Subjects, ahead: ArrayLike) -> Column:
+        """Return a covariate or a lag, as a part reads it so far ahead.
+
+        In continuous time the emission is that of the next visit, and the rates those before it.
+        """
+        if (lag := Lag.named(name)) is None:
+            return self.cells(name, subjects, ahead)
+        assert isinstance(self.panel, HeldBack)
+        n_rows = np.broadcast_to(ahead, len(subjects))
+        if not self._in_steps:
+            n_rows = (n_rows + self.waited[subjects] > 0) * (part is not self.model.transitions)
+        if n_rows.max() > lag.order:
+            assert lag.source not in self.model.measured_columns, "It would have to be drawn."
+            return self.cells(lag.source, subjects, n_rows - lag.order)
+        visits = self.panel.in_whole[last_visits(self.model, self.panel)[subjects]]
+        return self.panel.whole.cells(lag.source, visits + n_rows.astype(int) - lag.order)
+
+    def cells(self, name: str, subjects: Subjects, ahead: ArrayLike) -> Column:
+        """Return a covariate's values for these subjects so far ahead."""
         ahead, pace = np.broadcast_to(ahead, len(subjects)), self.paces.get(name)
         if (path := self._paths.get(name)) is None:
             return self._own_cells(name, subjects, ahead)

@@ -27,6 +27,7 @@ from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.advancing import for_looking_ahead
 from copulahmm_jax.model.at_covariates import Terms, distinct
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.lags import check_has_scored_visits
 from copulahmm_jax.model.open_gaps import open_cells
 from copulahmm_jax.model.state_masks import StateMasks, allowed_states
 from copulahmm_jax.parameters.linear import Linear
@@ -151,8 +152,7 @@ class Landmark:
         steps: float = np.inf,
     ):
         """`steps` bounds the horizons, which saves work under a semi-Markov chain."""
-        if given.lags:
-            raise ModelError("A model with lags cannot look ahead.")
+        check_has_scored_visits(given, panel_of(data))
         if given.transitions.counts_ages:
             given, data = (
                 unrolling(given, data, None if by_clock else steps)(given),
@@ -167,14 +167,22 @@ class Landmark:
         is_unfinished = masks.unfinished is not None and masks.unfinished[self.last]
         self.future = Future(model, panel, covariates, in_steps, is_unfinished)
         # Levels and knots are applied on the host, and may differ from one patient to the next.
-        designs = [dataclasses.replace(design, levels=(), states=()) for design in data.designs]
+        designs = [
+            dataclasses.replace(design, levels=(), states=(), first_values=())
+            for design in data.designs
+        ]
         draws_clock = by_clock or bool(model.clock and self.future.paces)
+        if draws_clock and model.lags:
+            raise ModelError(
+                "Following a `clock` takes any number of steps, over which lags are not fed back. "
+                "Forecast by steps, with no advancing covariate, or use simulate()."
+            )
         self.compiled = CompiledModel(_with_designs(given, designs), draws_clock)
         self._filtered = in_chain_states(Filter(), model, data)
 
         self._allowed = allowed_next(model, masks, self.last)
         self.now: Probabilities = np.empty(self._allowed.shape)
-        for subjects in self._batches(np.arange(panel.n_subjects)):
+        for subjects in self.batches(np.arange(panel.n_subjects)):
             allowed = self._allowed[subjects]
             self.now[subjects] = np.where(allowed[:, :1], self._at_last_row(subjects), allowed)
         # The likelihood of each next state, from how the last visit ended or from an open gap.
@@ -184,7 +192,8 @@ class Landmark:
         self.chains, self.chain = self.chains_from(0)
         self.waited: Float[np.ndarray, " subjects"] | None = None
 
-    def _batches(self, subjects: Subjects) -> list[Subjects]:
+    def batches(self, subjects: Subjects) -> list[Subjects]:
+        """Return the subjects in groups whose matrices take little memory."""
         return batches(subjects, self.states.size**2 // 4 + 1)
 
     def _at_last_row(self, subjects: Subjects) -> Probabilities:
@@ -225,7 +234,7 @@ class Landmark:
         """Put these subjects in the state of the row before their last, whose step is not over."""
         hidden = self.states.n_hidden
         self._next_likelihood = np.asarray(self._next_likelihood, float)
-        for batch in self._batches(subjects):
+        for batch in self.batches(subjects):
             rows, before = self.last[batch] - 1, np.zeros_like(self.now[batch])
             before[:, :hidden] = self._filtered[self.panel.order[rows], :hidden]
             joint = before[..., None] * self._matrices_on(rows)

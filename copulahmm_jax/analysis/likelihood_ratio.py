@@ -229,7 +229,7 @@ def _simulated(
 ) -> tuple[Float[np.ndarray, " replicates"], dict[str, int]]:
     """Return the statistics of cohorts from the smaller model, and why any others failed."""
     # A cohort holds the covariates of the model that it is drawn from.
-    has_all = {*larger.model.covariates} <= {*smaller.model.covariates}
+    has_all = {*larger.model.predictors} <= {*smaller.model.predictors}
     truth = smaller.model if has_all else nested(smaller.model)
     draw = simulator(truth, prepare(truth, larger.own_data().source.panel))
     # Spare states or a boundary give many maxima. Under a weaker search than the data had, the

@@ -31,7 +31,7 @@ def n_draws_for(patterns: Int[np.ndarray, " subjects"]) -> int:
 def names(landmark: Landmark, levels: Levels) -> list[str]:
     """Return the names of the columns that `describe` fills in."""
     listed = []
-    for (column, is_level), mixture in _by_column(landmark.compiled.components).items():
+    for (column, is_level), mixture in by_column(landmark.compiled.components).items():
         if is_level:
             values = (part.value for _, part in mixture if isinstance(part, Level))
             listed += dict.fromkeys(f"{column}={value}" for value in values)
@@ -40,7 +40,7 @@ def names(landmark: Landmark, levels: Levels) -> list[str]:
     return listed
 
 
-def _by_column(
+def by_column(
     parts: Iterable[tuple[str, ByState, Source]],
 ) -> dict[tuple[str, bool], list[tuple[ByState, Source]]]:
     """Return the components of each column, with those that are levels apart from the others."""
@@ -75,7 +75,7 @@ def describe(
         some = [matrix[first : first + step] for matrix in terms]
         emission = _side_by_side([model.emission(some) for model in models], len(n_rows))
         parts = marginals(emission, len(n_rows) * hidden, compiled.program, n_draws, seed)
-        columns = [_Column(mixture, n_rows, levels) for mixture in _by_column(parts).values()]
+        columns = [_Column(mixture, n_rows, levels) for mixture in by_column(parts).values()]
         members = order[ends[first] : ends[first + len(n_rows)]]
         for subjects in batches(members, n_horizons * max(16, 2 * hidden)):
             probs = living.take(subjects, 1)

@@ -36,6 +36,7 @@ from copulahmm_jax.model.at_covariates import distinct, initial_probabilities
 from copulahmm_jax.model.covariates import course_on, terms_on, with_designs
 from copulahmm_jax.model.exact_times import final_entries
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.lags import check_chain_has_no_lags
 from copulahmm_jax.model.state_masks import allowed_states, flags_visits
 from copulahmm_jax.model.tracing import check_not_traced
 
@@ -85,6 +86,7 @@ def prevalence(
                 "prevalence() needs data. Pass a Panel, or a Fit in place of the model."
             )
         data = source.own_data()
+    check_chain_has_no_lags(model, "prevalence()")
     model, data = for_prediction(for_looking_ahead(model, panel_of(data), stacklevel=2), data)
     check_one_host(data, "prevalence()")
     model = with_designs(model, data.designs)

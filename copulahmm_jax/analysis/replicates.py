@@ -8,12 +8,14 @@ from jaxtyping import Int
 
 from copulahmm_jax.analysis.observation import FollowUp, censorings_of, missing_cells_of
 from copulahmm_jax.analysis.units import Units
+from copulahmm_jax.data.lags import deepest
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.engine.prepared import Prepared, prepare
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.fitting.surface import Surface
 from copulahmm_jax.model.advancing import in_time
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.lags import fed_back, with_leading_rows
 from copulahmm_jax.model.simulation import simulate
 
 Draw = Callable[[np.random.Generator], Prepared]
@@ -57,9 +59,11 @@ def simulator(model: HMM, data: Prepared) -> Draw:
     """Return a function that simulates new values from `model` on the design of `data`.
 
     The design is the follow-up, times, covariates, missing cells, censoring, known states and
-    given rows.
+    given rows, and the leading values of lagged columns.
     """
-    panel = data.source.panel
+    panel, n_leading = data.source.panel, deepest(model.lags)
+    if n_leading:  # Subjects without a scored row are left out, as they are of the likelihood.
+        panel = with_leading_rows(model, panel.keeping(np.ones(panel.n_rows, bool)))
     if panel.exact is not None:
         raise DataError(
             "Rows at `exact` times are outcomes, and no design on which to simulate replicates. "
@@ -82,12 +86,21 @@ def simulator(model: HMM, data: Prepared) -> Draw:
     flag = follow_up.ends is not None and panel.roles["censored"]
     censorings = [part for part in censorings_of(model, panel) if part.flag != flag]
     covariates = panel.to_frame(model.covariates).iloc[panel.order] if model.covariates else None
+    lagged = {name: panel.to_frame([name])[name].iloc[panel.order] for name in fed_back(model)}
+    bounded = {part.column for part in censorings if np.isfinite(part.limits.limits).any()}
+    if names := sorted(lagged.keys() & {*bounded, follow_up.ends and follow_up.ends.column}):
+        raise DataError(
+            f"The lags of {names} are censored values, which replicates cannot feed back. Use "
+            'bootstrap(fit, kind="subject").'
+        )
 
     paces = in_time(model, panel.time_column)
 
     def draw(rng: np.random.Generator) -> Prepared:
         subject, time, source, pattern = rows_planned = follow_up.plan(subjects, rng)
         planned = {} if covariates is None else {k: v.iloc[source] for k, v in covariates.items()}
+        is_leading = np.arange(len(subject)) - subject.searchsorted(subject) < n_leading
+        planned |= {name: values.iloc[source].where(is_leading) for name, values in lagged.items()}
         for name in planned.keys() & paces.keys():
             planned[name] = panel.numbers(name)[source] + paces[name] * (time - panel.time[source])
         if panel.time_column in planned:

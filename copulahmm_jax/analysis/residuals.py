@@ -38,8 +38,8 @@ def residuals(
 
     u is the cell's CDF given the subject's earlier rows and the columns to its left, so under the
     true model all residuals are independent and standard normal. Gates come first. A cell that is
-    missing, not scored, `given` or on a leading row has NaN. `Missingness`, and an emission of your own without a
-    `conditional_cdf`, are conditioned on and have no residuals.
+    missing, not scored, `given` or on a leading row has NaN. `Missingness`, and an emission of your
+    own without a `conditional_cdf`, are conditioned on and have no residuals.
 
     Args:
         model: A complete model.

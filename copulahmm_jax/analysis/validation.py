@@ -31,6 +31,7 @@ from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import settings_seed
 from copulahmm_jax.model.hmm import HMM, check_model
+from copulahmm_jax.model.lags import check_chain_has_no_lags, scored_rows
 from copulahmm_jax.model.open_gaps import censoring_open_gaps
 from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.parameters.part import parameters_of
@@ -118,6 +119,8 @@ def validate(
             'validate() needs an endpoint. Name one, as in HMM(..., endpoints="died").'
         )
     check_has_time(model, "validate()")
+    check_chain_has_no_lags(model, "validate()")
+    panel = scored_rows(model, panel)
     spans, seed = np.unique(read_horizons(horizons, "horizons", False)), settings_seed(seed)
     if spans[0] == 0:
         raise ModelError("horizons count from the landmark, so each must be more than 0.")

@@ -15,6 +15,7 @@ from copulahmm_jax.emissions.regressed import as_term
 from copulahmm_jax.emissions.rows import (
     ArrayRows,
     Coding,
+    Drawn,
     coded,
     decoded,
     has_text,
@@ -59,6 +60,19 @@ def sample_row(
 
     A column is NaN if the branch that was drawn does not emit it, or `Missingness` removes it.
     """
+    return with_missing_cells(draw_row(emission, key, state, covariates, number, elapsed, codes))
+
+
+def draw_row(
+    emission: AbstractEmission,
+    key: PRNGKeyArray,
+    state: ScalarLike,
+    covariates: Mapping[str, ScalarLike],
+    number: ScalarLike,
+    elapsed: ScalarLike,
+    codes: LevelCodes | None,
+) -> Drawn:
+    """Return the row of `sample_row` before any cell is removed, and which cells go missing."""
     regressions, yes = regressions_of(emission), jnp.ones(1, bool)
     number, elapsed = jnp.asarray(number), jnp.asarray(elapsed, float)
     columns = {name: jnp.asarray(value, float)[None] for name, value in covariates.items()}
@@ -66,7 +80,7 @@ def sample_row(
     row = ArrayRows(columns, yes, number[None], elapsed[None], ~yes, codes)
     here = map_regressions(lambda r: r.at(row.design_terms(r)[:, 0]), expand(emission))
     one = jax.tree.map(lambda leaf: leaf[state], here)
-    return with_missing_cells(one.sample_columns(key, number, elapsed))
+    return one.sample_columns(key, number, elapsed)
 
 
 def to_columns(emission: AbstractEmission, panel: Panel) -> dict[str, Float[np.ndarray, " rows"]]:

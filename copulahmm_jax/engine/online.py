@@ -15,9 +15,11 @@ from jaxtyping import Array, Float, Int, Scalar, ScalarLike
 from copulahmm_jax.chains.course import LEFT_OUT
 from copulahmm_jax.data.closing import CENSORED, DIED
 from copulahmm_jax.data.covariates import UNKNOWN_REFERENCE
+from copulahmm_jax.data.lags import deepest
 from copulahmm_jax.engine.batch import Batch, FollowUp
 from copulahmm_jax.engine.batch_encoding import Origin, check_columns, columns_read, lay_out_batch
 from copulahmm_jax.engine.blocks import density_tables, log_densities
+from copulahmm_jax.engine.leading import first_state
 from copulahmm_jax.engine.rows import filter_lanes, filtered_as_shown
 from copulahmm_jax.engine.semi_markov import SemiMarkovChain, chain_of
 from copulahmm_jax.errors import DataError, ModelError
@@ -45,6 +47,8 @@ class Belief(NamedTuple):
     first_time: Scalar
     # Under `SemiMarkov`, the log probability of each number of earlier rows in the stay.
     log_ages: Float[Array, "states ages"] | None = None
+    # For each lagged column, its values on the latest rows, with the newest last.
+    earlier: dict[str, Float[Array, " lags"]] | None = None
 
 
 jax.export.register_namedtuple_serialization(Belief, serialized_name="copulahmm_jax.Belief")
@@ -59,7 +63,8 @@ def filter_step(
     """Return the belief after one more row, and that row's log-likelihood given the earlier ones.
 
     Under `SemiMarkov` the belief grows with the stay. A traced one cannot, so its log-likelihood is
-    NaN once a stay may have lasted over 1,024 rows.
+    NaN once a stay may have lasted over 1,024 rows. Under lags the belief keeps the earlier values,
+    and a leading row has a log-likelihood of 0.
 
     Args:
         model: A complete model.
@@ -81,13 +86,16 @@ def filter_step(
     values = {name: _number(model, name, row[name]) for name in [*columns_read(model), CENSORED]}
     time = None if time is None else _number(model, "time", time)
     _check_time_is_said(model, belief, values, time)
-    following, log_likelihood = _step(model, _with_room(belief), values, time)
+    step = _step_with_lags if model.lags else _step
+    following, log_likelihood = step(model, _with_room(belief), values, time)
     if not isinstance(log_likelihood, Tracer) and not math.isfinite(log_likelihood):
         number = 0 if belief is None else int(belief.n_rows)
         raise DataError(
             f"Row {number}, {row}, has probability 0 under the model, given the earlier rows. "
             "Check that each value is in its margin's support, that no covariate is missing, that "
             "the time is later than the last, and that no endpoint was reached before."
+            + " A value that a lag reads must not be missing either."
+            * bool(model.lags)
         )
     return following, log_likelihood
 
@@ -143,6 +151,41 @@ def _number(model: HMM, name: str, value: ScalarLike | str | None) -> Scalar:
             f"{name!r} must be a number, or None if it is missing, but is {value!r}. Give a date "
             "as its days since 1970."
         ) from None
+
+
+@compiled
+def _step_with_lags(
+    model: HMM, belief: Belief | None, row: dict[str, Scalar], time: Scalar | None
+) -> tuple[Belief, Scalar]:
+    """Return `_step` for a row that may be a leading one, the first that is scored, or later."""
+    n_leading, n_rows = deepest(model.lags), jnp.zeros((), int) if belief is None else belief.n_rows
+    unknown = {lag.source: jnp.full(n_leading, jnp.nan) for lag in model.lags}
+    earlier = unknown if belief is None or belief.earlier is None else belief.earlier
+    time = n_rows.astype(float) if time is None else time
+    row = row | {lag.name: earlier[lag.source][-lag.order] for lag in model.lags}
+
+    def first() -> tuple[Belief, Scalar]:
+        return _step(model, None, row, time)
+
+    def leading() -> tuple[Belief, Scalar]:
+        empty, zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(first))
+        is_ended = jnp.array([row[e.column] for e in model.endpoints]) == 1
+        waiting = empty._replace(probs=first_state(model), row=row, time=time)
+        return waiting, jnp.where(is_ended.any(), -jnp.inf, zero)
+
+    def later() -> tuple[Belief, Scalar]:
+        assert belief is not None
+        return _step(model, belief._replace(n_rows=n_rows - n_leading, earlier=None), row, time)
+
+    if belief is None:
+        following, log_likelihood = leading()
+    elif belief.log_ages is not None and belief.log_ages.shape[1] > FIRST_AGES:
+        following, log_likelihood = later()
+    else:
+        kind = jnp.sign(n_rows - n_leading) + 1
+        following, log_likelihood = jax.lax.switch(kind, [leading, first, later])
+    earlier = {name: jnp.append(values[1:], row[name]) for name, values in earlier.items()}
+    return following._replace(n_rows=n_rows + 1, earlier=earlier), log_likelihood
 
 
 @compiled

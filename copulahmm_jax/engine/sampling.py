@@ -1,46 +1,31 @@
 """Drawing batches of sequences from a model, in JAX."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import Tracer
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Scalar
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from copulahmm_jax.chains import changing
 from copulahmm_jax.chains.base import AbstractChainPart, log_tables
 from copulahmm_jax.chains.course import Course
-from copulahmm_jax.chains.semi_markov import SemiMarkov
 from copulahmm_jax.data.panel import TIME
 from copulahmm_jax.emissions import Missingness
 from copulahmm_jax.emissions.arrays import sample_row
 from copulahmm_jax.emissions.base import ArrayRows
+from copulahmm_jax.emissions.rows import with_missing_cells
 from copulahmm_jax.engine.batch import Batch
 from copulahmm_jax.engine.batch_encoding import array_course, columns_read, finite_terms
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.advancing import in_time, within_gaps
 from copulahmm_jax.model.covariates import covariate_codes
+from copulahmm_jax.model.feedback import UNSOUND, draw_sequences
 from copulahmm_jax.model.hmm import HMM, check_complete
+from copulahmm_jax.model.stepping import Step, first_row, in_model_states, stepper
 from copulahmm_jax.numerics.compiling import compiled, is_traced
-from copulahmm_jax.parameters.part import expand
-from copulahmm_jax.parameters.regression import at_centre, regressions_of
-
-# Given a key, a state and the time, the next state and its time, or the same state and the end.
-NextMove = Callable[[PRNGKeyArray, Array, Scalar], tuple[Array, Scalar]]
-
-
-class Step(NamedTuple):
-    """One planned row of one sequence, as it turned out."""
-
-    # -1 if the row never takes place.
-    state: Int[Array, ""]
-    # The `after_visit` endpoint in which the visit ends, or -1.
-    ending: Int[Array, ""]
-    time: Scalar
+from copulahmm_jax.parameters.regression import at_centre
 
 
 def sample(
@@ -55,7 +40,8 @@ def sample(
     Args:
         model: A complete model.
         key: A JAX key.
-        design: `(sequences, steps)`, or a `Batch` that supplies lengths, times and covariates.
+        design: `(sequences, steps)`, or a `Batch` that supplies lengths, times and covariates. It
+            may also supply a lagged measurement's values on the leading rows.
     """
     check_complete(model)
     if not isinstance(design, Batch):
@@ -88,12 +74,14 @@ def sample(
             raise ModelError(f"Missingness covers only {n} visits a subject.")
     if not isinstance(key, jax.Array | np.ndarray):
         raise ModelError(f"key must be a JAX key, such as jax.random.key(0), but is {key!r}.")
-    states, batch, is_sound = _sample(model, key, design)
+    states, batch, is_sound = (_sample_with_lags if model.lags else _sample)(model, key, design)
     if not isinstance(is_sound, Tracer) and not np.all(is_sound):
         sequence, step = np.argwhere(~np.asarray(is_sound))[0]
         raise DataError(
             f"Sequence {sequence}, row {step} of the design has a covariate that is missing or no "
             "level of its column, or a time that is not later than the one before. Correct it."
+            + UNSOUND
+            * bool(model.lags)
         )
     return states, batch
 
@@ -135,7 +123,7 @@ def _sample(model: HMM, key: PRNGKeyArray, design: Batch) -> tuple[Array, Batch,
     path = jax.vmap(_path, (None, 0, 0, 0, 0, 0))(*chain, keys, planned, design.lengths)
 
     # An entry between two planned rows takes its covariates from the earlier one.
-    is_early, is_row = path.time < planned, path.state >= 0
+    is_early = path.time < planned
     paces, since = in_time(model, design.time_column), path.time - jnp.roll(planned, 1, 1)
     covariates = {
         name: jnp.where(is_early, jnp.roll(values, 1, 1) + paces.get(name, 0) * since, values)
@@ -151,6 +139,30 @@ def _sample(model: HMM, key: PRNGKeyArray, design: Batch) -> tuple[Array, Batch,
         state = jnp.where(emits, path.state - first, 0)
         drawn = jax.vmap(jax.vmap(draw))(keys, state, covariates, number, elapsed)
         columns |= {name: jnp.where(emits, values, columns[name]) for name, values in drawn.items()}
+    batch = _as_batch(model, design, path, columns, covariates)
+    return path.state, batch, is_sound & has_initial & has_moves
+
+
+@compiled
+def _sample_with_lags(model: HMM, key: PRNGKeyArray, design: Batch) -> tuple[Array, Batch, Array]:
+    """Return what `_sample` does, with each row drawn given the values of those before it."""
+    number = jnp.broadcast_to(jnp.arange(design.shape[1], dtype=float)[None], design.shape)
+    planned = number if design.time is None else design.time
+    rows = draw_sequences(model, key, design.columns, planned, design.lengths, design.time_column)
+    columns = {name: jnp.full(design.shape, jnp.nan) for name in columns_read(model)}
+    columns |= with_missing_cells(rows.drawn)
+    covariates = {name: rows.values[name] for name in model.covariates}
+    is_in_order = (number == 0) | (number >= design.lengths[:, None])
+    is_in_order |= planned > jnp.roll(planned, 1, 1)
+    batch = _as_batch(model, design, rows.path, columns, covariates)
+    return rows.path.state, batch, rows.is_sound & is_in_order
+
+
+def _as_batch(
+    model: HMM, design: Batch, path: Step, columns: dict[str, Array], covariates: dict[str, Array]
+) -> Batch:
+    """Return the rows that took place, with their endpoints' flags."""
+    is_row, columns = path.state >= 0, dict(columns)
     for state, endpoint in enumerate(model.endpoints, model.n_states):
         is_flagged = (path.ending if endpoint.after_visit else path.state) == state
         columns[endpoint.column] = is_flagged.astype(float)
@@ -158,7 +170,7 @@ def _sample(model: HMM, key: PRNGKeyArray, design: Batch) -> tuple[Array, Batch,
     time = None if design.time is None else jnp.where(is_row, path.time, jnp.nan)
     batch = Batch(columns, lengths=is_row.sum(1), time=time, weights=design.weights, censored=False)
     batch.time_column = design.time_column if design.time_column in covariates else None
-    return path.state, batch, is_sound & has_initial & has_moves
+    return batch
 
 
 def _path(
@@ -170,106 +182,8 @@ def _path(
     length: Int[Array, ""],
 ) -> Step:
     """Return one sequence's rows. `initial` and `moves` are None if they have no covariates."""
-    shown, is_timed = model.state_map, model.transitions.is_timed
-    hidden = shown.n_hidden
-    ends_visit = jnp.array([False] * hidden + [e.after_visit for e in model.endpoints])
-
-    def advance(row: Step, inputs: PyTree) -> tuple[Step, Step]:
-        key, log_moves, until, has_next = inputs
-        log_moves = model.transitions.log_matrix() if log_moves is None else log_moves
-        is_living = (row.state >= 0) & (row.state < hidden) & (row.ending < 0)
-        goes_on, none = is_living & has_next, jnp.full_like(row.state, -1)
-        if is_timed:
-            until = jnp.where(goes_on, until, row.time)
-            if isinstance(log_moves, Course):
-                next_move = _at_changing_rates(model, log_moves, row.time, until)
-            else:
-                next_move = _at_constant_rates(log_moves, until)
-            last, state, time = _jump(
-                key, next_move, jnp.maximum(row.state, 0), row.time, until, hidden
-            )
-            ending = jnp.where(goes_on & ends_visit[state], state, none)
-            state = jnp.where(ends_visit[state], last, state)
-            return Step(jnp.where(goes_on, state, none), ending, time), row
-        state = jax.random.categorical(key, log_moves[row.state]).astype(row.state.dtype)
-        ended = row._replace(ending=jnp.where(is_living & ends_visit[state], state, none))
-        return Step(jnp.where(goes_on & ~ends_visit[state], state, none), none, until), ended
-
     keys = jax.random.split(key, len(planned) + 1)
     log_initial = model.initial.log_initial() if initial is None else initial[0]
-    log_initial = shown.entered(log_initial, -np.inf)
-    state = jnp.where(length > 0, jax.random.categorical(keys[0], log_initial), -1).astype(
-        jnp.int32
-    )
+    first = first_row(model, log_initial, keys[0], planned[0], length > 0)
     inputs = keys[1:], moves, jnp.roll(planned, -1), jnp.arange(len(planned)) + 1 < length
-    first = Step(state, jnp.full_like(state, -1), planned[0])
-    if isinstance(chain := model.transitions, SemiMarkov):
-        stepping = _with_ages(advance, chain, len(planned))
-        rows = lax.scan(stepping, (first, jnp.zeros_like(state)), inputs)[1]
-    else:
-        rows = lax.scan(advance, first, inputs)[1]
-    states = jnp.array([*shown.emission_states, -1], state.dtype)
-    return Step(states[rows.state], states[rows.ending], rows.time)
-
-
-def _with_ages(advance: Callable, chain: SemiMarkov, steps: int) -> Callable:
-    """Return the step of a scan that also counts each stay's rows, which set its matrix."""
-    stay, leave, following = chain.log_moves(steps)
-
-    def with_age(carry: tuple[Step, Array], inputs: PyTree) -> tuple[PyTree, Step]:
-        (row, age), (key, _, *rest) = carry, inputs
-        leaving = leave[:, age, None] + following
-        log_moves = jnp.where(np.diag(~chain.is_final), stay[:, age, None], leaving)
-        after, ended = advance(row, (key, log_moves, *rest))
-        return (after, jnp.where(after.state == row.state, age + 1, 0)), ended
-
-    return with_age
-
-
-def _jump(
-    key: PRNGKeyArray,
-    next_move: NextMove,
-    state: Int[Array, ""],
-    time: Scalar,
-    until: Scalar,
-    n_hidden: int,
-) -> tuple[Int[Array, ""], Int[Array, ""], Scalar]:
-    """Return the last hidden state, and the state and time at `until` or at an entry before it."""
-
-    def stay(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        key, _, state, time = carry
-        key, draw = jax.random.split(key)
-        return key, state, *next_move(draw, state, time)
-
-    start, limit = lax.stop_gradient((time, until))
-    _, last, state, reached = lax.while_loop(
-        lambda carry: (carry[2] < n_hidden) & (carry[3] < limit), stay, (key, state, state, start)
-    )
-    return last, state, jnp.where(reached < limit, reached, until)
-
-
-def _at_constant_rates(log_rates: Float[Array, "states states"], until: Scalar) -> NextMove:
-    """Return the draw in which a stay ends with the first of an exponential time for each move."""
-    until = lax.stop_gradient(until)
-
-    def next_move(key: PRNGKeyArray, state: Array, time: Scalar) -> tuple[Array, Scalar]:
-        waits = jnp.exp(-jax.random.gumbel(key, log_rates.shape[:1]) - log_rates[state])
-        arrival = time + waits.min()
-        following = jnp.where(arrival < until, waits.argmin().astype(state.dtype), state)
-        return following, jnp.where(arrival < until, arrival, until)
-
-    return next_move
-
-
-def _at_changing_rates(model: HMM, course: Course, begin: Scalar, until: Scalar) -> NextMove:
-    """Return the draw for a gap in which the covariates follow this course from `begin`."""
-    begin, until = lax.stop_gradient((begin, until))
-    course, span = jax.tree.map(lambda value: value[None], (course, until - begin))
-    (regression,) = regressions_of(expand(model.transitions))
-    rates = changing.ChangingRates.of(regression, course, span)
-
-    def next_move(key: PRNGKeyArray, state: Array, time: Scalar) -> tuple[Array, Scalar]:
-        (following,), (after,) = changing.next_move(key, rates, state[None], (time - begin)[None])
-        return following, jnp.where(following == state, until, jnp.minimum(begin + after, until))
-
-    return next_move
+    return in_model_states(model, lax.scan(stepper(model, len(planned)), first, inputs)[1])

@@ -3,15 +3,16 @@
 from dataclasses import replace
 
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Int, PyTree
 
 from copulahmm_jax.data.design import Design
 from copulahmm_jax.data.held_back import HeldBack, leading_count, whole_of
 from copulahmm_jax.data.lags import Lag, deepest, lags_among
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import counted
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.open_gaps import follows_at_once, holds_visit
 from copulahmm_jax.model.state_masks import flags_visits
 from copulahmm_jax.parameters.regression import regressions_of
 
@@ -19,6 +20,12 @@ from copulahmm_jax.parameters.regression import regressions_of
 def lags_of(part: PyTree) -> tuple[Lag, ...]:
     """Return the lags that the formulas of a model's part read."""
     return lags_among(column for r in regressions_of(part) for column in r.design.columns)
+
+
+def fed_back(model: HMM, part: PyTree = None) -> tuple[str, ...]:
+    """Return the measured columns whose lags the model, or a part of it, reads."""
+    sources = (lag.source for lag in lags_of(model if part is None else part))
+    return tuple(dict.fromkeys(name for name in sources if name in model.measured_columns))
 
 
 def n_leading_rows(model: HMM, panel: Panel) -> int:
@@ -48,6 +55,39 @@ def scored_rows(model: HMM, panel: Panel) -> Panel:
             )
             raise whole.error(rows, endpoint.column, problem)
     return HeldBack.of(panel, n_leading)
+
+
+def last_visits(model: HMM, panel: Panel) -> Int[np.ndarray, " subjects"]:
+    """Return each subject's last row that is neither an entry nor just the close of follow-up."""
+    is_end = panel.is_closing & ~holds_visit(model, panel)
+    for endpoint in (e for e in model.endpoints if panel.has_column(e.column)):
+        if not endpoint.after_visit or follows_at_once(model, endpoint, panel):
+            is_end |= panel.flags(endpoint.column) == 1
+    return panel.lasts - is_end[panel.lasts]
+
+
+def check_has_scored_visits(model: HMM, panel: Panel) -> None:
+    """Raise if some subject has no visit after its leading rows, and so no state to go on from."""
+    if not (n_leading := n_leading_rows(model, panel)):
+        return
+    is_short = last_visits(model, panel) - panel.starts + leading_count(panel) < n_leading
+    if is_short.any():
+        least = panel.lengths[is_short].max()
+        problem = (
+            f"the first {counted(n_leading, 'row')} can only supply lags, and this subject has no "
+            "later visit to look ahead from. Leave such subjects out, with "
+            f"panel.subset(panel.ids[panel.lengths > {least}])."
+        )
+        raise panel.error(panel.lasts[is_short], None, problem)
+
+
+def check_chain_has_no_lags(model: HMM, work: str) -> None:
+    """Raise if the moves read a lag, which `work` would have to hold fixed."""
+    if lags := [lag.name for lag in lags_of(model.transitions)]:
+        raise ModelError(
+            f"{work} follows the chain beyond the rows, where it would have to hold {lags} fixed. "
+            "Use forecast() or simulate(), which feed values back."
+        )
 
 
 def with_leading_rows(model: HMM, scored: Panel) -> Panel:

@@ -13,7 +13,9 @@ from copulahmm_jax.model.advancing import in_time
 from copulahmm_jax.model.at_covariates import padded_emission_by_row
 from copulahmm_jax.model.closing import Ends
 from copulahmm_jax.model.covariates import learn_designs, terms_on
+from copulahmm_jax.model.feedback import draw_on_plan
 from copulahmm_jax.model.hmm import HMM, check_complete
+from copulahmm_jax.model.lags import with_leading_rows
 from copulahmm_jax.model.paths import draw_paths, rows_left
 from copulahmm_jax.model.state_masks import check_times
 from copulahmm_jax.model.tracing import check_not_traced
@@ -37,6 +39,9 @@ def simulate(
     the model draws `gap`, a subject is followed until its gaps add up to those in the design.
 
     Each move that comes before an `exact` row of the design gets a row of its own, at its time.
+
+    Under lags, each row is drawn given the values before it. A lagged measurement starts from the
+    design's values on the leading rows or, without those, from first values that the fit stored.
     """
     import pandas as pd
 
@@ -55,11 +60,14 @@ def simulate(
         raise ModelError(f"simulate() writes the `exact` column {plan.exact_column!r}. Rename it.")
     if ends := Ends.of(model, plan):
         plan = ends.plan(model)
-    is_left = rows_left(model, plan)
-    every = [np.arange(plan.n_rows)] * len(model.factors())
-    model = learn_designs(model, plan, [plan.starts, np.flatnonzero(is_left), *every])
-    rng = np.random.default_rng(as_seed(seed))
-    plan, paths = draw_paths(model, plan, rng)
+    rng, fed_back = np.random.default_rng(as_seed(seed)), None
+    if model.lags:
+        paths, fed_back = draw_on_plan(model, plan, rng)
+    else:
+        is_left = rows_left(model, plan)
+        every = [np.arange(plan.n_rows)] * len(model.factors())
+        model = learn_designs(model, plan, [plan.starts, np.flatnonzero(is_left), *every])
+        plan, paths = draw_paths(model, plan, rng)
     kept = np.flatnonzero(paths.states >= 0)
     states, endings, times = (by_row[kept] for by_row in paths)
     firsts = plan.starts[plan.subject[kept]]
@@ -76,12 +84,12 @@ def simulate(
         return pd.DataFrame(emission.draw(rng, visits), np.flatnonzero(chosen))
 
     is_hidden = states < model.n_states
-    parts = [draw(model.emission, is_hidden, 0)]
+    parts = [draw(model.emission, is_hidden, 0) if fed_back is None else pd.DataFrame(fed_back)]
     flags = {}
     for state, endpoint in enumerate(model.endpoints, model.n_states):
         is_flagged = (endings if endpoint.after_visit else states) == state
         flags[endpoint.column] = is_flagged.astype(int)
-        if endpoint.emission is not None:
+        if endpoint.emission is not None and fed_back is None:
             parts.append(draw(endpoint.emission, is_flagged, state))
     if not (isinstance(design, Panel) or model.transitions.is_timed):
         times = times.astype(int)
@@ -109,7 +117,7 @@ def _read_design(design: Panel | ArrayLike | Sequence[int], model: HMM) -> Panel
     """Return the panel of planned rows, or raise if `design` gives none."""
     if isinstance(design, Panel):
         check_times(model, design)
-        return design
+        return with_leading_rows(model, design)
     lengths = np.asarray(design)
     is_valid = lengths.ndim == 1 and lengths.size and lengths.dtype.kind in "iuf"
     if not is_valid or not ((lengths >= 1) & (lengths % 1 == 0)).all():

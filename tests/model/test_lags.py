@@ -151,3 +151,73 @@ def test_what_the_data_do_not_determine_is_refused(table):
         ch.prepare(mortal, panel_of(table.assign(died=table.time == 13)))
     with pytest.raises(ch.ModelError, match=r"panel.hold_back\(2\)"):
         ch.select({"lag": model, "none": ch.HMM(ch.Joint({"y": ch.Normal()}), 2)}, panel_of(table))
+
+
+@pytest.mark.slow
+def test_one_row_at_a_time(table, expected):
+    model, belief, own = build(), None, table[table.id == 2].sort_values("time")
+    for label, row in own.iterrows():
+        belief, term = ch.filter_step(model, belief, {"y": row.y, "x": row.x})
+        assert_allclose([belief.probs[1], term], expected.loc[label, ["filtered", "term"]])
+
+
+@pytest.mark.slow
+def test_simulated_rows_follow_the_model():
+    rng, shape = np.random.default_rng(1), (4096, 5)
+    model, x = build(), rng.uniform(1, 3, shape)
+    states, batch = jax.jit(ch.sample)(model, jax.random.key(0), ch.Batch({"x": x}))
+    design = ch.Panel.from_arrays(np.stack([x, x + 1], -1), columns=["x", "y"])
+    drawn = ch.simulate(model, design).set_index(["id", "time"]).unstack()
+    assert_allclose(drawn.y.iloc[:, :2], x[:, :2] + 1)
+    for s, y in [(states, batch.columns["y"]), (drawn.state, drawn.y)]:
+        s, y = np.asarray(s), np.asarray(y)
+        assert np.isfinite(y).all() and (s[:, 0] == s[:, 2]).all()
+        later = s[:, 2:]
+        loc = LOC[later] + ON_Y[later] * y[:, 1:-1] + ON_X[later] * np.log(x[:, :-2])
+        assert stats.kstest(((y[:, 2:] - loc) / SCALE[later]).ravel(), "norm").pvalue > 0.01
+        chance = np.array([moves(v)[k, 1] for v, k in zip(y[:, 2], s[:, 3], strict=True)])
+        scores = np.array([np.ones(len(y)), y[:, 2] * (1 - 2 * s[:, 3])]) * (s[:, 4] - chance)
+        assert (abs(stats.ttest_1samp(scores, 0, axis=1).statistic) < 3).all()
+
+
+@pytest.mark.slow
+def test_a_forecast_feeds_values_back(table):
+    own = table[table.id == 0].sort_values("time")
+    y, x = own.y.to_numpy(), own.x.to_numpy()
+    found = ch.forecast(build(), panel_of(own), steps=3)
+    # The three rows to come: their states are enumerated, and the first value lies on a grid.
+    paths, probs = enumerated(y, x)
+    first = np.bincount(paths[:, -1], probs / probs.sum()) @ moves(y[-2])
+    nodes, weights = np.polynomial.hermite_e.hermegauss(30)
+    means, ones = np.zeros((2, 3))
+    for a, b, c in itertools.product([0, 1], repeat=3):
+        y1 = LOC[a] + ON_Y[a] * y[-1] + ON_X[a] * np.log(x[-2]) + SCALE[a] * nodes
+        y2 = LOC[b] + ON_Y[b] * y1 + ON_X[b] * np.log(x[-1])
+        y3 = LOC[c] + ON_Y[c] * y2 + ON_X[c] * np.log(x[-1])
+        mass = first[a] * moves(y[-1])[a, b] * np.array([moves(v)[b, c] for v in y1])
+        mass *= weights / weights.sum()
+        means, ones = means + np.array([y1, y2, y3]) @ mass, ones + mass.sum() * np.array([a, b, c])
+    assert_allclose(found.y_mean[0], means[0])
+    assert_allclose(found.state_1[:2], ones[:2])
+    assert_allclose(found.y_mean, means, atol=0.02)
+    assert_allclose(found.state_1, ones, atol=0.01)
+
+
+@pytest.mark.slow
+def test_a_fit_keeps_its_first_values(tmp_path):
+    loc = ch.linear("lag(y)", 0.0, {"lag(y)": 0.5})
+    starts = np.repeat([[[7.0]], [[9.0]]], [20, 20], 0).repeat(8, 1)
+    truth = ch.HMM(ch.Joint({"y": ch.Normal(loc, 1.0)}), 1, [1.0], [[1.0]])
+    drawn = ch.simulate(truth, ch.Panel.from_arrays(starts, columns=["y"]))
+    model = ch.HMM(ch.Joint({"y": ch.Normal(ch.linear("lag(y)"))}), 1)
+    fit = ch.fit(model, panel_of(drawn), restarts=1)
+    line = stats.linregress(drawn.y[drawn.time < 7], drawn.y[drawn.time > 0])
+    assert_allclose(fit.model.emission.margins["y"].loc.coefficients["lag(y)"], line.slope, 1e-5)
+    assert fit.n == 280 and "first 1 row" in fit.summary()
+    ch.save(fit, tmp_path / "fit.json")
+    loaded = ch.load(tmp_path / "fit.json").model
+    assert jax.tree.structure(loaded) == jax.tree.structure(fit.model)
+    assert {*ch.simulate(loaded, [8] * 40).query("time == 0").y} == {7, 9}
+    replicates = ch.bootstrap(fit, 30, kind="parametric").models
+    slopes = [m.emission.margins["y"].loc.coefficients["lag(y)"] for m in replicates]
+    assert 0.6 < np.std(slopes) / line.stderr < 1.4
