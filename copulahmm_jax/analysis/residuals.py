@@ -16,10 +16,12 @@ from copulahmm_jax.engine.blocks import Block, Group, combine
 from copulahmm_jax.engine.chain import Chain
 from copulahmm_jax.engine.decoding import decode, posteriors
 from copulahmm_jax.engine.executor import Task
+from copulahmm_jax.engine.members import AbstractMembers, Member, log_add
 from copulahmm_jax.engine.prepared import Data, Prepared, for_prediction
 from copulahmm_jax.engine.rows import Filter
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.model.hmm import HMM, check_complete
+from copulahmm_jax.inference.smoothing import weighted
+from copulahmm_jax.model.hmm import HMM, check_complete, on_template
 from copulahmm_jax.model.state_masks import allowed_states
 from copulahmm_jax.numerics.draws import draw_categories
 
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 ByColumn = Float[np.ndarray, "rows columns"]
 # The log probabilities of a value below, within and above each cell.
 Ranges = Float[np.ndarray, "3 rows columns"]
+# The logs of those three jointly with the columns to the left, and of those columns alone.
+Mixed = Float[Array, "kinds columns 4 rows"]
 
 
 def residuals(
@@ -61,6 +65,7 @@ def residuals(
     return pd.DataFrame(scores, data.source.panel.index, pd.Index(names_of(steps)))
 
 
+@on_template
 def residual_steps(model: HMM, columns: Sequence[str] | str | None = None) -> tuple[Step, ...]:
     """Return the steps of the Rosenblatt transform of `columns`, or raise if one has no CDF."""
     known = names_of(rosenblatt_steps(model.emissions(), model.measured_columns))
@@ -89,7 +94,7 @@ def cell_ranges(
     panel = data.source.panel
     _check_exact_states(model, panel)
     # A finished step is taken given its kind, a visit or an entry, so an open one draws its kind.
-    by_kind = data.objective.has_unfinished_rows and len(model.emissions()) > 1
+    by_kind = data.objective.has_unfinished_rows and len(model.template.emissions()) > 1
     ranges = np.asarray(decode(Rosenblatt(steps, by_kind), model, data)[0], float)[panel.order]
     rows, kinds = np.arange(panel.n_rows), 0
     if by_kind:
@@ -140,8 +145,28 @@ class Rosenblatt(Task):
     def on_block(
         self, model: HMM, group: Group, tables: PyTree, block: Block, argument: None
     ) -> tuple[Array, Array]:
+        (mixed, _), evidence = self._mixed(model, group, tables, block)
+        return _as_ranges(mixed, block), weighted(evidence, block.weight)
+
+    def pooled(self, members: AbstractMembers, argument: None) -> tuple[Array, Array]:
+        def joint(member: Member) -> tuple[Array, Array]:
+            arguments = member.model, members.group, member.tables, member.block
+            (mixed, log_condition), evidence = self._mixed(*arguments)
+            return _times(mixed, log_condition), evidence
+
+        mixed, log_terms = members.filtered(
+            joint,
+            lambda total, own, log_prior: log_add(total, _times(own, log_prior)),
+            lambda zeros: zeros - jnp.inf,
+        )
+        return _as_ranges(mixed, members.block), log_terms
+
+    def _mixed(
+        self, model: HMM, group: Group, tables: PyTree, block: Block
+    ) -> tuple[tuple[Mixed, Array], Array]:
+        """Return `Mixed` and the log probability of its condition, and the rows' log evidence."""
         task = Filter(predicts=True, of_chain=True)
-        predicted, log_terms = task.on_block(model, group, tables, block, None)
+        (predicted, log_condition), evidence = task.run(model, group, tables, block)
         factors = enumerate(zip(model.factors(), group.shared, block.encoded.cells, strict=True))
         shares = [factor_cdfs(f, n, shared, cells, self.steps) for n, (f, shared, cells) in factors]
         by_state = jax.vmap(jax.vmap(lambda logs: combine(model, block.encoded, logs)[0]))(shares)
@@ -151,9 +176,18 @@ class Rosenblatt(Task):
             terms, np.arange(model.n_states, terms.shape[2]) if self.by_kind else 1, 2
         )
         mixed = jnp.stack([jax.nn.logsumexp(kind, 2) for kind in kinds])
-        ranges = mixed[:, :, :3] - mixed[:, :, 3:]
-        by_step = ranges.reshape(*ranges.shape[:3], *block.weight.shape)
-        return jnp.moveaxis(by_step, 3, 0), log_terms
+        return (mixed, log_condition), evidence
+
+
+def _times(mixed: Mixed, log_factor: Float[Array, "steps lanes"]) -> Mixed:
+    """Return the log of the product, which is -inf wherever the factor is 0."""
+    log_factor = log_factor.reshape(1, 1, 1, -1)
+    return jnp.where(log_factor > -jnp.inf, mixed + log_factor, -jnp.inf)
+
+
+def _as_ranges(mixed: Mixed, block: Block) -> Float[Array, "steps kinds columns 3 lanes"]:
+    ranges = mixed[:, :, :3] - mixed[:, :, 3:]
+    return jnp.moveaxis(ranges.reshape(*ranges.shape[:3], *block.weight.shape), 3, 0)
 
 
 def _log_weights(

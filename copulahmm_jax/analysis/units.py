@@ -16,7 +16,7 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.engine import hosts
 from copulahmm_jax.engine.many_models import models_per_call, over_models
 from copulahmm_jax.engine.prepared import Prepared
-from copulahmm_jax.engine.rows import log_evidence
+from copulahmm_jax.engine.rows import log_evidence, scored_terms
 from copulahmm_jax.fitting.surface import Points, Surface
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
@@ -49,7 +49,8 @@ class Units:
         """Return subjects, or stretches if a few sequences hold most of the rows."""
         panel = surface.data.source.panel
         n_sequences = panel.n_rows**2 / (panel.lengths.astype(float) ** 2).sum()
-        if n_sequences < FEW_SEQUENCES and not surface.data.executor.spans_hosts:
+        may_cut = not (surface.data.executor.spans_hosts or surface.model.has_members)
+        if n_sequences < FEW_SEQUENCES and may_cut:
             return Units(surface, _stretches(panel))
         return Units(surface, panel.starts[:: math.ceil(panel.n_subjects / MAX_UNITS)])
 
@@ -81,7 +82,10 @@ class Units:
         return np.concatenate([np.zeros((0, len(self.starts))), *sums])
 
     def row_terms(self, points: Points) -> Float[np.ndarray, "points rows"]:
-        """Return each sorted row's term at each point."""
+        """Return each sorted row's term at each point.
+
+        Under a model with members, a subject's last row stands for all of them.
+        """
         surface, data = self.surface, self.surface.data
         if data.executor.suits_one_call and not models_per_call(surface.model, data):
             padded = np.pad(points, ((0, -len(points) % _POINTS_A_CALL), (0, 0)), "edge")
@@ -90,8 +94,12 @@ class Units:
             rows = replace(data, sample=None)
             terms = np.concatenate(data.map(lambda some: _evidence(some, rows), [*stacks]))
         else:
-            terms = np.array(over_models(log_evidence, [*map(surface.at, points)], data))
-        return terms[: len(points)].take(self.panel.order, 1) * self._row_factors
+            terms = np.array(over_models(_terms, [*map(surface.at, points)], data))
+        terms = terms[: len(points)].take(self.panel.order, 1)
+        if surface.model.has_members:
+            sums, terms = np.add.reduceat(terms, self.panel.starts, 1), np.zeros_like(terms)
+            terms[:, self.panel.lasts] = sums
+        return terms * self._row_factors
 
     def sums(self, by_row: Float[np.ndarray, "points rows"]) -> Float[np.ndarray, "points units"]:
         return np.add.reduceat(by_row, self.starts, 1)
@@ -126,7 +134,11 @@ class Units:
 
 @functools.partial(compiled, by_block=True)
 def _evidence(models: HMM, data: Prepared) -> Float[Array, "models rows"]:
-    return jax.lax.map(lambda model: log_evidence(model, data), models)
+    return jax.lax.map(lambda model: _terms(model, data), models)
+
+
+def _terms(model: HMM, data: Prepared) -> Float[Array, " rows"]:
+    return (scored_terms if model.has_members else log_evidence)(model, data)
 
 
 def _stretches(panel: Panel) -> Int[np.ndarray, " units"]:

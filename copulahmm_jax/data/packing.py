@@ -35,6 +35,17 @@ class Packing:
     """Whether each lane holds one chunk of a sequence and then an empty cell. If the sequence goes
     on in the next lane, that cell is not `first`."""
 
+    def sequences(self) -> tuple[Int32[np.ndarray, "blocks steps lanes"], int]:
+        """Return the place of each cell's sequence in its block, and the number of places.
+
+        The sequences are numbered lane by lane, and padding has the last place.
+        """
+        is_row = self.index >= 0
+        by_lane = (self.first & is_row).swapaxes(1, 2)
+        counts = by_lane.reshape(len(by_lane), -1).cumsum(1, np.int32).reshape(by_lane.shape)
+        spare = round_up(max(int(counts.max()), 1), 2)
+        return np.where(is_row, counts.swapaxes(1, 2) - 1, spare).astype(np.int32), spare + 1
+
     def padded(self, multiple: int) -> "Packing":
         """Return the packing with empty blocks added, up to a multiple of this number."""
         if not len(self.index) % multiple:

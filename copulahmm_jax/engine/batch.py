@@ -291,7 +291,7 @@ def padded(model: HMM, panel: Panel, coded: dict[str, np.ndarray], shape: tuple[
     columns = {name: by_step(v.astype(float), np.nan) for name, v in coded.items()}
     time = panel.time.astype(float)
     # Without cuts only differences matter, and float32 would round a date's away.
-    if not (jax.enable_x64.value or model.transitions.cuts):
+    if not (jax.enable_x64.value or model.template.transitions.cuts):
         time = time - time[panel.starts][panel.subject]
     spare = (0, n_sequences - panel.n_subjects)
     censored, follow_up = by_step(panel.censored, False), None

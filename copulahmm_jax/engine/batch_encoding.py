@@ -7,6 +7,7 @@ so has probability 0.
 import functools
 import operator
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -29,6 +30,7 @@ from copulahmm_jax.engine.objective import Priors
 from copulahmm_jax.engine.panel_encoding import SAMPLE_ROWS, Sample, block_cells, flat_priors
 from copulahmm_jax.errors import DataError
 from copulahmm_jax.model.advancing import within_gaps
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.covariates import covariate_codes
 from copulahmm_jax.model.exact_times import check_takes_exact
 from copulahmm_jax.model.hmm import HMM, Endpoint
@@ -87,7 +89,7 @@ def columns_read(model: HMM) -> list[str]:
 
 def flatten(model: HMM, batch: Batch, origin: Origin | None = None) -> Flattened:
     """Return the batch's rows with their state masks. Cells past the lengths become missing."""
-    n_sequences, steps = batch.shape
+    (n_sequences, steps), whole, model = batch.shape, model, model.template
     number, lengths = jnp.tile(jnp.arange(steps), n_sequences), jnp.repeat(batch.lengths, steps)
     is_row, goes_on = number < lengths, number + 1 < jnp.minimum(lengths, steps)
     is_first = is_row & (number == 0)
@@ -98,7 +100,7 @@ def flatten(model: HMM, batch: Batch, origin: Origin | None = None) -> Flattened
     given = batch.columns
     if batch.censored is not None:
         given = {CENSORED: batch.censored.astype(float)} | given
-    check_columns(model, given)
+    check_columns(whole, given)
     if batch.exact is not None:
         check_takes_exact(model)
     if batch.time is None and model.transitions.is_timed and steps > 1:
@@ -160,8 +162,9 @@ def flatten(model: HMM, batch: Batch, origin: Origin | None = None) -> Flattened
     first_time = jnp.repeat(time[::steps], steps) if origin is None else origin.time
     number += 0 if origin is None else origin.number
     elapsed = jnp.where(is_row, time - first_time, 0)
-    rows = ArrayRows(columns, is_row, number, elapsed, is_closing, covariate_codes(model))
-    is_sound = rows.where(is_first).has_covariates_for(model.stored_initial)
+    rows = ArrayRows(columns, is_row, number, elapsed, is_closing, covariate_codes(whole))
+    membership = whole.membership if isinstance(whole, LatentClasses) else None
+    is_sound = rows.where(is_first).has_covariates_for([model.stored_initial, membership])
     may_leave = rows.where(inferred.steps.is_taken).has_covariates_for(model.transitions)
     if paces := within_gaps(model, batch.time_column):
         gap = inferred.steps.gap * (1 - 1e-6)
@@ -285,6 +288,7 @@ def lay_out_batch(
 ) -> tuple[Group, Flattened]:
     """Return the batch as blocks with one sequence in each lane, and its flattened rows."""
     flat, (n_blocks, steps, lanes) = flatten(model, batch, origin), block_shape(model, batch)
+    whole, model = model, model.template
 
     def in_blocks(array: Array) -> Array:
         """Lay [rows, ...] out as [blocks, ..., steps times lanes], with zeros in spare lanes."""
@@ -349,9 +353,14 @@ def lay_out_batch(
     may_close = batch.censored is not None or CENSORED in batch.columns or right_flags(model)
     if may_close and not model.transitions.is_timed:
         blocks = blocks._replace(unfinished=by_cell(inferred.unfinished))
-    designs = tuple(regression.design for regression in regressions_of(model))
+    if isinstance(whole, LatentClasses):
+        blocks = blocks._replace(membership=with_terms(whole.membership, None, flat.is_first))
+    designs = tuple(regression.design for regression in regressions_of(whole))
     n_ages = ages_for(model, steps)
-    group = Group(blocks, shared, leaving, signature(model), designs, n_ages=n_ages)
+    group = Group(blocks, shared, leaving, signature(whole), designs, n_ages=n_ages)
+    if whole.has_members:
+        sequence = jnp.where(blocks.is_present, jnp.arange(lanes)[None, None], lanes)
+        group = replace(group, blocks=blocks._replace(sequence=sequence), n_places=lanes + 1)
     return group.timed_by(model, batch.time_column), flat
 
 
@@ -371,19 +380,20 @@ def cells_of(model: HMM, batch: Batch) -> Int[Array, "sequences steps"]:
 
 def batch_priors(model: HMM, flat: Flattened) -> Priors:
     """Return priors without pseudo-rows, with the summaries of the data that an M-step reads."""
+    whole, model = model, model.template
     emitted = zip(model.emissions(), flat.emitted_by(model), strict=True)
     summaries = [
         summary for emission, rows in emitted for summary in summarise_arrays(emission, rows)
     ]
     steps = lax.stop_gradient(flat.inferred.steps)
-    return flat_priors(model, model.transitions.summarise(steps), summaries)
+    return flat_priors(whole, model.transitions.summarise(steps), summaries)
 
 
 def batch_sample(model: HMM, batch: Batch) -> Sample:
     """Return the rows from which starting values are found: those of evenly spaced sequences."""
     n_sequences, steps = batch.shape
     batch = batch[:: -(-n_sequences * steps // SAMPLE_ROWS)]
-    flat = flatten(model, lax.stop_gradient(batch))
+    flat, model = flatten(model, lax.stop_gradient(batch)), model.template
     rows, goes_on = flat.rows, flat.rows.is_read & jnp.roll(flat.rows.is_read & ~flat.is_first, -1)
     columns = [rows.columns[name] for name in model.emission.value_columns]
     for endpoint in model.endpoints:  # States can differ in nothing but what follows them.

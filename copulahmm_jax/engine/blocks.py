@@ -15,7 +15,7 @@ from copulahmm_jax.data.packing import round_up
 from copulahmm_jax.emissions.base import OnRows, combine_each, distribute_each
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.advancing import within_gaps
-from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.hmm import HMM, on_template
 from copulahmm_jax.parameters.regression import regressions_of
 
 
@@ -24,6 +24,17 @@ class Encoded(NamedTuple):
 
     routings: list[PyTree]
     cells: list[PyTree]
+
+
+class Several(NamedTuple):
+    """What several terms of EM's objective have, where a plain model has one such term."""
+
+    items: list[PyTree]
+
+
+def items_of(node: PyTree) -> list[PyTree]:
+    """Return the items of `Several`, or else the node alone."""
+    return node.items if isinstance(node, Several) else [node]
 
 
 class Block(NamedTuple):
@@ -47,6 +58,10 @@ class Block(NamedTuple):
     ends: Float[Array, "*blocks 2 states lanes"] | None = None
     # The block's place among all, which the executor fills in.
     number: Int[Array, ""] | None = None
+    # For a model with members, the place of each cell's sequence. Padding has the last.
+    sequence: Int[Array, "*blocks steps lanes"] | None = None
+    # The covariates of latent classes, which are read on first rows.
+    membership: PyTree = None
 
     @property
     def first(self) -> Bool[Array, "*blocks steps lanes"]:
@@ -76,6 +91,8 @@ class Group:
     time_column: str | None = field(default=None, metadata={"static": True})
     # For a chain that counts the rows of a stay, at least the length of the longest sequence.
     n_ages: int | None = field(default=None, metadata={"static": True})
+    # The number of places in `Block.sequence`, with that of the padding.
+    n_places: int = field(default=0, metadata={"static": True})
 
     def timed_by(self, model: HMM, column: str | None) -> "Group":
         """Return the group with the name of its column of times, if that bears on the rates."""
@@ -84,7 +101,7 @@ class Group:
 
     def has_paces_of(self, model: HMM) -> bool:
         """Return whether the same covariates advance within these gaps as the model says."""
-        gaps = self.blocks.transitions
+        gaps, model = self.blocks.transitions, model.template
         paces = dict(gaps.course.paces) if isinstance(gaps, Gaps) else {}
         return model.transitions.paces == LEFT_OUT or paces == within_gaps(model, self.time_column)
 
@@ -134,11 +151,12 @@ def signature(model: HMM) -> Hashable:
     endpoints = tuple((e.column, e.after_visit, e.emission is None) for e in model.endpoints)
     factors = tuple(factor.signature() for factor in model.factors())
     varying = tuple(len(regressions_of(term)) for term in model.terms())
-    contexts = tuple(model.emission.contexts())
-    chain = model.transitions.is_timed, model.transitions.counts_ages
+    contexts, moves = tuple(model.template.emission.contexts()), model.template.transitions
+    chain = moves.is_timed, moves.counts_ages, model.has_members
     return model.n_states, endpoints, factors, contexts, chain, varying
 
 
+@on_template
 def ages_for(model: HMM, longest: int) -> int | None:
     """Return `Group.n_ages` for sequences of up to so many rows."""
     return round_up(max(longest, 2)) if model.transitions.counts_ages else None

@@ -14,6 +14,8 @@ from copulahmm_jax.inference.log_space import Lane, finite
 from copulahmm_jax.inference.paths import Path, Terms, best_path, sample_path
 from copulahmm_jax.inference.scaled import Matrices, Smoothing
 from copulahmm_jax.inference.smoothing import (
+    evidence,
+    evidence_in_log_space,
     follow_best_path,
     likelihood,
     likelihood_in_log_space,
@@ -140,6 +142,10 @@ class Chain(NamedTuple):
         if in_log_space:
             return likelihood_in_log_space(lanes, self.block.weight)
         return likelihood(lanes, self.block.weight, self.matrices)
+
+    def evidence(self, lanes: Lane, in_log_space: bool = False) -> Terms:
+        """Return terms that add up to each sequence's `likelihood`, without its weight."""
+        return evidence_in_log_space(lanes) if in_log_space else evidence(lanes, self.matrices)
 
     def smooth(self, lanes: Lane, hard: bool = False) -> Smoothing:
         """Return what `statistics` reads: the posteriors or, if `hard`, the Viterbi paths."""

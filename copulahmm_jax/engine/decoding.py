@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -31,10 +30,10 @@ from copulahmm_jax.engine.rows import (
     Smooth,
     Viterbi,
     check_possible,
-    log_evidence,
     map_rows,
+    scored_terms,
 )
-from copulahmm_jax.engine.semi_markov import longest_stays
+from copulahmm_jax.engine.stays import longest_stays
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.open_gaps import holds_visit
 from copulahmm_jax.model.state_masks import allowed_states
@@ -60,10 +59,8 @@ def log_likelihood(
         return total
     if per == "row":
         data.check_has_rows()
-    terms = log_evidence(model, data)
+    terms = scored_terms(model, data, by_row=per == "row", in_log_space=is_tracing())
     check_possible(model, data, terms)
-    if data.rows.is_given is not None:
-        terms = jnp.where(data.rows.is_given, 0, terms)
     if per == "row":
         return terms
     if isinstance(passed, Panel) and data.rows.leading is not None:

@@ -18,6 +18,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from copulahmm_jax.engine import hosts
 from copulahmm_jax.engine.blocks import Block, Group, density_tables
+from copulahmm_jax.engine.members import AbstractMembers, Member
+from copulahmm_jax.engine.pooling import kind_of_members
 from copulahmm_jax.engine.threads import Item, Result, in_parallel, n_workers, stop_if_cancelled
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.hmm import HMM, check_complete
@@ -47,6 +49,16 @@ class Task(abc.ABC):
         self, model: HMM, group: Group, tables: PyTree, block: Block, argument: PyTree
     ) -> PyTree:
         """Return the result of one block."""
+
+    def pooled(self, members: AbstractMembers, argument: PyTree) -> PyTree:
+        """Return the result of one block under a model with members, from theirs."""
+        raise ModelError(
+            f"{type(self).__name__} is not defined for latent classes or random effects."
+        )
+
+    def on_member(self, members: AbstractMembers, member: Member, argument: PyTree) -> PyTree:
+        """Return the result of one block under one member."""
+        return self.on_block(member.model, members.group, member.tables, member.block, argument)
 
 
 class Share(NamedTuple):
@@ -245,7 +257,12 @@ def _run(
     if mesh is not None:
         return _on_mesh(model, group, argument, jnp.asarray(places), task, size, adds, mesh)
     first, number = jnp.unstack(jnp.asarray(places))
-    tables = task.precompute(model, group, argument)
+    if (kind := kind_of_members(model)) is None:
+        tables = task.precompute(model, group, argument)
+    else:
+        tables = kind.precompute(
+            model, group, lambda plain, own: task.precompute(plain, group, own), argument
+        )
 
     @jax.jit  # So that finding the result's shape does not trace the block twice.
     def on_block(position: Array) -> PyTree:
@@ -255,6 +272,8 @@ def _run(
         # A loop that has the slicing fused into it is not vectorised.
         block = lax.optimization_barrier(jax.tree.map(sliced, group.blocks))
         block = block._replace(number=number + position)
+        if kind is not None:
+            return task.pooled(kind(model, group, tables, block), argument)
         return task.on_block(model, group, tables, block, argument)
 
     positions = first + jnp.arange(size)

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.emissions.factor import AbstractFactor, Collector
-from copulahmm_jax.engine.blocks import Block, Group, combine, distribute, log_densities
+from copulahmm_jax.engine.blocks import Block, Group, combine, distribute, items_of, log_densities
 from copulahmm_jax.engine.executor import Executor, Task
+from copulahmm_jax.engine.members import AbstractMembers
 from copulahmm_jax.engine.semi_markov import chain_of
+from copulahmm_jax.errors import ModelError
 from copulahmm_jax.inference import in_time
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
@@ -40,7 +42,7 @@ class Statistics(NamedTuple):
     @property
     def terms(self) -> list[PyTree]:
         """The statistics of each of `model.terms()`."""
-        return [self.initial, self.transitions, *self.emission]
+        return [*items_of(self.initial), *items_of(self.transitions), *self.emission]
 
 
 class Options(NamedTuple):
@@ -106,6 +108,15 @@ class EStep(Task):
             posterior.log_likelihood, row_totals(weights), initial, transitions, emission
         )
 
+    def pooled(self, members: AbstractMembers, argument: Options) -> Statistics:
+        if self.hard or argument.temperature is not None:
+            raise ModelError(
+                "ViterbiEM and a temperature do not go with latent classes or random effects. Use "
+                "the default solver, or EM()."
+            )
+        total = members.summed(lambda member: self.on_member(members, member, Options()))
+        return total._replace(log_likelihood=members.log_terms().sum())
+
 
 @dataclass(frozen=True)
 class Likelihood(Task):
@@ -119,6 +130,9 @@ class Likelihood(Task):
         chain = chain_of(model, group, block)
         lanes = chain.lanes(log_densities(model, tables, block.encoded))
         return chain.likelihood(lanes, self.in_log_space)
+
+    def pooled(self, members: AbstractMembers, argument: Options) -> Scalar:
+        return replace(members, in_log_space=self.in_log_space).log_terms().sum()
 
 
 @dataclass(frozen=True)

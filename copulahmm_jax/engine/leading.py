@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from copulahmm_jax.data.held_back import HeldBack
 from copulahmm_jax.data.lags import deepest
 from copulahmm_jax.engine.batch import Batch
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.parameters.regression import at_centre
 
@@ -61,6 +62,9 @@ def after_leading_rows(model: HMM, batch: Batch) -> Batch:
 
 def first_state(model: HMM, of_chain: bool = False) -> Float[Array, " states"]:
     """Return the initial distribution, with any covariates at their centre, over all states."""
+    if isinstance(model, LatentClasses):
+        by_class = jnp.stack([first_state(one, of_chain) for one in model.classes])
+        return at_centre(model).membership.probs @ by_class
     probs = jnp.exp(at_centre(model).initial.log_initial())
     probs = model.state_map.entered(probs) if of_chain else probs
     size = model.state_map.size if of_chain else len(model.state_names)

@@ -13,7 +13,7 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree, Scalar
 
 from copulahmm_jax.emissions.factor import AbstractFactor
-from copulahmm_jax.engine.blocks import Block, Group
+from copulahmm_jax.engine.blocks import Block, Group, Several, items_of
 from copulahmm_jax.engine.executor import Executor
 from copulahmm_jax.engine.expectation import (
     Collect,
@@ -40,8 +40,8 @@ class Priors(NamedTuple):
     They are the pseudo-rows of each term of EM's objective, at first none, and the user's function.
     """
 
-    initial: PseudoRows
-    transitions: PseudoRows
+    initial: PseudoRows | Several
+    transitions: PseudoRows | Several
     emission: list[PseudoRows]
     function: PriorFunction | None = None
     # Sampling weights may claim more subjects than there are, and the user's priors grow alike.
@@ -59,7 +59,12 @@ class Priors(NamedTuple):
     @property
     def terms(self) -> list[PseudoRows]:
         """The pseudo-rows of each of `model.terms()`."""
-        return [self.initial, self.transitions, *self.emission]
+        return [*items_of(self.initial), *items_of(self.transitions), *self.emission]
+
+    @property
+    def of_steps(self) -> PyTree:
+        """The transitions' summary of the data."""
+        return items_of(self.transitions)[0].spread
 
 
 @register_dataclass

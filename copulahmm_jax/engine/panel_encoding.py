@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from statistics import NormalDist
 from typing import NamedTuple, cast
 
@@ -17,13 +18,14 @@ from copulahmm_jax.data.packing import Chunking, Packing, round_up
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.base import Index
 from copulahmm_jax.emissions.scorable import check_cells
-from copulahmm_jax.engine.blocks import Block, Encoded, Group, ages_for, signature
+from copulahmm_jax.engine.blocks import Block, Encoded, Group, Several, ages_for, signature
 from copulahmm_jax.engine.executor import Executor
 from copulahmm_jax.engine.objective import Priors
 from copulahmm_jax.model.advancing import check_periods, moments_read, within_gaps
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.covariates import course_on, learn_designs, terms_on, with_levels
 from copulahmm_jax.model.follow_up import check_rows
-from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.hmm import HMM, on_template
 from copulahmm_jax.model.lags import scored_rows
 from copulahmm_jax.model.state_masks import StateMasks, allowed_states, flags_visits
 from copulahmm_jax.numerics.hardware import tuning
@@ -65,17 +67,19 @@ def checked(
     priors without pseudo-rows.
     """
     panel = scored_rows(model, panel)
-    model = with_levels(model, panel)
+    whole = with_levels(model, panel)
+    model = whole.template
     check_rows(model, panel)
     masks = allowed_states(model, panel)
     if masks.allowed is not None and regressions_of(model.endpoints):
         panel = panel.ending_at(masks.allowed[:, model.n_states :].any(1) & ~panel.goes_on)
     _, indices = route(model, panel, masks, np.arange(panel.n_rows, dtype=np.int32)[None])
     factor_rows = [index[0] if index.min() >= 0 else index[index >= 0] for index in indices]
-    if regressions_of(model):
+    if regressions_of(whole):
         rows = [panel.starts, np.flatnonzero(masks.steps.is_taken), *factor_rows]
         check_periods(model, panel)
-        model = learn_designs(model, panel, rows, standardise)
+        whole = learn_designs(whole, panel, rows, standardise)
+        model = whole.template
         if paces := within_gaps(model, panel.time_column):
             # These raise if a term is undefined within a gap, or switches at an unknown time.
             terms_on(model.transitions, *moments_read(panel, rows[1], paces))
@@ -86,22 +90,28 @@ def checked(
 
     def priors() -> Priors:
         spreads = side_by_side(operator.call, summaries, sum(map(len, factor_rows)))
-        return flat_priors(model, for_transitions, spreads)
+        return flat_priors(whole, for_transitions, spreads)
 
-    return model, panel, masks, factor_rows, priors
+    return whole, panel, masks, whole.by_factor(factor_rows), priors
 
 
-def flat_priors(model: HMM, for_transitions: PyTree, for_factors: Sequence[PyTree]) -> Priors:
-    """Return priors without pseudo-rows, given the summaries of the data that those imitate."""
+def flat_priors(
+    model: HMM, for_transitions: PyTree = None, for_factors: Sequence[PyTree] | None = None
+) -> Priors:
+    """Return priors without pseudo-rows, given any summaries of the data by the template."""
 
     def flat(n_states: int, summary: PyTree) -> PseudoRows:
         return PseudoRows(cast(Array, np.zeros(n_states)), summary)
 
-    factors = zip(model.factors(), for_factors, strict=True)
-    emission = [flat(factor.n_states, summary) for factor, summary in factors]
-    return Priors(flat(0, None), flat(0, for_transitions), emission)
+    factors = model.template.factors()
+    pairs = zip(factors, for_factors or [None] * len(factors), strict=True)
+    emission = model.by_factor([flat(factor.n_states, summary) for factor, summary in pairs])
+    chain = flat(0, None), flat(0, for_transitions)
+    first, moves = chain if model is model.template else map(Several, model.by_chain_term(*chain))
+    return Priors(first, moves, emission)
 
 
+@on_template
 def block_cells(model: HMM, panel: Panel | None, is_cut: bool = False) -> int:
     """Return about how many rows a block should hold: of this panel, or of any data."""
     size = int(min(tuning().block_size, Executor().memory / BYTES_A_CELL))
@@ -126,15 +136,17 @@ def block_cells(model: HMM, panel: Panel | None, is_cut: bool = False) -> int:
 def row_work(model: HMM) -> int:
     """Return about what a row costs: 1 for each state, and for each parameter scored by row."""
     by_row = [term for term in model.terms() if not term.is_exact]
-    by_row += [model.transitions] if model.transitions.is_timed else []
+    by_row += [model.transitions] if model.template.transitions.is_timed else []
     return model.state_map.size + sum(layout.n_free for layout in layouts_of(by_row))
 
 
 def cutting(model: HMM, panel: Panel, masks: StateMasks) -> Chunking | None:
     """Return the rule for cutting sequences in time, or None if they must stay whole.
 
-    They must if the evidence of some row reads the row before.
+    They must if the evidence of some row reads the row before, or if the model has members.
     """
+    if model.has_members:
+        return None
     tuned, cells = tuning(), block_cells(model, panel, is_cut=True)
     rule = Chunking(tuned.cut_from_rows, tuned.cut_below_lanes, tuned.longest_chunk, cells)
     looks_back = any(mask is not None for mask in (masks.exits, masks.records, masks.unfinished))
@@ -144,6 +156,7 @@ def cutting(model: HMM, panel: Panel, masks: StateMasks) -> Chunking | None:
 
 def lay_out(model: HMM, panel: Panel, masks: StateMasks, packing: Packing) -> Group:
     """Return the panel's rows, encoded and in the places that `packing` gives them, on the host."""
+    whole, model = model, model.template
     index, starts = packing.index, packing.first.reshape(len(packing.first), -1)
     flat, is_row = index.reshape(len(index), -1), index >= 0
     encoded, shared = encode(model, panel, masks, flat)
@@ -181,13 +194,19 @@ def lay_out(model: HMM, panel: Panel, masks: StateMasks, packing: Packing) -> Gr
         transitions=transitions,
         **cast(dict[str, Array], arrays),
     )
-    designs = tuple(regression.design for regression in regressions_of(model))
+    if isinstance(whole, LatentClasses):
+        blocks = blocks._replace(membership=with_terms(whole.membership, None, starts))
+    designs = tuple(regression.design for regression in regressions_of(whole))
     leaving = cast(Array | None, masks.leaving)
     n_ages = ages_for(model, min(int(panel.lengths.max()), index.shape[1]))
-    group = Group(blocks, shared, leaving, signature(model), designs, packing.is_cut, n_ages=n_ages)
+    group = Group(blocks, shared, leaving, signature(whole), designs, packing.is_cut, n_ages=n_ages)
+    if whole.has_members:
+        sequence, n_places = packing.sequences()
+        group = replace(group, blocks=blocks._replace(sequence=sequence), n_places=n_places)
     return group.timed_by(model, panel.time_column)
 
 
+@on_template
 def route(
     model: HMM, panel: Panel, masks: StateMasks, index: Index
 ) -> tuple[list[PyTree], list[Index]]:
@@ -203,6 +222,7 @@ def route(
     return routings, indices
 
 
+@on_template
 def encode(
     model: HMM, panel: Panel, masks: StateMasks, index: Index
 ) -> tuple[Encoded, list[PyTree]]:
@@ -213,6 +233,7 @@ def encode(
     return Encoded(routings, [cells for cells, _ in encoded]), [shared for _, shared in encoded]
 
 
+@on_template
 def take_sample(model: HMM, panel: Panel, masks: StateMasks) -> Sample:
     """Return the rows from which starting values are found: all, or a fixed random sample."""
     columns = {k: v for f in model.emission.factors() for k, v in f.features(panel).items()}

@@ -50,7 +50,7 @@ from copulahmm_jax.engine.threads import Item, Result
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.advancing import learn_paces
 from copulahmm_jax.model.covariates import FromTable, covariate_codes, with_designs
-from copulahmm_jax.model.hmm import HMM, check_model
+from copulahmm_jax.model.hmm import HMM, check_model, on_template
 from copulahmm_jax.model.open_gaps import (
     censoring_open_gaps,
     holds_visit,
@@ -104,6 +104,8 @@ class RowIndex(NamedTuple):
     # In a `Batch`, whose rows are [sequences, steps], the cells within the lengths.
     is_row: Bool[Array, "*rows"] | None = None
     leading: Leading | None = None
+    # For a model with members, the place of each given row among the cells of the given rows.
+    given_cells: Int[Array, "*rows"] | None = None
 
 
 @dataclass(frozen=True)
@@ -356,11 +358,13 @@ def _encode_batch(model: HMM, batch: Batch, for_fitting: bool) -> Prepared:
     rows = RowIndex(cells_of(model, batch), subjects, is_row=is_row)
     if batch.given is not None:
         is_given = jnp.cumprod(batch.given & is_row, 1) > 0
-        rows = rows._replace(is_given=is_given)
+        rows = rows._replace(
+            is_given=is_given, given_cells=rows.cells if model.has_members else None
+        )
         given = [lay_out_batch(model, batch.replace(lengths=is_given.sum(1)))[0]]
     if n_leading := deepest(model.lags):
         rows = _with_leading_steps(rows, whole, n_leading)
-    priors = flat_priors(model, None, [None] * len(model.factors()))
+    priors = flat_priors(model)
     objective = Objective(
         [group], given, batch_priors(model, flat) if for_fitting else priors, Executor()
     )
@@ -387,15 +391,15 @@ def _prepare(
     model, panel, masks, factor_rows, priors = checked(model, panel, standardise)
     executor = executor.for_work(panel.n_rows * row_work(model))
     groups, placed = _groups(model, panel, masks, executor)
-    given = given_rows(panel)
-    given = (
-        [] if given is None else _groups(model, given, allowed_states(model, given), executor)[0]
-    )
     rows, totals = _row_index(panel, placed), _totals(model, panel, masks, factor_rows)
+    given = []
+    if (leading := given_rows(panel)) is not None:
+        given, placed = _groups(model, leading, allowed_states(model, leading), executor)
+        if model.has_members:
+            placed = np.where(placed < 0, -1, np.flatnonzero(cast(np.ndarray, panel.given))[placed])
+            rows = rows._replace(given_cells=_row_index(panel, placed).cells)
     del placed  # Placing the blocks may copy them, which is the peak of memory.
-    objective = Objective(
-        groups, given, flat_priors(model, None, [None] * len(factor_rows)), executor
-    )
+    objective = Objective(groups, given, flat_priors(model), executor)
     blocks = objective.blocks
     executor = executor.for_size(sum(leaf.nbytes for leaf in jax.tree.leaves(blocks)), memory)
     objective = replace(objective, executor=executor).with_blocks([None] * len(blocks))
@@ -445,6 +449,7 @@ def _row_index(panel: Panel, placed: Int[np.ndarray, " cells"]) -> RowIndex:
     return rows._replace(leading=leading)
 
 
+@on_template
 def _totals(model: HMM, panel: Panel, masks: StateMasks, factor_rows: list[np.ndarray]) -> Totals:
     """Return the counts of rows, subjects and scored visits, and the states that are known."""
     is_counted = True if masks.allowed is None else masks.allowed[:, : model.n_states].any(1)

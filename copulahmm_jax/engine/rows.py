@@ -6,7 +6,8 @@ rows are possible.
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +21,18 @@ from copulahmm_jax.engine.chain import ByStep, Chain, by_step, onward_terms
 from copulahmm_jax.engine.executor import Task
 from copulahmm_jax.engine.expectation import with_ends
 from copulahmm_jax.engine.leading import Leading, first_state
+from copulahmm_jax.engine.members import (
+    AbstractMembers,
+    Average,
+    ByCell,
+    Member,
+    on_first_rows,
+    running_sums,
+    sum_by_sequence,
+    unweighted,
+)
 from copulahmm_jax.engine.panel_encoding import route
-from copulahmm_jax.engine.prepared import Prepared, prepare
+from copulahmm_jax.engine.prepared import Prepared, RowIndex, prepare
 from copulahmm_jax.engine.semi_markov import chain_of
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.inference import log_space
@@ -38,10 +49,22 @@ ByRow = tuple[Array, Float[Array, "steps lanes"]]
 
 def filter_lanes(model: HMM, chain: Chain, lanes: Lane) -> log_space.Filter:
     """Return the forward recursion, with each row's `after_visit` flags in its evidence."""
+    return with_flags(model, chain, lanes, forward_lanes(chain, lanes))
+
+
+def forward_lanes(chain: Chain, lanes: Lane) -> log_space.Filter:
+    """Return the forward recursion, in which a row's flags are in the next row's evidence."""
     block = chain.block
     # A row that records something shows that the one before it was no entry.
     barred = None if block.records is None else chain.barring_endpoints(block.records[:, 0])
-    forward: log_space.Filter = over_lanes(log_space.forward, lanes, barred)
+    return over_lanes(log_space.forward, lanes, barred)
+
+
+def with_flags(
+    model: HMM, chain: Chain, lanes: Lane, forward: log_space.Filter
+) -> log_space.Filter:
+    """Return `forward_lanes` with each row's `after_visit` flags in its own evidence."""
+    block = chain.block
     if block.exits is None:
         return forward
     # A row's flag is its own evidence, although the next row's prediction implies it.
@@ -63,6 +86,13 @@ def filtered_as_shown(chain: Chain, lanes: Lane, log_filtered: ByStep) -> ByStep
     return chain.as_shown(jnp.exp(log_filtered), smoothed)
 
 
+class Filtered(NamedTuple):
+    """State probabilities, and the log probability of all that they are conditioned on."""
+
+    probs: ByStep
+    log_condition: ByCell
+
+
 @dataclass(frozen=True)
 class Filter(Task):
     """State probabilities, and each row's log probability, given the earlier rows.
@@ -79,18 +109,38 @@ class Filter(Task):
     def on_block(
         self, model: HMM, group: Group, tables: PyTree, block: Block, argument: None
     ) -> ByRow:
+        filtered, evidence = self.run(model, group, tables, block)
+        return filtered.probs, weighted(evidence, block.weight)
+
+    def pooled(self, members: AbstractMembers, argument: None) -> ByRow:
+        average, terms = members.filtered(
+            lambda member: self.run(member.model, members.group, member.tables, member.block),
+            lambda total, own, prior: total.adding(own.probs, prior + own.log_condition),
+            lambda zeros: Average(zeros.probs, zeros.log_condition - jnp.inf),
+        )
+        return average.mean, terms
+
+    def run(
+        self, model: HMM, group: Group, tables: PyTree, block: Block
+    ) -> tuple[Filtered, ByCell]:
+        """Return the probabilities under a plain model, and the evidence without its weights."""
         chain = chain_of(model, group, block)
         lanes = chain.lanes(log_densities(model, tables, block.encoded), hindsight=False)
         chain, lanes = chain.as_markov(lanes)
-        forward = filter_lanes(model, chain, lanes)
+        forward = forward_lanes(chain, lanes)
+        before, log_condition = running_sums(forward.log_evidence, block)
         if self.predicts:
-            probs = jax.nn.softmax(forward.log_predicted + chain.initial_terms(), 1)
+            log_predicted = forward.log_predicted + chain.initial_terms()
+            probs, log_condition = (
+                jax.nn.softmax(log_predicted, 1),
+                before + logsumexp(log_predicted, 1),
+            )
         elif self.as_shown:
             probs = filtered_as_shown(chain, lanes, forward.log_filtered)
         else:
             probs = jnp.exp(forward.log_filtered)
         probs = probs if self.of_chain else chain.by_emission_state(probs, 1)
-        return probs, weighted(forward.log_evidence, block.weight)
+        return Filtered(probs, log_condition), with_flags(model, chain, lanes, forward).log_evidence
 
 
 @dataclass(frozen=True)
@@ -109,6 +159,10 @@ class Smooth(Task):
         probs = chain.as_shown(probs) if self.as_shown else probs
         return probs if self.of_chain else chain.by_emission_state(probs, 1), terms
 
+    def pooled(self, members: AbstractMembers, argument: None) -> ByRow:
+        probs = members.averaged(lambda member: self.on_member(members, member, None)[0])
+        return probs, members.log_terms()
+
 
 @dataclass(frozen=True)
 class Viterbi(Task):
@@ -121,6 +175,16 @@ class Viterbi(Task):
         lanes = chain.lanes(log_densities(model, tables, block.encoded))
         path, terms = chain.best_path(lanes)
         return chain.as_emission_states(chain.as_shown(path)), weighted(terms, block.weight)
+
+    def pooled(self, members: AbstractMembers, argument: None) -> ByRow:
+        """Return the path of the most probable pair of a member and a path."""
+
+        def with_score(member: Member) -> tuple[Array, Array]:
+            path, terms = self.on_member(members, unweighted(member), None)
+            return path, member.log_weight + sum_by_sequence(terms, members.block, members.group)
+
+        path, log_joint = members.chosen(with_score)
+        return path, on_first_rows(log_joint, members.block)
 
 
 @dataclass(frozen=True)
@@ -135,6 +199,30 @@ class SamplePath(Task):
         lanes = chain.lanes(log_densities(model, tables, block.encoded))
         path, terms = chain.sample_path(lanes, jax.random.fold_in(argument, block.number))
         return chain.as_emission_states(chain.as_shown(path)), terms
+
+    def pooled(self, members: AbstractMembers, argument: PRNGKeyArray) -> ByRow:
+        assert members.block.number is not None
+        for_paths, for_members = jax.random.split(argument)
+        path = members.drawn(
+            lambda member: self.on_member(members, member, for_paths)[0],
+            jax.random.fold_in(for_members, members.block.number),
+        )
+        return path, members.log_terms()
+
+
+@dataclass(frozen=True)
+class _BySequence(Task):
+    """Under a model with members, each sequence's log-likelihood as the term of its first row."""
+
+    in_log_space: bool
+
+    def on_block(
+        self, model: HMM, group: Group, tables: PyTree, block: Block, argument: None
+    ) -> ByRow:
+        raise NotImplementedError
+
+    def pooled(self, members: AbstractMembers, argument: None) -> tuple[None, ByCell]:
+        return None, replace(members, in_log_space=self.in_log_space).log_terms()
 
 
 @dataclass(frozen=True)
@@ -166,7 +254,12 @@ class _ByCell(Task):
     def on_block(
         self, model: HMM, group: Group, tables: PyTree, block: Block, argument: PyTree
     ) -> tuple[Array | None, Array]:
-        result, terms = self.task.on_block(model, group, tables, block, argument)
+        return self._laid_out(block, *self.task.on_block(model, group, tables, block, argument))
+
+    def pooled(self, members: AbstractMembers, argument: PyTree) -> tuple[Array | None, Array]:
+        return self._laid_out(members.block, *self.task.pooled(members, argument))
+
+    def _laid_out(self, block: Block, result: Array, terms: ByCell) -> tuple[Array | None, Array]:
         if self.by_row:
             return None, terms.ravel()
         # The block is in the cache now, so this is the time to transpose it.
@@ -210,9 +303,35 @@ def _on_leading_rows(
 
 def log_evidence(model: HMM, data: Prepared) -> Float[Array, "*rows"]:
     """Return each row's weighted log probability given the earlier ones, in the user's order."""
-    shares = _shares(_ByCell(Filter(), by_row=True), model, data, None)
-    terms = _in_table_order([terms for _, terms in shares], data.rows.cells, data.rows.is_row)
-    return terms if data.rows.leading is None else jnp.where(data.rows.leading.is_leading, 0, terms)
+    return _terms_in_order(_shares(_ByCell(Filter(), True), model, data, None), data.rows)
+
+
+def scored_terms(
+    model: HMM, data: Prepared, by_row: bool = False, in_log_space: bool = False
+) -> Float[Array, "*rows"]:
+    """Return terms that add up to each subject's weighted log-likelihood, given any `given` rows.
+
+    `by_row`, each is its own row's. Otherwise a model with members has a subject's whole on the
+    first row, which costs far less, and which `in_log_space` can be differentiated in all inputs.
+    """
+    rows, objective = data.rows, data.likelihood
+    if by_row or not model.has_members or (objective.given and rows.given_cells is None):
+        terms = log_evidence(model, data)
+        if rows.is_given is None:
+            return terms
+        return jnp.where(rows.is_given & jnp.isfinite(terms), 0, terms)  # An error must still show.
+    task = _ByCell(_BySequence(in_log_space), by_row=True)
+    terms = _terms_in_order(data.executor.stack(task, model, objective.groups), rows)
+    if rows.is_given is None:
+        return terms
+    shares = data.executor.stack(task, model, objective.given)
+    given = _terms_in_order(shares, rows._replace(cells=rows.given_cells))
+    return terms - jnp.where(rows.is_given, finite(given), 0)
+
+
+def _terms_in_order(shares: list[PyTree], rows: RowIndex) -> Float[Array, "*rows"]:
+    terms = _in_table_order([terms for _, terms in shares], rows.cells, rows.is_row)
+    return terms if rows.leading is None else jnp.where(rows.leading.is_leading, 0, terms)
 
 
 def _shares(by_cell: _ByCell, model: HMM, data: Prepared, key: PRNGKeyArray | None) -> list[PyTree]:
@@ -280,7 +399,7 @@ def _impossible(model: HMM, data: Prepared, terms: Float[np.ndarray, " rows"]) -
     rows = rows[np.unique(panel.subject[rows], return_index=True)[1]]
     row = rows[np.argmin(panel.order[rows])]
 
-    suspects = []
+    suspects, model = [], model.template
     _, indices = route(at_centre(model), panel, allowed_states(model, panel), np.array([[row]]))
     for factor, index in zip(at_centre(model).factors(), indices, strict=True):
         cells, shared = factor.encode(panel, index)

@@ -1,25 +1,20 @@
 """The chain of one block where moves depend on a stay's age, and the choice between the kinds."""
 
-from dataclasses import dataclass
 from typing import cast
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.chains.semi_markov import SemiMarkov
 from copulahmm_jax.emissions.base import OnRows
-from copulahmm_jax.engine.blocks import Block, Group, log_densities
+from copulahmm_jax.engine.blocks import Block, Group
 from copulahmm_jax.engine.chain import Chain
-from copulahmm_jax.engine.executor import Executor, Task
 from copulahmm_jax.inference import semi_markov
 from copulahmm_jax.inference.log_space import Lane
 from copulahmm_jax.inference.scaled import Smoothing, weighted_by_state
 from copulahmm_jax.inference.semi_markov import Moves, Problem, Rows, Terms
 from copulahmm_jax.inference.smoothing import weighted
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.unrolling import NEGLIGIBLE
 
 
 def chain_of(model: HMM, group: Group, block: Block, temperature: Scalar | None = None) -> Chain:
@@ -56,6 +51,9 @@ class SemiMarkovChain(Chain):
 
     def likelihood(self, lanes: Lane, in_log_space: bool = False) -> Scalar:
         return semi_markov.likelihood(self.problem(lanes), self.block.weight)
+
+    def evidence(self, lanes: Lane, in_log_space: bool = False) -> Terms:
+        return semi_markov.evidence(self.problem(lanes))
 
     def smooth(self, lanes: Lane, hard: bool = False) -> Smoothing:
         """Return the posteriors, which have the rows' weights even in `smoothed`."""
@@ -102,23 +100,3 @@ class SemiMarkovChain(Chain):
     def statistics(self, model: HMM, posterior: Smoothing) -> tuple[PyTree, PyTree]:
         moves = cast(SemiMarkov, model.transitions).stay_statistics(*posterior.gradient)
         return self.initial_statistics(model, posterior.weighted), moves
-
-
-@dataclass(frozen=True)
-class _Lasted(Task):
-    """For each state, the most rows that some stay has a real chance to have lasted."""
-
-    def on_block(
-        self, model: HMM, group: Group, tables: PyTree, block: Block, argument: None
-    ) -> Int[Array, " states"]:
-        chain = cast(SemiMarkovChain, chain_of(model, group, block))
-        problem = chain.problem(chain.lanes(log_densities(model, tables, block.encoded)))
-        counts = semi_markov.smooth(problem, block.is_present).counts
-        return 1 + (counts.stay > NEGLIGIBLE).sum(1)
-
-
-def longest_stays(
-    model: HMM, groups: list[Group], executor: Executor
-) -> Int[np.ndarray, " states"]:
-    """Return the most rows that a stay in each state may have lasted, given the data."""
-    return np.concatenate(jax.device_get(executor.stack(_Lasted(), model, groups, None))).max(0)

@@ -106,7 +106,7 @@ def completed_by_all_rows(model: HMM, data: Prepared) -> HMM:
 
 def mean_gap(data: Prepared) -> float:
     """Return the mean time between rows, for data that were prepared for a timed chain."""
-    return float(data.objective.priors.transitions.spread)
+    return float(data.objective.priors.of_steps)
 
 
 def on_time_scales(model: HMM, data: Prepared) -> list[HMM]:
@@ -190,7 +190,7 @@ def _completed(
     """Return the model with what was left out fitted to the weighted rows of the sample."""
     parts = [model.stored_initial, model.transitions]
     initial, transitions = at_centre(parts)
-    chain = [initial.start(), transitions.start(is_open, for_moves, priors.transitions.spread)]
+    chain = [initial.start(), transitions.start(is_open, for_moves, priors.of_steps)]
     chain = map_regressions(
         lambda regression: regression.without_effect(), with_intercepts(parts, chain)
     )

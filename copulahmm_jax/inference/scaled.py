@@ -236,26 +236,35 @@ def smooth(
             gradient = outer_pairs(leaving, entering)
         return Smoothing(log_likelihood, smoothed, weighted, gradient)
 
-    return finish, _if_finite(log_likelihood, raised_mass)
+    return finish, if_finite(log_likelihood, raised_mass)
 
 
-def likelihood(block: Lane, weights: Weights, matrices: Matrices = None) -> tuple[Scalar, Scalar]:
-    """Return the log-likelihood of `smooth` and its error bound, if possible by one recursion."""
+def evidence(block: Lane, weights: Weights, matrices: Matrices = None) -> tuple[Weights, Scalar]:
+    """Return terms that add up to each sequence's log-likelihood, and the error bound of those.
+
+    If possible, that takes one recursion.
+    """
     recursion = _Recursion.of(block, matrices)
     filtering = recursion.forward()
 
     def raised_mass() -> Scalar:
         return recursion.backward(filtering, block.last, weights).raised_mass
 
-    log_likelihood = grand_total(weights * filtering.log_evidence)
     if matrices is not None:
-        return log_likelihood, _if_finite(log_likelihood, raised_mass())
+        return filtering.log_evidence, raised_mass()
     is_safe = for_whole_batch(recursion.mixes(recursion.initial) & recursion.mixes(recursion.moves))
-    bound = lax.cond(is_safe, lambda: jnp.zeros_like(log_likelihood), raised_mass)
-    return log_likelihood, _if_finite(log_likelihood, bound)
+    no_mass = jnp.zeros((), filtering.log_evidence.dtype)
+    return filtering.log_evidence, lax.cond(is_safe, lambda: no_mass, raised_mass)
 
 
-def _if_finite(log_likelihood: Scalar, error_bound: Scalar) -> Scalar:
+def likelihood(block: Lane, weights: Weights, matrices: Matrices = None) -> tuple[Scalar, Scalar]:
+    """Return the log-likelihood of `smooth`, and its error bound."""
+    terms, bound = evidence(block, weights, matrices)
+    log_likelihood = grand_total(weights * terms)
+    return log_likelihood, if_finite(log_likelihood, bound)
+
+
+def if_finite(log_likelihood: Scalar, error_bound: Scalar) -> Scalar:
     return lax.stop_gradient(jnp.where(jnp.isfinite(log_likelihood), error_bound, jnp.inf))
 
 

@@ -285,16 +285,21 @@ def smooth(
 
 def likelihood(problem: Problem, weights: Terms) -> Scalar:
     """Return the weighted log-likelihood. It can be differentiated in all its inputs."""
+    return weighted(evidence(problem), weights).sum()
+
+
+def evidence(problem: Problem) -> Terms:
+    """Return terms that add up to each sequence's log-likelihood."""
 
     def run(moves: Moves) -> Terms:
         return forward(problem._replace(moves=moves)).terms
 
     def attempt(n_ages: int) -> tuple[Terms, Bool[Array, ""]]:
-        moves, ones = problem.moves.upper_bound(n_ages), jnp.ones_like(weights)
+        moves, ones = problem.moves.upper_bound(n_ages), jnp.ones(problem.rows.first.shape)
         bounded = lax.stop_gradient(problem._replace(moves=moves))
         return run(moves), _fits(_posterior(bounded, ones).counts, ones)
 
-    return weighted(_with_enough_ages(problem, run, attempt), weights).sum()
+    return _with_enough_ages(problem, run, attempt)
 
 
 def filtering_moves(problem: Problem) -> Float[Array, "steps states states lanes"]:

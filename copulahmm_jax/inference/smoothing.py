@@ -14,7 +14,7 @@ from copulahmm_jax.inference.scaled import (
     outer_pairs,
     weighted_by_state,
 )
-from copulahmm_jax.numerics.sums import for_whole_batch, outer_sum
+from copulahmm_jax.numerics.sums import for_whole_batch, grand_total, outer_sum
 
 
 def smooth(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:
@@ -45,6 +45,23 @@ def likelihood(block: Lane, weights: Weights, matrices: Matrices = None) -> Scal
     return lax.cond(_is_negligible(error_bound), lambda: log_likelihood, redo)
 
 
+def evidence(block: Lane, matrices: Matrices = None) -> Weights:
+    """Return terms that add up to each sequence's log-likelihood, as `smooth` finds it."""
+
+    def redo() -> Weights:
+        return evidence_in_log_space(block if matrices is None else block.with_matrices(matrices))
+
+    ones = jnp.ones(block.first.shape, block.log_emissions.dtype)
+    terms, error_bound = scaled.evidence(block, ones, matrices)
+    error_bound = scaled.if_finite(grand_total(terms), error_bound)
+    return lax.cond(_is_negligible(error_bound), lambda: terms, redo)
+
+
+def evidence_in_log_space(block: Lane) -> Weights:
+    """Return each row's log probability given the earlier ones, by the defining recursion."""
+    return log_space.over_lanes(log_space.forward, block).log_evidence
+
+
 def _is_negligible(error_bound: Scalar) -> Bool[Array, ""]:
     return for_whole_batch(error_bound < 32 * jnp.finfo(error_bound.dtype).eps)
 
@@ -56,7 +73,7 @@ def weighted(log_terms: Weights, weights: Weights) -> Weights:
 
 def likelihood_in_log_space(block: Lane, weights: Weights) -> Scalar:
     """Return the weighted log-likelihood of a block, by the recursion that defines it."""
-    return weighted(log_space.over_lanes(log_space.forward, block).log_evidence, weights).sum()
+    return weighted(evidence_in_log_space(block), weights).sum()
 
 
 def smooth_in_log_space(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:

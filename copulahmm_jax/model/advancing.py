@@ -14,7 +14,7 @@ from copulahmm_jax.data.advancing import Growth
 from copulahmm_jax.data.panel import TIME, Panel
 from copulahmm_jax.data.spelling import folded
 from copulahmm_jax.errors import DataError
-from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.hmm import HMM, for_each_class, on_template
 from copulahmm_jax.parameters.regression import regressions_of
 
 # Without data, only its name can suggest that a covariate should not be held.
@@ -23,6 +23,7 @@ _NAME_OF_A_TIME = re.compile(r"(^|[^a-z])(age|t|time|(year|month|week|day)s?)($|
 _SHARES = np.array([0, 0.5, 1 - 1e-6])
 
 
+@on_template
 def paces_of(model: HMM, time_column: str | None = None) -> dict[str, float]:
     """Return how much each advancing covariate grows, in data with this column of times.
 
@@ -37,6 +38,7 @@ def paces_of(model: HMM, time_column: str | None = None) -> dict[str, float]:
     return paces | {TIME: 1.0} if chain.cuts else paces
 
 
+@on_template
 def on_chain(model: HMM, time_column: str | None = None) -> dict[str, float]:
     """Return the `paces_of` the covariates that the chain reads."""
     read = {name for r in regressions_of(model.transitions) for name in r.design.columns}
@@ -44,16 +46,19 @@ def on_chain(model: HMM, time_column: str | None = None) -> dict[str, float]:
     return {name: pace for name, pace in paces.items() if name in read}
 
 
+@on_template
 def within_gaps(model: HMM, time_column: str | None) -> dict[str, float]:
     """Return the paces of the covariates that change the chain's rates between two rows."""
     return on_chain(model, time_column) if model.transitions.is_timed else {}
 
 
+@on_template
 def in_time(model: HMM, time_column: str | None) -> dict[str, float]:
     """Return the `paces_of` a model in continuous time, and none of a chain in steps."""
     return paces_of(model, time_column) if model.transitions.is_timed else {}
 
 
+@on_template
 def describe_paces(model: HMM) -> list[str]:
     """Return a sentence on any covariates that advance, on ages that do not, and on cuts."""
     chain, lines = model.transitions, []
@@ -70,12 +75,14 @@ def describe_paces(model: HMM) -> list[str]:
     return lines
 
 
+@for_each_class
 def with_paces(model: HMM, paces: Mapping[str, float]) -> HMM:
     """Return the model in which these covariates advance, and all others are held."""
     stated = checked_paces({name: pace for name, pace in paces.items() if name != TIME})
     return model.replace(transitions=model.transitions.replace(paces=stated))
 
 
+@for_each_class
 def reopened(model: HMM) -> HMM:
     """Return a model from an earlier release with `advancing` left out, for a fit to settle."""
     chain = model.transitions
@@ -93,13 +100,14 @@ def learn_paces(model: HMM, panel: Panel) -> HMM:
 
     If it left that out, they are those that follow the time. Otherwise its paces are checked.
     """
-    model = reopened(model)
+    whole = reopened(model)
+    model = whole.template
     chain, paces = model.transitions, paces_of(model, panel.time_column)
     if not isinstance(chain, AbstractMatrixTransitions):
-        return model
+        return whole
     if chain.advancing is not None:
         _check_paces(model, panel)
-        return with_paces(model, chain.advancing | paces)
+        return with_paces(whole, chain.advancing | paces)
     paces = followers(model, panel) | paces
     for name in _numeric_covariates(model, panel) if chain.is_timed or model.clock else ():
         if name not in paces and (pace := _growth(panel, name, panel.time).rough_pace()):
@@ -109,7 +117,7 @@ def learn_paces(model: HMM, panel: Panel) -> HMM:
                 "advance, or advancing={} to hold it.",
                 stacklevel=4,
             )
-    return with_paces(model, paces) if paces or regressions_of(chain) else model
+    return with_paces(whole, paces) if paces or regressions_of(chain) else whole
 
 
 def _check_paces(model: HMM, panel: Panel) -> None:

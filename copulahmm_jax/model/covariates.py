@@ -20,7 +20,7 @@ from copulahmm_jax.emissions.joint import Joint
 from copulahmm_jax.emissions.missingness import ProbitMissingness
 from copulahmm_jax.margins.levels import AbstractOverLevels
 from copulahmm_jax.model.advancing import learn_paces, moments_read, with_paces, within_gaps
-from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.hmm import HMM, on_template
 from copulahmm_jax.model.lags import with_first_values
 from copulahmm_jax.parameters.linear import term_names
 from copulahmm_jax.parameters.regression import (
@@ -46,7 +46,7 @@ def with_levels(model: HMM, panel: Panel) -> HMM:
         learned = OrderedDict((name, m.with_levels(panel, name, in_copula)) for name, m in margins)
         return node.replace(margins=with_intercepts(node.margins, learned))
 
-    if not model.is_complete and model.transitions.advancing is None:
+    if not model.is_complete and model.template.transitions.advancing is None:
         model = learn_paces(model, panel)
     if model.time_unit is None and panel.time_column is not None and _counts_time(model):
         unit = "days" if panel.time_column == DAY else time_unit(panel.time_cells)
@@ -65,7 +65,9 @@ class FromTable(NamedTuple):
     def of(model: HMM) -> "FromTable":
         nodes = filter(_is_categorical, jax.tree.leaves(model, is_leaf=_is_categorical))
         return FromTable(
-            tuple(margin.levels for margin in nodes), model.time_unit, model.transitions.paces
+            tuple(margin.levels for margin in nodes),
+            model.time_unit,
+            model.template.transitions.paces,
         )
 
     def given_to(self, model: HMM) -> HMM:
@@ -78,7 +80,7 @@ class FromTable(NamedTuple):
             return node
 
         centre = jax.tree.map(filled, at_centre(model), is_leaf=_is_categorical)
-        if model.transitions.paces == LEFT_OUT and isinstance(self.paces, tuple):
+        if model.template.transitions.paces == LEFT_OUT and isinstance(self.paces, tuple):
             centre = with_paces(centre, dict(self.paces))
         return with_intercepts(model, centre).replace(time_unit=model.time_unit or self.time_unit)
 
@@ -87,6 +89,7 @@ def _is_categorical(node: object) -> bool:
     return isinstance(node, AbstractOverLevels)
 
 
+@on_template
 def _counts_time(model: HMM) -> bool:
     """Return whether some parameter is per unit of the panel's time."""
     has_slope = any(isinstance(factor, ProbitMissingness) for factor in at_centre(model).factors())
@@ -98,8 +101,8 @@ def learn_designs(
 ) -> HMM:
     """Return the model with the levels, knots and scales of its covariates, unless it has them.
 
-    `rows` are those that each of the model's terms reads. Without `standardise`, the terms are not
-    centred or scaled, which only a fit needs.
+    `rows` are those that each of the template's terms reads. Without `standardise`, the terms are
+    not centred or scaled, which only a fit needs.
     """
 
     def learned(regression: AbstractRegression, read: np.ndarray) -> Design:
@@ -114,7 +117,7 @@ def learn_designs(
             design, centres=(0.0,) * len(design.scales), scales=(1.0,) * len(design.scales)
         )
 
-    by_term = zip(model.terms(), rows, strict=True)
+    by_term = zip(model.terms(), model.by_term(rows[0], rows[1], rows[2:]), strict=True)
     return with_designs(model, [learned(r, read) for t, read in by_term for r in regressions_of(t)])
 
 

@@ -8,7 +8,7 @@ from copulahmm_jax.data.closing import CENSORED, DIED, GAP, STAY, negligible
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.errors import DataError, Message, argument
 from copulahmm_jax.model.exact_times import check_stays_kept
-from copulahmm_jax.model.hmm import HMM, Endpoint
+from copulahmm_jax.model.hmm import HMM, Endpoint, on_template
 from copulahmm_jax.model.open_gaps import (
     Mask,
     are_entries,
@@ -29,6 +29,7 @@ _END = argument("end")
 _CONTINUOUS_TIME = Message("ContinuousTime", "--continuous-time")
 
 
+@on_template
 def check_rows(model: HMM, panel: Panel) -> None:
     """Raise if the model would take a death for a visit, or an open gap for a finished one."""
     after_visit = [endpoint.column for endpoint in model.endpoints if endpoint.after_visit]
@@ -49,6 +50,7 @@ def check_rows(model: HMM, panel: Panel) -> None:
         _check_open_gaps(model, panel, panel.closing.column)
 
 
+@on_template
 def check_unbiased(model: HMM, panel: Panel) -> None:
     """Raise if the model can score the panel, but its estimates from it would be biased."""
     if not (model.emission.n_factors or model.endpoints):
@@ -72,6 +74,7 @@ def check_unbiased(model: HMM, panel: Panel) -> None:
             _check_open_steps(model, panel, endpoint, is_open)
 
 
+@on_template
 def gap_note(model: HMM, panel: Panel) -> str | None:
     """Return the warning `recorded_gaps_only` if the model has gaps and none is open, or None."""
     columns = [c for c in _gap_columns(model, panel) if panel.is_blank(c)[panel.starts].all()]

@@ -1,8 +1,9 @@
 """The model: an initial distribution, transitions and an emission, with any endpoints."""
 
+import functools
 import numbers
-from collections.abc import Sequence
-from typing import Any, Self, cast, get_args
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar, cast, get_args
 
 import equinox as eqx
 import jax
@@ -44,6 +45,8 @@ from copulahmm_jax.parameters.term import AbstractTerm
 from copulahmm_jax.parameters.ties import is_rebuilding
 
 MAX_STATES = 1000
+Item = TypeVar("Item")
+Function = TypeVar("Function", bound=Callable)
 
 
 class Endpoint(Part):
@@ -177,6 +180,33 @@ class HMM(Part):
         return vars(self)["initial"]
 
     @property
+    def has_members(self) -> bool:
+        """Whether a subject's likelihood is a weighted sum over plain HMMs, such as classes."""
+        return False
+
+    @property
+    def template(self) -> "HMM":
+        """The HMM for which data are encoded. Of classes it has the structure, not the values."""
+        return self
+
+    def map_classes(self, function: Callable[["HMM"], "HMM"]) -> "HMM":
+        """Return the model with `function` applied to it or, if it has classes, to each."""
+        return function(self)
+
+    def by_chain_term(self, initial: Item, transitions: Item) -> tuple[list[Item], list[Item]]:
+        """Return an item for each of `chain_terms()`: those that read first rows, and the rest."""
+        return [initial], [transitions]
+
+    def by_factor(self, of_template: Sequence[Item]) -> list[Item]:
+        """Return an item for each of `factors()`, given one for each of the template's."""
+        return [*of_template]
+
+    def by_term(self, initial: Item, transitions: Item, factors: Sequence[Item]) -> list[Item]:
+        """Return an item for each of `terms()`, given one for each of the template's."""
+        first, moves = self.by_chain_term(initial, transitions)
+        return [*first, *moves, *self.by_factor(factors)]
+
+    @property
     def n_parameters(self) -> int | Any:
         """The number of free parameters, which leaves out zeros, fixed values and tied copies.
 
@@ -275,6 +305,24 @@ class HMM(Part):
 
 
 HMM.initial = cast(AbstractInitial, _InitialField())
+
+
+def on_template(function: Function) -> Function:
+    """Mark a function that reads only the structure of a model, which its classes share."""
+    return cast(
+        Function,
+        functools.wraps(function)(lambda model, *a, **k: function(model.template, *a, **k)),
+    )
+
+
+def for_each_class(function: Function) -> Function:
+    """Mark a function that returns a model with another structure, which each class must get."""
+
+    @functools.wraps(function)
+    def mapped(model: HMM, *arguments: object, **options: object) -> HMM:
+        return model.map_classes(lambda one: function(one, *arguments, **options))
+
+    return cast(Function, mapped)
 
 
 @compiled

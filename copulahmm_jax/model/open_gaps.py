@@ -14,7 +14,7 @@ from copulahmm_jax.emissions.mixture import EmissionMixture
 from copulahmm_jax.margins import AbstractMargin, Censored, ZeroInflated
 from copulahmm_jax.margins.base import is_off_grid
 from copulahmm_jax.margins.wrappers import AbstractWrapper, layers_of
-from copulahmm_jax.model.hmm import HMM, Endpoint
+from copulahmm_jax.model.hmm import HMM, Endpoint, for_each_class
 from copulahmm_jax.model.reorder import take_states
 from copulahmm_jax.parameters.part import map_parameters
 
@@ -147,6 +147,7 @@ def follows_at_once(model: HMM, endpoint: Endpoint, panel: Panel) -> bool:
     return are_entries(model, panel, flagged) and not (panel.waits[flagged] > 0).any()
 
 
+@for_each_class
 def with_open_gaps(model: HMM, panel: Panel) -> HMM:
     """Return the model with the parts that the gaps of closing rows and of entries need.
 

@@ -15,7 +15,7 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.times import time_unit
 from copulahmm_jax.errors import DataError, Message
 from copulahmm_jax.model.exact_times import check_takes_exact
-from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.hmm import HMM, on_template
 from copulahmm_jax.model.open_gaps import (
     Mask,
     are_entries,
@@ -55,6 +55,7 @@ class StateMasks(NamedTuple):
     unfinished: Mask | None
 
 
+@on_template
 def check_times(model: HMM, panel: Panel) -> None:
     """Raise if the model needs times that the panel lacks, or times in another unit."""
     if panel.exact is not None:
@@ -165,6 +166,7 @@ def leaving_states(
     return xp.where((endings == 1).any(1, keepdims=True), endings == 1, endings != 0)
 
 
+@on_template
 def allowed_states(model: HMM, panel: Panel) -> StateMasks:
     """Return the masks of a panel's rows, or raise if its flags and values disagree."""
     check_times(model, panel)
@@ -260,6 +262,7 @@ def _check_flags(model: HMM, panel: Panel, rows: Evidence) -> None:
             _check_entry(model, panel, endpoint.column, flagged, unscored)
 
 
+@on_template
 def flags_visits(model: HMM, panel: Panel) -> Bool[np.ndarray, " endpoints"]:
     """Return for each endpoint whether the panel flags it on a living visit, and not on an entry.
 

@@ -1,0 +1,11 @@
+"""The choice of the kind of members over which a model's results are pooled."""
+
+from copulahmm_jax.engine.classes import ClassMembers
+from copulahmm_jax.engine.members import AbstractMembers
+from copulahmm_jax.model.classes import LatentClasses
+from copulahmm_jax.model.hmm import HMM
+
+
+def kind_of_members(model: HMM) -> type[AbstractMembers] | None:
+    """Return the class that makes the model's members on a block, or None for a plain model."""
+    return ClassMembers if isinstance(model, LatentClasses) else None
