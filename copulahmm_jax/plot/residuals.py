@@ -44,7 +44,7 @@ def qq(
     """
     from scipy.special import betaincinv, ndtr, ndtri
 
-    by_column = _residuals(Fitted.of(source, data), columns)
+    by_column = residuals_by_column(Fitted.of(source, data), columns)
     axes = style.grid(ax, len(by_column), _SIZE, per_row=4)
     for panel, (name, values) in zip(axes, by_column.items(), strict=True):
         scores = np.sort(values[~np.isnan(values)])
@@ -85,7 +85,7 @@ def autocorrelation(
     fitted = Fitted.of(source, data)
     by_column = {
         name: _correlations(values, fitted.panel.subject, lags)
-        for name, values in _residuals(fitted, columns).items()
+        for name, values in residuals_by_column(fitted, columns).items()
     }
     if not any(table.size for table in by_column.values()):
         raise DataError(f"Autocorrelation needs {_MIN_PAIRS} pairs of rows within subjects.")
@@ -118,7 +118,7 @@ def _correlations(
     return np.reshape(rows, (-1, 3)).T
 
 
-def _residuals(fitted: Fitted, columns: Sequence[str] | str | None) -> dict[str, Values]:
+def residuals_by_column(fitted: Fitted, columns: Sequence[str] | str | None) -> dict[str, Values]:
     """Return each column's residuals, in the panel's order."""
     if columns is None:
         columns = names_of(residual_steps(fitted.model))[:DEFAULT_COLUMNS]

@@ -79,7 +79,21 @@ class Image:
     width: int
 
 
-Block: TypeAlias = Text | Code | Table | Image
+@dataclass(frozen=True)
+class Verdict:
+    """The outcome of one check, which the page's summary repeats."""
+
+    kind: ClassVar[str] = "verdict"
+    is_sound: bool | None
+    """Whether the check passed, or None if it could not be made."""
+    finding: str
+    """A short sentence that can stand alone."""
+    evidence: str
+    remedies: Sequence[tuple[str, str]] = ()
+    """What to try, each in words and as a line of code."""
+
+
+Block: TypeAlias = Text | Code | Table | Image | Verdict
 
 
 def table(
@@ -165,6 +179,19 @@ def exact(value: float | np.floating) -> str:
     return (
         f"{value:,.0f}".replace("-", "−") if value % 1 == 0 and abs(value) < 1e12 else number(value)
     )
+
+
+def percent(value: float) -> str:
+    """Format a proportion as a percentage that shows 0 or 100 only if it is just that."""
+    if 0 < value < 0.0005 or 0.9995 <= value < 1:
+        return "<0.1%" if value < 0.5 else ">99.9%"
+    return f"{value:.{int(0 < value < 0.0995 or 0.99 < value < 1)}%}"
+
+
+def listed(items: Sequence[str], most: int = 5) -> str:
+    """Join words as in a sentence, and only count those past the `most`."""
+    items = items if len(items) <= most else [*items[:most], f"{len(items) - most} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def share(count: float | np.integer, total: float) -> str:

@@ -9,18 +9,17 @@ from copulahmm_jax.analysis.goodness import GoodnessOfFit
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.plot.fitted import Fitted
-from copulahmm_jax.plot.residuals import DEFAULT_COLUMNS
 from copulahmm_jax.reports.blocks import (
     Block,
     Text,
     decimals,
     exact,
     image,
-    number,
     share,
     state_cells,
     table,
 )
+from copulahmm_jax.reports.residuals import residual_checks
 
 # With fewer, the observed shares are those of single people.
 _MIN_SUBJECTS = 5
@@ -50,28 +49,8 @@ def checks(
                 "The thin line uses only the recorded endpoints and the follow-up.",
                 lambda: plot.survival(fitted, level=level, labels=labels),
             )
-    if not fit.model.factors():
-        return
-    truncated = f" These are the first {DEFAULT_COLUMNS} columns."
-    truncated *= len(fitted.variables) > DEFAULT_COLUMNS
-    yield image(
-        "Residuals against the normal distribution",
-        "A residual is a cell's normal score, given the subject's earlier rows and the columns "
-        f"before it. Under the model each dot lies in the band 95% of the time.{truncated}",
-        lambda: plot.qq(fitted, labels=labels),
-    )
-    yield image(
-        "Autocorrelation of the residuals",
-        "Under the model one value in 20 lies outside the band. Many more point to dependence "
-        f"between a subject's visits that the states do not explain.{truncated}",
-        lambda: plot.autocorrelation(fitted, labels=labels),
-    )
-    if test is not None:
-        rows = [["All parts", number(test.statistic), number(test.pvalue, 2)]]
-        for row in test.table.to_dict("records"):
-            rows.append([row["part"], number(row["statistic"]), number(row["pvalue"], 2)])
-        note = f"From {len(test.replicates):,} data sets, simulated from the fit and refitted."
-        yield table("Goodness of fit", ["Part", "Distance", "p-value"], rows, note)
+    if fit.model.factors():
+        yield from residual_checks(fitted, labels, test)
 
 
 def _convergence(fit: Fit) -> Iterator[Block]:

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import copulahmm_jax as ch
-from copulahmm_jax.reports import blocks, checks, sections
+from copulahmm_jax.reports import blocks, checks, residuals, sections
 from copulahmm_jax.reports.naming import places
 from tests.plot.cohort import END, IDS, LEVEL, X, Y, fit, table
 
@@ -81,7 +81,7 @@ def page(path):
 
 @pytest.fixture
 def without_figures(monkeypatch):
-    for module in (sections, checks):
+    for module in (sections, checks, residuals):
         monkeypatch.setattr(module, "image", lambda caption, *_: blocks.Text(caption))
 
 
