@@ -147,7 +147,7 @@ class Chain(NamedTuple):
         """Return terms that add up to each sequence's `likelihood`, without its weight."""
         return evidence_in_log_space(lanes) if in_log_space else evidence(lanes, self.matrices)
 
-    def smooth(self, lanes: Lane, hard: bool = False) -> Smoothing:
+    def smooth(self, lanes: Lane, hard: bool = False, falls_back: bool = True) -> Smoothing:
         """Return what `statistics` reads: the posteriors or, if `hard`, the Viterbi paths."""
         weights, matrices = self.block.weight, self.matrices
         if hard and self.block.unfinished is None:
@@ -156,7 +156,7 @@ class Chain(NamedTuple):
             lanes = self.on_best_path(lanes)
         if self.temperature is not None and matrices is not None:
             return smooth_in_log_space(lanes, weights, matrices)  # A power of them may underflow.
-        return smooth(lanes, weights, matrices)
+        return smooth(lanes, weights, matrices, falls_back)
 
     def smoothed(self, lanes: Lane) -> tuple[ByStep, Terms]:
         """Return the state probabilities given all rows, and terms that are finite if those are."""

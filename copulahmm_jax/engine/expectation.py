@@ -65,10 +65,14 @@ def gradients(factor: AbstractFactor, shared: PyTree, other: AbstractFactor | No
 
 @dataclass(frozen=True)
 class EStep(Task):
-    """Forward-backward, and the statistics. With `hard`, they are those of the Viterbi paths."""
+    """Forward-backward, and the statistics. With `hard`, they are those of the Viterbi paths.
+
+    Unless it `falls_back` to log space, the visits are NaN if the scaled recursion is not exact.
+    """
 
     collect: Collect = sufficient
     hard: bool = False
+    falls_back: bool = True
 
     def precompute(
         self, model: HMM, group: Group, argument: Options
@@ -96,7 +100,7 @@ class EStep(Task):
         log_density, routes = combine(model, block.encoded, log_probs)
 
         chain = chain_of(model, group, block, argument.temperature)
-        posterior = chain.smooth(chain.lanes(log_density), self.hard)
+        posterior = chain.smooth(chain.lanes(log_density), self.hard, self.falls_back)
 
         weights = chain.by_emission_state(posterior.weighted, 0)
         by_factor = zip(
@@ -104,9 +108,9 @@ class EStep(Task):
         )
         emission = [collector.statistics(kept, share) for (collector, _), kept, share in by_factor]
         initial, transitions = chain.statistics(model, posterior)
-        return Statistics(
-            posterior.log_likelihood, row_totals(weights), initial, transitions, emission
-        )
+        total, visits = posterior.log_likelihood, row_totals(weights)
+        visits = visits if self.falls_back else jnp.where(jnp.isnan(total), jnp.nan, visits)
+        return Statistics(total, visits, initial, transitions, emission)
 
     def pooled(self, members: AbstractMembers, argument: Options) -> Statistics:
         if self.hard or argument.temperature is not None:

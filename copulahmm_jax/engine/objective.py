@@ -1,7 +1,7 @@
 """What a fit maximises: the log-likelihood of blocks of data, and the log of the priors."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar, cast
 
@@ -27,11 +27,15 @@ from copulahmm_jax.engine.expectation import (
 )
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled, is_tracing
+from copulahmm_jax.numerics.hardware import tuning
 from copulahmm_jax.parameters.log_prior import PriorFunction, has_prior, parameter_log_prior
 from copulahmm_jax.parameters.network import weight_penalty
 from copulahmm_jax.parameters.term import AbstractTerm, PseudoRows
 
 Number = TypeVar("Number", bound=Array | float)
+Result = TypeVar("Result")
+# On so few, a whole fit spends longer compiling its pass than making it.
+FEW_CELLS = 30_000
 
 
 class Priors(NamedTuple):
@@ -96,9 +100,28 @@ class Objective:
         With `hard`, they are those of the Viterbi paths. With a `temperature` T, the log joint
         density is divided by T, and the log-likelihood is T times the log of its normaliser.
         """
-        executor, task = self.executor, EStep(collect, hard)
+        if collect is sufficient and not hard and temperature is None and other is None:
+            return self.after_e_step(model, lambda statistics: statistics)
+        return self._statistics(model, EStep(collect, hard), Options(temperature, other))
+
+    def after_e_step(self, model: HMM, use: Callable[[Statistics], Result]) -> Result:
+        """Return `use(e_step(model))`, for a pure function that may be called twice.
+
+        The recursion in log space is over a third of the compiling, and most fits never need it.
+        So on small data a pass goes without, and is made again if its error bound calls for that.
+        """
+        is_small = self.executor.suits_one_call and self.n_cells <= FEW_CELLS
+        if is_small and tuning().has_cpu_forms and not is_tracing():
+            statistics = self._statistics(model, EStep(falls_back=False), Options())
+            result = use(statistics)  # It sets off before the host waits for the pass.
+            if not any(np.isnan(s.visits).any() for s in (statistics, statistics.given) if s):
+                return result
+        return use(self._statistics(model, EStep(), Options()))
+
+    def _statistics(self, model: HMM, task: EStep, options: Options) -> Statistics:
+        executor, hard, (temperature, other) = self.executor, task.hard, options
         groups = with_ends(model, self.groups, executor, hard, temperature=temperature)
-        whole: Statistics = executor.sum(task, model, groups, Options(temperature, other))
+        whole: Statistics = executor.sum(task, model, groups, options)
         if temperature is not None:
             whole = whole._replace(log_likelihood=temperature * whole.log_likelihood)
         if not self.given:
@@ -127,7 +150,7 @@ class Objective:
 
     def value_and_grad(self, model: HMM) -> tuple[Scalar, HMM]:
         """Return `value` and its gradient, from the same compiled E-step that a fit uses."""
-        return _value_and_grad(model, self.e_step(model), self.priors)
+        return self.after_e_step(model, lambda sums: _value_and_grad(model, sums, self.priors))
 
     @property
     def blocks(self) -> list[Block]:

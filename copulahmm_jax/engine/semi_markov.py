@@ -55,7 +55,7 @@ class SemiMarkovChain(Chain):
     def evidence(self, lanes: Lane, in_log_space: bool = False) -> Terms:
         return semi_markov.evidence(self.problem(lanes))
 
-    def smooth(self, lanes: Lane, hard: bool = False) -> Smoothing:
+    def smooth(self, lanes: Lane, hard: bool = False, falls_back: bool = True) -> Smoothing:
         """Return the posteriors, which have the rows' weights even in `smoothed`."""
         weights = self.block.weight
         if hard:

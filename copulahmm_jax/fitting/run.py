@@ -383,8 +383,10 @@ def _on_host(run: Run, criteria: Criteria, max_steps: int) -> Run:
     origin, passes, entries = time.perf_counter() - run.seconds, run.passes, []
     state, outcome = run.state, None
     if not run.history:
-        key = jax.random.key(run.settings.seed)
-        state = state._replace(solver_state=run.solver.init(run.model, run.data, key))
+        # The default solver takes no key, and making one compiles.
+        key = None if type(run.solver) is QuasiNewton else jax.random.key(run.settings.seed)
+        first = run.solver.init(run.model, run.data, cast(PRNGKeyArray, key))
+        state = state._replace(solver_state=first)
     steps = loop.steps_on_host(state, run.solver, run.data, criteria, max_steps)
     try:
         for state, outcome in steps:  # noqa: B007 (the last state is used below)

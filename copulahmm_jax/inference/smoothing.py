@@ -17,13 +17,19 @@ from copulahmm_jax.inference.scaled import (
 from copulahmm_jax.numerics.sums import for_whole_batch, grand_total, outer_sum
 
 
-def smooth(block: Lane, weights: Weights, matrices: Matrices = None) -> Smoothing:
+def smooth(
+    block: Lane, weights: Weights, matrices: Matrices = None, falls_back: bool = True
+) -> Smoothing:
     """Return a block's weighted log-likelihood, its posteriors and its gradient in the moves.
 
     The scaled recursion gives them if its error bound is at the level of rounding, and else the
-    log-space one does.
+    log-space one does. Unless it `falls_back` to that, the log-likelihood is then NaN.
     """
     finish, error_bound = scaled.smooth(block, weights, matrices)
+    if not falls_back:
+        result = finish()
+        total = jnp.where(_is_negligible(error_bound), result.log_likelihood, jnp.nan)
+        return result._replace(log_likelihood=total)
 
     def redo(by_state: Array) -> Smoothing:
         same = block._replace(log_emissions=by_state.swapaxes(0, 1))

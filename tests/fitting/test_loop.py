@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import special, stats
 
 import copulahmm_jax as ch
 from copulahmm_jax.fitting import loop
@@ -50,6 +51,28 @@ def test_a_run_is_not_changed_by_going_on_from_it(data):
     assert (paused.status, paused.steps, len(paused.history)) == (Status.RUNNING, 3, 3)
     assert ended.status is Status.CONVERGED and ended.history[:3] == paused.history
     assert (again.objective, again.passes) == (ended.objective, ended.passes)
+
+
+def test_a_fit_compiles_each_program_once(panel, compilations):
+    ch.fit(ch.HMM(ch.Joint({"x": ch.Normal()}), 3), panel, restarts=2, max_iter=3)
+    names = ["jit(_completed)", "jit(_run)", "jit(_judge)", "jit(diagnose)"]
+    assert max(map(compilations.count, names)) <= 1
+
+
+def test_a_step_goes_to_log_space_where_a_state_underflows_and_is_then_proved():
+    loc, x = np.array([0.0, 1.0]), np.r_[np.full(5, 400.0), np.full(5, -500.0)]
+    model = ch.HMM(normal(loc).emission, 2, [0.5, 0.5], [[0.8, 0.2], [0, 1]])
+    data = ch.prepare(model, ch.Panel.from_arrays(x[:, None], [10], ["x"]))
+    by_state = stats.norm.logpdf(x[:, None], loc[None])
+    paths = (np.arange(10)[None] >= np.arange(11)[:, None]).astype(int)
+    with np.errstate(divide="ignore"):
+        moves = np.log([[0.8, 0.2], [0, 1]])[paths[:, :-1], paths[:, 1:]].sum(1)
+    joint = np.log(0.5) + moves + by_state[np.arange(10)[None], paths].sum(1)
+    solver, seen = ch.QuasiNewton(), []
+    data.objective.after_e_step(model, lambda sums: seen.append(float(sums.log_likelihood)))
+    assert_allclose(seen, [np.nan, special.logsumexp(joint)], rtol=1e-12)
+    blank = solver.blank(model, data.objective.e_step(model))
+    assert_allclose(solver.step(model, blank, data)[2].objective, seen[1], rtol=1e-12)
 
 
 class Overshooting(ch.AbstractSolver):

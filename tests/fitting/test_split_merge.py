@@ -40,9 +40,9 @@ def test_a_state_moves_to_where_two_groups_share_one(data, monkeypatch):
     before = to_fit(search)
     assert before.converged and before.log_likelihood < best.log_likelihood - 50
 
-    expect, calls = Objective.e_step, []
+    expect, calls = Objective.after_e_step, []
     monkeypatch.setattr(loop, "batch_width", lambda *_: 0)  # So that each pass is a call.
-    monkeypatch.setattr(Objective, "e_step", lambda *a: calls.append(0) or expect(*a))
+    monkeypatch.setattr(Objective, "after_e_step", lambda *a: calls.append(0) or expect(*a))
     fit = to_fit(split_and_merge(search, silent))
     assert to_fit(search).passes == before.passes
     assert fit.converged and fit.log_likelihood == pytest.approx(best.log_likelihood, abs=1e-5)

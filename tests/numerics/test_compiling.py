@@ -37,6 +37,22 @@ def test_a_failure_of_the_function_itself_is_raised():
         compiling.compiled(function)(np.ones(2)).block_until_ready()
 
 
+def test_a_rehearsal_compiles_for_later_and_its_zeros_enter_no_program(compilations):
+    doubled, jobs = compiling.compiled(lambda x: 2 * x), []
+
+    @compiling.compiled
+    def shifted(x):
+        with jax.ensure_compile_time_eval():
+            shift = float(doubled(np.array(1.5)))
+        return x + shift
+
+    with compiling.rehearsal(jobs.append):
+        assert shifted(np.ones(2)).tolist() == [0, 0]
+    assert len(jobs) == 1 and "jit(shifted)" not in compilations
+    jobs[0]()
+    assert shifted(np.ones(2)).tolist() == [4, 4] and compilations.count("jit(shifted)") == 1
+
+
 def test_static_arguments_are_told_apart_by_value_and_type():
     def describe(x, how, more=0):
         return x * len(repr(how)) + more

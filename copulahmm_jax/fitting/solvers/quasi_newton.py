@@ -105,7 +105,9 @@ class QuasiNewton(AbstractSolver):
 
     def step(self, model: HMM, state: Search, data: Data) -> tuple[HMM, Search, StepInfo]:
         objective = prepare(model, data).objective
-        return update(model, state, objective.e_step(state.trial), objective.priors, self.em_steps)
+        return objective.after_e_step(
+            state.trial, lambda sums: update(model, state, sums, objective.priors, self.em_steps)
+        )
 
 
 def update(
