@@ -80,6 +80,8 @@ def decode(
         # Where a term is not finite, the table itself says what is wrong.
         if np.isfinite(np.asarray(padded[1])).all():
             return jax.device_put(padded)
+    if isinstance(task, Filter | Smooth) and not data.likelihood.has_unfinished_rows:
+        task = dataclasses.replace(task, as_shown=False)  # The two then share their compiled code.
     result, log_terms = map_rows(task, model, data, key)
     check_possible(model, data, log_terms)
     return result, log_terms

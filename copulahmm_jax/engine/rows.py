@@ -41,6 +41,7 @@ from copulahmm_jax.inference.smoothing import weighted
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.state_masks import allowed_states
 from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.numerics.hardware import tuning
 from copulahmm_jax.numerics.logspace import logsumexp
 from copulahmm_jax.parameters.regression import at_centre
 
@@ -379,7 +380,9 @@ def check_possible(model: HMM, data: Prepared, log_terms: Float[Array, "*rows"])
 
 def _is_finite(values: Array) -> bool:
     # Results by row are reduced where they lie, so that they need not leave an accelerator.
-    return bool(_all_finite(values)) if values.ndim else math.isfinite(values)
+    if not values.ndim:
+        return math.isfinite(values)
+    return bool(np.isfinite(values).all() if tuning().has_cpu_forms else _all_finite(values))
 
 
 _all_finite = compiled(lambda values: jnp.isfinite(values).all())

@@ -2,6 +2,7 @@
 
 from typing import cast
 
+import jax
 import numpy as np
 from jaxtyping import Int
 
@@ -101,7 +102,7 @@ def _on_states(
     names |= {i: f"Endpoint {e.column!r}" for i, e in enumerate(model.endpoints, model.n_states)}
     visits = weight_scale * np.asarray(statistics.visits)
     chain = cast(AbstractTransitions, model.stored_initial.chain_term(model.transitions))
-    departures = weight_scale * np.asarray(chain.departures(statistics.transitions))
+    departures = weight_scale * np.asarray(chain.departures(jax.device_get(statistics.transitions)))
     can_move, states = np.zeros(len(departures), bool), model.state_map
     if model.transitions.has_state_axes:
         can_move = stored_in(model.transitions)[0].layout.slots.max(1) >= 0
