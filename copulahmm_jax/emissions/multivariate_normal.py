@@ -283,7 +283,11 @@ class MultivariateNormal(AbstractBuiltInEmission, AbstractFactor):
         return -(weight * log_det + ((whitener @ scatter) * whitener).sum((1, 2))) / 2
 
     def objective(self, statistics: Moments, prior: PseudoRows | None) -> Scalar:
-        expected = self._expected(statistics.weight, statistics.about(self.loc)[1])
+        return self.expected(statistics.weight, statistics.about(self.loc)[1], prior)
+
+    def expected(self, weight: PerState, scatter: Matrix, prior: PseudoRows | None) -> Scalar:
+        """Return the objective, given the rows' scatter about their means."""
+        expected = self._expected(weight, scatter)
         if prior is None:
             return expected.sum()
         return (expected + prior.rows * self.penalty(prior.spread)).sum()
@@ -409,6 +413,13 @@ def _score(
 ) -> tuple[OnRows, Residuals]:
     """Return the rows' log densities, and their residuals."""
     residuals = [y[None] - tables.loc[:, j, None] for j, y in enumerate(values)]
+    return score_residuals(tables, residuals, gaps)
+
+
+def score_residuals(
+    tables: NormalTables, residuals: gaussian.Vectors, gaps: gaussian.MissingPatterns | None
+) -> tuple[OnRows, Residuals]:
+    """Return what `_score` does, given each column's distance from its mean in each state."""
     conditionals = None
     if gaps is None:
         normaliser = tables.log_det + len(residuals) * math.log(math.tau)

@@ -1,5 +1,6 @@
 """A factor whose parameters depend on covariates: the same factor, evaluated row by row."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Self, cast
 
@@ -144,6 +145,12 @@ class Regressed(AbstractScoredFactor):
         return self.centre.collapsed(summary)
 
 
+@functools.singledispatch
+def regressed(factor: AbstractFactor) -> AbstractFactor:
+    """Return the term for a factor with covariates. One with a closed form registers its own."""
+    return Regressed(factor)
+
+
 def as_term(factor: AbstractFactor) -> AbstractFactor:
     """Return the factor as the engine runs it, which is row by row if it has covariates."""
-    return Regressed(factor) if factor.varies_by_row else factor
+    return regressed(factor) if factor.varies_by_row else factor
