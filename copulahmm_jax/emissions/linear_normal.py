@@ -19,9 +19,8 @@ from copulahmm_jax.emissions.regressed import Regressed, RegressedRows, regresse
 from copulahmm_jax.emissions.rows import OnRows
 from copulahmm_jax.margins.base import PerState
 from copulahmm_jax.numerics import gaussian
-from copulahmm_jax.numerics.elementary import float_info
 from copulahmm_jax.numerics.linalg import sweep
-from copulahmm_jax.numerics.sums import UNROLL_LIMIT, ratio
+from copulahmm_jax.numerics.sums import UNROLL_LIMIT, fold, once, ratio, weighted_sums
 from copulahmm_jax.parameters.linear import Linear
 from copulahmm_jax.parameters.part import layouts_of, parameters_of, with_parameters
 from copulahmm_jax.parameters.regression import regressions_of
@@ -44,8 +43,8 @@ class RegressionMoments(NamedTuple):
     def about(self, coefficients: Coefficients) -> tuple[Coefficients, Float[Array, "states p p"]]:
         """Return `cross` and `scatter` for the residuals under other coefficients."""
         shift = ratio(self.anchors, self.weight[:, None, None]) - coefficients
-        cross = self.cross + self.gram @ shift
-        half = shift.mT @ (self.cross + cross) / 2
+        cross = self.cross + _times(self.gram, shift)
+        half = _times(shift.mT, self.cross + cross) / 2
         return cross, self.scatter + half + half.mT
 
 
@@ -68,6 +67,10 @@ class LinearNormal(Regressed):
     def _coefficients(self) -> Coefficients:
         return jnp.stack([p.coordinates for p in parameters_of(self._loc)], 1)
 
+    @property
+    def _is_unconstrained(self) -> bool:
+        return all(x.is_free.all() and not x.is_tied for x in layouts_of(self._loc))
+
     def row_size(self, panel: PyTree) -> int:
         return self.centre.row_size(panel) + len(self._loc.slopes)
 
@@ -79,7 +82,7 @@ class LinearNormal(Regressed):
 
     def forward(self, tables: PyTree, cells: RegressedRows) -> tuple[OnRows, PyTree]:
         (normal, coefficients), (values, gaps) = tables, cells.cells
-        terms = self._loc.standardised(cells.terms[0].T).T
+        terms = once(self._loc.standardised(cells.terms[0].T).T)
         if len(terms) > UNROLL_LIMIT:
             shifts = jnp.unstack(coefficients[:, 1:].mT @ terms[None], axis=1)
         else:
@@ -89,7 +92,7 @@ class LinearNormal(Regressed):
             ]
         pairs = enumerate(zip(values, shifts, strict=True))
         residuals = [y[None] - normal.loc[:, j, None] - shift for j, (y, shift) in pairs]
-        log_density, saved = score_residuals(normal, residuals, gaps)
+        log_density, saved = score_residuals(normal, once(residuals), gaps)
         return log_density, (saved, terms, coefficients)
 
     def log_density(self, tables: PyTree, cells: RegressedRows) -> OnRows:
@@ -99,17 +102,13 @@ class LinearNormal(Regressed):
         self, saved: tuple[Residuals, Array, Coefficients], weights: OnRows
     ) -> RegressionMoments:
         (residuals, _, conditionals, gaps), terms, coefficients = saved
-        n = len(terms)
-        if conditionals is not None:  # The terms are never missing.
-            covariance = jnp.pad(conditionals.covariance, ((0, 0), (n, 0), (n, 0), (0, 0)))
-            conditionals = conditionals._replace(covariance=covariance)
-        vectors = [*(jnp.broadcast_to(term[None], weights.shape) for term in terms), *residuals]
-        weight, total, scatter = gaussian.expected_moments(weights, vectors, conditionals, gaps)
-        by_feature = jnp.concatenate([total[:, None], scatter[:, :n]], 1)
-        ones = jnp.concatenate([weight[:, None], total[:, :n]], 1)
-        gram = jnp.concatenate([ones[..., None], by_feature[..., :n]], 2)
-        anchors = weight[:, None, None] * coefficients
-        return RegressionMoments(weight, anchors, gram, by_feature[..., n:], scatter[:, n:, n:])
+        if conditionals is not None and gaps is not None:
+            weights = weights * gaps.by_row(conditionals.n_seen > 0)[None]
+        weight, total, scatter = gaussian.expected_moments(weights, residuals, conditionals, gaps)
+        n, sums = len(terms), _sums_by_term(weights, terms, residuals)
+        first = jnp.concatenate([weight[:, None], sums[..., 0], total], 1)
+        gram, cross = jnp.split(jnp.concatenate([first[:, None], sums], 1), [1 + n], 2)
+        return RegressionMoments(weight, weight[:, None, None] * coefficients, gram, cross, scatter)
 
     def gradient_collector(self, shared: PyTree) -> Self:
         return self
@@ -127,11 +126,9 @@ class LinearNormal(Regressed):
     def _solver(self, statistics: RegressionMoments) -> Callable[[list[Array]], list[Array]]:
         """Return the map from a gradient in the intercept and each slope to its Newton step."""
         loc, gram = self._loc, statistics.gram
-        if all(layout.is_free.all() and not layout.is_tied for layout in layouts_of(loc)):
+        if self._is_unconstrained:
             # The information is the Kronecker product of the Gram matrix and the precision.
-            ridge = float_info().eps ** 0.75 * jnp.diagonal(gram, axis1=1, axis2=2) + no_data()
-            inverse = -sweep(gram + diagonal_matrices(ridge), np.ones(gram.shape[1], bool))[0]
-            covariance = self._normal.precompute(None).covariance
+            inverse, covariance = _inverse(gram), self._normal.precompute(None).covariance
             return lambda slopes: [
                 *jnp.unstack(inverse @ jnp.stack(slopes, 1) @ covariance, axis=1)
             ]
@@ -148,8 +145,11 @@ class LinearNormal(Regressed):
         return whitener.mT @ whitener
 
     def maximise(self, statistics: RegressionMoments, prior: PseudoRows) -> Self:
-        gradient = statistics.about(self._coefficients)[0] @ self._precision()
-        steps = self._solver(statistics)([*jnp.unstack(gradient, axis=1)])
+        cross = statistics.about(self._coefficients)[0]
+        if self._is_unconstrained:
+            steps = jnp.unstack(_times(_inverse(statistics.gram), cross), axis=1)
+        else:  # Fixed or tied entries pull on the others through the precision.
+            steps = self._solver(statistics)([*jnp.unstack(cross @ self._precision(), axis=1)])
         pairs = zip(parameters_of(self._loc), steps, strict=True)
         loc = with_parameters(self._loc, [p.with_coordinates(p.coordinates + s) for p, s in pairs])
         located = self.replace(factor=self.factor.replace(loc=loc))
@@ -160,6 +160,31 @@ class LinearNormal(Regressed):
         for_loc = self._solver(statistics)
         for_rest = self._normal.preconditioner(self._for_covariance(statistics), prior)
         return lambda slopes: [*for_loc(slopes[:-2]), *for_rest([slopes[0], *slopes[-2:]])[1:]]
+
+
+def _sums_by_term(
+    weights: OnRows, terms: Float[Array, "n rows"], residuals: list[OnRows]
+) -> Float[Array, "states n 1+n+p"]:
+    """Return Σ w t v' for each term t, where v holds a 1, the terms and the residuals."""
+    vectors = [jnp.ones_like(weights), *(term[None] for term in terms), *residuals]
+    if len(vectors) <= UNROLL_LIMIT:
+        products = [term[None] * vector for term in terms for vector in vectors]
+        return weighted_sums(weights, products).reshape(len(weights), len(terms), -1)
+    weighted = jnp.concatenate([weights * vector for vector in vectors])
+    return (weighted @ terms.T).reshape(len(vectors), len(weights), -1).transpose(1, 2, 0)
+
+
+def _times(left: Float[Array, "states a b"], right: Float[Array, "states b c"]) -> Array:
+    """Return `left @ right`, written out if it is small, so that it fuses with its neighbours."""
+    if left.shape[2] > UNROLL_LIMIT:
+        return left @ right
+    return fold(jnp.add, left[..., None] * right[:, None], 2)
+
+
+def _inverse(gram: Float[Array, "states q q"]) -> Float[Array, "states q q"]:
+    """Return the inverse, which is 0 for a state without data and a term that others determine."""
+    inverse = -sweep(gram, np.ones(gram.shape[1], bool))[0]
+    return jnp.where(gram[:, :1, :1] > no_data(), inverse, 0)
 
 
 @regressed.register
