@@ -3,7 +3,6 @@ from pathlib import Path
 
 import jax
 import pytest
-from jax.extend.backend import get_backend
 
 from copulahmm_jax.numerics import hardware
 from copulahmm_jax.numerics.compiling import compiler_options
@@ -50,9 +49,19 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="module", autouse=True)
 def optimisation(request):
     jax.config.update("jax_disable_most_optimizations", request.path.stem not in OPTIMISED)
-    # Linux limits a process's memory maps, and each compiled kernel takes a few.
-    if len(get_backend().live_executables()) > 600:
+    # Linux allows a process 65,530 memory maps, and each compiled kernel takes a few.
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
+
+
+@pytest.fixture
+def optimised():
+    """For a test whose time goes to running, in a file whose time goes to compiling."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(scope="session")

@@ -158,10 +158,11 @@ class Chain(NamedTuple):
             return smooth_in_log_space(lanes, weights, matrices)  # A power of them may underflow.
         return smooth(lanes, weights, matrices, falls_back)
 
-    def smoothed(self, lanes: Lane) -> tuple[ByStep, Terms]:
+    def smoothed(self, lanes: Lane, falls_back: bool = True) -> tuple[ByStep, Terms]:
         """Return the state probabilities given all rows, and terms that are finite if those are."""
-        posterior = self.smooth(lanes)
-        return posterior.smoothed, jnp.full(self.block.weight.shape, posterior.log_likelihood)
+        total, probs, *_ = self.smooth(lanes, falls_back=falls_back)
+        probs = probs if falls_back else jnp.where(jnp.isnan(total), jnp.nan, probs)
+        return probs, jnp.full(self.block.weight.shape, total)
 
     def best_path(self, lanes: Lane) -> tuple[Path, Terms]:
         """Return the Viterbi paths, and terms that sum to their log joint probability."""

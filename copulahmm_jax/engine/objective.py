@@ -104,14 +104,18 @@ class Objective:
             return self.after_e_step(model, lambda statistics: statistics)
         return self._statistics(model, EStep(collect, hard), Options(temperature, other))
 
-    def after_e_step(self, model: HMM, use: Callable[[Statistics], Result]) -> Result:
-        """Return `use(e_step(model))`, for a pure function that may be called twice.
+    @property
+    def defers_fallback(self) -> bool:
+        """Whether a pass goes without log space, and is made again if its error bound needs that.
 
-        The recursion in log space is over a third of the compiling, and most fits never need it.
-        So on small data a pass goes without, and is made again if its error bound calls for that.
+        That recursion is over a third of the compiling, and most data never need it.
         """
         is_small = self.executor.suits_one_call and self.n_cells <= FEW_CELLS
-        if is_small and tuning().has_cpu_forms and not is_tracing():
+        return is_small and tuning().has_cpu_forms and not is_tracing()
+
+    def after_e_step(self, model: HMM, use: Callable[[Statistics], Result]) -> Result:
+        """Return `use(e_step(model))`, for a pure function that may be called twice."""
+        if self.defers_fallback:
             statistics = self._statistics(model, EStep(falls_back=False), Options())
             result = use(statistics)  # It sets off before the host waits for the pass.
             if not any(np.isnan(s.visits).any() for s in (statistics, statistics.given) if s):

@@ -146,17 +146,21 @@ class Filter(Task):
 
 @dataclass(frozen=True)
 class Smooth(Task):
-    """State probabilities given all rows; `as_shown` and `of_chain` are as in `Filter`."""
+    """State probabilities given all rows; `as_shown` and `of_chain` are as in `Filter`.
+
+    Unless it `falls_back` to log space, they are NaN if the scaled recursion is not exact.
+    """
 
     as_shown: bool = False
     of_chain: bool = False
+    falls_back: bool = True
 
     def on_block(
         self, model: HMM, group: Group, tables: PyTree, block: Block, argument: None
     ) -> ByRow:
         chain = chain_of(model, group, block)
         lanes = chain.lanes(log_densities(model, tables, block.encoded))
-        probs, terms = chain.smoothed(lanes)
+        probs, terms = chain.smoothed(lanes, self.falls_back)
         probs = chain.as_shown(probs) if self.as_shown else probs
         return probs if self.of_chain else chain.by_emission_state(probs, 1), terms
 
@@ -272,6 +276,10 @@ def map_rows(
     task: Task, model: HMM, data: Prepared, key: PRNGKeyArray | None = None
 ) -> tuple[Array, Float[Array, " lanes"]]:
     """Return a task's result as [rows, ...] in the user's order, and sums of its log terms."""
+    if isinstance(task, Smooth) and task.falls_back and data.likelihood.defers_fallback:
+        result, log_terms = map_rows(replace(task, falls_back=False), model, data)
+        if not (np.isnan(result).any() or np.isnan(log_terms).any()):
+            return result, log_terms
     shares, rows = _shares(_ByCell(task, by_row=False), model, data, key), data.rows
     result, log_terms = _joined(shares, rows.cells, rows.is_row)
     if rows.leading is not None:

@@ -66,7 +66,9 @@ class SemiMarkovChain(Chain):
         total = weighted(posterior.terms, weights).sum()
         return Smoothing(total, posterior.states, by_state, cast(Array, posterior.counts))
 
-    def smoothed(self, lanes: Lane) -> tuple[Float[Array, "steps states lanes"], Terms]:
+    def smoothed(
+        self, lanes: Lane, falls_back: bool = True
+    ) -> tuple[Float[Array, "steps states lanes"], Terms]:
         terms, states, _ = semi_markov.smooth(self.problem(lanes), self.block.is_present)
         return states, weighted(terms, self.block.weight)
 

@@ -71,6 +71,7 @@ def test_a_step_goes_to_log_space_where_a_state_underflows_and_is_then_proved():
     solver, seen = ch.QuasiNewton(), []
     data.objective.after_e_step(model, lambda sums: seen.append(float(sums.log_likelihood)))
     assert_allclose(seen, [np.nan, special.logsumexp(joint)], rtol=1e-12)
+    assert_allclose(ch.smoothed(model, data)[:, 1], special.softmax(joint) @ paths, atol=1e-10)
     blank = solver.blank(model, data.objective.e_step(model))
     assert_allclose(solver.step(model, blank, data)[2].objective, seen[1], rtol=1e-12)
 
