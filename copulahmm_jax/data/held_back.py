@@ -26,6 +26,8 @@ class HeldBack(Panel):
 
     whole: Panel
     n_leading: int
+    scored_with: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    """Lags that only some columns need, with those columns. Where all are blank, a lag may be."""
 
     @staticmethod
     def of(panel: Panel, n_leading: int) -> Panel:
@@ -64,9 +66,12 @@ class HeldBack(Panel):
     def cells(self, column: str, positions: Int[np.ndarray, " cells"]) -> Column:
         if (lag := Lag.named(column)) is None:
             return super().cells(column, positions)
-        if self._ends is not None:
-            filled = self.last_filled(column)[self.subject[positions]]
-            positions = np.where(self._ends[positions], filled, positions)
+        # Where follow-up ends, or nothing needs it, a blank lag takes its last value.
+        may_be_blank = np.zeros(self.n_rows, bool) if self._ends is None else self._ends
+        if needing := dict(self.scored_with).get(column):
+            may_be_blank = may_be_blank | np.all([*map(self.is_blank, needing)], 0)
+        is_kept = ~(may_be_blank & self.is_blank(column) & np.roll(self.goes_on, 1))
+        positions = np.maximum.accumulate(np.where(is_kept, np.arange(self.n_rows), 0))[positions]
         return self.whole.cells(lag.source, self.in_whole[positions] - lag.order)
 
     def first_values(self, column: str, order: int) -> tuple[Level, ...]:

@@ -34,6 +34,7 @@ from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.covariates import covariate_codes
 from copulahmm_jax.model.exact_times import check_takes_exact
 from copulahmm_jax.model.hmm import HMM, Endpoint
+from copulahmm_jax.model.lags import lags_for_values
 from copulahmm_jax.model.open_gaps import right_flags, time_columns
 from copulahmm_jax.model.state_masks import (
     Evidence,
@@ -158,6 +159,9 @@ def flatten(model: HMM, batch: Batch, origin: Origin | None = None) -> Flattened
     for name in model.predictors:
         if name not in measured:
             columns[name] = _carried(columns[name], ends_follow_up & is_row, is_first)
+    for name in lags_for_values(model):
+        is_unread = is_row & ~_any(measured.values(), is_row)
+        columns[name] = _carried(columns[name], is_unread, is_first)
     columns[TIME] = time
     first_time = jnp.repeat(time[::steps], steps) if origin is None else origin.time
     number += 0 if origin is None else origin.number

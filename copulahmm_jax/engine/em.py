@@ -88,7 +88,9 @@ def _allowing(
 ) -> list[Bool[Array, "blocks states rows"]]:
     """Return each group's `allowed`, narrowed to the path."""
     ends = np.cumsum([group.blocks.starts.size for group in groups])
-    by_cell, masks = jnp.full(ends[-1], -1, states.dtype).at[rows.cells].set(states), []
+    # A leading row has no cell of its own.
+    cells = rows.cells if rows.leading is None else rows.cells + ends[-1] * rows.leading.is_leading
+    by_cell, masks = jnp.full(ends[-1], -1, states.dtype).at[cells].set(states, mode="drop"), []
     for group, path in zip(groups, jnp.split(by_cell, ends[:-1]), strict=True):
         blocks = group.blocks
         path = path.reshape(blocks.weight.shape)

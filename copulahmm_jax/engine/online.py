@@ -26,6 +26,7 @@ from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.advancing import on_chain, with_paces
 from copulahmm_jax.model.covariates import covariate_codes
 from copulahmm_jax.model.hmm import HMM, check_complete
+from copulahmm_jax.model.lags import lags_for_values
 from copulahmm_jax.model.state_masks import optional_flags
 from copulahmm_jax.numerics.compiling import compiled, is_traced
 from copulahmm_jax.numerics.elementary import float_info
@@ -163,6 +164,9 @@ def _step_with_lags(
     earlier = unknown if belief is None or belief.earlier is None else belief.earlier
     time = n_rows.astype(float) if time is None else time
     row = row | {lag.name: earlier[lag.source][-lag.order] for lag in model.lags}
+    is_blank = jnp.isnan(jnp.array([row[name] for name in model.measured_columns])).all()
+    for name in lags_for_values(model) if belief is not None else ():
+        row[name] = jnp.where(is_blank & jnp.isnan(row[name]), belief.row[name], row[name])
 
     def first() -> tuple[Belief, Scalar]:
         return _step(model, None, row, time)

@@ -11,7 +11,7 @@ from jaxtyping import Int, PyTree
 
 from copulahmm_jax.chains.course import LEFT_OUT, Course, Paces
 from copulahmm_jax.data.closing import DAY
-from copulahmm_jax.data.covariates import LevelCodes, column_of
+from copulahmm_jax.data.covariates import UNKNOWN_REFERENCE, LevelCodes, column_of
 from copulahmm_jax.data.design import Design, level_codes
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.times import TimeUnit, time_unit
@@ -164,6 +164,7 @@ def covariate_codes(model: HMM) -> LevelCodes:
     A column that is both measured and a covariate has the codes of its measurement.
     """
     codes = dict(level_codes([r.design._as_written(term_names(r)) for r in regressions_of(model)]))
+    written = dict(codes)
     for emission in model.emissions():
         for column, levels in column_codings(emission).items():
             if isinstance(levels, tuple) and all(isinstance(level, str) for level in levels):
@@ -171,4 +172,12 @@ def covariate_codes(model: HMM) -> LevelCodes:
             elif levels in ("number", "flag") and column in codes:
                 meanings = column_of(column, [*codes[column]]).parsed_with_words
                 codes[column] = dict(zip(codes[column], meanings.tolist(), strict=True))
-    return codes | {lag.name: codes[lag.source] for lag in model.lags if lag.source in codes}
+    for lag in (lag for lag in model.lags if lag.source in codes):
+        codes[lag.name] = own = codes[lag.source]
+        if UNKNOWN_REFERENCE in written.get(lag.name, ()) and UNKNOWN_REFERENCE not in own:
+            if len(unnamed := [level for level in own if level not in written[lag.name]]) != 1:
+                raise ModelError(
+                    f"Give {lag.name} a coefficient for all but one of the levels {[*own]}."
+                )
+            codes[lag.name] = {**own, UNKNOWN_REFERENCE: own[unnamed[0]]}
+    return codes

@@ -1,7 +1,9 @@
 """The rows that a model with lags scores, and the values from which its lags start."""
 
 from dataclasses import replace
+from typing import cast
 
+import jax
 import numpy as np
 from jaxtyping import Int, PyTree
 
@@ -10,6 +12,7 @@ from copulahmm_jax.data.held_back import HeldBack, leading_count, whole_of
 from copulahmm_jax.data.lags import Lag, deepest, lags_among
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import counted
+from copulahmm_jax.emissions.missingness import Missingness
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.open_gaps import follows_at_once, holds_visit
@@ -26,6 +29,17 @@ def fed_back(model: HMM, part: PyTree = None) -> tuple[str, ...]:
     """Return the measured columns whose lags the model, or a part of it, reads."""
     sources = (lag.source for lag in lags_of(model if part is None else part))
     return tuple(dict.fromkeys(name for name in sources if name in model.measured_columns))
+
+
+def lags_for_values(model: HMM) -> list[str]:
+    """Return the lags that only the measured values read, and a row without any does not need."""
+    parts = jax.tree.leaves(model.emissions(), lambda node: isinstance(node, Missingness))
+    others = (
+        model.stored_initial,
+        model.transitions,
+        [p for p in parts if isinstance(p, Missingness)],
+    )
+    return [lag.name for lag in model.lags if lag not in lags_of(others)]
 
 
 def n_leading_rows(model: HMM, panel: Panel) -> int:
@@ -54,7 +68,10 @@ def scored_rows(model: HMM, panel: Panel) -> Panel:
                 f"have one. Keep them with panel.subset(panel.ids[panel.lengths > {least}])."
             )
             raise whole.error(rows, endpoint.column, problem)
-    return HeldBack.of(panel, n_leading)
+    held = cast(HeldBack, HeldBack.of(panel, n_leading))
+    scored_with = tuple((name, model.measured_columns) for name in lags_for_values(model))
+    is_same = held.scored_with == scored_with
+    return held if is_same else replace(held, scored_with=scored_with, _cache={})
 
 
 def last_visits(model: HMM, panel: Panel) -> Int[np.ndarray, " subjects"]:

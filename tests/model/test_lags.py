@@ -137,6 +137,23 @@ def test_a_batch_holds_the_leading_rows(table, expected):
     assert np.isfinite(slopes).all()
 
 
+@pytest.mark.slow
+def test_a_row_without_values_needs_no_lag(table):
+    model, ordered = build(None), table.sort_index()
+    is_blank = ordered.index.isin([9, 10, 11])
+    panel = panel_of(ordered.assign(y=ordered.y.mask(is_blank)))
+    expected = ch.log_likelihood(model, panel_of(ordered[~is_blank]))
+    assert_allclose(ch.log_likelihood(model, panel), expected)
+    assert_allclose(ch.log_likelihood(model, ch.Batch.from_panel(model, panel)), expected)
+
+
+@pytest.mark.slow
+def test_a_path_is_read_on_the_scored_rows(table):
+    number = table.groupby("id").time.rank().to_numpy()
+    statistics, _ = ch.e_step(build(), panel_of(table), states=(number > 2).astype(int))
+    assert_allclose(statistics.visits, [0, 8])
+
+
 def test_what_the_data_do_not_determine_is_refused(table):
     model, gapped = build(), table.sort_index()
     gapped.loc[8, "y"] = np.nan
