@@ -29,6 +29,7 @@ nav:
       - Copulas: copulas.md
       - Covariates: covariates.md
       - Penalised splines: splines.md
+      - Lags: lags.md
       - Continuous time: continuous-time.md
       - Rates that change: changing-rates.md
       - Stays that are not memoryless: stays.md

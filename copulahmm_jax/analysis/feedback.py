@@ -151,7 +151,7 @@ def _check_can_draw(landmark: Landmark, horizons: Horizons) -> None:
 def _paths(
     model: HMM, key: PRNGKeyArray, plans: PyTree, n_draws: int, time_column: str | None
 ) -> Rows:
-    """Return [subjects, draws, steps] rows. Subjects share random numbers, so order is nothing."""
+    """Return [subjects, draws, steps] rows. All subjects get the same random numbers."""
 
     def path(key: PRNGKeyArray, plan: tuple[Array, ...]) -> Rows:
         *inputs, log_first = plan

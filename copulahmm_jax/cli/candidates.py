@@ -13,6 +13,7 @@ from copulahmm_jax.cli.plan import COPULAS, FAMILIES, Margin, Plan
 from copulahmm_jax.cli.terminal import Exit, Misuse
 from copulahmm_jax.data.closing import DIED
 from copulahmm_jax.data.design import Design
+from copulahmm_jax.data.lags import source_of
 from copulahmm_jax.margins import AbstractMargin
 from copulahmm_jax.model.follow_up import unread_deaths
 from copulahmm_jax.model.open_gaps import with_open_gaps
@@ -35,7 +36,7 @@ def columns_of(plan: Plan) -> list[str]:
         *plan.chain.endpoint,
         *plan.chain.after_visit,
         *(flag for margin in margins for flag in margin.flags.values()),
-        *(column for text in formulas if text is not None for column in Design.of(text).columns),
+        *(source_of(c) for text in formulas if text is not None for c in Design.of(text).columns),
     ]
 
 

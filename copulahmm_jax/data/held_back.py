@@ -10,7 +10,6 @@ from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.lags import Lag
 from copulahmm_jax.data.levels import Level, plain
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.data.places import counted
 from copulahmm_jax.errors import DataError
 
 N_QUANTILES = 20
@@ -37,7 +36,7 @@ class HeldBack(Panel):
         number = np.arange(panel.n_rows) - panel.starts[panel.subject] + leading_count(panel)
         if not (kept := number >= n_leading).any():
             raise DataError(
-                f"Each subject's first {counted(n_leading, 'row')} can only supply lags, and no "
+                f"Each subject's {first_rows(n_leading)} can only supply lags, and no "
                 "subject has a later one. Give longer histories, or use shorter lags."
             )
         has_rows = kept[panel.lasts]
@@ -108,6 +107,11 @@ class HeldBack(Panel):
 
     def __repr__(self) -> str:
         return f"{self.whole!r}.hold_back({self.n_leading})"
+
+
+def first_rows(count: int) -> str:
+    """Return so many leading rows in words."""
+    return "first row" if count == 1 else f"first {count} rows"
 
 
 def whole_of(panel: Panel) -> Panel:

@@ -148,17 +148,18 @@ def _draw_leading_rows(
     blank is drawn in that state, with all terms at their centre.
     """
     centre, (for_state, for_rows, for_ranks) = at_centre(model), jax.random.split(key, 3)
-    state = jax.random.categorical(for_state, centre.initial.log_initial())
-    if centre.initial.log_initial().shape[0] > model.n_states:
-        state = jnp.asarray(model.state_map.states)[state]
+    first = first_row(centre, centre.initial.log_initial(), for_state, jnp.zeros(()), True)[0]
+    state = in_model_states(model, first).state
 
     def one(key: PRNGKeyArray) -> Columns:
         drawn = draw_row(centre.emission, key, state, {}, 0, 0, None)
         return {name: x.astype(float) for name, x in drawn.items() if isinstance(name, str)}
 
     values = jax.vmap(one)(jax.random.split(for_rows, n_rows))
-    stored = sorted((p for r in regressions_of(model) for p in r.design.first_values), key=_depth)
-    for name, rank in zip(fed_back(model), _ranks(for_ranks, model), strict=True):
+    stored = [pair for r in regressions_of(model) for pair in r.design.first_values]
+    stored.sort(key=lambda pair: len(pair[1]))  # The design with the longest lag comes last.
+    ranks = jax.random.uniform(for_ranks, (len(fed_back(model)),))
+    for name, rank in zip(fed_back(model), ranks, strict=True):
         own = values.get(name, jnp.full(n_rows, jnp.nan))
         for order, quantiles in enumerate(dict(stored).get(name, ()), 1):
             if quantiles:
@@ -169,15 +170,8 @@ def _draw_leading_rows(
     return state, values | {name: columns[name][:n_rows] for name in model.covariates}
 
 
-def _depth(first_values: tuple[str, tuple]) -> int:
-    return len(first_values[1])
-
-
-def _ranks(key: PRNGKeyArray, model: HMM) -> Float[Array, " columns"]:
-    return jax.random.uniform(key, (len(fed_back(model)),))
-
-
 def coding_of(model: HMM, name: str) -> Coding:
+    """Return how an array holds a measured column."""
     codings = (column_codings(emission) for emission in model.emissions())
     return next(own[name] for own in codings if own.get(name, "presence") != "presence")
 
@@ -281,8 +275,7 @@ def draw_on_plan(model: HMM, plan: Panel, rng: np.random.Generator) -> tuple[Pat
     paths = Paths(rows.path.state.astype(int), rows.path.ending.astype(int), time)
     kept = paths.states >= 0
     drawn: DrawnColumns = {IsMissing(name): x[kept] == 1 for name, x in rows.is_missing.items()}
-    for name in (name for name in model.measured_columns if name in rows.values):
-        drawn[name] = decoded(
-            cast(np.ndarray, rows.values[name][kept]), name, coding_of(model, name)
-        )
+    codings = {name: x for e in model.emissions() for name, x in column_codings(e).items()}
+    for name in (name for name in codings if name in rows.values):
+        drawn[name] = decoded(cast(np.ndarray, rows.values[name][kept]), name, codings[name])
     return paths, drawn

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Int, PyTree
 
 from copulahmm_jax.data.design import Design
-from copulahmm_jax.data.held_back import HeldBack, leading_count, whole_of
+from copulahmm_jax.data.held_back import HeldBack, first_rows, leading_count, whole_of
 from copulahmm_jax.data.lags import Lag, deepest, lags_among
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import counted
@@ -25,9 +25,9 @@ def lags_of(part: PyTree) -> tuple[Lag, ...]:
     return lags_among(column for r in regressions_of(part) for column in r.design.columns)
 
 
-def fed_back(model: HMM, part: PyTree = None) -> tuple[str, ...]:
-    """Return the measured columns whose lags the model, or a part of it, reads."""
-    sources = (lag.source for lag in lags_of(model if part is None else part))
+def fed_back(model: HMM) -> tuple[str, ...]:
+    """Return the measured columns whose lags the model reads."""
+    sources = (lag.source for lag in model.lags)
     return tuple(dict.fromkeys(name for name in sources if name in model.measured_columns))
 
 
@@ -63,7 +63,7 @@ def scored_rows(model: HMM, panel: Panel) -> Panel:
         least = n_leading + (not on_visit)
         if (rows := np.flatnonzero((whole.flags(endpoint.column) == 1) & (number < least))).size:
             problem = (
-                f"the first {counted(n_leading, 'row')} can only supply lags, and this subject "
+                f"the {first_rows(n_leading)} can only supply lags, and this subject "
                 "reached the endpoint without a scored visit. The model is of those who live to "
                 f"have one. Keep them with panel.subset(panel.ids[panel.lengths > {least}])."
             )
@@ -91,7 +91,7 @@ def check_has_scored_visits(model: HMM, panel: Panel) -> None:
     if is_short.any():
         least = panel.lengths[is_short].max()
         problem = (
-            f"the first {counted(n_leading, 'row')} can only supply lags, and this subject has no "
+            f"the {first_rows(n_leading)} can only supply lags, and this subject has no "
             "later visit to look ahead from. Leave such subjects out, with "
             f"panel.subset(panel.ids[panel.lengths > {least}])."
         )
@@ -128,7 +128,7 @@ def describe_leading_rows(model: HMM, panel: Panel | None) -> list[str]:
     """Return a sentence on any rows and subjects that the likelihood leaves out."""
     if not (count := deepest(model.lags) if panel is None else n_leading_rows(model, panel)):
         return []
-    line = f"Not scored, and read only as lags: each subject's first {counted(count, 'row')}"
+    line = f"Not scored, and read only as lags: each subject's {first_rows(count)}"
     if panel is not None and (n_short := int((whole_of(panel).lengths <= count).sum())):
         line += f", and so {counted(n_short, 'subject')} with no later row"
     return [line]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Scalar
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree, Scalar
 
 from copulahmm_jax.chains import changing
 from copulahmm_jax.chains.course import Course
@@ -31,7 +31,11 @@ class Step(NamedTuple):
 
 
 def first_row(
-    model: HMM, log_initial: Float[Array, " hidden"], key: PRNGKeyArray, time: Scalar, exists: Array
+    model: HMM,
+    log_initial: Float[Array, " hidden"],
+    key: PRNGKeyArray,
+    time: Scalar,
+    exists: ArrayLike,
 ) -> tuple[Step, Int[Array, ""]]:
     """Return a sequence's first row, and the age of its stay, which is what `stepper` carries."""
     state = jax.random.categorical(key, model.state_map.entered(log_initial, -np.inf))

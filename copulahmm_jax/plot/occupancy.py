@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from copulahmm_jax.analysis.prevalence import prevalence as prevalence_table
+from copulahmm_jax.data.held_back import leading_count
 from copulahmm_jax.engine.prepared import Data
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.plot import style
@@ -156,7 +157,8 @@ def _ticks(end: float, fitted: Fitted) -> Float[np.ndarray, " ticks"]:
 
 def _time_label(fitted: Fitted) -> str:
     is_given = fitted.panel.given is not None and fitted.panel.given.any()
-    origin = "the last given visit" if is_given else "the first visit"
+    first = "the first scored visit" if leading_count(fitted.panel) else "the first visit"
+    origin = "the last given visit" if is_given else first
     return f"{'Time' if fitted.cohort.has_time else 'Steps'} since {origin}"
 
 

@@ -156,6 +156,8 @@ def _horizons(
     if times is None and not is_timed:
         steps = _DEFAULT_STEPS if steps is None else steps
         return np.arange(1.0 - count, 1), steps, None, "Visits after the last one"
+    if is_timed and fitted.model.lags and not np.asarray(times).ndim:
+        raise ModelError("Lags depend on when the next visits are. List them, as times=[1, 2, 3].")
     if times is None:
         times = (cohort.time - cohort.time[cohort.starts][cohort.subject]).max() / 2 or 1.0
     ahead = np.asarray(times)

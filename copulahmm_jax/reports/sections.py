@@ -16,6 +16,7 @@ from copulahmm_jax.data.places import counted
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.summary import prior_lines
 from copulahmm_jax.model.advancing import describe_paces
+from copulahmm_jax.model.lags import describe_leading_rows
 from copulahmm_jax.parameters.part import map_parameters
 from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.plot import style
@@ -43,8 +44,9 @@ def model(fit: Fit) -> Iterator[Block]:
         + " How likely it is to move depends on how long it has stayed."
         * hmm.transitions.counts_ages
         + " It starts in its stationary distribution." * isinstance(hmm.stored_initial, Stationary)
-        + f" The covariates are {', '.join(hmm.covariates)}." * bool(hmm.covariates)
+        + f" The covariates are {', '.join(hmm.predictors)}." * bool(hmm.predictors)
         + "".join(f" {line}." for line in describe_paces(hmm))
+        + "".join(f" {line}." for line in describe_leading_rows(hmm, fit.own_data().source.panel))
     )
     criteria = [decimals(value) for value in (fit.aic, fit.bic, fit.icl)]
     sizes = [exact(round(size, 1)) for size in (fit.effective_parameters, fit.n)]

@@ -230,7 +230,7 @@ def test_a_fit_keeps_its_first_values(tmp_path):
     fit = ch.fit(model, panel_of(drawn), restarts=1)
     line = stats.linregress(drawn.y[drawn.time < 7], drawn.y[drawn.time > 0])
     assert_allclose(fit.model.emission.margins["y"].loc.coefficients["lag(y)"], line.slope, 1e-5)
-    assert fit.n == 280 and "first 1 row" in fit.summary()
+    assert fit.n == 280 and "first row" in fit.summary()
     ch.save(fit, tmp_path / "fit.json")
     loaded = ch.load(tmp_path / "fit.json").model
     assert jax.tree.structure(loaded) == jax.tree.structure(fit.model)
