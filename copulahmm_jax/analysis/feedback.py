@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+from jaxtyping import Bool, Float, PRNGKeyArray, PyTree
 
 from copulahmm_jax.analysis.landmark import Landmark
 from copulahmm_jax.analysis.marginals import Level
@@ -153,9 +153,9 @@ def _paths(
 ) -> Rows:
     """Return [subjects, draws, steps] rows. All subjects get the same random numbers."""
 
-    def path(key: PRNGKeyArray, plan: tuple[Array, ...]) -> Rows:
-        *inputs, log_first = plan
-        return draw_scored_rows(model, key, *inputs, time_column, log_first)
+    def path(key: PRNGKeyArray, plan: PyTree) -> Rows:
+        earlier, covariates, times, length, first = plan
+        return draw_scored_rows(model, key, earlier, covariates, times, length, time_column, first)
 
     return jax.vmap(jax.vmap(path, (0, None)), (None, 0))(jax.random.split(key, n_draws), plans)
 

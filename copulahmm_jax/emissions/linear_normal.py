@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree, Scalar
 
+from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.emissions.multivariate_normal import (
     Moments,
@@ -51,9 +52,15 @@ class RegressionMoments(NamedTuple):
 class LinearNormal(Regressed):
     """A `MultivariateNormal` in which only `loc` has a formula, so that its M-step is exact."""
 
-    is_exact = AbstractTerm.is_exact
-    score_size = AbstractTerm.score_size
     information = AbstractTerm.information
+
+    @property
+    def is_exact(self) -> bool:
+        return True
+
+    @property
+    def score_size(self) -> int:
+        return 0
 
     @property
     def _normal(self) -> MultivariateNormal:
@@ -71,7 +78,7 @@ class LinearNormal(Regressed):
     def _is_unconstrained(self) -> bool:
         return all(x.is_free.all() and not x.is_tied for x in layouts_of(self._loc))
 
-    def row_size(self, panel: PyTree) -> int:
+    def row_size(self, panel: Panel) -> int:
         return self.centre.row_size(panel) + len(self._loc.slopes)
 
     def precompute(self, shared: PyTree) -> tuple[NormalTables, Coefficients]:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -92,7 +99,7 @@ class LinearNormal(Regressed):
             ]
         pairs = enumerate(zip(values, shifts, strict=True))
         residuals = [y[None] - normal.loc[:, j, None] - shift for j, (y, shift) in pairs]
-        log_density, saved = score_residuals(normal, once(residuals), gaps)
+        log_density, saved = score_residuals(normal, [*map(once, residuals)], gaps)
         return log_density, (saved, terms, coefficients)
 
     def log_density(self, tables: PyTree, cells: RegressedRows) -> OnRows:

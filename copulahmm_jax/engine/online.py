@@ -165,8 +165,9 @@ def _step_with_lags(
     time = n_rows.astype(float) if time is None else time
     row = row | {lag.name: earlier[lag.source][-lag.order] for lag in model.lags}
     is_blank = jnp.isnan(jnp.array([row[name] for name in model.measured_columns])).all()
-    for name in lags_for_values(model) if belief is not None else ():
-        row[name] = jnp.where(is_blank & jnp.isnan(row[name]), belief.row[name], row[name])
+    before = row if belief is None else belief.row
+    for name in lags_for_values(model):
+        row[name] = jnp.where(is_blank & jnp.isnan(row[name]), before[name], row[name])
 
     def first() -> tuple[Belief, Scalar]:
         return _step(model, None, row, time)

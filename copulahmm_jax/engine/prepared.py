@@ -377,8 +377,8 @@ def _encode_batch(model: HMM, batch: Batch, for_fitting: bool) -> Prepared:
 
 def _with_leading_steps(rows: RowIndex, batch: Batch, n_leading: int) -> RowIndex:
     """Return the index of a batch's rows, given that of its scored ones."""
-    steps, lengths = np.arange(batch.shape[1]), batch.lengths[:, None]
-    rows = jax.tree.map(lambda by_step: by_step[:, np.maximum(steps - n_leading, 0)], rows)
+    steps, lengths = jnp.arange(batch.shape[1]), batch.lengths[:, None]
+    rows = jax.tree.map(lambda by_step: by_step[:, jnp.maximum(steps - n_leading, 0)], rows)
     is_row = steps[None] < lengths
     is_leading, is_alone = is_row & (steps[None] < n_leading), is_row & (lengths <= n_leading)
     leading = Leading(is_leading, is_alone, rows.subjects)

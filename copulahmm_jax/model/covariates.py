@@ -18,6 +18,7 @@ from copulahmm_jax.data.times import TimeUnit, time_unit
 from copulahmm_jax.emissions.arrays import column_codings
 from copulahmm_jax.emissions.joint import Joint
 from copulahmm_jax.emissions.missingness import ProbitMissingness
+from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.levels import AbstractOverLevels
 from copulahmm_jax.model.advancing import learn_paces, moments_read, with_paces, within_gaps
 from copulahmm_jax.model.hmm import HMM, on_template

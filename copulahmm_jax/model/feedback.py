@@ -37,6 +37,7 @@ from copulahmm_jax.model.lags import fed_back
 from copulahmm_jax.model.paths import Paths
 from copulahmm_jax.model.stepping import Step, first_row, in_model_states, stepper
 from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.linear import term_names
 from copulahmm_jax.parameters.regression import at_centre, regressions_of
 
@@ -188,9 +189,9 @@ def _first_numbers(name: str, values: tuple, coding: Coding) -> Float[np.ndarray
 def draw_sequences(
     model: HMM,
     key: PRNGKeyArray,
-    columns: Mapping[str, Float[Array, "sequences steps"]],
-    planned: Float[Array, "sequences steps"],
-    lengths: Int[Array, " sequences"],
+    columns: Mapping[str, Float[AnyArray, "sequences steps"]],
+    planned: Float[AnyArray, "sequences steps"],
+    lengths: Int[AnyArray, " sequences"],
     time_column: str | None,
 ) -> Rows:
     """Return whole sequences. Their leading rows have the state of the first scored row."""
@@ -215,7 +216,8 @@ def draw_sequences(
         )
         return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:steps], first, rows)
 
-    return jax.vmap(sequence)(jax.random.split(key, len(lengths)), dict(columns), planned, lengths)
+    plans = jax.tree.map(jnp.asarray, (dict(columns), planned, lengths))
+    return jax.vmap(sequence)(jax.random.split(key, len(lengths)), *plans)
 
 
 def coded_covariate(model: HMM, source: str, cells: Column) -> Float[np.ndarray, " cells"]:
@@ -275,7 +277,9 @@ def draw_on_plan(model: HMM, plan: Panel, rng: np.random.Generator) -> tuple[Pat
     paths = Paths(rows.path.state.astype(int), rows.path.ending.astype(int), time)
     kept = paths.states >= 0
     drawn: DrawnColumns = {IsMissing(name): x[kept] == 1 for name, x in rows.is_missing.items()}
-    codings = {name: x for e in model.emissions() for name, x in column_codings(e).items()}
+    codings: dict[str, Coding] = {}
+    for emission in model.emissions():
+        codings |= column_codings(emission)
     for name in (name for name in codings if name in rows.values):
         drawn[name] = decoded(cast(np.ndarray, rows.values[name][kept]), name, codings[name])
     return paths, drawn

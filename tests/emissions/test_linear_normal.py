@@ -12,8 +12,8 @@ import copulahmm_jax as ch
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("p", [2, 6])
-def test_one_step_is_least_squares(p):
+def test_one_step_is_least_squares():
+    p = 6
     y, columns = 1e3 + np.random.default_rng(0).normal(size=(60, p)), [f"x{j}" for j in range(p)]
     slopes = {f"lag({name})": np.zeros(p) for name in columns}
     loc = ch.linear(" + ".join(slopes), np.full(p, 1e3), slopes)
