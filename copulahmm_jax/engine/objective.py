@@ -118,7 +118,8 @@ class Objective:
         if self.defers_fallback:
             statistics = self._statistics(model, EStep(falls_back=False), Options())
             result = use(statistics)  # It sets off before the host waits for the pass.
-            if not any(np.isnan(s.visits).any() for s in (statistics, statistics.given) if s):
+            passes = filter(None, (statistics, statistics.given))
+            if not any(np.isnan(np.asarray(each.visits)).any() for each in passes):
                 return result
         return use(self._statistics(model, EStep(), Options()))
 

@@ -278,7 +278,7 @@ def map_rows(
     """Return a task's result as [rows, ...] in the user's order, and sums of its log terms."""
     if isinstance(task, Smooth) and task.falls_back and data.likelihood.defers_fallback:
         result, log_terms = map_rows(replace(task, falls_back=False), model, data)
-        if not (np.isnan(result).any() or np.isnan(log_terms).any()):
+        if not any(np.isnan(np.asarray(each)).any() for each in (result, log_terms)):
             return result, log_terms
     shares, rows = _shares(_ByCell(task, by_row=False), model, data, key), data.rows
     result, log_terms = _joined(shares, rows.cells, rows.is_row)
@@ -390,7 +390,9 @@ def _is_finite(values: Array) -> bool:
     # Results by row are reduced where they lie, so that they need not leave an accelerator.
     if not values.ndim:
         return math.isfinite(values)
-    return bool(np.isfinite(values).all() if tuning().has_cpu_forms else _all_finite(values))
+    if tuning().has_cpu_forms:
+        return bool(np.isfinite(np.asarray(values)).all())
+    return bool(_all_finite(values))
 
 
 _all_finite = compiled(lambda values: jnp.isfinite(values).all())
