@@ -64,6 +64,7 @@ from copulahmm_jax.engine.decoding import (
     viterbi,
 )
 from copulahmm_jax.engine.em import e_step, em_step, m_step
+from copulahmm_jax.engine.membership import class_probabilities
 from copulahmm_jax.engine.minibatches import batches
 from copulahmm_jax.engine.online import Belief, filter_step
 from copulahmm_jax.engine.prepared import prepare
@@ -102,6 +103,7 @@ from copulahmm_jax.margins import (
 )
 from copulahmm_jax.margins.base import AbstractExponentialFamily
 from copulahmm_jax.margins.priors import prior
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM, Endpoint
 from copulahmm_jax.model.reorder import reorder_states
 from copulahmm_jax.model.simulation import simulate
@@ -163,6 +165,7 @@ __all__ = [
     "Initial",
     "JoeCopula",
     "Joint",
+    "LatentClasses",
     "LikelihoodRatioTest",
     "LogNormal",
     "MinibatchEM",
@@ -195,6 +198,7 @@ __all__ = [
     "ZeroInflated",
     "batches",
     "bootstrap",
+    "class_probabilities",
     "compare_solvers",
     "correlation",
     "datasets",

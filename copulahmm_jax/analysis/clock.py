@@ -100,7 +100,8 @@ def by_clock(
                 pairs[is_first] = landmark.now[rows[is_first], None] * np.eye(pairs.shape[1])
                 waits = waited[rows] if step else np.zeros(len(rows))
                 if step and is_whole:
-                    pairs = step.given_lasted(pairs, waits)
+                    pairs, log_lasted = step.given_lasted(pairs, waits)
+                    landmark.log_survival[rows] += log_lasted
                 kinds = distinct_pairs(landmark.chain[rows], waits)
                 n_chains = len(np.unique(kinds[0]))
                 method = _by_subject if n_chains > max(len(rows) / _SHARING, 1) else _by_kind
@@ -113,6 +114,8 @@ def by_clock(
                     total = np.einsum("ri->r", probs[:, :-1])[None]
                     probs = np.hstack([states.summed(probs[:, :-1]), probs[:, -1:]])
                     ahead[:, rows, place] = probs.T[: len(ahead)].clip(0) / total
+                    if not place:  # What is short of 1 are the entries that were ruled out.
+                        landmark.log_survival[rows] += np.log(total[0])
 
 
 def by_timed_steps(

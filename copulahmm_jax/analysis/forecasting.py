@@ -1,7 +1,5 @@
 """What happens to each subject next, given their own past."""
 
-import functools
-import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -9,17 +7,13 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 from numpy.typing import ArrayLike
 
-from copulahmm_jax.analysis import clock, feedback, measurements, renewal
-from copulahmm_jax.analysis.changing import ChangingChains
+from copulahmm_jax.analysis import feedback, measurements, renewal
 from copulahmm_jax.analysis.first_passage import (
     MAX_HORIZONS,
-    Chains,
-    batches,
     read_horizons,
-    times_each,
 )
-from copulahmm_jax.analysis.landmark import Landmark, Pairs
 from copulahmm_jax.analysis.posterior import Posterior
+from copulahmm_jax.analysis.prognosis import Ahead, Prognosis, Share
 from copulahmm_jax.analysis.summaries import Covariates, model_of
 from copulahmm_jax.analysis.uncertainty import check_level, check_method
 from copulahmm_jax.data.panel import Panel
@@ -28,14 +22,13 @@ from copulahmm_jax.engine.coordinates import Coordinates
 from copulahmm_jax.engine.prepared import Data, panel_of
 from copulahmm_jax.errors import DataError, Message, ModelError
 from copulahmm_jax.fitting.result import Fit, Method
-from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.hmm import HMM, on_template
 from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.numerics.draws import as_seed
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Ahead = Float[np.ndarray, "columns subjects horizons"]
 MAX_ROWS, MAX_CELLS = 10_000_000, 200_000_000
 # A posterior's forecast mixes so many of its draws, evenly spaced.
 N_DRAWS = 200
@@ -60,6 +53,8 @@ def forecast(
     `state_0`, `state_1`, ... and the cumulative `risk_<endpoint>` sum to 1. Given that the subject
     is alive, a numeric column y has `y_mean` and `y_q5`, `y_q50`, ..., and a gate or categorical
     column has `y=level`. These are NaN for a subject who has reached an endpoint.
+
+    Latent classes are weighted by their probabilities given the subject's past.
 
     Where a lag lies in the future, the forecast is over simulated paths that feed their values
     back. In continuous time the subject's next visits are then at the `times`.
@@ -101,19 +96,23 @@ def forecast(
     check_reads_states(source, panel_of(data))
     ids = panel_of(data).ids
     _check_size(len(ids) * len(horizons), 1)
-    by_clock = times is not None and not model.transitions.is_timed
-    if visits and model.transitions.is_timed:
+    is_timed = model.template.transitions.is_timed
+    by_clock = times is not None and not is_timed
+    if visits and is_timed:
         raise ModelError(
             "ContinuousTime does not model when visits happen, so it cannot count them. Leave out "
             'visits, or model the gaps in a chain of steps, as in HMM(..., clock="gap").'
         )
     if level is not None:
         _check_intervals(source, level, method, by_clock, bool(model.endpoints) or visits)
-    landmark, levels = (
-        Landmark(model, data, covariates, by_clock, horizons.max()),
-        np.unique(levels),
-    )
+    prognosis = Prognosis(model, data, covariates, by_clock, horizons.max())
+    landmark, levels = prognosis.landmarks[0], np.unique(levels)
     is_drawn, is_chain_drawn = feedback.drawn_horizons(landmark, horizons)
+    if model.has_members and is_drawn.any():
+        raise ModelError(
+            "Under latent classes or random effects, a forecast does not feed lags back. Forecast "
+            "only the next visit, or use simulate()."
+        )
     feedback.check_options(is_drawn, is_chain_drawn, bool(others), level is not None or visits)
     # Where the states are drawn, the exact work stops at the last horizon before.
     exact = np.where(is_chain_drawn, horizons[~is_chain_drawn].max(initial=0), horizons)
@@ -123,7 +122,7 @@ def forecast(
     uncertain = states[model.n_states :] * (level is not None)
     limits = [f"{name}_{end}" for name in uncertain for end in ("lower", "upper")]
     names = [*states, *limits, *measurements.names(landmark, levels)]
-    keys = [landmark.panel.id_column or "id", "horizon"]
+    keys = [prognosis.panel.id_column or "id", "horizon"]
     if len({*keys, *names}) < len(keys + names):
         raise ModelError(f"The forecast's columns {keys + names} clash. Rename one.")
     n_held = 2 * len(others) * len(states) + len(uncertain) * max(N_DRAWS, 2 * model.n_parameters)
@@ -133,24 +132,26 @@ def forecast(
     values = np.empty((len(names), len(ids), len(horizons)))
     ahead, ends, measured = np.split(values, [len(states), len(states + limits)])
 
-    def fill(landmark: Landmark, ahead: Ahead) -> Float[np.ndarray, "#subjects horizons"]:
+    def fill(prognosis: Prognosis, ahead: Ahead) -> list[Share]:
         if since is not None:
-            landmark.alive_at(since)
-        return fill_states(landmark, exact, seed, ahead)
+            prognosis.alive_at(since)
+        return prognosis.fill(exact, seed, ahead)
 
-    elapsed, compiled, living = fill(landmark, ahead), [landmark.compiled], ahead[: model.n_states]
-    by_draw = ahead[None]
+    def prognosis_of(draw: HMM) -> Prognosis:
+        return Prognosis(draw, data, covariates, by_clock, horizons.max())
+
+    by_draw = np.empty((1 + len(others), *ahead.shape)) if others else ahead[None]
+    shares = fill(prognosis, by_draw[0])
+    for draw, own in zip(others, by_draw[1:], strict=True):
+        added = fill(prognosis_of(draw), own)
+        if not model.has_members:  # All draws read the covariates alike.
+            added = [added[0]._replace(future=shares[0].future, elapsed=shares[0].elapsed)]
+        shares += added
     if others:
-        by_draw = np.repeat(by_draw, 1 + len(others), 0)
-        for draw, own in zip(others, by_draw[1:], strict=True):
-            fill(other := Landmark(draw, data, covariates, by_clock, horizons.max()), own)
-            compiled.append(other.compiled)
-        ahead[:], living = by_draw.mean(0), np.concatenate(by_draw[:, : model.n_states])
+        ahead[:] = by_draw.mean(0)
 
     def outcomes_of(draw: HMM) -> Ahead:
-        fill(
-            Landmark(draw, data, covariates, by_clock, horizons.max()), own := np.empty_like(ahead)
-        )
+        fill(prognosis_of(draw), own := np.empty_like(ahead))
         return own[model.n_states :]
 
     if level is not None:
@@ -167,22 +168,32 @@ def forecast(
             if isinstance(source, Fit):
                 drawn = np.array([outcomes_of(draw) for draw in source.default_bootstrap.models])
             ends[::2], ends[1::2] = np.quantile(drawn, [(1 - level) / 2, (1 + level) / 2], axis=0)
-    is_moving = landmark.future.moves(model.emission)
+    is_moving = landmark.future.moves(landmark.model.emission)
     for some in (
         [slice(h, h + 1) for h in np.flatnonzero(~is_drawn)] if is_moving else [slice(None)]
     ):
-        terms = landmark.future.terms(landmark.model.emission, elapsed[:, some][:, 0])
-        measurements.describe(terms, compiled, living[..., some], levels, seed, measured[..., some])
+        measurements.describe(_living(shares, some), levels, seed, measured[..., some])
     if is_drawn.any():
         drawn = feedback.by_simulation(landmark, horizons, is_drawn, levels, seed)
         measured[..., is_drawn] = drawn.measurements
         if is_chain_drawn.any():
             ahead[..., is_chain_drawn] = drawn.states[..., is_chain_drawn[is_drawn]]
-    del landmark
+    del landmark, prognosis, shares
     table = pd.DataFrame(values.reshape(len(names), -1).T, columns=pd.Index(names), copy=False)
     table.insert(0, keys[0], ids.repeat(len(horizons)))
     table.insert(1, keys[1], np.tile(horizons, len(ids)))
     return table
+
+
+def _living(shares: list[Share], horizons: slice) -> list[measurements.Living]:
+    """Return the hidden states' part of the shares, at horizons with the same covariates."""
+    terms, living = {}, []
+    for compiled, future, subjects, probs, elapsed in shares:
+        if future not in terms:
+            terms[future] = future.terms(future.model.emission, elapsed[:, horizons][:, 0])
+        hidden = probs[: future.model.n_states, :, horizons]
+        living.append(measurements.Living(compiled, terms[future], subjects, hidden))
+    return living
 
 
 def _check_intervals(
@@ -227,23 +238,6 @@ def models_of(source: HMM | Fit | Posterior) -> list[HMM]:
     return [Coordinates(source.model).at(free[place]) for place in places]
 
 
-def fill_states(
-    landmark: Landmark, horizons: np.ndarray, seed: int, ahead: Ahead
-) -> Float[np.ndarray, "#subjects horizons"]:
-    """Fill in the probability of each state and endpoint at each horizon from the landmark.
-
-    A further column of `ahead` gets the expected number of visits. The result is how long the
-    covariates have advanced by each horizon.
-    """
-    if landmark.by_clock:
-        clock.by_clock(landmark, horizons, seed, ahead)
-    elif landmark.model.clock and landmark.future.paces:
-        return clock.by_timed_steps(landmark, horizons, seed, ahead)
-    else:
-        _by_chain(landmark, horizons, ahead)
-    return horizons[None]
-
-
 def _check_size(n_rows: int, n_columns: int) -> None:
     if n_rows > MAX_ROWS or n_rows * n_columns > MAX_CELLS:
         raise ModelError(
@@ -253,6 +247,7 @@ def _check_size(n_rows: int, n_columns: int) -> None:
         )
 
 
+@on_template
 def _horizons(
     model: HMM, steps: ArrayLike | None, times: ArrayLike | None, since: TimeLike | None
 ) -> Float[np.ndarray, " horizons"]:
@@ -273,6 +268,7 @@ def _horizons(
     return counts if counts.ndim else np.arange(min(int(counts), 1), int(counts) + 1)
 
 
+@on_template
 def check_has_time(model: HMM, work: str, otherwise: str = "") -> None:
     """Raise unless the model can forecast by time, which `work` needs."""
     if model.transitions.is_timed:
@@ -296,55 +292,3 @@ def check_has_time(model: HMM, work: str, otherwise: str = "") -> None:
                     "Fit with --at-entry, or with --after-visit.",
                 )
             )
-
-
-def _by_chain(landmark: Landmark, horizons: np.ndarray, ahead: Ahead) -> None:
-    """Fill in the state probabilities after each number of steps, or each continuous time."""
-    transitions, states, last = landmark.model.transitions, landmark.states, horizons.max()
-    size, hidden, now = len(landmark.model.state_names), states.n_hidden, landmark.now
-    first, changes = int(not transitions.is_timed), landmark.future.changes(transitions)
-    if first and landmark.future.advances(transitions):
-        if last > MAX_HORIZONS:
-            raise ModelError(f"While covariates advance, steps may be at most {MAX_HORIZONS:,}.")
-        changes = np.arange(1, last)
-    probs, with_visits = now.copy(), len(ahead) > size
-    for subjects in batches(np.arange(len(now) * first), states.size**2):
-        probs[subjects] = np.einsum("rij->rj", landmark.pairs(subjects))
-    visits = probs[:, :hidden].sum(1)
-
-    def record(places: np.ndarray, subjects: np.ndarray | slice, probs: np.ndarray) -> None:
-        for place in places:
-            ahead[:size, subjects, place] = states.summed(probs[subjects]).T
-            ahead[size:, subjects, place] = visits[subjects] * (horizons[place] > 0)
-
-    record(np.flatnonzero(horizons == first), slice(None), probs)
-    record(np.flatnonzero(horizons == 0), slice(None), now)
-    for begin, end in itertools.pairwise(
-        np.union1d([first, max(first, last)], changes[changes < last])
-    ):
-        is_new = begin in changes
-        chains, chain = landmark.chains_from(begin) if is_new else (landmark.chains, landmark.chain)
-        stops = np.union1d(horizons[(begin < horizons) & (horizons < end)], [begin, end])
-        for subjects in batches(np.argsort(chain, stable=True), states.size**2):
-            own, place = np.unique(chain[subjects], return_inverse=True)
-
-            @functools.lru_cache(8)
-            def over(
-                span: float,
-                after: float,
-                chains: Chains = chains,
-                own: np.ndarray = own,
-                place: np.ndarray = place,
-            ) -> list[Pairs]:
-                parts = chains.passage(own, np.full(len(own), span), after, with_visits)
-                return [np.asarray(part if len(own) == 1 else part[place]) for part in parts]
-
-            for reached, stop in itertools.pairwise(stops):
-                after = (reached - begin) * isinstance(chains, ChangingChains)
-                (matrices, occupation), before = over(stop - reached, after), probs[subjects]
-                probs[subjects] = moved = times_each(before, matrices)
-                if with_visits:
-                    # An occupation counts the step at the start of its span, and not the last.
-                    added = times_each(before, occupation) + moved - before
-                    visits[subjects] += added[:, :hidden].sum(1)
-                record(np.flatnonzero(horizons == stop), subjects, probs)

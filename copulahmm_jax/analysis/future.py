@@ -51,6 +51,29 @@ class _Path(NamedTuple):
     values: Shaped[np.ndarray, "changes subjects"]
 
 
+class Paths(NamedTuple):
+    """The argument `covariates`, with a path for each column that it names."""
+
+    by_column: dict[str, _Path]
+
+    @staticmethod
+    def of(model: HMM, panel: Panel, covariates: object, in_steps: bool) -> "Paths":
+        paths = _read_paths(model, panel, covariates, in_steps)
+        if given := [name for name in paths if Lag.named(name)]:
+            raise DataError(f"A forecast takes {given} from each subject's rows. Leave it out.")
+        if given := [name for name in paths if name not in model.template.predictors]:
+            raise DataError(
+                f"{given} bear only on the class, which a subject keeps, so later values change "
+                "nothing. Leave them out, or change them in the data."
+            )
+        return Paths(paths)
+
+    def among(self, subjects: Subjects) -> "Paths":
+        """Return the paths of these subjects."""
+        paths = self.by_column.items()
+        return Paths({name: _Path(horizons, x[:, subjects]) for name, (horizons, x) in paths})
+
+
 class Future:
     """The covariates at any time ahead: as the user gave them, or else from the last known values.
 
@@ -63,15 +86,13 @@ class Future:
         self,
         model: HMM,
         panel: Panel,
-        covariates: object,
+        paths: Paths,
         in_steps: bool,
         is_unfinished: Bool[np.ndarray, " subjects"] | bool,
     ):
         self.model, self.panel, self._is_unfinished = model, panel, is_unfinished
         self.paces, self.waited = paces_of(model, panel.time_column), np.zeros(panel.n_subjects)
-        self._paths, self._in_steps = _read_paths(model, panel, covariates, in_steps), in_steps
-        if given := [name for name in self._paths if Lag.named(name)]:
-            raise DataError(f"A forecast takes {given} from each subject's rows. Leave it out.")
+        self._paths, self._in_steps = paths.by_column, in_steps
 
     def changes(self, part: PyTree) -> Float[np.ndarray, " changes"]:
         """Return the horizons after 0 at which the user gave the part's covariates new values."""

@@ -12,13 +12,12 @@ from numpy.typing import ArrayLike
 from copulahmm_jax.analysis.changing import ChangingChains
 from copulahmm_jax.analysis.drawing import draw_tasks
 from copulahmm_jax.analysis.first_passage import Chains, Probabilities, batches
-from copulahmm_jax.analysis.future import Future
+from copulahmm_jax.analysis.future import Future, Paths
 from copulahmm_jax.analysis.marginals import components, margin_tasks
 from copulahmm_jax.analysis.programs import Program, RowType, traced_task
 from copulahmm_jax.analysis.renewal import Parts, clock_parts
 from copulahmm_jax.analysis.summaries import matrix_at
 from copulahmm_jax.data.design import Design
-from copulahmm_jax.data.times import TimeLike
 from copulahmm_jax.emissions.base import AbstractEmission
 from copulahmm_jax.engine.decoding import in_chain_states, unrolling
 from copulahmm_jax.engine.prepared import Data, for_prediction, panel_of
@@ -27,7 +26,6 @@ from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.advancing import for_looking_ahead
 from copulahmm_jax.model.at_covariates import Terms, distinct
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.lags import check_has_scored_visits
 from copulahmm_jax.model.open_gaps import open_cells
 from copulahmm_jax.model.state_masks import StateMasks, allowed_states
 from copulahmm_jax.parameters.linear import Linear
@@ -141,18 +139,18 @@ class Landmark:
         chains: The chain under each pattern of the covariates now.
         chain: Each subject's index among `chains`.
         waited: Under a clock, how long each subject's next step has lasted, after `alive_after`.
+        log_survival: The log probability of what `alive_after` has conditioned on.
     """
 
     def __init__(
         self,
         given: HMM,
         data: Data,
-        covariates: object,
+        paths: Paths,
         by_clock: bool = False,
         steps: float = np.inf,
     ):
         """`steps` bounds the horizons, which saves work under a semi-Markov chain."""
-        check_has_scored_visits(given, panel_of(data))
         if given.transitions.counts_ages:
             given, data = (
                 unrolling(given, data, None if by_clock else steps)(given),
@@ -165,7 +163,7 @@ class Landmark:
         self.last, masks = panel.lasts, allowed_states(model, panel)
         in_steps = not (by_clock or model.transitions.is_timed)
         is_unfinished = masks.unfinished is not None and masks.unfinished[self.last]
-        self.future = Future(model, panel, covariates, in_steps, is_unfinished)
+        self.future = Future(model, panel, paths, in_steps, is_unfinished)
         # Levels and knots are applied on the host, and may differ from one patient to the next.
         designs = [
             dataclasses.replace(design, levels=(), states=(), first_values=())
@@ -191,6 +189,7 @@ class Landmark:
             self.step_back(np.flatnonzero(masks.unfinished[self.last]))
         self.chains, self.chain = self.chains_from(0)
         self.waited: Float[np.ndarray, " subjects"] | None = None
+        self.log_survival = np.zeros(panel.n_subjects)
 
     def batches(self, subjects: Subjects) -> list[Subjects]:
         """Return the subjects in groups whose matrices take little memory."""
@@ -249,27 +248,17 @@ class Landmark:
         given = conditioned(matrices, self._next_likelihood[subjects])[0]
         return self.now[subjects, :, None] * given
 
-    def alive_at(self, time: TimeLike) -> None:
-        """Move on to a time on the panel's scale, by which no further endpoint was reached.
-
-        Of a subject whose follow-up closed before then, that is not known.
-        """
-        panel = self.panel
-        waited = panel.read_time(time, "since") - panel.time[self.last]
-        if (waited < 0).any():
-            problem = "this row comes after `since`. Pass data.until(since), or a later time."
-            raise panel.error(self.last[waited < 0], panel.time_column, problem)
-        self.alive_after(waited)
-
     def alive_after(self, waited: Float[np.ndarray, " subjects"]) -> None:
         """Move on from each subject's last row by a time in which no endpoint was reached.
 
-        Under a clock everyone must be alive, and the forecast is given that no step has ended.
+        Under a clock everyone must be alive, and the forecast is given that no step has ended. In
+        continuous time, of a subject whose follow-up closed before then, nothing is known.
         """
         panel, hidden = self.panel, self.states.n_hidden
         self.future.waited = waited
         if not self.chains.is_timed:
             self.waited, self.now[:, hidden:] = waited, 0
+            self.log_survival += np.log(self.now.sum(1))
             self.now /= self.now.sum(1, keepdims=True)
             return
         alive = np.flatnonzero(self.now[:, :hidden].any(1))
@@ -285,10 +274,11 @@ class Landmark:
             self.now[alive], chain[alive], (waited - stayed)[alive], stayed[alive]
         )
         moved[~panel.is_closing[self.last[alive]], hidden:] = 0
-        if not (possible := moved.any(1)).all():
-            problem = "under the model nobody survives from here to the landmark. Check its units."
-            raise panel.error(self.last[alive[~possible]], panel.time_column, problem)
-        self.now[alive] = moved / moved.sum(1, keepdims=True)
+        is_possible, survival = moved.any(1), moved.sum(1)
+        self.log_survival[alive[~is_possible]] = -np.inf
+        alive, moved, survival = (array[is_possible] for array in (alive, moved, survival))
+        self.log_survival[alive] += np.log(survival)
+        self.now[alive] = moved / survival[:, None]
 
     def open_step(self) -> tuple[str, Float[np.ndarray, " subjects"]]:
         """Return the clock's column that follow-up ends in, and its bound where it does, or NaN."""

@@ -1,7 +1,7 @@
 """A forecast's columns about the measurements, given the probabilities of the hidden states."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +16,8 @@ from copulahmm_jax.model.at_covariates import Terms, distinct
 
 Source = TypeVar("Source")
 Levels = Float[np.ndarray, " levels"]
+# A model, and for each subject the terms of so many members, side by side.
+Slots = tuple[CompiledModel, Terms, int]
 # The draws for each state and pattern of covariates: many, unless there are many patterns.
 FEW_PATTERNS = 32
 MANY_DRAWS, FEWER_DRAWS, LEAST_DRAWS = 2**16, 2**12, 2**6
@@ -50,30 +52,86 @@ def by_column(
     return mixtures
 
 
+class Living(NamedTuple):
+    """Some members of the subjects, under one plain model, at some horizons."""
+
+    compiled: CompiledModel
+    terms: Terms
+    """Those of the emission, for each member."""
+    subjects: Int[np.ndarray, " members"]
+    probs: Float[np.ndarray, "hidden members horizons"]
+    """The probability of being that member and in each hidden state, up to a common factor."""
+
+
 def describe(
-    terms: Terms,
-    models: Sequence[CompiledModel],
+    living: Sequence[Living],
+    levels: Levels,
+    seed: int,
+    table: Float[np.ndarray, "columns subjects horizons"],
+) -> None:
+    """Fill in the table's columns, which are those of `names`, for each subject.
+
+    They describe the mixture of the hidden states of all the subject's members.
+    """
+    n_subjects = table.shape[1]
+    if all(np.array_equal(each.subjects, np.arange(n_subjects)) for each in living):
+        probs = living[0].probs if len(living) == 1 else np.concatenate([x.probs for x in living])
+        _describe([(each.compiled, each.terms, 1) for each in living], probs, levels, seed, table)
+        return
+    # Subjects with about as many members go together, so that little is padding.
+    counts = sum(np.bincount(each.subjects, minlength=n_subjects) for each in living)
+    sizes = np.ceil(np.log2(counts))
+    for size in np.unique(sizes):
+        subjects = np.flatnonzero(sizes == size)
+        for some in batches(subjects, int(2**size) * living[0].probs[:, 0].size):
+            slots, probs = zip(*(_in_slots(each, some) for each in living), strict=True)
+            described = np.empty((len(table), len(some), table.shape[2]))
+            _describe(slots, np.concatenate(probs), levels, seed, described)
+            table[:, some] = described
+
+
+def _in_slots(
+    living: Living, subjects: Int[np.ndarray, " some"]
+) -> tuple[Slots, Float[np.ndarray, "slots*hidden some horizons"]]:
+    """Return as many members for each of these subjects, of which the added have probability 0."""
+    order = np.argsort(living.subjects, stable=True)
+    first, end = (living.subjects[order].searchsorted(subjects, s) for s in ("left", "right"))
+    places = first[:, None] + np.arange(max((end - first).max(), 1))[None]
+    members = order[np.minimum(places, end[:, None] - 1).clip(0)]
+    probs = living.probs[:, members] * (places < end[:, None])[None, ..., None]
+    if not living.terms:  # The members have one emission.
+        return (living.compiled, [], 1), probs.sum(2)
+    terms = [matrix[members].reshape(len(subjects), -1) for matrix in living.terms]
+    by_slot = np.moveaxis(probs, 2, 0).reshape(-1, len(subjects), probs.shape[3])
+    return (living.compiled, terms, places.shape[1]), by_slot
+
+
+def _describe(
+    slots: Sequence[Slots],
     living: Float[np.ndarray, "hidden subjects horizons"],
     levels: Levels,
     seed: int,
     table: Float[np.ndarray, "columns subjects horizons"],
 ) -> None:
-    """Fill in the table's columns, which are those of `names`, at each subject's `terms`.
-
-    They describe the mixture of the hidden states of all the `models`, which `living` has in turn.
-    """
-    (hidden, n_subjects, n_horizons), compiled = living.shape, models[0]
-    terms, patterns = distinct(terms, n_subjects)
+    """Fill in the table for the mixture of the states of all slots, which `living` has in turn."""
+    (hidden, n_subjects, n_horizons), compiled = living.shape, slots[0][0]
+    matrices = {id(matrix): matrix for _, terms, _ in slots for matrix in terms}
+    terms, patterns = distinct([*matrices.values()], n_subjects)
+    at_patterns, n_slots = dict(zip(matrices, terms, strict=True)), sum(n for *_, n in slots)
     order, counts = np.argsort(patterns, stable=True), np.bincount(patterns)
     ends, n_draws = np.append(0, counts.cumsum()), n_draws_for(patterns)
-    n_draws = max(n_draws >> (len(models) - 1).bit_length(), LEAST_DRAWS)
+    n_draws = max(n_draws >> (n_slots - 1).bit_length(), LEAST_DRAWS)
     sources = [part.source for part in compiled.components]
     numbers = sum(n_draws if isinstance(source, AbstractEmission) else 8 for source in sources)
     step = max(_NUMBERS_AT_A_TIME // (hidden * numbers + 1), 1)
     for first in range(0, len(counts) if sources else 0, step):
         n_rows = counts[first : first + step] * n_horizons
-        some = [matrix[first : first + step] for matrix in terms]
-        emission = _side_by_side([model.emission(some) for model in models], len(n_rows))
+        some = {key: matrix[first : first + step] for key, matrix in at_patterns.items()}
+        emissions = [
+            model.emission([some[id(x)].reshape(len(n_rows) * n, x.shape[1] // n) for x in own])
+            for model, own, n in slots
+        ]
+        emission = _side_by_side(emissions, len(n_rows))
         parts = marginals(emission, len(n_rows) * hidden, compiled.program, n_draws, seed)
         columns = [_Column(mixture, n_rows, levels) for mixture in by_column(parts).values()]
         members = order[ends[first] : ends[first + len(n_rows)]]

@@ -75,6 +75,7 @@ class FollowUp:
     """
 
     def __init__(self, model: HMM, panel: Panel):
+        model = model.template
         has_ended, is_entry, is_at_once = np.zeros((3, panel.n_rows), bool)
         for endpoint, is_after in zip(model.endpoints, flags_visits(model, panel), strict=True):
             has_ended |= (is_flagged := panel.flags(endpoint.column) == 1)

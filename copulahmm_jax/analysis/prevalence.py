@@ -1,6 +1,7 @@
 """The share of a cohort in each state over time: as observed, and as a model expects."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, cast
 
@@ -13,13 +14,14 @@ from copulahmm_jax.analysis.changing import ChangingChains
 from copulahmm_jax.analysis.elapsed import expected_shares, row_times, visit_lengths
 from copulahmm_jax.analysis.first_passage import Chains, distinct_pairs, read_horizons
 from copulahmm_jax.analysis.landmark import allowed_next, conditioned
+from copulahmm_jax.analysis.members import Members, members_of, original_rows
 from copulahmm_jax.analysis.outcomes import endpoints_on, last_known_rows, origin_rows
 from copulahmm_jax.analysis.posterior import Estimated
 from copulahmm_jax.analysis.summaries import PROBABILITY, model_of, with_intervals
 from copulahmm_jax.chains.unrolled import Unrolled
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.roles import visit_numbers
-from copulahmm_jax.engine.decoding import in_chain_states, unrolling
+from copulahmm_jax.engine.decoding import in_chain_states, posteriors, unrolling
 from copulahmm_jax.engine.prepared import (
     Data,
     Prepared,
@@ -47,6 +49,7 @@ Times = Float[np.ndarray, " times"]
 Shares = Float[np.ndarray, "times states"]
 DEFAULT_INTERVALS = 20
 MAX_GROUPS = 100
+_LEAST_WEIGHT = 1e-30
 _FILTER = Filter(as_shown=True)
 _INTERVAL_COLUMNS = ["std_error", "lower", "upper", "method"]
 
@@ -71,6 +74,9 @@ def prevalence(
     `observed`, the endpoints have the Aalen-Johansen estimate from the recorded entries, and the
     rest is split by the smoothed states of those who are still `followed`. It is NaN once
     follow-up has ended for all.
+
+    Under latent classes both are for the population: `expected` mixes the classes by their
+    probabilities at each subject's covariates.
 
     `by` names a column with one value for each subject, such as the arm of a trial. The table then
     starts with that column, and has the shares within each of its levels.
@@ -177,6 +183,7 @@ class Cohort:
         data: Prepared,
         scale: tuple[bool, Float[np.ndarray, " rows"]] | None = None,
     ):
+        self.whole, model = model, model.template
         self.model, self.data, self.states = model, data, model.state_map
         self.panel: Panel = data.source.panel
         panel = self.panel
@@ -189,6 +196,9 @@ class Cohort:
         self.elapsed = clock - clock[self.origins][panel.subject]
         self.ends = last_known_rows(model, panel, self.masks, self.has_time)
         self.shares = panel.weight / panel.weight.sum()
+
+        if self.whole.has_members:  # Only those have chains.
+            return
 
         # The rows from which the chain moves on, and the index of each one's chain.
         is_left = panel.goes_on & (self.elapsed >= 0)
@@ -216,8 +226,31 @@ class Cohort:
     def part(self, members: Bool[np.ndarray, " subjects"]) -> "Cohort":
         """Return the cohort of some of the subjects."""
         kept = members[self.panel.subject]
-        data = prepare(self.model, self.panel.keeping(kept))
-        return Cohort(self.model, data, (self.has_time, self.elapsed[kept]))
+        data = prepare(self.whole, self.panel.keeping(kept))
+        return Cohort(self.whole, data, (self.has_time, self.elapsed[kept]))
+
+    def _of_members(self, members: Members) -> "Cohort":
+        """Return the cohort of these members, each with its share of its subject's weight."""
+        panel, shares = panel_of(members.data), np.exp(members.log_weight)
+        # A weight of 0 would make padding of a subject's rows.
+        weight = np.maximum(self.panel.weight[members.subjects] * shares, _LEAST_WEIGHT)
+        model, data = for_prediction(members.model, replace(panel, weight=weight))
+        scale = self.has_time, self.elapsed[original_rows(self.panel, members.subjects)]
+        return Cohort(with_designs(model, data.designs), data, scale)
+
+    def _pooled_expectation(self, times: Times) -> Callable[[HMM], Shares]:
+        """Return `expectation` for a model with members, whose weights move with the model."""
+
+        def expected(model: HMM) -> Shares:
+            total = np.zeros((len(times), len(model.state_names)))
+            for members in members_of(model, self.data, given_only=True):
+                cohort = self._of_members(members)
+                if self._has_timed_steps:  # The lengths seen in each state are those of all.
+                    cohort.posterior = self.posterior[original_rows(self.panel, members.subjects)]
+                total += cohort.panel.weight.sum() * cohort.expectation(times)(cohort.model)
+            return total / self.panel.weight.sum()
+
+        return expected
 
     @property
     def _has_timed_steps(self) -> bool:
@@ -227,12 +260,16 @@ class Cohort:
     def chain_posterior(self) -> Float[np.ndarray, "rows chain_states"]:
         return in_chain_states(Smooth(), self.model, self.data)[self.panel.order]
 
-    @property
+    @cached_property
     def posterior(self) -> Float[np.ndarray, "rows states"]:
+        if self.whole.has_members:
+            return np.asarray(posteriors(self.whole, self.data), float)[self.panel.order]
         return np.asarray(self.states.summed(self.chain_posterior))
 
     def expectation(self, times: Times) -> Callable[[HMM], Shares]:
         """Return the expected shares as a function of the model, which intervals call often."""
+        if self.whole.has_members:
+            return self._pooled_expectation(times)
         if self.model.transitions.counts_ages:
             return self._unrolled_expectation(times)
         if self._has_timed_steps:
@@ -306,6 +343,8 @@ class Cohort:
         def expectation(ages: tuple[int, ...]) -> Callable[[HMM], Shares]:
             model = self.model.replace(transitions=own.replace(ages=ages))
             cohort = Cohort(model, prepare(model, self.panel), (self.has_time, self.elapsed))
+            if "posterior" in vars(self):
+                cohort.posterior = self.posterior
             return cohort.expectation(times)
 
         def expected(model: HMM) -> Shares:
@@ -375,6 +414,8 @@ class Cohort:
 
     def _interpolation(self) -> Callable[[np.ndarray, float], np.ndarray]:
         """Return a function for the smoothed states at a time between some rows and the next."""
+        if self.whole.has_members:
+            return self._pooled_interpolation()
         model, panel, posterior = self.model, self.panel, self.chain_posterior
         before = in_chain_states(_FILTER, model, self.data)[panel.order]
         is_entry = self.masks.steps.is_entry
@@ -396,5 +437,23 @@ class Cohort:
             if panel.exact is not None:
                 states = np.where(panel.exact[rows + 1, None], posterior[rows], states)
             return np.asarray(self.states.summed(states))
+
+        return between
+
+    def _pooled_interpolation(self) -> Callable[[np.ndarray, float], np.ndarray]:
+        """Return the mean of the members' `_interpolation`, under their posterior."""
+        parts = [(each, self._of_members(each)) for each in members_of(self.whole, self.data)]
+        functions, panel = [cohort._interpolation() for _, cohort in parts], self.panel
+
+        def between(rows: np.ndarray, time: float) -> np.ndarray:
+            visit = np.full(panel.n_subjects, -1)
+            visit[panel.subject[rows]] = rows - panel.starts[panel.subject[rows]]
+            total = np.zeros((panel.n_subjects, len(self.model.state_names)))
+            for (each, cohort), function in zip(parts, functions, strict=True):
+                chosen = np.flatnonzero(visit[each.subjects] >= 0)
+                subjects = each.subjects[chosen]
+                states = function(cohort.panel.starts[chosen] + visit[subjects], time)
+                np.add.at(total, subjects, np.exp(each.log_weight[chosen, None]) * states)
+            return total[panel.subject[rows]]
 
         return between

@@ -84,13 +84,17 @@ class OpenStep(NamedTuple):
 
     def given_lasted(
         self, pairs: Float[np.ndarray, "rows states states"], waited: Float[np.ndarray, " rows"]
-    ) -> Float[np.ndarray, "rows states states"]:
-        """Return the distribution of the present and next state, if the column exceeds `waited`."""
+    ) -> tuple[Float[np.ndarray, "rows states states"], Float[np.ndarray, " rows"]]:
+        """Return the distribution of the present and next state, if the column exceeds `waited`.
+
+        The second result is the log probability that it does.
+        """
         passed = np.stack([np.interp(waited, self.points, own) for own in self.hazards], 1)
         passed = passed[:, self.states]
         passed[~pairs.any(1)] = np.inf
         joint = pairs * np.exp(passed.min(1, keepdims=True) - passed)[:, None]
-        return joint / joint.sum((1, 2), keepdims=True)
+        total = joint.sum((1, 2))
+        return joint / total[:, None, None], np.log(total) - passed.min(1)
 
     def left_after(
         self, waited: Float[np.ndarray, " rows"], time: float

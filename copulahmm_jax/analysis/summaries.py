@@ -4,7 +4,8 @@ Each function returns an array for a model, and for a `Fit` a table with interva
 depends on covariates needs their values at the start, from which those that advance go on. Under
 `cuts`, `start` is the panel's time then, by default 0. For a model, all can be traced and
 differentiated in the parameters, the horizon and numeric covariates. Where stays are
-not memoryless, a result from a state is from the moment at which it is entered.
+not memoryless, a result from a state is from the moment at which it is entered. Under
+`LatentClasses` every result is by class, which is a first axis or the column `class`.
 """
 
 import functools
@@ -32,6 +33,7 @@ from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.result import Fit, Method
 from copulahmm_jax.model.advancing import for_looking_ahead, on_chain
 from copulahmm_jax.model.at_covariates import transition_matrices
+from copulahmm_jax.model.classes import CLASS, LatentClasses
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.model.unrolling import memoryless, unrolled
@@ -239,8 +241,9 @@ def _evaluate(
 
     `horizon` is one argument, or none for a summary without a horizon.
     """
-    model = model_of(source)
-    values, is_timed = checked_covariates(model, covariates), model.transitions.is_timed
+    whole = model_of(source)
+    model = whole.template
+    values, is_timed = checked_covariates(whole, covariates), model.transitions.is_timed
     if isinstance(source, Estimated):
         instead = "For an array that can be traced, pass fit.model."
         check_not_traced(f"{summary.name} of a Fit", model, horizon, values, instead=instead)
@@ -253,30 +256,33 @@ def _evaluate(
         return unrolled(model, np.inf if is_traced(spans) else spans[0].max())
 
     course = _course(for_looking_ahead(model, None, stacklevel=3), values)
-    if is_traced(model.transitions, terms, spans):
-        if course is not None:
-            outlook = Outlook(Advancing(model.transitions, course), model.state_map)
-            return summary.compute(outlook, *spans)
-        model = as_markov(model)
-        return _traced(summary.compute, model.state_map, model.transitions, terms, *spans)
+    is_under_trace = is_traced(whole.transitions, terms, spans)
 
-    def on_host(model: HMM) -> AnyArray:
+    def of_plain(model: HMM) -> AnyArray:
         if course is not None:
             outlook = Outlook(Advancing(model.transitions, course), model.state_map)
             return summary.compute(outlook, *spans)
         model = as_markov(model)
+        if is_under_trace:
+            return _traced(summary.compute, model.state_map, model.transitions, terms, *spans)
         (matrix,) = transition_matrices(model, [np.asarray(row)[None] for row in terms])
         return summary.compute(Outlook(Steady(matrix, is_timed), model.state_map), *spans)
 
+    def of_whole(model: HMM) -> AnyArray:
+        if not isinstance(model, LatentClasses):
+            return of_plain(model)
+        return (jnp if is_under_trace else np).stack([*map(of_plain, model.classes)])
+
     if not isinstance(source, Estimated):
-        return on_host(model)
+        return of_whole(whole)
     import pandas as pd
 
     axes = ({"horizon": spans[0].tolist()} if spans and spans[0].ndim else {}) | summary.axes
+    axes = {CLASS: [*range(whole.n_classes)]} | axes if isinstance(whole, LatentClasses) else axes
     labels = pd.MultiIndex.from_product(list(axes.values()), names=list(axes)).to_frame(False)
     if labels.duplicated().any():
         raise ModelError("horizon repeats a value. Give each one once.")
-    return with_intervals(source, labels, on_host, summary.bounds, method, level)
+    return with_intervals(source, labels, of_whole, summary.bounds, method, level)
 
 
 @functools.partial(compiled, static_argnums=(0, 1))
@@ -317,7 +323,7 @@ def _start_time(
     source: HMM | Estimated, values: Mapping[str, ArrayLike], start: TimeLike | None
 ) -> dict[str, ArrayLike]:
     """Return the panel's time at the start, under the name by which cuts read it."""
-    model = model_of(source)
+    model = model_of(source).template
     if not (cuts := model.transitions.cuts):
         if start is not None:
             raise ModelError("start places a summary among the `cuts`, and this chain has none.")

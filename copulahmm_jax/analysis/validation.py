@@ -15,12 +15,11 @@ from copulahmm_jax.analysis.first_passage import read_horizons
 from copulahmm_jax.analysis.forecasting import (
     check_has_time,
     check_reads_states,
-    fill_states,
     models_of,
 )
-from copulahmm_jax.analysis.landmark import Landmark
 from copulahmm_jax.analysis.outcomes import Outcomes
 from copulahmm_jax.analysis.posterior import Posterior
+from copulahmm_jax.analysis.prognosis import Prognosis
 from copulahmm_jax.analysis.replicates import copies_of
 from copulahmm_jax.analysis.uncertainty import check_level
 from copulahmm_jax.data.panel import Panel
@@ -130,7 +129,7 @@ def validate(
             "observed risks would be too high. Pass the whole panel, which validate() cuts at "
             "each landmark."
         )
-    outcomes = Outcomes.of(model, panel)
+    outcomes = Outcomes.of(model.template, panel)
     risk_sets = [
         _RiskSet.of(panel, outcomes, label, time, from_first_row, spans)
         for label, time in _read_landmarks(
@@ -302,9 +301,9 @@ class _RiskSet(NamedTuple):
         ahead = np.empty((len(models[0].state_names), len(subjects), len(horizons)))
         total = np.zeros_like(ahead[models[0].n_states :])
         for model in models:
-            landmark = Landmark(model, past, None, by_clock=not model.transitions.is_timed)
-            landmark.alive_after(waited)
-            fill_states(landmark, horizons, seed, ahead)
+            prognosis = Prognosis(model, past, None, not model.template.transitions.is_timed)
+            prognosis.alive_after(waited)
+            prognosis.fill(horizons, seed, ahead)
             total += ahead[model.n_states :]
         return total / len(models)
 

@@ -93,11 +93,16 @@ class ClassMembers(AbstractMembers):
             )
 
         _ = self._varying  # What is cached must not be traced within the loop.
-        return self._membership[0] + lax.map(of_class, jnp.arange(self.model.n_classes))
+        return self.log_prior + lax.map(of_class, jnp.arange(self.model.n_classes))
 
     @functools.cached_property
     def log_likelihood(self) -> ByPlace:
         return logsumexp(self._log_joint, 0)
+
+    @property
+    def log_prior(self) -> ByClass:
+        """The log probability of each class, given the covariates."""
+        return self._membership[0]
 
     @property
     def log_posterior(self) -> ByClass:
@@ -106,11 +111,15 @@ class ClassMembers(AbstractMembers):
 
     def _member(self, number: Int[Array, ""], log_posterior: ByPlace) -> Member:
         model, tables = self._class(number)
-        log_weight = self._membership[0][number]
+        log_weight = self.log_prior[number]
         return Member(model, tables.task, self.block, log_weight, number, log_posterior)
 
+    @property
+    def have_one_emission(self) -> bool:
+        return not self.model.has_own_emissions
+
     def example(self) -> Member:
-        return self._member(jnp.arange(1)[0], self._membership[0][0])
+        return self._member(jnp.arange(1)[0], self.log_prior[0])
 
     def _scan(self, step: Callable[[Carry, Member], Carry], start: Carry, logs: ByClass) -> Carry:
         def advance(carry: Carry, inputs: tuple[Array, ByPlace]) -> tuple[Carry, None]:
@@ -126,7 +135,7 @@ class ClassMembers(AbstractMembers):
         def by_row(carry: Carry, member: Member) -> Carry:
             return step(carry, self._by_row(member))
 
-        return self._scan(by_row, start, self._membership[0])
+        return self._scan(by_row, start, self.log_prior)
 
     def as_total(self, statistics: PyTree, member: Member) -> PyTree:
         assert member.log_posterior is not None

@@ -180,7 +180,12 @@ class AbstractMembers(abc.ABC):
 
     @abc.abstractmethod
     def example(self) -> Member:
-        """Return something with the shapes of a member of `fold`. Its values are not read."""
+        """Return something with the shapes of a member of `fold`, whose weights are not read."""
+
+    @property
+    def have_one_emission(self) -> bool:
+        """Whether all members have the log densities of the `example`."""
+        return False
 
     def fold_by_row(self, step: Callable[[Carry, Member], Carry], start: Carry) -> Carry:
         """Return `fold` for results that may use earlier rows only, with log weights by cell.

@@ -12,24 +12,36 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Float, Int, Scalar, ScalarLike
 
+from copulahmm_jax.chains.base import log_tables
 from copulahmm_jax.chains.course import LEFT_OUT
 from copulahmm_jax.data.closing import CENSORED, DIED
 from copulahmm_jax.data.covariates import UNKNOWN_REFERENCE
 from copulahmm_jax.data.lags import deepest
+from copulahmm_jax.emissions.rows import ArrayRows
 from copulahmm_jax.engine.batch import Batch, FollowUp
-from copulahmm_jax.engine.batch_encoding import Origin, check_columns, columns_read, lay_out_batch
+from copulahmm_jax.engine.batch_encoding import (
+    Origin,
+    check_columns,
+    columns_read,
+    finite_terms,
+    lay_out_batch,
+)
 from copulahmm_jax.engine.blocks import density_tables, log_densities
 from copulahmm_jax.engine.leading import first_state
-from copulahmm_jax.engine.rows import filter_lanes, filtered_as_shown
+from copulahmm_jax.engine.rows import filtered_as_shown, forward_lanes, with_flags
 from copulahmm_jax.engine.semi_markov import SemiMarkovChain, chain_of
 from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.inference.log_space import finite
 from copulahmm_jax.model.advancing import on_chain, with_paces
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.covariates import covariate_codes
-from copulahmm_jax.model.hmm import HMM, check_complete
+from copulahmm_jax.model.hmm import HMM, check_complete, on_template
 from copulahmm_jax.model.lags import lags_for_values
 from copulahmm_jax.model.state_masks import optional_flags
 from copulahmm_jax.numerics.compiling import compiled, is_traced
 from copulahmm_jax.numerics.elementary import float_info
+from copulahmm_jax.numerics.logspace import logsumexp
+from copulahmm_jax.parameters.regression import at_centre
 
 # A semi-Markov belief begins with room for stays of so many rows.
 FIRST_AGES = 1024
@@ -50,6 +62,23 @@ class Belief(NamedTuple):
     log_ages: Float[Array, "states ages"] | None = None
     # For each lagged column, its values on the latest rows, with the newest last.
     earlier: dict[str, Float[Array, " lags"]] | None = None
+    # Under `LatentClasses`, the log probability of each class given the rows so far. The fields
+    # `log_probs` and `log_ages` are then given the class, which is their first axis.
+    log_classes: Float[Array, " classes"] | None = None
+
+    @property
+    def class_probs(self) -> Float[Array, " classes"]:
+        """The probability of each class, as `class_probabilities` gives it for the rows so far."""
+        if self.log_classes is None:
+            raise ModelError("This belief is of a model without latent classes.")
+        return jnp.exp(self.log_classes)
+
+
+class _Evidence(NamedTuple):
+    """A row's log-likelihood, and the part of it that its own `after_visit` flags give."""
+
+    total: Scalar
+    of_flags: Scalar
 
 
 jax.export.register_namedtuple_serialization(Belief, serialized_name="copulahmm_jax.Belief")
@@ -79,16 +108,15 @@ def filter_step(
         raise DataError(
             'filter_step takes a belief or None, and then a row by name, such as {"y": 1.5}.'
         )
-    if time is None and model.transitions.is_timed:
-        raise DataError(f"{type(model.transitions).__name__} needs each row's time. Pass time=.")
+    if time is None and (chain := model.template.transitions).is_timed:
+        raise DataError(f"{type(chain).__name__} needs each row's time. Pass time=.")
     flags = [*optional_flags(model), CENSORED]
     row = dict.fromkeys(flags, 0.0) | dict(row)
     check_columns(model, row, "The row")
     values = {name: _number(model, name, row[name]) for name in [*columns_read(model), CENSORED]}
     time = None if time is None else _number(model, "time", time)
     _check_time_is_said(model, belief, values, time)
-    step = _step_with_lags if model.lags else _step
-    following, log_likelihood = step(model, _with_room(belief), values, time)
+    following, log_likelihood = _filter_step(model, _with_room(belief), values, time)
     if not isinstance(log_likelihood, Tracer) and not math.isfinite(log_likelihood):
         number = 0 if belief is None else int(belief.n_rows)
         raise DataError(
@@ -105,12 +133,13 @@ def _with_room(belief: Belief | None) -> Belief | None:
     """Return the belief with twice the ages if a stay may outlast them, unless it is traced."""
     if belief is None or belief.log_ages is None or is_traced(belief):
         return belief
-    if np.asarray(belief.log_ages)[:, -1].max() == -np.inf:
+    if np.asarray(belief.log_ages)[..., -1].max() == -np.inf:
         return belief
-    spare = (0, 0), (0, belief.log_ages.shape[1])
+    spare = [(0, 0)] * (belief.log_ages.ndim - 1) + [(0, belief.log_ages.shape[-1])]
     return belief._replace(log_ages=jnp.pad(belief.log_ages, spare, constant_values=-jnp.inf))
 
 
+@on_template
 def _check_time_is_said(
     model: HMM, belief: Belief | None, row: Mapping[str, Scalar], time: Scalar | None
 ) -> None:
@@ -155,9 +184,60 @@ def _number(model: HMM, name: str, value: ScalarLike | str | None) -> Scalar:
 
 
 @compiled
-def _step_with_lags(
+def _filter_step(
     model: HMM, belief: Belief | None, row: dict[str, Scalar], time: Scalar | None
 ) -> tuple[Belief, Scalar]:
+    if isinstance(model, LatentClasses):
+        return _step_with_classes(model, belief, row, time)
+    following, evidence = (_step_with_lags if model.lags else _step)(model, belief, row, time)
+    return following, evidence.total
+
+
+def _step_with_classes(
+    model: LatentClasses, belief: Belief | None, row: dict[str, Scalar], time: Scalar | None
+) -> tuple[Belief, Scalar]:
+    """Filter the row in each class, and weigh the classes by how well they foretold it."""
+
+    def in_class(inputs: tuple[HMM, tuple[Array, Array | None] | None]) -> tuple[Belief, _Evidence]:
+        one, own = inputs
+        before = None
+        if belief is not None and own is not None:
+            before = belief._replace(log_probs=own[0], log_ages=own[1], log_classes=None)
+        return (_step_with_lags if one.lags else _step)(one, before, row, time)
+
+    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *model.classes)
+    own = None if belief is None else (belief.log_probs, belief.log_ages)
+    by_class, evidence = jax.lax.map(in_class, (stack, own))
+    following = jax.tree.map(itemgetter(0), by_class)
+    is_first = following.n_rows == deepest(model.lags) + 1
+    log_prior = at_centre(model.membership).log_initial() if belief is None else belief.log_classes
+    assert log_prior is not None
+    log_joint = jnp.where(is_first, _log_classes(model, row), log_prior) + evidence.total
+    log_likelihood = logsumexp(log_joint)
+    # As in `filtered`, the states are not given how this visit ended.
+    shares = jax.nn.softmax(log_joint - finite(evidence.of_flags))
+    following = following._replace(
+        probs=jnp.where(log_likelihood > -jnp.inf, shares @ by_class.probs, 0),
+        log_probs=by_class.log_probs,
+        log_ages=by_class.log_ages,
+        log_classes=log_joint - finite(log_likelihood),
+    )
+    return following, log_likelihood
+
+
+def _log_classes(model: LatentClasses, row: dict[str, Scalar]) -> Float[Array, " classes"]:
+    """Return the log probability of each class at the row's covariates; -inf if it lacks one."""
+    zero, columns = jnp.zeros(1), {name: value[None] for name, value in row.items()}
+    rows = ArrayRows(columns, zero == 0, zero, zero, zero > 0, covariate_codes(model))
+    if not (terms := finite_terms(model.membership, rows)):
+        return model.membership.log_initial()
+    log_probs = log_tables(model.membership, terms)[:, 0]
+    return jnp.where(rows.has_covariates_for(model.membership), log_probs, -jnp.inf)
+
+
+def _step_with_lags(
+    model: HMM, belief: Belief | None, row: dict[str, Scalar], time: Scalar | None
+) -> tuple[Belief, _Evidence]:
     """Return `_step` for a row that may be a leading one, the first that is scored, or later."""
     n_leading, n_rows = deepest(model.lags), jnp.zeros((), int) if belief is None else belief.n_rows
     unknown = {lag.source: jnp.full(n_leading, jnp.nan) for lag in model.lags}
@@ -169,34 +249,34 @@ def _step_with_lags(
     for name in lags_for_values(model):
         row[name] = jnp.where(is_blank & jnp.isnan(row[name]), before[name], row[name])
 
-    def first() -> tuple[Belief, Scalar]:
+    def first() -> tuple[Belief, _Evidence]:
         return _step(model, None, row, time)
 
-    def leading() -> tuple[Belief, Scalar]:
+    def leading() -> tuple[Belief, _Evidence]:
         empty, zero = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(first))
         is_ended = jnp.array([row[e.column] for e in model.endpoints]) == 1
         waiting = empty._replace(probs=first_state(model), row=row, time=time)
-        return waiting, jnp.where(is_ended.any(), -jnp.inf, zero)
+        return waiting, zero._replace(total=jnp.where(is_ended.any(), -jnp.inf, zero.total))
 
-    def later() -> tuple[Belief, Scalar]:
+    def later() -> tuple[Belief, _Evidence]:
         assert belief is not None
         return _step(model, belief._replace(n_rows=n_rows - n_leading, earlier=None), row, time)
 
     if belief is None:
-        following, log_likelihood = leading()
+        following, evidence = leading()
     elif belief.log_ages is not None and belief.log_ages.shape[1] > FIRST_AGES:
-        following, log_likelihood = later()
+        following, evidence = later()
     else:
         kind = jnp.sign(n_rows - n_leading) + 1
-        following, log_likelihood = jax.lax.switch(kind, [leading, first, later])
+        following, evidence = jax.lax.switch(kind, [leading, first, later])
     earlier = {name: jnp.append(values[1:], row[name]) for name, values in earlier.items()}
-    return following._replace(n_rows=n_rows + 1, earlier=earlier), log_likelihood
+    return following._replace(n_rows=n_rows + 1, earlier=earlier), evidence
 
 
 @compiled
 def _step(
     model: HMM, belief: Belief | None, row: dict[str, Scalar], time: Scalar | None
-) -> tuple[Belief, Scalar]:
+) -> tuple[Belief, _Evidence]:
     """Filter a batch of the last row and this one, in which the belief stands in for the last."""
     n_rows = jnp.zeros((), int) if belief is None else belief.n_rows
     time = n_rows.astype(float) if time is None else time
@@ -227,10 +307,13 @@ def _step(
             is_outlasted = lanes.log_initial[:, -1].max() > 2 * np.log(float_info().eps)
         log_ages = chain.next_ages(lanes)
     chain, lanes = chain.as_markov(lanes)
-    forward = filter_lanes(model, chain, lanes)
+    unflagged = forward_lanes(chain, lanes)
+    forward = with_flags(model, chain, lanes, unflagged)
     probs = chain.by_emission_state(filtered_as_shown(chain, lanes, forward.log_filtered), 1)
     first_time = time if belief is None else belief.first_time
     following = Belief(
         probs[-1, :, 0], forward.log_filtered[-1, :, 0], row, time, n_rows + 1, first_time, log_ages
     )
-    return following, jnp.where(is_outlasted, jnp.nan, forward.log_evidence[-1, 0])
+    total = jnp.where(is_outlasted, jnp.nan, forward.log_evidence[-1, 0])
+    of_flags = (forward.log_evidence - finite(unflagged.log_evidence))[:, 0].sum()
+    return following, _Evidence(total, of_flags)

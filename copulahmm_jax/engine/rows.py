@@ -48,11 +48,6 @@ from copulahmm_jax.parameters.regression import at_centre
 ByRow = tuple[Array, Float[Array, "steps lanes"]]
 
 
-def filter_lanes(model: HMM, chain: Chain, lanes: Lane) -> log_space.Filter:
-    """Return the forward recursion, with each row's `after_visit` flags in its evidence."""
-    return with_flags(model, chain, lanes, forward_lanes(chain, lanes))
-
-
 def forward_lanes(chain: Chain, lanes: Lane) -> log_space.Filter:
     """Return the forward recursion, in which a row's flags are in the next row's evidence."""
     block = chain.block
@@ -241,6 +236,14 @@ class Emit(Task):
         if block.allowed is not None:
             log_density = jnp.where(block.allowed, log_density, -jnp.inf)
         return by_step(log_density, block), jnp.zeros_like(block.weight)
+
+    def pooled(self, members: AbstractMembers, argument: None) -> ByRow:
+        if not members.have_one_emission:
+            raise ModelError(
+                "log_emissions() needs one emission for all subjects, and under these latent "
+                "classes or random effects they differ. For a class, pass one of `model.classes`."
+            )
+        return self.on_member(members, members.example(), None)
 
 
 @dataclass(frozen=True)

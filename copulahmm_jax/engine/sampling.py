@@ -1,6 +1,7 @@
 """Drawing batches of sequences from a model, in JAX."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from copulahmm_jax.chains.base import AbstractChainPart, log_tables
 from copulahmm_jax.chains.course import Course
+from copulahmm_jax.data.lags import deepest
 from copulahmm_jax.data.panel import TIME
 from copulahmm_jax.emissions import Missingness
 from copulahmm_jax.emissions.arrays import sample_row
@@ -20,6 +22,7 @@ from copulahmm_jax.engine.batch import Batch
 from copulahmm_jax.engine.batch_encoding import array_course, columns_read, finite_terms
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.model.advancing import in_time, within_gaps
+from copulahmm_jax.model.classes import CLASS, LatentClasses
 from copulahmm_jax.model.covariates import covariate_codes
 from copulahmm_jax.model.feedback import UNSOUND, draw_sequences
 from copulahmm_jax.model.hmm import HMM, check_complete
@@ -64,7 +67,7 @@ def sample(
             "sample() draws a fixed number of rows, and `exact` needs one for every move. For this "
             "design, use simulate()."
         )
-    if design.time is None and model.transitions.is_timed:
+    if design.time is None and model.template.transitions.is_timed:
         raise DataError("In continuous time, design must have times: Batch(covariates, time=time).")
     longest = design.shape[1]
     if not isinstance(design.lengths, Tracer):
@@ -74,7 +77,7 @@ def sample(
             raise ModelError(f"Missingness covers only {n} visits a subject.")
     if not isinstance(key, jax.Array | np.ndarray):
         raise ModelError(f"key must be a JAX key, such as jax.random.key(0), but is {key!r}.")
-    states, batch, is_sound = (_sample_with_lags if model.lags else _sample)(model, key, design)
+    states, batch, is_sound = _sampler(model)(model, key, design)
     if not isinstance(is_sound, Tracer) and not np.all(is_sound):
         sequence, step = np.argwhere(~np.asarray(is_sound))[0]
         raise DataError(
@@ -84,6 +87,38 @@ def sample(
             * bool(model.lags)
         )
     return states, batch
+
+
+def _sampler(model: HMM) -> Callable[..., tuple[Array, Batch, Array]]:
+    if isinstance(model, LatentClasses):
+        return _sample_classes
+    return _sample_with_lags if model.lags else _sample
+
+
+@compiled
+def _sample_classes(
+    model: LatentClasses, key: PRNGKeyArray, design: Batch
+) -> tuple[Array, Batch, Array]:
+    """Return what `_sample` does, with each sequence from its own class, which is a column."""
+    if CLASS in columns_read(model):
+        raise ModelError(f"sample() writes its own column {CLASS!r}. Rename the model's.")
+    (n_sequences, steps), (for_classes, for_rows) = design.shape, jax.random.split(key)
+    step = min(deepest(model.lags), steps - 1)  # A class goes by the first scored row.
+    first = {name: design.columns[name][:, step] for name in model.covariates}
+    zeros, is_read = jnp.zeros(n_sequences), design.lengths > step
+    rows = ArrayRows(first, is_read, zeros, zeros, zeros > 0, covariate_codes(model))
+    terms = finite_terms(model.membership, rows)
+    log_probs = log_tables(model.membership, terms).T if terms else model.membership.log_initial()
+    log_probs = jnp.broadcast_to(log_probs, (n_sequences, model.n_classes))
+    classes = jax.random.categorical(for_classes, log_probs)
+    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *model.classes)
+    by_class = lax.map(lambda one: _sampler(one)(one, for_rows, design), stack)
+    states, batch, is_sound = jax.tree.map(lambda x: x[classes, np.arange(n_sequences)], by_class)
+    added = {name: design.columns[name] for name in model.covariates} | {CLASS: classes[:, None]}
+    is_row = np.arange(steps)[None] < batch.lengths[:, None]
+    added = {name: jnp.where(is_row, values, jnp.nan) for name, values in added.items()}
+    is_sound = is_sound.at[:, step].min(rows.has_covariates_for(model.membership))
+    return states, batch.replace(columns=added | batch.columns), is_sound
 
 
 @compiled

@@ -184,9 +184,10 @@ def for_looking_ahead(model: HMM, panel: Panel | None, stacklevel: int) -> HMM:
     An earlier release fitted its models without a look at which covariates follow the time. For
     such a model, those that do so in the panel advance.
     """
+    whole, model = model, model.template
     chain = model.transitions
     if reopened(model).transitions.paces != LEFT_OUT:
-        return model
+        return whole
     paces, is_old = (
         paces_of(model, None if panel is None else panel.time_column),
         chain.paces is None,
@@ -208,7 +209,7 @@ def for_looking_ahead(model: HMM, panel: Panel | None, stacklevel: int) -> HMM:
             "chain, or fit the model. advancing={} holds them all.",
             stacklevel=stacklevel + 1,
         )
-    return with_paces(model, paces)
+    return with_paces(whole, paces)
 
 
 def moments_read(

@@ -44,11 +44,14 @@ def initial_probabilities(model: HMM, terms: Terms) -> Float[np.ndarray, "rows h
 
     Without covariates there is just one.
     """
+    return np.asarray(model.state_map.entered(first_probabilities(model.initial, terms)))
+
+
+def first_probabilities(initial: AbstractInitial, terms: Terms) -> Float[np.ndarray, "rows _"]:
+    """Return the part's probabilities for each row of `terms`, or without covariates its one."""
     if terms:
-        first = _regressed(model.stored_initial, terms)
-    else:
-        first = np.exp(np.asarray(_log_initial(model.initial), float))[None]
-    return np.asarray(model.state_map.entered(first))
+        return _regressed(initial, terms)
+    return np.exp(np.asarray(_log_initial(initial), float))[None]
 
 
 def transition_matrices(model: HMM, terms: Terms) -> Float[np.ndarray, "rows states states"]:

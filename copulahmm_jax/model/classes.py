@@ -21,6 +21,8 @@ from copulahmm_jax.parameters.term import AbstractTerm
 
 PARTS = ("initial", "transitions", "emission")
 MAX_CLASSES = 100
+# The column that holds the class in simulated data and in tables of results.
+CLASS = "class"
 
 
 class _WithMembership(Part):

@@ -14,7 +14,7 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import counted
 from copulahmm_jax.emissions.missingness import Missingness
 from copulahmm_jax.errors import DataError, ModelError
-from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.hmm import HMM, on_template
 from copulahmm_jax.model.open_gaps import follows_at_once, holds_visit
 from copulahmm_jax.model.state_masks import flags_visits
 from copulahmm_jax.parameters.regression import regressions_of
@@ -98,6 +98,7 @@ def check_has_scored_visits(model: HMM, panel: Panel) -> None:
         raise panel.error(panel.lasts[is_short], None, problem)
 
 
+@on_template
 def check_chain_has_no_lags(model: HMM, work: str) -> None:
     """Raise if the moves read a lag, which `work` would have to hold fixed."""
     if lags := [lag.name for lag in lags_of(model.transitions)]:

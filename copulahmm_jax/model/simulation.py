@@ -16,6 +16,7 @@ from copulahmm_jax.model.covariates import learn_designs, terms_on
 from copulahmm_jax.model.feedback import draw_on_plan
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.model.lags import with_leading_rows
+from copulahmm_jax.model.members import draw_members
 from copulahmm_jax.model.paths import draw_paths, rows_left
 from copulahmm_jax.model.state_masks import check_times
 from copulahmm_jax.model.tracing import check_not_traced
@@ -40,6 +41,8 @@ def simulate(
 
     Each move that comes before an `exact` row of the design gets a row of its own, at its time.
 
+    Under `LatentClasses` the table also has each subject's true `class`.
+
     Under lags, each row is drawn given the values before it. A lagged measurement starts from the
     design's values on the leading rows or, without those, from first values that the fit stored.
     """
@@ -58,9 +61,31 @@ def simulate(
         raise ModelError(f"simulate() writes its own columns {clashes}. Rename the covariates.")
     if plan.exact_column in {"id", "time", "state", *columns, *model.covariates}:
         raise ModelError(f"simulate() writes the `exact` column {plan.exact_column!r}. Rename it.")
+    rng, tables = np.random.default_rng(as_seed(seed)), []
+    members, shown = draw_members(model, plan, rng)
+    if not model.has_members:
+        return _drawn(model, plan, rng, model.covariates, isinstance(design, Panel))
+    if clashes := sorted(shown.keys() & {*columns, *model.covariates, plan.exact_column}):
+        raise ModelError(f"simulate() writes its own columns {clashes}. Rename the model's.")
+    # Each draws the whole design, so that all settle its levels and its follow-up alike.
+    for plain, own, is_member in members:
+        table = _drawn(plain, own, rng, model.covariates, isinstance(design, Panel))
+        subject = (table["id"] != table["id"].shift()).cumsum().to_numpy() - 1
+        for place, (name, values) in enumerate(shown.items(), 3):
+            table.insert(place, name, values[subject])
+        tables.append(table.set_axis(pd.Index(subject)).loc[is_member[subject]])
+    return pd.concat(tables).sort_index(kind="stable").reset_index(drop=True)
+
+
+def _drawn(
+    model: HMM, plan: Panel, rng: np.random.Generator, copied: Sequence[str], has_times: bool
+) -> "pd.DataFrame":
+    """Return the table that a plain model draws on the plan, with the `copied` covariates."""
+    import pandas as pd
+
     if ends := Ends.of(model, plan):
         plan = ends.plan(model)
-    rng, fed_back = np.random.default_rng(as_seed(seed)), None
+    fed_back = None
     if model.lags:
         paths, fed_back = draw_on_plan(model, plan, rng)
     else:
@@ -91,11 +116,11 @@ def simulate(
         flags[endpoint.column] = is_flagged.astype(int)
         if endpoint.emission is not None and fed_back is None:
             parts.append(draw(endpoint.emission, is_flagged, state))
-    if not (isinstance(design, Panel) or model.transitions.is_timed):
+    if not (has_times or model.transitions.is_timed):
         times = times.astype(int)
     ids = plan.ids[plan.subject[kept]]
     keys = pd.DataFrame({"id": ids, "time": plan.write_times(times), "state": states})
-    if covariates := [column for column in model.covariates if column not in keys]:
+    if covariates := [column for column in copied if column not in keys]:
         keys = keys.join(plan.to_frame(covariates).iloc[plan.order[sources]].reset_index(drop=True))
     for name in [name for name in covariates if name in paces]:
         values = plan.cells(name, sources)
