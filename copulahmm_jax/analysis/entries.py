@@ -11,6 +11,7 @@ from jaxtyping import Int, PyTree
 from copulahmm_jax.emissions import Gated
 from copulahmm_jax.engine.prepared import Prepared
 from copulahmm_jax.margins import LogNormal, NegativeBinomial, Ordinal
+from copulahmm_jax.model.classes import CLASS, LatentClasses
 from copulahmm_jax.model.hmm import HMM, Endpoint
 from copulahmm_jax.model.state_masks import allowed_states
 from copulahmm_jax.parameters.constraints import (
@@ -40,6 +41,13 @@ class Regressed(NamedTuple):
     """The nodes on that path, from the model to the part that holds it."""
     keys: list[str | int]
     """The attribute, key or index that leads on from each of them."""
+    in_class: int | None = None
+    """The latent class that it belongs to, if it is not common. That is then the first part."""
+
+    @property
+    def is_membership(self) -> bool:
+        """Whether it gives the probabilities of latent classes."""
+        return self.keys[0] == "membership"
 
     @property
     def field(self) -> str:
@@ -48,7 +56,7 @@ class Regressed(NamedTuple):
     @property
     def subject(self) -> list[str]:
         """The words for what it describes: any endpoint and branches, and its column or copula."""
-        words = []
+        words = [] if self.in_class is None else [f"{CLASS} {self.in_class}"]
         for part, key, previous in zip(self.parts, self.keys, [None, *self.keys], strict=False):
             if isinstance(part, Endpoint | Gated):
                 words.append(part.column)
@@ -61,8 +69,7 @@ class Regressed(NamedTuple):
     @property
     def is_chain(self) -> bool:
         """Whether it is the parameter of a built-in chain, whose entries are moves."""
-        transitions = self.parts[0].transitions
-        return self.parts[1] is transitions and transitions.has_state_axes
+        return self.keys[0] == "transitions" and self.parts[1].has_state_axes
 
     @property
     def kind(self) -> str:
@@ -90,6 +97,9 @@ class Regressed(NamedTuple):
 
         A phase has the name of its state, unless the labels are wanted `by_phase`.
         """
+        if self.is_membership:
+            against = "" if reference is None else f"{CLASS} {reference[0]}"
+            return {"state": "", "outcome": f"{CLASS} {place[0]}", "against": against}
         (model, top), part = self.parts[:2], self.parts[-1]
         names, phases = model.state_names, model.state_map
         if self.is_chain:
@@ -116,19 +126,24 @@ class Regressed(NamedTuple):
 def regressed_in(model: HMM) -> list[Regressed]:
     """Return the parameters of the model that depend on covariates."""
     nodes = jax.tree.leaves_with_path(model, is_leaf=is_regression)
-    return [
-        Regressed(
-            number, node, jax.tree_util.keystr(path)[1:], _parts(model, path), [*map(_key, path)]
+    found = []
+    for number, (path, node) in enumerate(pair for pair in nodes if is_regression(pair[1])):
+        name, owner, in_class = jax.tree_util.keystr(path)[1:], model, None
+        if isinstance(model, LatentClasses) and _key(path[0]) in model.varying:
+            in_class, path = _key(path[1]), (path[0], *path[2:])
+            owner = model.classes[in_class]
+        found.append(
+            Regressed(number, node, name, _parts(owner, path), [*map(_key, path)], in_class)
         )
-        for number, (path, node) in enumerate(pair for pair in nodes if is_regression(pair[1]))
-    ]
+    return found
 
 
 def rows_read(model: HMM, data: Prepared) -> list[Int[np.ndarray, " read"]]:
     """Return, for each regression of the model, the sorted rows of the panel that it reads."""
     panel = data.source.panel
     steps = np.flatnonzero(allowed_states(model, panel).steps.is_taken)
-    by_term = zip(model.terms(), [panel.starts, steps, *data.source.factor_rows], strict=True)
+    first, moves = model.by_chain_term(panel.starts, steps)
+    by_term = zip(model.terms(), [*first, *moves, *data.source.factor_rows], strict=True)
     return [np.unique(rows) for term, rows in by_term for _ in regressions_of(term)]
 
 

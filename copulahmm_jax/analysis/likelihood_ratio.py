@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from copulahmm_jax.analysis.effects import pvalues
-from copulahmm_jax.analysis.nesting import Embedding, embedding
+from copulahmm_jax.analysis.nesting import Embedding, embedding, n_classes
 from copulahmm_jax.analysis.replicates import simulator
 from copulahmm_jax.analysis.resampling import MANY_FAILED, check_refittable
 from copulahmm_jax.data.panel import Panel
@@ -96,10 +96,11 @@ def likelihood_ratio_test(
         )
     statistic = statistic if is_penalised else max(statistic, 0.0)
     is_regular = smaller.model.state_map == larger.model.state_map and not nested.is_on_boundary
+    is_regular &= n_classes(smaller.model) == n_classes(larger.model)
     if is_regular and not is_penalised and method != "parametric":
         return _by_limit(larger, nested, statistic, method)
     if method in ("delta", "robust", "profile"):
-        why = "the number of states or phases, or a value on a boundary"
+        why = "the number of states, phases or classes, or a value on a boundary"
         why = "a penalised fit" if is_regular else why
         raise ModelError(f"The chi-squared limit fails for {why}. Leave `method` out, to simulate.")
     inflation = 1.0
@@ -231,6 +232,11 @@ def _simulated(
     # A cohort holds the covariates of the model that it is drawn from.
     has_all = {*larger.model.predictors} <= {*smaller.model.predictors}
     truth = smaller.model if has_all else nested(smaller.model)
+    if absent := sorted({*larger.model.covariates} - {*truth.covariates}):
+        raise ModelError(
+            f"Cohorts from a model without classes would lack {absent}, which bear only on the "
+            "class. Test the number of classes without that formula."
+        )
     draw = simulator(truth, prepare(truth, larger.own_data().source.panel))
     # Spare states or a boundary give many maxima. Under a weaker search than the data had, the
     # simulated statistics would be too small.

@@ -7,6 +7,7 @@ subject the likelihood that the smaller model does.
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,6 +26,8 @@ from copulahmm_jax.engine.decoding import log_likelihood
 from copulahmm_jax.engine.prepared import Prepared, prepare
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.fitting.result import Fit
+from copulahmm_jax.model.class_order import take_classes
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.reorder import can_reorder, take_states
 from copulahmm_jax.numerics.compiling import compiled
@@ -39,6 +42,8 @@ EDGE, ZERO = 30.0, 75.0
 MAX_GUESSES, MAX_SUBSETS = 243, 20
 # In nats, how far apart two ways to compute one row's likelihood may be.
 SAME = 1e-5
+# What makes the name of a common parameter that of one class.
+_CLASS = re.compile(r"^(initial|transitions|emission)\[\d+\]")
 _STATIONARY, _RATES = "initial.probs", "transitions.rates"
 
 
@@ -168,9 +173,18 @@ def _check_same_data(smaller: Fit, larger: Fit) -> None:
             raise DataError(f"The two fits are to different data: {name!r} differs. {advice}")
 
 
+def n_classes(model: HMM) -> int:
+    """Return the number of latent classes, which is 1 for a plain model."""
+    return model.n_classes if isinstance(model, LatentClasses) else 1
+
+
 def _hosts(smaller: HMM, larger: Fit) -> Iterator[tuple[HMM, Prepared]]:
     """Yield the larger model on each set of as many states as the smaller has, with its data."""
     model, data = larger.model, larger.own_data()
+    if isinstance(model, LatentClasses) and n_classes(smaller) < model.n_classes:
+        fewer = np.arange(n_classes(smaller))
+        model = take_classes(model, fewer) if isinstance(smaller, LatentClasses) else model.template
+        data = prepare(model, data.source.panel)
     if model.n_states == smaller.n_states:
         yield model, data
         return
@@ -199,7 +213,10 @@ def _guesses(smaller: HMM, panel: Panel, host: HMM, data: Prepared) -> Iterator[
             other
             for other, shape in shapes.items()
             if shape == stored.layout.shape
-            and (other == name or (other not in wanted and owner and other.startswith(owner)))
+            and (
+                other in (name, _CLASS.sub(r"\1", name))
+                or (other not in wanted and owner and other.startswith(owner))
+            )
         ]
         if namesakes := [other for other in sources if other.rpartition(".")[2] == field]:
             choices[name] = [Rule(name if name in namesakes else namesakes[0])]

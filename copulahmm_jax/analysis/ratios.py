@@ -12,6 +12,7 @@ from copulahmm_jax.analysis.posterior import Estimated
 from copulahmm_jax.analysis.summaries import POSITIVE, model_of, with_intervals
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Method
+from copulahmm_jax.model.classes import CLASS
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.numerics.compiling import compiled
@@ -52,7 +53,7 @@ def hazard_ratios(
     """
     model = model_of(fit)
     check_not_traced("hazard_ratios", model, per, instead=INSTEAD)
-    if model.transitions.has_state_axes and not model.transitions.is_timed:
+    if model.template.transitions.has_state_axes and not model.template.transitions.is_timed:
         raise ModelError(
             "This chain moves in steps, so it has no hazards. Use odds_ratios() for the odds of "
             "each move at a step. Those say nothing of time: where a drug makes steps rarer, each "
@@ -66,7 +67,7 @@ def move_ratios(
 ) -> "pd.DataFrame":
     """Return the table of `hazard_ratios` or, in steps, of the odds of each move `against` one."""
     model = model_of(fit)
-    if regressions_of(model.transitions) and not model.transitions.has_state_axes:
+    if regressions_of(model.template.transitions) and not model.template.transitions.has_state_axes:
         raise ModelError(
             "The parameters of your own chain are not moves, so they have no hazard ratios. Use "
             "odds_ratios() for its probabilities, or effects()."
@@ -78,8 +79,11 @@ def move_ratios(
             "Effects that are fixed at 0 have none. For a network, use effect_curve()."
         )
     columns = {"term": "term", "state": "from", "outcome": "to"}
-    columns |= {} if model.transitions.is_timed else {"against": "against"}
+    columns |= {} if model.template.transitions.is_timed else {"against": "against"}
     labels = [{new: c.labels[old] for old, new in columns.items()} for c in contrasts]
+    if contrasts[0].source.in_class is not None:
+        pairs = zip(contrasts, labels, strict=True)
+        labels = [{CLASS: c.source.in_class} | row for c, row in pairs]
     return _ratios(fit, contrasts, labels, per, method, level)
 
 
@@ -174,7 +178,7 @@ def evaluator(
 def _ratios(
     source: Estimated | HMM,
     contrasts: list[Contrast],
-    labels: list[dict[str, str]],
+    labels: Sequence[Mapping[str, object]],
     per: Per,
     method: Method,
     level: float,

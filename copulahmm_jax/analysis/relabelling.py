@@ -4,6 +4,7 @@ Each draw takes the labels that bring it nearest to the mode, in the metric of t
 (Marin, Mengersen and Robert, 2005).
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -15,19 +16,22 @@ from copulahmm_jax.engine.prepared import Prepared
 from copulahmm_jax.engine.priors import is_under_prior
 from copulahmm_jax.fitting.priors import is_same
 from copulahmm_jax.fitting.starts import forgotten
+from copulahmm_jax.model.class_order import Labels, interchangeable_classes
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.reorder import interchangeable, state_moves
 from copulahmm_jax.parameters.part import layouts_of
 
 Draws = Float[np.ndarray, "draws free"]
+Arrays = list[np.ndarray]
 
 
 def relabelled(
     draws: Draws, model: HMM, data: Prepared, whitened: Callable[[Draws], Draws]
 ) -> Draws:
-    """Return the draws after swaps of states, for as long as a swap brings one nearer to the mode.
+    """Return the draws after swaps of states or classes, while a swap brings one nearer the mode.
 
-    Only states that nothing tells apart change places: no fixed value, prior or known state.
+    Only those that nothing tells apart change places: no fixed value, prior or known state.
     """
     known, priors = data.source.totals.known_states, data.objective.priors
     sets = [[k for k in alike if k not in known] for alike in interchangeable(forgotten(model))]
@@ -35,7 +39,10 @@ def relabelled(
     for pair in (pair for alike in sets for pair in itertools.combinations(alike, 2)):
         order = np.arange(model.n_states)
         order[[*pair]] = pair[::-1]
-        swaps.append(_reordering(model, order))
+        swaps.append(_reordering(model, functools.partial(_in_order, model, order)))
+    if isinstance(blank := forgotten(model), LatentClasses):
+        for labels in Labels.swaps(blank, interchangeable_classes(blank), sets):
+            swaps.append(_reordering(model, functools.partial(labels.moved, blank)))
     may_differ = is_under_prior(model, priors) or any(np.any(p.rows) for p in priors.emission)
 
     def keeps_prior(before: np.ndarray, after: np.ndarray) -> bool:
@@ -59,19 +66,26 @@ def relabelled(
     return draws
 
 
-def _reordering(model: HMM, order: Int[np.ndarray, " states"]) -> Callable[[Draws], Draws]:
-    """Return the map of free coordinates that puts the states in this order."""
-    sources, references, start = [], [], 0
-    for layout, move in zip(layouts_of(model), state_moves(model, order), strict=True):
-        # Place 0 holds the 0 of an entry without a coordinate.
-        places = np.asarray(move(np.where(layout.slots >= 0, layout.slots + start + 1, 0)))
+def _in_order(model: HMM, order: Int[np.ndarray, " states"], arrays: Arrays) -> Arrays:
+    pairs = zip(state_moves(model, order), arrays, strict=True)
+    return [np.asarray(move(array)) for move, array in pairs]
+
+
+def _reordering(model: HMM, moved: Callable[[Arrays], Arrays]) -> Callable[[Draws], Draws]:
+    """Return the map of free coordinates that relabels as `moved` does arrays by parameter."""
+    sources, references, layouts = [], [], layouts_of(model)
+    starts = np.cumsum([0, *(layout.n_free for layout in layouts)])
+    # Place 0 holds the 0 of an entry without a coordinate.
+    numbers = [
+        np.where(x.slots >= 0, x.slots + n + 1, 0) for x, n in zip(layouts, starts, strict=False)
+    ]
+    for layout, places in zip(layouts, moved(numbers), strict=True):
         # Log odds are against their row's reference, which may now be another entry.
         reference = np.zeros_like(places)
         if layout.references.any():
             reference += (places * layout.references).sum(-1, keepdims=True)
         sources.append(places.ravel()[layout.sources])
         references.append(reference.ravel()[layout.sources])
-        start += layout.n_free
     taken, against = np.concatenate(sources), np.concatenate(references)
 
     def reorder(draws: Draws) -> Draws:

@@ -1,12 +1,13 @@
 """The bootstrap: refits on resampled subjects, or on data simulated from the fit."""
 
+import functools
 import itertools
 import math
 import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import jax
 import numpy as np
@@ -18,7 +19,8 @@ from copulahmm_jax.analysis.uncertainty import check_level, quantities_of, tabul
 from copulahmm_jax.engine.coordinates import Coordinates, Point
 from copulahmm_jax.engine.decoding import smoothed
 from copulahmm_jax.engine.many_models import over_models
-from copulahmm_jax.engine.prepared import Prepared, check_one_host
+from copulahmm_jax.engine.membership import class_probabilities
+from copulahmm_jax.engine.prepared import Prepared, check_one_host, panel_of, prepare
 from copulahmm_jax.errors import Message, ModelError
 from copulahmm_jax.fitting.information import Information
 from copulahmm_jax.fitting.progress import Report, reporting
@@ -27,6 +29,8 @@ from copulahmm_jax.fitting.run import Run, Settings, Status, advance, begin, fin
 from copulahmm_jax.fitting.solvers.lbfgs import History
 from copulahmm_jax.fitting.solvers.quasi_newton import QuasiNewton
 from copulahmm_jax.fitting.surface import Points, Surface
+from copulahmm_jax.model.class_order import take_classes
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.reorder import can_reorder, take_states
 from copulahmm_jax.model.tracing import check_not_traced
@@ -297,32 +301,56 @@ def _settings(fit: Fit) -> Settings:
 
 
 def _aligned(models: list[HMM], fitted: HMM, data: Prepared) -> list[HMM]:
-    """Return the models with their states relabelled to overlap most with the fitted ones.
+    """Return the models with classes and states relabelled to overlap most with the fitted ones.
 
     This undoes label switching. The overlap is that of the posterior probabilities on `data`.
     """
+    if isinstance(fitted, LatentClasses):
+        models = _relabelled(models, fitted, data, class_probabilities, take_classes, None)
+        if fitted.has_own_states:
+            wholes, plain = (
+                cast(list[LatentClasses], models),
+                prepare(fitted.template, panel_of(data)),
+            )
+            by_class = [
+                _aligned([model.classes[number] for model in wholes], one, plain)
+                for number, one in enumerate(fitted.classes)
+            ]
+            return [*map(LatentClasses.with_classes, wholes, zip(*by_class, strict=True))]
+    if fitted.n_states == 1 or not can_reorder(fitted):
+        return models
+    return _relabelled(models, fitted, data, smoothed, take_states, fitted.n_states)
+
+
+def _relabelled(
+    models: list[HMM],
+    fitted: HMM,
+    data: Prepared,
+    posterior: Callable[[HMM, Prepared], Array],
+    take: Callable[[Any, np.ndarray], HMM],
+    size: int | None,
+) -> list[HMM]:
+    """Return the models in the order whose first `size` posteriors overlap most with the fit's."""
     from scipy.optimize import linear_sum_assignment
 
-    size = fitted.n_states
-    if size == 1 or not can_reorder(fitted):
-        return models
-
-    def align(model: HMM, overlap: Float[Array, "states states"]) -> HMM:
+    def align(model: HMM, overlap: Float[Array, "labels labels"]) -> HMM:
+        overlap = overlap[:size, :size]
         # A tie, as between empty states, keeps the labels.
-        order = linear_sum_assignment(overlap[:size, :size] + 1e-6 * np.eye(size), maximize=True)[1]
-        if (order == np.arange(size)).all():
+        order = linear_sum_assignment(overlap + 1e-6 * np.eye(len(overlap)), maximize=True)[1]
+        if (order == np.arange(len(order))).all():
             return model
-        moved = take_states(model, order)
-        # States with different zeros or fixed values cannot have changed places.
+        moved = take(model, order)
+        # Labels with different zeros or fixed values cannot have changed places.
         return moved if jax.tree.structure(moved) == jax.tree.structure(model) else model
 
-    return [*map(align, models, over_models(_overlap, models, data, smoothed(fitted, data)))]
+    return [
+        *map(align, models, over_models(_overlap(posterior), models, data, posterior(fitted, data)))
+    ]
 
 
-def _overlap(
-    model: HMM, data: Prepared, target: Float[Array, "rows states"]
-) -> Float[Array, "states states"]:
-    return _cross_product(target, smoothed(model, data))
+@functools.cache
+def _overlap(posterior: Callable[[HMM, Prepared], Array]) -> Callable[..., Array]:
+    return lambda model, data, target: _cross_product(target, posterior(model, data))
 
 
 _cross_product = compiled(lambda left, right: left.T @ right)

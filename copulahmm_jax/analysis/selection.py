@@ -17,7 +17,8 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.related import fit_together
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import settings_seed
-from copulahmm_jax.model.hmm import HMM, check_model
+from copulahmm_jax.model.classes import LatentClasses
+from copulahmm_jax.model.hmm import HMM, check_model, on_template
 from copulahmm_jax.model.lags import n_leading_rows
 from copulahmm_jax.model.tracing import check_not_traced
 
@@ -105,6 +106,8 @@ def select(
 
     rows = [_row(candidates[name], outcome, n) for name, outcome in outcomes.items()]
     table = pd.DataFrame(rows, pd.Index(list(models), name="name", tupleize_cols=False))
+    if any(isinstance(model, LatentClasses) for model in models.values()):
+        table.insert(1, "n_classes", [getattr(model, "n_classes", 1) for model in models.values()])
     # A column of objects keeps each message's wording for the command.
     table["error"] = pd.Series([row["error"] for row in rows], table.index, object)
     scores: dict[Hashable, Scores] = {}
@@ -156,6 +159,7 @@ def _row(model: HMM, outcome: Fit | ValueError, n: str) -> dict[str, object]:
     return row | {"converged": outcome.converged, "warnings": len(outcome.warnings), "error": ""}
 
 
+@on_template
 def _scored(model: HMM) -> dict[str, set[str]]:
     """Return, for each column and in words, how it enters the likelihood."""
     ways: dict[str, set[str]] = {

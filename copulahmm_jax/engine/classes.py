@@ -30,10 +30,6 @@ from copulahmm_jax.numerics.logspace import logsumexp
 ByClass = Float[Array, "classes places"]
 
 
-def _stacked(trees: list[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
-
-
 def _taken(stack: PyTree, number: Int[Array, ""]) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[number] if eqx.is_array(leaf) else leaf, stack)
 
@@ -53,23 +49,21 @@ class ClassMembers(AbstractMembers):
 
         # The argument may hold other models with classes.
         others, rest = eqx.partition(argument, is_whole, is_leaf=is_whole)
-        by_class = [
-            jax.tree.map(lambda whole, c=c: whole.classes[c], (model, others), is_leaf=is_whole)
-            for c in range(model.n_classes)
-        ]
 
         def tables(one: HMM, others: PyTree) -> Tables:
             own = eqx.combine(others, rest, is_leaf=lambda node: isinstance(node, HMM))
             return Tables(density_tables(one, group), of_task(one, own))
 
         if not model.has_own_emissions:
-            return tables(*by_class[0])
-        return eqx.filter_vmap(tables, axis_size=model.n_classes)(*_stacked(by_class))
+            return tables(*jax.tree.map(lambda x: x.template, (model, others), is_leaf=is_whole))
+        stacks = jax.tree.map(lambda x: x.stacked(), (model, others), is_leaf=is_whole)
+        return eqx.filter_vmap(tables, axis_size=model.n_classes)(*stacks)
 
     @functools.cached_property
     def _varying(self) -> dict[str, PyTree]:
         """The parts that differ by class, each as one stack."""
-        return {name: _stacked(self.model.parts(name)) for name in self.model.varying}
+        stack = self.model.stacked()
+        return {name: vars(stack)[name] for name in self.model.varying}
 
     def _class(self, number: Int[Array, ""]) -> tuple[HMM, Tables]:
         model = self.model.template.replace(**_taken(self._varying, number))

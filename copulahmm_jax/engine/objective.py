@@ -259,7 +259,7 @@ def _without_stated_priors(
         if not isinstance(sums, AbstractFactor):
             return term.objective(sums, cast(PseudoRows, prior))
         # The statistic is the gradient itself, so the objective is taken to first order.
-        return jnp.asarray(sum(jax.tree.leaves(jax.tree.map(jnp.vdot, sums, term))), float)
+        return jnp.asarray(sum(map(jnp.vdot, jax.tree.leaves(sums), jax.tree.leaves(term))), float)
 
     by_term = [None] * len(terms) if priors is None else priors.terms
     whole = [of_term(*row) for row in zip(terms, statistics.terms, by_term, strict=True)]

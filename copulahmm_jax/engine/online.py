@@ -205,9 +205,8 @@ def _step_with_classes(
             before = belief._replace(log_probs=own[0], log_ages=own[1], log_classes=None)
         return (_step_with_lags if one.lags else _step)(one, before, row, time)
 
-    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *model.classes)
     own = None if belief is None else (belief.log_probs, belief.log_ages)
-    by_class, evidence = jax.lax.map(in_class, (stack, own))
+    by_class, evidence = jax.lax.map(in_class, (model.stacked(), own))
     following = jax.tree.map(itemgetter(0), by_class)
     is_first = following.n_rows == deepest(model.lags) + 1
     log_prior = at_centre(model.membership).log_initial() if belief is None else belief.log_classes

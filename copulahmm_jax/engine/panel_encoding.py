@@ -55,6 +55,8 @@ class Sample(NamedTuple):
     allowed: Bool[Array, "states rows"]
     encoded: Encoded
     shared: list[PyTree]
+    # For a model with members, whose each row is.
+    subject: Int[Array, " rows"] | None = None
 
 
 def checked(
@@ -233,9 +235,9 @@ def encode(
     return Encoded(routings, [cells for cells, _ in encoded]), [shared for _, shared in encoded]
 
 
-@on_template
 def take_sample(model: HMM, panel: Panel, masks: StateMasks) -> Sample:
     """Return the rows from which starting values are found: all, or a fixed random sample."""
+    has_members, model = model.has_members, model.template
     columns = {k: v for f in model.emission.factors() for k, v in f.features(panel).items()}
     for endpoint, is_after in zip(model.endpoints, flags_visits(model, panel), strict=True):
         # States can differ in nothing but what follows them.
@@ -260,7 +262,8 @@ def take_sample(model: HMM, panel: Panel, masks: StateMasks) -> Sample:
     visit = (index - panel.starts[panel.subject[index]])[0].astype(float)
     arrays = cast(list[Array], [scores[:, 0], scores.mean(1), visit, allowed])
     encoded, shared = encode(model, panel, masks, index)
-    return Sample(arrays[0], arrays[1], arrays[2], arrays[3], encoded, shared)
+    subject = cast(Array, panel.subject[index[0]]) if has_members else None
+    return Sample(arrays[0], arrays[1], arrays[2], arrays[3], encoded, shared, subject)
 
 
 def _sampled_rows(panel: Panel, columns: Sequence[np.ndarray]) -> Int[np.ndarray, " rows"]:

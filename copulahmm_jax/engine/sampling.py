@@ -111,8 +111,7 @@ def _sample_classes(
     log_probs = log_tables(model.membership, terms).T if terms else model.membership.log_initial()
     log_probs = jnp.broadcast_to(log_probs, (n_sequences, model.n_classes))
     classes = jax.random.categorical(for_classes, log_probs)
-    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *model.classes)
-    by_class = lax.map(lambda one: _sampler(one)(one, for_rows, design), stack)
+    by_class = lax.map(lambda one: _sampler(one)(one, for_rows, design), model.stacked())
     states, batch, is_sound = jax.tree.map(lambda x: x[classes, np.arange(n_sequences)], by_class)
     added = {name: design.columns[name] for name in model.covariates} | {CLASS: classes[:, None]}
     is_row = np.arange(steps)[None] < batch.lengths[:, None]

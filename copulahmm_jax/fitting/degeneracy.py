@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
 from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.engine.expectation import Statistics
 from copulahmm_jax.engine.objective import Priors
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.parameter import Parameter
@@ -95,13 +96,10 @@ def _diagnose(
 
 def unit_states(model: HMM) -> Int[np.ndarray, " units"]:
     """Return the state of each unit."""
-    hidden = np.tile(np.arange(model.n_states), len(model.emission.factors()))
-    ends = [
-        state
-        for state, endpoint in enumerate(model.endpoints, model.n_states)
-        for _ in (endpoint.emission.factors() if endpoint.emission else ())
-    ]
-    return np.concatenate([hidden, np.array(ends, int)])
+    states = np.arange(len(model.state_names))
+    pairs = zip(model.emissions(), model.emitting_states(), strict=True)
+    by_factor = [states[covered] for emission, covered in pairs for _ in emission.factors()]
+    return np.concatenate([states[:0], *by_factor])
 
 
 def by_factor(
@@ -143,7 +141,13 @@ def minor_units(
     model: HMM, visits: Float[np.ndarray, " states"], diagnostics: Diagnostics
 ) -> Bool[np.ndarray, " units"]:
     """Return the units that hold under half of their state's rows, as a rare branch does."""
-    return np.asarray(diagnostics.rows) < visits[unit_states(model)] / 2
+    rows, totals = np.asarray(diagnostics.rows), visits[unit_states(model)]
+    if isinstance(model, LatentClasses) and model.has_own_emissions and len(rows):
+        # A state's rows in one class are about those of its fullest unit there.
+        shape = model.n_classes, model.template.emission.n_factors, model.n_states
+        fullest = rows[: np.prod(shape)].reshape(shape).max(1, keepdims=True, initial=0)
+        totals[: np.prod(shape)] = np.broadcast_to(fullest, shape).ravel()
+    return rows < totals / 2
 
 
 def lost_states(

@@ -27,9 +27,13 @@ from copulahmm_jax.fitting.result import Cell, Fit
 from copulahmm_jax.fitting.run import NOT_FINITE, Run, Settings, Status, settings_seed
 from copulahmm_jax.fitting.smoothing import smoothed
 from copulahmm_jax.fitting.solvers.base import AbstractSolver
-from copulahmm_jax.fitting.standard_form import in_order, in_standard_form, without_origins
+from copulahmm_jax.fitting.standard_form import (
+    in_order,
+    in_standard_form,
+    unlabelled_states,
+)
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.reorder import in_standard_order, interchangeable
+from copulahmm_jax.model.reorder import in_standard_order
 from copulahmm_jax.model.tracing import check_not_traced
 from copulahmm_jax.parameters.log_prior import PriorFunction
 
@@ -141,11 +145,7 @@ def to_fit(search: MultiStart) -> Fit:
 
 def _standard_order(search: MultiStart) -> Int[np.ndarray, " states"]:
     """Return the order that sorts the states which the model and the data leave unlabelled."""
-    labelled = search.data.source.totals.known_states
-    written = search.as_written if search.settings.prior else without_origins(search.as_written)
-    sets = [[k for k in alike if k not in labelled] for alike in interchangeable(written)]
-    sets += [[k] for k in range(search.model.n_states) if k in labelled]
-    order = in_standard_order(search.best.model, sets)
+    order = in_standard_order(search.best.model, unlabelled_states(search, search.as_written))
     return order if keeps_prior(search.best.model, order, search.data) else np.sort(order)
 
 
@@ -170,7 +170,7 @@ def _pseudo_rows(
     by_factor = [np.asarray(prior.rows) for prior in run.data.objective.priors.emission]
     if not any(rows.any() for rows in by_factor):
         return None
-    n_hidden = len(run.model.emission.factors())
+    n_hidden = len(by_factor) - sum(e.emission.n_factors for e in run.model.endpoints if e.emission)
     return [rows[order] for rows in by_factor[:n_hidden]] + by_factor[n_hidden:]
 
 

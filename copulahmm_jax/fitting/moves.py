@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 
 from copulahmm_jax.errors import DataError
+from copulahmm_jax.fitting.class_moves import restart_classes
 from copulahmm_jax.fitting.multistart import SURVIVORS, MultiStart, best_of_trials, is_higher
 from copulahmm_jax.fitting.progress import Report
 from copulahmm_jax.fitting.rare_branches import restart_rare_branches
@@ -19,7 +20,7 @@ def make_moves(search: MultiStart, report: Report, may_split: bool = True) -> Mu
     """Return the search after every move that suits it. A few starts are left as they are."""
     if len(search.runs) <= SURVIVORS:
         return search
-    search = swap_states(search, report)
+    search = restart_classes(swap_states(search, report), report)
     search = split_and_merge(search, report) if may_split else search
     return restart_rare_branches(search, report)
 

@@ -41,6 +41,8 @@ from copulahmm_jax.fitting.starts import (
     start_from,
 )
 from copulahmm_jax.margins.mixture import mixtures_of
+from copulahmm_jax.model.class_order import interchangeable_classes
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM, check_model
 from copulahmm_jax.model.reorder import take_states, twin_states
 from copulahmm_jax.parameters.part import named_parameters, parameters_of
@@ -138,8 +140,13 @@ def check_restarts(restarts: object) -> None:
 def for_starts(model: HMM, data: Prepared, restarts: int | Sequence[HMM] | None) -> Prepared:
     """Return the data `in_content_order` if a search on them will have random starts."""
     is_given = isinstance(restarts, Sequence) or (model.is_complete and restarts is None)
-    is_given = is_given or (model.n_states == 1 and not mixtures_of(model))
+    is_given = is_given or (model.n_states == 1 and not _is_mixed(model))
     return data if is_given else in_content_order(model, data)
+
+
+def _is_mixed(model: HMM) -> bool:
+    """Return whether something besides the states is hidden, and gives several maxima."""
+    return bool(mixtures_of(model)) or isinstance(model, LatentClasses)
 
 
 def new_search(model: HMM, padded: HMM, data: Prepared, settings: Settings) -> MultiStart:
@@ -262,8 +269,11 @@ def _n_maxima(search: MultiStart) -> int:
 
 def _are_starts_alike(model: HMM) -> bool:
     """Return whether the model leaves nothing open that would send its starts different ways."""
-    if model.is_complete or (model.state_map.n_hidden == 1 and not mixtures_of(model)):
+    if model.is_complete or (model.state_map.n_hidden == 1 and not _is_mixed(model)):
         return True
+    if isinstance(model, LatentClasses):  # Values by class settle which subjects each has.
+        is_given = all(one.is_complete for one in model.classes)
+        return is_given and len(interchangeable_classes(model)) == model.n_classes
     # An emission that is given in full settles which rows a state has, unless states share it.
     is_given = all(parameter.free is not None for parameter in parameters_of(model.emission))
     return is_given and not twin_states(model) and model.state_map.is_identity

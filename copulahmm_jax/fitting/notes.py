@@ -1,5 +1,6 @@
 """The warnings of a fit: the reasons to distrust its best run, in words."""
 
+import itertools
 from typing import cast
 
 import jax
@@ -8,6 +9,8 @@ from jaxtyping import Int
 
 from copulahmm_jax.chains.base import AbstractTransitions
 from copulahmm_jax.chains.changing import MOST_MOVES, Gaps
+from copulahmm_jax.engine.blocks import items_of
+from copulahmm_jax.engine.coordinates import Coordinates
 from copulahmm_jax.engine.decoding import posteriors
 from copulahmm_jax.engine.expectation import Statistics
 from copulahmm_jax.engine.prepared import Prepared
@@ -25,6 +28,8 @@ from copulahmm_jax.fitting.multistart import MultiStart
 from copulahmm_jax.fitting.run import Run, Status
 from copulahmm_jax.model.advancing import moments_read
 from copulahmm_jax.model.at_covariates import distinct, transition_matrices
+from copulahmm_jax.model.class_order import class_sizes
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.covariates import terms_on
 from copulahmm_jax.model.exact_times import may_have_stayed
 from copulahmm_jax.model.hmm import HMM
@@ -34,6 +39,8 @@ from copulahmm_jax.parameters.part import parameters_of, reported, stored_in
 
 Order = Int[np.ndarray, " states"]
 MAX_NAMED = 6
+# Classes whose coordinates differ by less than this are the same.
+SAME_CLASS = 1e-3
 _UNFINISHED = {
     Status.MAX_ITER: "The fit did not converge in {steps} steps. "
     + Message("Raise max_iter, or refit its model.", "Raise --max-iter."),
@@ -47,12 +54,35 @@ def describe(search: MultiStart, order: Order) -> list[str]:
     run = search.best
     assert run.statistics is not None and run.diagnostics is not None
     unfinished = _UNFINISHED.get(run.status)
+    classes = run.model.classes if isinstance(run.model, LatentClasses) else [run.model]
     return [
         *([unfinished.format(steps=run.steps)] if unfinished else []),
         *_on_states(run, run.statistics, run.diagnostics, order),
+        *_on_classes(run),
         *_on_ridges(run, run.statistics, run.diagnostics, search.runs[0].start, order),
         *_on_exact_times(run.model, run.data),
-        *_on_fast_rates(run.model, run.data),
+        *next(filter(None, (_on_fast_rates(one, run.data) for one in classes)), []),
+    ]
+
+
+def _on_classes(run: Run) -> list[str]:
+    """Return the warnings on latent classes that are empty, or are one and the same."""
+    model, data = run.model, run.data
+    if not isinstance(model, LatentClasses):
+        return []
+    sizes = run.weight_scale * data.executor.over_hosts(class_sizes(model, data.source.panel))
+    notes = [
+        f"Class {number} is empty ({size:.2g} expected subjects), so its parameters mean nothing. "
+        "Fit fewer classes."
+        for number, size in enumerate(sizes)
+        if size < EMPTY
+    ]
+    points = [Coordinates(one).centre for one in model.classes]
+    return notes + [
+        f"Classes {first} and {second} are the same, so their probabilities mean nothing. Fit "
+        "fewer classes or, if they started alike, leave their values or `probs` out."
+        for first, second in itertools.combinations(range(model.n_classes), 2)
+        if np.allclose(points[first], points[second], SAME_CLASS, SAME_CLASS)
     ]
 
 
@@ -97,12 +127,16 @@ def _on_states(
     run: Run, statistics: Statistics, diagnostics: Diagnostics, order: Order
 ) -> list[str]:
     """Return the warnings on empty and collapsed states."""
-    model, weight_scale = run.model, run.weight_scale
+    whole, model, weight_scale = run.model, run.model.template, run.weight_scale
     names = {state: f"State {number}" for number, state in enumerate(order)}
     names |= {i: f"Endpoint {e.column!r}" for i, e in enumerate(model.endpoints, model.n_states)}
     visits = weight_scale * np.asarray(statistics.visits)
     chain = cast(AbstractTransitions, model.stored_initial.chain_term(model.transitions))
-    departures = weight_scale * np.asarray(chain.departures(jax.device_get(statistics.transitions)))
+    by_class = [
+        np.asarray(chain.departures(sums))
+        for sums in jax.device_get(items_of(statistics.transitions))
+    ]
+    departures = weight_scale * np.sum(by_class, 0)
     can_move, states = np.zeros(len(departures), bool), model.state_map
     if model.transitions.has_state_axes:
         can_move = stored_in(model.transitions)[0].layout.slots.max(1) >= 0
@@ -123,13 +157,18 @@ def _on_states(
                 f"{names[state]} is never followed by another row, so its row of the transition "
                 "matrix has no data and is not an estimate."
             )
-    contexts = [context for emission in model.emissions() for context in emission.contexts()]
+    n_own = len(whole.emission) if isinstance(whole.emission, tuple) else 0
+    contexts = [
+        (f" where {context}" if context else "") + f" of class {number}" * (number < n_own)
+        for number, emission in enumerate(whole.emissions())
+        for context in emission.contexts()
+    ]
     units = [
-        (", ".join(map(repr, factor.columns)) + (f" where {context}" if context else ""), has_free)
-        for factor, context in zip(model.factors(), contexts, strict=True)
+        (", ".join(map(repr, factor.columns)) + context, has_free)
+        for factor, context in zip(whole.factors(), contexts, strict=True)
         for has_free in has_own_parameters(factor)
     ]
-    places = unit_states(model), np.asarray(diagnostics.rows)
+    places = unit_states(whole), np.asarray(diagnostics.rows)
     by_unit = zip(units, *places, run.penalised, run.collapsed, strict=True)
     for (columns, has_free), state, rows, is_penalised, is_collapsed in by_unit:
         if state not in names:

@@ -29,6 +29,7 @@ from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import PAUSE_GAIN, Settings, Status, begin, finish, settings_seed
 from copulahmm_jax.fitting.solvers.base import AbstractSolver
 from copulahmm_jax.fitting.split_merge import warm_start
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.reorder import can_reorder, take_states
 from copulahmm_jax.parameters.log_prior import PriorFunction, has_prior
@@ -137,6 +138,8 @@ def _with_icl(fit: Fit) -> Fit:
 def _padded(name: Hashable, models: Mapping[Hashable, HMM], panel: Panel) -> Hashable:
     """Return the name of the largest model whose compiled code can fit this one too."""
     model = models[name]
+    if model.has_members:
+        return name
     is_plain = isinstance(model.transitions, Transitions) and not model.predictors
     # A stationary distribution would spread over the closed states too.
     is_plain = is_plain and not isinstance(model.stored_initial, Stationary)
@@ -235,6 +238,9 @@ def _above_nested(search: MultiStart, searches: Iterable[MultiStart]) -> MultiSt
 
 def _family(model: HMM) -> tuple[object, ...]:
     """Return a value that is equal for models that differ only in their size and constraints."""
+    if isinstance(model, LatentClasses):
+        designs = [regression.design for regression in regressions_of(model.membership)]
+        return model.n_classes, model.varying, designs, _family(model.template)
     return (
         type(model.stored_initial),
         type(model.transitions),

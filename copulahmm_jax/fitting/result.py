@@ -24,6 +24,7 @@ from copulahmm_jax.fitting.priors import with_function_again
 from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.fitting.summary import Summary
 from copulahmm_jax.model.advancing import describe_paces
+from copulahmm_jax.model.classes import describe_classes
 from copulahmm_jax.model.covariates import at_baseline_words
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.lags import describe_leading_rows
@@ -271,6 +272,7 @@ class Fit:
             f"{self.solver} {'converged' if self.converged else 'NOT CONVERGED'}; "
             f"{found}, {self.passes:,} passes over the data",
         ]
+        heading += describe_classes(model)
         if self.settings is not None and self.settings.prior is not None:
             heading.append(f"Prior on the model: the function {self.settings.prior.name}")
         if model.predictors:

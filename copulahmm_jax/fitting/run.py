@@ -474,7 +474,7 @@ def _polish_with_em(run: Run) -> Run:
 
 def _leave_boundary(run: Run) -> Run:
     """Return a converged run as it is, or restarted if a rate is stuck near 0 and should grow."""
-    if not (run.model.transitions.is_timed and is_monotone(run.solver)):
+    if not (run.model.template.transitions.is_timed and is_monotone(run.solver)):
         return run
     objective, run = run.data.objective, replace(run, passes=run.passes + 1)
     statistics = objective.e_step(run.model)

@@ -5,6 +5,7 @@ mends that. The idea is that of split-and-merge EM (Ueda, Nakano, Ghahramani and
 """
 
 import contextlib
+import copy
 import functools
 from dataclasses import replace
 
@@ -16,13 +17,14 @@ from copulahmm_jax.errors import DataError
 from copulahmm_jax.fitting.multistart import SURVIVORS, MultiStart, best_of_trials, is_higher
 from copulahmm_jax.fitting.progress import Report
 from copulahmm_jax.fitting.run import advance_in_parallel, begin
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.reorder import interchangeable, state_moves
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.packed import Packed
 from copulahmm_jax.parameters.constraints import Rates, Simplex, smallest_probability
 from copulahmm_jax.parameters.parameter import Parameter
-from copulahmm_jax.parameters.part import layouts_of, parameters_of, with_parameters
+from copulahmm_jax.parameters.part import Part, layouts_of, parameters_of, with_parameters
 
 MAX_MOVES = 4
 # With few states, each is split in several random directions, for this many splits in all.
@@ -93,6 +95,14 @@ def warm_start(
     A state that is listed twice is split, and any further states of `target` cannot be entered.
     With `rng`, a split's halves are pushed apart, and probabilities and rates are lifted off 0.
     """
+    if isinstance(source, LatentClasses) and isinstance(target, LatentClasses):
+        # All classes draw the same numbers, so that a split state means the same in each.
+        rngs = [copy.deepcopy(rng) for _ in source.classes[1:]] + [rng]
+        by_class = zip(source.classes, target.classes, rngs, strict=True)
+        classes = [warm_start(one, other, states, own) for one, other, own in by_class]
+        pairs = parameters_of(target.membership), coordinates_of(source.membership)
+        membership = with_parameters(target.membership, [*map(averaged_over_ties, *pairs)])
+        return target.with_classes(classes).replace(membership=membership)
     order = np.pad(states, (0, target.n_states - len(states)))
     pairs = zip(coordinates_of(source), state_moves(source, order), strict=True)
     arrays = [np.array(reorder(array), np.float64) for array, reorder in pairs]
@@ -126,13 +136,13 @@ def warm_start(
     return with_parameters(target, [*map(averaged_over_ties, parameters_of(target), arrays)])
 
 
-def coordinates_of(model: HMM) -> list[np.ndarray]:
+def coordinates_of(model: Part) -> list[np.ndarray]:
     """Return every entry of each parameter, on its unconstrained scale, by one transfer."""
     return jax.device_get(_packed_coordinates(model)).unpack()
 
 
 @functools.partial(compiled, is_light=True)
-def _packed_coordinates(model: HMM) -> Packed[list[Array]]:
+def _packed_coordinates(model: Part) -> Packed[list[Array]]:
     return Packed.of([parameter.coordinates for parameter in parameters_of(model)])
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -10,14 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from copulahmm_jax.engine.coordinates import Coordinates
 from copulahmm_jax.fitting import degeneracy
 from copulahmm_jax.fitting.multistart import MultiStart
+from copulahmm_jax.fitting.priors import is_same
 from copulahmm_jax.fitting.run import restart
 from copulahmm_jax.margins import AbstractMargin, Ordinal, VonMises
 from copulahmm_jax.margins.mixture import AbstractMixture, is_mixture, mixtures_of
 from copulahmm_jax.margins.scales import margin_location
+from copulahmm_jax.model.class_order import class_sizes, interchangeable_classes, take_classes
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.reorder import take_states
+from copulahmm_jax.model.reorder import in_standard_order, interchangeable, take_states
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.von_mises import wrapped
 from copulahmm_jax.parameters.parameter import Parameter
@@ -52,17 +56,27 @@ def in_order(model: HMM, order: Int[np.ndarray, " states"]) -> HMM:
     return _mapped(Ordinal.across_states, Ordinal, take_states(without_origins(model), order))
 
 
+def unlabelled_states(search: MultiStart, written: HMM) -> list[list[int]]:
+    """Return the sets of states that neither the written model nor the data tell apart."""
+    labelled = search.data.source.totals.known_states
+    written = written if search.settings.prior else without_origins(written)
+    sets = [[k for k in alike if k not in labelled] for alike in interchangeable(written)]
+    return sets + [[k] for k in range(written.n_states) if k in labelled]
+
+
 def in_standard_form(search: MultiStart) -> MultiStart:
-    """Return the search with its best run's components sorted, and its angles within ±π.
+    """Return the search with its best run's classes and components sorted, and angles within ±π.
 
     A function for a prior may tell such forms apart, and marks of runaway values go by position.
     """
     run = search.best
-    if search.settings.prior is not None or run.runaway:
-        return search
-    model = _sorted(run.model, search.as_written)
-    penalised = _moved_units(run.penalised, run.model, model)
-    model = _mapped(_within_one_turn, VonMises, model)
+    model, penalised, runaway = run.model, run.penalised, run.runaway
+    if search.settings.prior is None and not runaway:
+        model = _sorted(model, search.as_written)
+        penalised = _moved_units(penalised, run.model, model)
+        model = _mapped(_within_one_turn, VonMises, model)
+    if isinstance(model, LatentClasses):
+        model, penalised, runaway = _with_sorted_classes(search, model, penalised)
     pairs = zip(jax.tree.leaves(model), jax.tree.leaves(run.model), strict=True)
     if all(new is old or np.array_equal(new, old) for new, old in pairs):
         return search
@@ -73,10 +87,46 @@ def in_standard_form(search: MultiStart) -> MultiStart:
         state=run.state._replace(model=model),
         data=data,
         penalised=penalised,
+        runaway=runaway,
         statistics=statistics,
         diagnostics=degeneracy.diagnose(model, statistics, data.objective.priors, run.weight_scale),
     )
     return search.with_best(run)
+
+
+def _with_sorted_classes(
+    search: MultiStart, model: LatentClasses, penalised: Bool[np.ndarray, " units"]
+) -> tuple[HMM, Bool[np.ndarray, " units"], frozenset[int]]:
+    """Return the model with its largest class first, and where the run's marks then lie."""
+    written, run, data = search.as_written, search.best, search.data
+    assert isinstance(written, LatentClasses)
+    sizes = data.executor.over_hosts(class_sizes(model, data.source.panel))
+    order = np.arange(model.n_classes)
+    for alike in interchangeable_classes(written):
+        order[alike] = np.array(alike)[np.argsort(-sizes[alike], stable=True)]
+    by_size = model if (np.diff(order) > 0).all() else take_classes(model, order)
+    states = np.tile(np.arange(model.n_states), (model.n_classes, 1))
+    if model.has_own_states and not run.runaway:
+        pairs = zip(by_size.classes, written.classes, strict=True)
+        states = np.array([in_standard_order(m, unlabelled_states(search, w)) for m, w in pairs])
+        by_size = by_size.with_classes([*map(in_order, by_size.classes, states)])
+    if search.settings.prior is not None:
+        log_prior = data.objective.with_penalty([0] * len(model.factors())).log_prior
+        if not is_same(float(log_prior(model)), float(log_prior(by_size))):
+            return model, penalised, run.runaway
+    if model.has_own_emissions:
+        shape = model.n_classes, model.template.emission.n_factors, model.n_states
+        hidden, others = np.split(penalised, [np.prod(shape)])
+        hidden = np.take_along_axis(hidden.reshape(shape)[order], states[:, None], 2)
+        penalised = np.append(hidden, others)
+    if not run.runaway:
+        return by_size, penalised, run.runaway
+    space = Coordinates(model)
+    marks = cast(LatentClasses, space.at(np.isin(range(len(space.centre)), [*run.runaway])))
+    # The classes' log odds are now against another one, so a mark on any is on all.
+    membership = jax.tree.map(lambda x: np.full_like(x, x.any()), marks.membership)
+    marks = marks.with_classes([marks.classes[n] for n in order]).replace(membership=membership)
+    return by_size, penalised, frozenset(np.flatnonzero(Coordinates(marks).centre).tolist())
 
 
 def _within_one_turn(margin: VonMises) -> VonMises:

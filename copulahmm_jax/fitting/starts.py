@@ -16,7 +16,10 @@ from copulahmm_jax.engine.blocks import combine, distribute
 from copulahmm_jax.engine.objective import Priors
 from copulahmm_jax.engine.panel_encoding import Sample
 from copulahmm_jax.engine.prepared import Data, Prepared, prepare
+from copulahmm_jax.errors import ModelError
+from copulahmm_jax.fitting.class_starts import start_classes, template_priors, with_even_classes
 from copulahmm_jax.fitting.clustering import Values, k_means, match
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.covariates import with_designs, with_levels
 from copulahmm_jax.model.follow_up import check_unbiased
 from copulahmm_jax.model.hmm import HMM
@@ -64,8 +67,16 @@ def n_uniforms(model: HMM, data: Prepared) -> int:
 def start_from(model: HMM, data: Prepared, uniforms: Float[Values, " draws"], guide: HMM) -> HMM:
     """Return the completed model, with the clusters matched to the values given in `guide`."""
     assert data.sample is not None
-    arguments = model, guide, data.sample, data.objective.priors, data.objective.is_open, uniforms
-    start = _traced_start(*arguments) if is_traced(arguments) else _start(*arguments)
+    rest = template_priors(model, data.objective.priors), data.objective.is_open, uniforms
+    is_under_trace = is_traced(model, guide, data.sample, rest)
+    if not isinstance(model, LatentClasses):
+        start = (_traced_start if is_under_trace else _start)(model, guide, data.sample, *rest)
+    elif is_under_trace:
+        raise ModelError("initialize() cannot start LatentClasses under a trace. Call it outside.")
+    else:
+        assert isinstance(guide, LatentClasses)
+        rng = np.random.default_rng((np.asarray(uniforms, float) * 2**31).astype(int))
+        start = start_classes(model, guide, data.sample, lambda *own: _start(*own, *rest), rng)
     return hosts.from_first(start) if data.executor.spans_hosts else start
 
 
@@ -101,7 +112,9 @@ def completed_by_all_rows(model: HMM, data: Prepared) -> HMM:
     weights = np.broadcast_to(allowed.any(0), allowed.shape).astype(jnp.result_type(float))
     middle = np.full(model.state_map.size**2, 0.5, weights.dtype)
     is_open = np.ones(model.n_states, bool)
-    return _completed(model, data.sample, data.objective.priors, is_open, weights, middle)
+    rest = data.sample, template_priors(model, data.objective.priors), is_open, weights, middle
+    model = with_even_classes(model) if isinstance(model, LatentClasses) else model
+    return model.map_classes(lambda one: _completed(one, *rest))
 
 
 def mean_gap(data: Prepared) -> float:
@@ -114,6 +127,10 @@ def on_time_scales(model: HMM, data: Prepared) -> list[HMM]:
 
     Rates in the wrong unit of time start on a plateau, where no solver finds a slope.
     """
+    if isinstance(model, LatentClasses):
+        by_class = [on_time_scales(one, data) for one in model.classes]
+        count = min(map(len, by_class))  # One class may well be far slower than the others.
+        return [model.with_classes([copies[n] for copies in by_class]) for n in range(count)]
     parameters = parameters_of(model)
     for place, rates in enumerate(parameters):
         if not isinstance(rates.layout.constraint, Rates) or rates.free is None:

@@ -15,6 +15,7 @@ from jaxtyping import Array, ArrayLike, Float
 from copulahmm_jax.chains.semi_markov import SemiMarkov
 from copulahmm_jax.emissions.base import AbstractEmission
 from copulahmm_jax.margins.labels import margin_estimates
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.stays import Stays
 from copulahmm_jax.model.unrolling import memoryless
@@ -106,7 +107,7 @@ def tie_lines(model: HMM) -> list[str]:
         if layout.holds_weights or not layout.is_tied or not (groups := tied_places(layout)):
             continue
         is_chain = name.startswith("transitions") and ".dwell." not in name
-        if is_chain and model.transitions.has_state_axes:
+        if is_chain and model.template.transitions.has_state_axes:
             texts = _tied_moves(model, groups, is_effect=".coefficients" in name)
         elif layout.tie_numbers is None:
             texts = [["all states"]] if 0 in layout.ties else []
@@ -153,8 +154,40 @@ def _splines(columns: dict[str, list] | None) -> Iterator[list[Row]]:
         ]
 
 
-def _sections(model: HMM, visits: list[float]) -> Iterator[list[Row]]:
+def _class_sections(model: LatentClasses, visits: list[float]) -> Iterator[list[Row]]:
+    """Yield the classes' probabilities, and each table of `_sections` by class or once for all."""
+    (_, probs), *slopes = (
+        (name, np.asarray(x)) for name, (x, _) in reported(model.membership).items()
+    )
+    terms = ((name.partition(".coefficients")[2][2:-2], row) for name, row in slopes)
+    yield [
+        ("class", [*map(str, range(model.n_classes))]),
+        ("probability", _without_noise(probs)),
+        *(
+            (f"{term} on the log odds", row)
+            for term, row in terms
+            if term not in spline_terms(model)
+        ),
+    ]
+    yield [("state", model.state_names), _visits(visits)]
+    for by_class in zip(*(_sections(one, None) for one in model.classes), strict=True):
+        texts = [[[*map(_cell, row)] for _, row in rows] for rows in by_class]
+        if all(text == texts[0] for text in texts):
+            yield by_class[0]
+            continue
+        for number, ((label, header), *rows) in enumerate(by_class):
+            yield [(f"class {number}: {label}", header), *rows]
+
+
+def _visits(visits: list[float]) -> Row:
+    return "expected visits", [f"{count:,.1f}" for count in visits]
+
+
+def _sections(model: HMM, visits: list[float] | None) -> Iterator[list[Row]]:
     """Yield the rows of each table: the chain, the emission, each endpoint and the coefficients."""
+    if isinstance(model, LatentClasses):
+        yield from _class_sections(model, visits or [])
+        return
     names, hidden, is_timed = model.state_names, model.n_states, model.transitions.is_timed
     plain, (log_initial, log_matrix) = at_baseline(model), jax.device_get(_chain_logs(model))
     matrix, states = np.exp(log_matrix), model.state_map
@@ -168,7 +201,7 @@ def _sections(model: HMM, visits: list[float]) -> Iterator[list[Row]]:
         lengths = [("mean stay", np.asarray(stays.mean)), *_dwell(model)]
     yield [
         ("state", names),
-        ("expected visits", [f"{count:,.1f}" for count in visits]),
+        *([] if visits is None else [_visits(visits)]),
         ("initial", _without_noise(first)),
         *lengths,
         *((label.format(name), row) for name, row in zip(names, moves, strict=False)),

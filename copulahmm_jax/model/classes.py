@@ -1,21 +1,24 @@
 """A mixture of HMMs, in which each subject stays in one latent class."""
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, cast
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import PyTree
 
 from copulahmm_jax.chains.discrete import Initial
 from copulahmm_jax.chains.state_map import StateMap
 from copulahmm_jax.chains.stationary import Stationary
+from copulahmm_jax.data.lags import lags_among
 from copulahmm_jax.emissions.base import AbstractEmission
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.hmm import HMM, Item, check_model
-from copulahmm_jax.model.lags import lags_of
-from copulahmm_jax.parameters.part import Part
+from copulahmm_jax.numerics.compiling import is_traced
+from copulahmm_jax.parameters.part import Part, construct, map_parameters
 from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.parameters.term import AbstractTerm
 
@@ -69,7 +72,7 @@ class LatentClasses(HMM, _WithMembership):
         self.membership = membership.for_chain(classes[0].transitions, self.n_classes)
         for name, value in self._joined(classes).items():
             setattr(self, name, value)
-        if lags := lags_of(self.membership):
+        if lags := lags_among(_covariates_of(self.membership)):
             raise ModelError(
                 f"A subject's class is there before its first row, so its formula cannot read "
                 f"{lags[0].name}. Put the value into a column of its own."
@@ -83,14 +86,14 @@ class LatentClasses(HMM, _WithMembership):
 
     def __repr__(self) -> str:
         classes = self.classes
-        is_one = all(eqx.tree_equal(one, classes[0]) is True for one in classes[1:])
+        is_one = all(are_equal(one, classes[0]) for one in classes[1:])
         listed = "".join("\n  " + repr(one).replace("\n", "\n  ") + "," for one in classes)
         stored: Any = self.membership.stored("probs")
         is_open = stored.free is None and stored.layout.prior is None
         return self.as_call(
             model=repr(classes[0]) if is_one else f"[{listed}\n]",
             formula=repr(self.formula) if is_open and self.formula else None,
-            probs=None if is_open else repr(self.membership.probs),
+            probs=None if is_open else repr(self.membership),
         )
 
     @property
@@ -116,6 +119,11 @@ class LatentClasses(HMM, _WithMembership):
         return "emission" in self.varying
 
     @property
+    def has_own_states(self) -> bool:
+        """Whether no part is common, so that each class may number its states in its own way."""
+        return self.varying == PARTS
+
+    @property
     def state_map(self) -> StateMap:
         return self.template.state_map
 
@@ -127,6 +135,33 @@ class LatentClasses(HMM, _WithMembership):
     def with_classes(self, classes: Sequence[HMM]) -> Self:
         """Return the model with these classes, of which the first gives the common parts."""
         return self.replace(**self._joined(classes))
+
+    def replacing_classes(self, classes: Sequence[HMM]) -> Self:
+        """Return the model for `replace`, where a common part that one class changes is for all."""
+        fields = self._joined(classes)
+        for name in fields.keys() - self.varying:
+            stored = [vars(one)[name] for one in classes]
+            fields[name] = next((new for new in stored if new is not vars(self)[name]), stored[0])
+        return self.replace(**fields)
+
+    @classmethod
+    def arguments_from(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the constructor's arguments for a model with these fields."""
+        model = object.__new__(cls).replace(**fields)
+        varying = _checked_names(model.varying)
+        if not all(type(fields[n]) is tuple and len(fields[n]) == model.n_classes for n in varying):
+            raise ModelError("Each part that varies needs an entry for each class.")
+        # The constructor checks a new structure of a part, which is common or not.
+        classes = [construct(HMM, vars(one)) for one in model.classes]
+        common = {name: vars(classes[0])[name] for name in vars(classes[0]).keys() - varying}
+        classes = [one.replace(**common) for one in classes]
+        return {"model": classes, "varying": varying, "probs": model.membership}
+
+    def stacked(self) -> HMM:
+        """Return the classes as one stack of models, for a loop. It has the template's priors."""
+        by_class = [*map(jax.tree.leaves, self.classes)]
+        stacks = [jnp.stack(leaves) for leaves in zip(*by_class, strict=True)]
+        return jax.tree.structure(self.template).unflatten(stacks)
 
     def map_classes(self, function: Callable[[HMM], HMM]) -> Self:
         return self.with_classes([*map(function, self.classes)])
@@ -167,6 +202,16 @@ class LatentClasses(HMM, _WithMembership):
         return {name: vars(classes[0])[name] for name in HMM.__dataclass_fields__} | by_class
 
 
+def describe_classes(model: HMM) -> list[str]:
+    """Return a sentence on any latent classes."""
+    if not isinstance(model, LatentClasses):
+        return []
+    words = {"initial": "first state", "transitions": "moves", "emission": "measurements"}
+    *others, last = (words[name] for name in model.varying)
+    parts = f"{', '.join(others)} and {last}" if others else last
+    return [f"Latent classes: {model.n_classes}, which differ in their {parts}"]
+
+
 def _covariates_of(part: PyTree) -> list[str]:
     return [column for regression in regressions_of(part) for column in regression.design.columns]
 
@@ -187,11 +232,16 @@ def _listed(model: HMM | Sequence[HMM], n_classes: int | None) -> list[HMM]:
     return classes if is_list else classes * int(n_classes)
 
 
-def _checked_varying(varying: Sequence[str] | str, model: HMM) -> tuple[str, ...]:
-    """Return the parts that vary, in the order of `PARTS`."""
+def _checked_names(varying: Sequence[str] | str) -> list[str]:
     names = [*varying] if isinstance(varying, list | tuple | set) else [varying]
     if not names or not all(name in PARTS for name in names):
         raise ModelError(f"varying must name one or more of {PARTS}, but is {varying!r}.")
+    return names
+
+
+def _checked_varying(varying: Sequence[str] | str, model: HMM) -> tuple[str, ...]:
+    """Return the parts that vary, in the order of `PARTS`."""
+    names = _checked_names(varying)
     if isinstance(model.stored_initial, Stationary):  # It is a function of the transitions.
         names = [name for name in names if name != "initial"] + ["initial"] * (
             "transitions" in names
@@ -201,18 +251,30 @@ def _checked_varying(varying: Sequence[str] | str, model: HMM) -> tuple[str, ...
     return tuple(name for name in PARTS if name in names)
 
 
+def _structure(part: PyTree) -> object:
+    return jax.tree.structure(map_parameters(lambda p: p.with_prior(None), part))
+
+
+def are_equal(first: PyTree, second: PyTree) -> bool:
+    """Return whether two parts are the same, as far as that can be told under a trace."""
+    if jax.tree.structure(first) != jax.tree.structure(second):
+        return False
+    pairs = zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True)
+    return all(a is b or (not is_traced(a, b) and np.array_equal(a, b)) for a, b in pairs)
+
+
 def _check_alike(classes: Sequence[HMM], varying: tuple[str, ...]) -> None:
     """Raise unless the classes have one structure, and the same values in their common parts."""
     for number, one in enumerate(classes[1:], 1):
         for name in HMM.__dataclass_fields__:
             first, own = vars(classes[0])[name], vars(one)[name]
-            if jax.tree.structure(first) != jax.tree.structure(own) and name in varying:
+            if name in varying and _structure(first) != _structure(own):
                 raise ModelError(
                     f"Class {number} differs from class 0 in the structure of its {name}. Classes "
-                    "need the same parts, zeros, ties, fixed values and priors, and must leave out "
-                    "the same values."
+                    "need the same parts, zeros, ties and fixed values, and must leave out the "
+                    "same values."
                 )
-            if name not in varying and first is not own and not eqx.tree_equal(first, own):
+            if name not in varying and not are_equal(first, own):
                 advice = ", or add it to `varying`" * (name in PARTS)
                 raise ModelError(
                     f"Class {number} differs from class 0 in its {name}. Make them equal{advice}."

@@ -3,19 +3,21 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.at_covariates import transition_matrices
-from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.classes import LatentClasses
+from copulahmm_jax.model.hmm import HMM, for_each_class, on_template
 from copulahmm_jax.model.unrolling import memoryless
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.layout import Layout, Rearrangement, in_order_of_appearance
 from copulahmm_jax.parameters.parameter import Parameter
-from copulahmm_jax.parameters.part import layouts_of, parameters_of, with_parameters
+from copulahmm_jax.parameters.part import layouts_of, map_parameters, parameters_of, with_parameters
 from copulahmm_jax.parameters.regression import at_centre, regressions_of, structure
 
 # Values tie if they differ by less than this share of their range, as two on one boundary do.
@@ -26,6 +28,10 @@ def state_moves(
     model: HMM, order: Int[np.ndarray, " states"]
 ) -> list[Callable[[AnyArray], AnyArray]]:
     """Return, for each parameter, the function that puts an array of its shape in this order."""
+    if isinstance(model, LatentClasses):
+        by_class = [with_parameters(one, state_moves(one, order)) for one in model.classes]
+        membership = map_parameters(lambda _: lambda same: same, model.membership)
+        return jax.tree.leaves(model.with_classes(by_class).replace(membership=membership))
     full = np.concatenate([order, model.n_states + np.arange(len(model.endpoints))])
     by_state = itertools.repeat(lambda values: values[order])
     moves = [
@@ -41,11 +47,13 @@ def state_moves(
     ]
 
 
+@on_template
 def can_reorder(model: HMM) -> bool:
     """Return whether it is known how the chain's parameters depend on the states."""
     return model.stored_initial.has_state_axes and model.transitions.has_state_axes
 
 
+@for_each_class
 def take_states(model: HMM, order: Int[np.ndarray, " states"]) -> HMM:
     """Return the model on these hidden states alone, with its probabilities renormalised."""
     pairs = zip(parameters_of(model), state_moves(model, order), strict=True)
@@ -71,7 +79,7 @@ def reorder_states(model: HMM, order: Sequence[int] | np.ndarray) -> HMM:
     return reordered
 
 
-def _description(parameter: Parameter) -> np.ndarray:
+def description(parameter: Parameter) -> np.ndarray:
     """Return a parameter's fixed and starting values and its prior, on a new last axis."""
     fixed_values = parameter.layout.fixed
     given = np.zeros(fixed_values.shape) if parameter.free is None else np.asarray(parameter.value)
@@ -89,12 +97,13 @@ def _keeps_groups(layout: Layout, move: Rearrangement) -> bool:
 
 def interchangeable(model: HMM) -> list[list[int]]:
     """Return the sets of states that nothing in `model`, as the user wrote it, tells apart."""
-    described = [_description(p) for p in parameters_of(model)]
+    described = [description(p) for p in parameters_of(model)]
 
     def can_swap(first: int, second: int) -> bool:
         order = np.arange(model.n_states)
         order[[first, second]] = second, first
-        if model.transitions.renumbered(order).emission_states != model.transitions.emission_states:
+        chain = model.template.transitions
+        if chain.renumbered(order).emission_states != chain.emission_states:
             return False
         rows = zip(described, layouts_of(model), state_moves(model, order), strict=True)
         return can_reorder(model) and all(
@@ -115,7 +124,7 @@ def interchangeable(model: HMM) -> list[list[int]]:
 
 def twin_states(model: HMM) -> list[tuple[int, int]]:
     """Return the pairs of states in which the emission, as the user wrote it, is the same."""
-    by_state = [_description(p) for p in parameters_of(model.emission) if not p.holds_weights]
+    by_state = [description(p) for p in parameters_of(model.emission) if not p.holds_weights]
     return [
         (first, second)
         for first, second in itertools.combinations(range(model.n_states), 2)
@@ -128,6 +137,7 @@ def _location(model: HMM) -> Float[Array, " states"]:
     return jnp.broadcast_to(at_centre(model.emission).typical_values(), model.n_states)
 
 
+@on_template
 def in_standard_order(model: HMM, sets: list[list[int]]) -> Int[np.ndarray, " states"]:
     """Return the order that sorts each set of states by the first measured column.
 

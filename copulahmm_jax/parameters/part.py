@@ -156,8 +156,12 @@ class Part(eqx.Module):
 
 
 def construct(kind: type[Tree], values: Mapping[str, Any]) -> Tree:
-    """Return a new part of this class, from those of its arguments that are in `values`."""
+    """Return a new part of this class, from those of its arguments that are in `values`.
+
+    A class whose arguments are not its fields says how they follow in `arguments_from`.
+    """
     positional, named = (), {}
+    values = getattr(kind, "arguments_from", dict)(values)
     for name, argument in inspect.signature(kind).parameters.items():
         if argument.kind is argument.VAR_POSITIONAL:
             positional = values[name]

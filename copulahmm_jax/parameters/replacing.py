@@ -149,6 +149,9 @@ def _set_in_part(part: Part, attribute: str, steps: Steps, value: object, name: 
     fields, field = vars(part), attribute
     is_built_in = type(part).__module__.startswith("copulahmm_jax.")
     is_argument = attribute in inspect.signature(type(part)).parameters
+    # A part may show its fields in another arrangement, as `LatentClasses.classes` does.
+    if replacing := getattr(part, f"replacing_{attribute}", None):
+        return _checked(replacing(_set(getattr(part, attribute), steps, value, name)), part)
     if attribute not in fields:
         if not hasattr(part, attribute):
             raise ModelError(f"There is no {name}: {type(part).__name__} has no {attribute!r}.")
@@ -167,7 +170,12 @@ def _set_in_part(part: Part, attribute: str, steps: Steps, value: object, name: 
             return _set_argument(part, attribute, value, name)
     elif is_built_in and not (steps or is_argument) and _has_structure(value):
         raise ModelError(f"{name} takes its structure from an argument of its part. Set that.")
-    changed = part.replace(**{field: _set(fields[field], steps, value, name)})
+    return _checked(part.replace(**{field: _set(fields[field], steps, value, name)}), part)
+
+
+def _checked(changed: Part, part: Part) -> Part:
+    """Return the changed part, which is built again if its structure is new."""
+    is_built_in = type(part).__module__.startswith("copulahmm_jax.")
     if is_built_in and not part.own_parameters() and layouts_of(changed) != layouts_of(part):
         # The constructors above a new structure check it, and add the rows of the endpoints.
         return construct(type(part), vars(changed))

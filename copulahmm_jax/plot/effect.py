@@ -12,7 +12,6 @@ from copulahmm_jax.analysis.posterior import Posterior
 from copulahmm_jax.engine.prepared import Data
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit, Method
-from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.fitted import Fitted, Source
 
@@ -82,7 +81,7 @@ def effect(
         if not are_levels:
             _draw_rug(panel, seen, rows["value"].to_numpy(float))
         _limit(panel, rows, entry.kind == HAZARD_RATIO)
-        title, y_label = _words(model, entry, str(curves[0][0]), outcome, names, labels)
+        title, y_label = _words(entry, str(curves[0][0]), outcome, names, labels)
         style.title(panel, style.wrapped(title, 34))
         style.dress(panel, style.named(covariate, labels), y_label)
     entries = [style.key(names[state], colour, linewidth=2) for state, colour in states.items()]
@@ -156,7 +155,6 @@ def _limit(ax: "Axes", rows: "pd.DataFrame", is_rate: bool) -> None:
 
 
 def _words(
-    model: HMM,
     entry: Regressed,
     state: str,
     outcome: str,
@@ -164,11 +162,14 @@ def _words(
     labels: style.Labels,
 ) -> tuple[str, str]:
     """Return a panel's title, and what its y axis shows."""
+    where = "" if entry.in_class is None else f", class {entry.in_class}"
     if entry.is_chain:
         unit = "Rate per unit of time" if entry.kind == HAZARD_RATIO else "Probability at a step"
-        return f"{names[state]} → {names[outcome]}", unit
-    if entry.parts[1] is model.stored_initial and outcome in names:
-        return f"Starting in {names[outcome]}", "Probability"
+        return f"{names[state]} → {names[outcome]}{where}", unit
+    if entry.is_membership:
+        return f"Being in {outcome}", "Probability"
+    if entry.keys[0] == "initial" and outcome in names:
+        return f"Starting in {names[outcome]}{where}", "Probability"
     subject = " ".join(style.named(word, labels) for word in entry.subject) or entry.name
     if entry.kind == ODDS_RATIO:
         return subject + f" = {outcome}" * (outcome != "yes"), "Probability"

@@ -126,7 +126,7 @@ class Fitted:
 
     @cached_property
     def variables(self) -> dict[str, Variable]:
-        return variables_of(self.model.emission)
+        return variables_of(self.model.template.emission)
 
     @cached_property
     def measured(self) -> list[Variable]:
@@ -152,7 +152,7 @@ class Fitted:
 
         Drawing serves every emission alike, whatever its gates, copulas and covariates.
         """
-        emission = self.model.emission
+        emission = self.emission
         if by not in self.variables:
             # Only covariates tell one row from another.
             return self._draw(emission, rows) if regressions_of(emission) else self._plain_draws
@@ -174,7 +174,22 @@ class Fitted:
 
     @cached_property
     def _plain_draws(self) -> Draws:
-        return self._draw(self.model.emission, np.ones(self.panel.n_rows, bool))
+        return self._draw(self.emission, np.ones(self.panel.n_rows, bool))
+
+    @property
+    def has_one_emission(self) -> bool:
+        """Whether each state has one distribution, whatever the subject's class."""
+        return not isinstance(self.model.emission, tuple)
+
+    @property
+    def emission(self) -> AbstractEmission:
+        """The emission of all subjects."""
+        if not self.has_one_emission:
+            raise ModelError(
+                "Each latent class has its own emission, so there is no one to draw. Pass one of "
+                "`model.classes`, with the subjects for whom class_probabilities() favours it."
+            )
+        return self.model.emission
 
     def _draw(self, emission: AbstractEmission, like: Mask) -> Draws:
         """Draw from an emission, at visits resampled from `like` by their weight in each state."""

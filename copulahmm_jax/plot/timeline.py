@@ -152,7 +152,7 @@ def _horizons(
     fitted: Fitted, cohort: Panel, steps: int | None, times: float | Sequence[float] | None
 ) -> tuple[Values, int | None, Values | None, str]:
     """Return where the past visits lie, the forecast's steps and times, and the axis's label."""
-    is_timed, count = fitted.model.transitions.is_timed, fitted.panel.n_rows
+    is_timed, count = fitted.model.template.transitions.is_timed, fitted.panel.n_rows
     if times is None and not is_timed:
         steps = _DEFAULT_STEPS if steps is None else steps
         return np.arange(1.0 - count, 1), steps, None, "Visits after the last one"

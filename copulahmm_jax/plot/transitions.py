@@ -8,6 +8,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from copulahmm_jax.data.places import counted
+from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.at_covariates import transition_matrices
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.stays import Stays
@@ -51,6 +52,9 @@ def transitions(
         ax: The axes to draw on.
     """
     model, notes = model_of(source), []
+    if isinstance(model.transitions, tuple):
+        raise ModelError("Each latent class has its own moves. Pass one of `model.classes`.")
+    model = model.template
     chain = model.transitions
     if at:
         chain = model.at(**at).transitions

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from copulahmm_jax.analysis.uncertainty import point_estimates
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit, Method
 from copulahmm_jax.margins.base import AbstractMargin
+from copulahmm_jax.model.classes import CLASS, PARTS, LatentClasses
 from copulahmm_jax.model.covariates import at_baseline_words
 from copulahmm_jax.model.follow_up import gap_note
 from copulahmm_jax.model.hmm import HMM
@@ -25,6 +27,7 @@ from copulahmm_jax.reports.blocks import (
     Block,
     Cell,
     Record,
+    Table,
     Text,
     interval_cell,
     number,
@@ -66,12 +69,10 @@ def estimates(fit: Fit, intervals: Method | None, labels: Mapping[str, str]) -> 
     model = fit.model
     if note := gap_note(model, fit.own_data().source.panel):
         yield Text(note)
-    # A spline's coefficients mean nothing alone, so its curve is among the figures.
-    curved = spline_terms(model)
-    parameters = [p for p in _parameters(model, estimated, labels) if p.term not in curved]
-    states = state_cells(model, labels)
-    yield from _chain_tables(model, parameters, states)
-    yield from _emission_tables(model, parameters, states, labels)
+    if isinstance(model, LatentClasses):
+        yield from _class_tables(model, estimated, labels)
+    else:
+        yield from _tables(model, estimated, labels)
     yield from _chain_summaries(fit, intervals if "std_error" in estimated else None, labels)
     if "std_error" in estimated:
         columns = ["estimate", "std_error", "lower", "upper"]
@@ -81,6 +82,43 @@ def estimates(fit: Fit, intervals: Method | None, labels: Mapping[str, str]) -> 
         ]
         header = ["Name", "Estimate", "Standard error", "Lower", "Upper", "Method", ""]
         yield table("Every parameter, with its standard error", header, rows, is_folded=True)
+
+
+def _tables(
+    model: HMM,
+    estimated: "pd.DataFrame",
+    labels: Mapping[str, str],
+    parts: tuple[str, ...] = (*PARTS, "endpoints"),
+) -> Iterator[Block]:
+    """Yield the tables of these parts of a plain model."""
+    # A spline's coefficients mean nothing alone, so its curve is among the figures.
+    curved, states = spline_terms(model), state_cells(model, labels)
+    parameters = [p for p in _parameters(model, estimated, labels, parts) if p.term not in curved]
+    yield from _chain_tables(model, parameters, states)
+    yield from _emission_tables(model, parameters, states, labels)
+
+
+def _class_tables(
+    model: LatentClasses, estimated: "pd.DataFrame", labels: Mapping[str, str]
+) -> Iterator[Block]:
+    """Yield the classes' probabilities, the tables of each class, and those of the common parts."""
+    rows = []
+    for parameter in _parameters(model, estimated, labels, ("membership",)):
+        baseline = f", {at_baseline_words(model.membership)}" * bool(parameter.role)
+        term = parameter.term
+        label = f"Effect of {term} on the log odds" if term else f"Probability{baseline}"
+        if term not in spline_terms(model):
+            rows.append([label, *_row(parameter, (), model.n_classes)])
+    yield table("The classes", ["", *(f"{CLASS} {n}" for n in range(model.n_classes))], rows)
+    for place, one in enumerate(model.classes):
+        varying = "|".join(model.varying)
+        names = estimated["name"].str.replace(rf"^({varying})\[{place}\]", r"\1", regex=True)
+        for block in _tables(one, estimated.assign(name=names), labels, model.varying):
+            yield replace(
+                cast(Table, block), caption=f"Class {place}: {cast(Table, block).caption}"
+            )
+    common = tuple(name for name in (*PARTS, "endpoints") if name not in model.varying)
+    yield from _tables(model.template, estimated, labels, common)
 
 
 def _estimated(fit: Fit, intervals: Method | None) -> tuple["pd.DataFrame", Text]:
@@ -109,9 +147,9 @@ def _remark(row: Record) -> str:
 
 
 def _parameters(
-    model: HMM, estimated: "pd.DataFrame", labels: Mapping[str, str]
+    model: HMM, estimated: "pd.DataFrame", labels: Mapping[str, str], parts: tuple[str, ...]
 ) -> list[_Parameter]:
-    """Group the rows of the table by the parameter that they are entries of."""
+    """Group the table's rows by the parameter of these `parts` that they are entries of."""
     cells: dict[str, dict[tuple[str, ...], Cell]] = defaultdict(dict)
     for row in estimated.to_dict("records"):
         parts = re.fullmatch(r"(.*)\[([\d:, ]+)\]", row["name"], re.DOTALL)
@@ -119,6 +157,8 @@ def _parameters(
         cells[name][tuple(index)] = interval_cell(row)
     known, parameters = places(model, labels), []
     for name, (values, layout) in reported(model).items():
+        if not name.startswith(parts):
+            continue
         for group in tied_places(layout) if layout.tie_numbers is not None else ():
             keys = [tuple(map(str, place)) for place in group]
             if keys[0] in cells[name]:  # The table has a row for the first alone.
@@ -228,16 +268,23 @@ def _row(parameter: _Parameter, index: tuple[str, ...], n_states: int) -> list[C
 def _chain_summaries(fit: Fit, method: Method | None, labels: Mapping[str, str]) -> Iterator[Block]:
     """Yield the mean sojourns, or the ratios of a chain's covariates, with any intervals."""
     model = fit.model
-    states, is_timed = state_cells(model, labels), model.transitions.is_timed
-    regressions = regressions_of(model.transitions)
+    states, is_timed = state_cells(model, labels), model.template.transitions.is_timed
+    regressions = regressions_of(model.template.transitions)
     if not regressions and len(states) > 1:
         if method is None:
-            stays: list[Record] = [{"estimate": value} for value in sojourn(model)]
+            stays: list[Record] = [{"estimate": value} for value in sojourn(model).ravel()]
         else:
             stays = cast(list[Record], sojourn(fit, method=method).to_dict("records"))
         unit = "Units of time" if is_timed else "Visits"
-        row = [unit, *map(interval_cell, stays)]
-        yield table("Mean length of one stay in a state", ["", *states[: model.n_states]], [row])
+        hidden, by_class = model.n_states, isinstance(model, LatentClasses)
+        by_row = [
+            [
+                unit + f" in {CLASS} {first // hidden}" * by_class,
+                *map(interval_cell, stays[first : first + hidden]),
+            ]
+            for first in range(0, len(stays), hidden)
+        ]
+        yield table("Mean length of one stay in a state", ["", *states[:hidden]], by_row)
     elif any(contrast.source.is_chain for contrast in contrasts_of(model)):
         ratios = move_ratios(model) if method is None else move_ratios(fit, method=method)
         by_name = dict(zip(model.state_names, states, strict=True))
@@ -246,6 +293,7 @@ def _chain_summaries(fit: Fit, method: Method | None, labels: Mapping[str, str])
             move = f"{by_name[ratio['from']].text} → {by_name[ratio['to']].text}"
             if ratio.get("against", ratio["from"]) != ratio["from"]:
                 move += f", against {by_name[ratio['against']].text}"
+            move += f", in {CLASS} {ratio[CLASS]}" if CLASS in ratio else ""
             moves.setdefault(move, {})[ratio["term"]] = interval_cell(ratio)
         terms = ratios["term"].unique()
         rows = [[move, *(cells.get(term, "") for term in terms)] for move, cells in moves.items()]

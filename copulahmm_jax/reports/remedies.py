@@ -6,6 +6,7 @@ from typing import NamedTuple
 from copulahmm_jax import margins
 from copulahmm_jax.data.lags import Lag, deepest
 from copulahmm_jax.emissions import Gated, MultivariateNormal
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.parameters.linear import Linear
 from copulahmm_jax.parameters.part import Part
 from copulahmm_jax.plot.fitted import Fitted
@@ -70,6 +71,10 @@ class _Location(NamedTuple):
 
 def for_levels(fitted: Fitted, column: str) -> Remedies:
     """Return the ways to let subjects differ in this column."""
+    if isinstance(model := fitted.model, LatentClasses):
+        count, varying = model.n_classes + model.has_own_emissions, {*model.varying, "emission"}
+        words = "Add a class:" if model.has_own_emissions else "Give each class its own emission:"
+        return [(words, f"ch.LatentClasses(model, {count}, varying={_quoted(sorted(varying))})")]
     location, remedies = _Location.of(fitted, column), []
     # Probabilities of several levels have no one direction in which a subject could lie.
     has_direction = location and not isinstance(location.part, Gated | margins.Categorical)

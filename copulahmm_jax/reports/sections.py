@@ -16,6 +16,8 @@ from copulahmm_jax.data.places import counted
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.summary import prior_lines
 from copulahmm_jax.model.advancing import describe_paces
+from copulahmm_jax.model.classes import LatentClasses, describe_classes
+from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.lags import describe_leading_rows
 from copulahmm_jax.parameters.part import map_parameters
 from copulahmm_jax.parameters.regression import regressions_of
@@ -34,7 +36,7 @@ _LONG = 0.9
 
 def model(fit: Fit) -> Iterator[Block]:
     """Yield the section on the model's structure and criteria."""
-    hmm, states = fit.model, fit.model.n_states
+    whole, hmm, states = fit.model, fit.model.template, fit.model.n_states
     ends = [endpoint.column for endpoint in hmm.endpoints]
     moves = "at any time" if hmm.transitions.is_timed else "once from one visit to the next"
     yield Text(
@@ -44,7 +46,8 @@ def model(fit: Fit) -> Iterator[Block]:
         + " How likely it is to move depends on how long it has stayed."
         * hmm.transitions.counts_ages
         + " It starts in its stationary distribution." * isinstance(hmm.stored_initial, Stationary)
-        + f" The covariates are {', '.join(hmm.predictors)}." * bool(hmm.predictors)
+        + f" The covariates are {', '.join(whole.predictors)}." * bool(whole.predictors)
+        + "".join(f" {line}." for line in describe_classes(whole))
         + "".join(f" {line}." for line in describe_paces(hmm))
         + "".join(f" {line}." for line in describe_leading_rows(hmm, fit.own_data().source.panel))
     )
@@ -57,9 +60,9 @@ def model(fit: Fit) -> Iterator[Block]:
         "The criteria are smaller for a better model. BIC and ICL count the visits."
         + " Under sampling weights, that is their effective number." * (fit.weight_scale != 1),
     )
-    structure = map_parameters(lambda parameter: parameter.reset(), hmm)
+    structure = map_parameters(lambda parameter: parameter.reset(), whole)
     if hmm.emission.n_factors:
-        yield Code("What the states emit, with any fixed values", repr(structure.emission))
+        yield Code("What the states emit, with any fixed values", repr(structure.template.emission))
     yield Code("All its parts", repr(structure), is_folded=True)
     yield Code("The fit as text", fit.summary(), is_folded=True)
 
@@ -101,11 +104,15 @@ def figures(
     fitted: Fitted, labels: Mapping[str, str], subjects: Sequence[Hashable]
 ) -> Iterator[Block]:
     """Yield the figures of the transitions, margins, paths and timelines."""
-    yield image(
-        "Moves between states",
-        "A wider arrow is a more frequent move.",
-        lambda: plot.transitions(fitted, labels=labels),
-    )
+    chains: dict[str, Fitted | HMM] = {"": fitted}
+    if isinstance(whole := fitted.model, LatentClasses) and "transitions" in whole.varying:
+        chains = {f" in class {number}": one for number, one in enumerate(whole.classes)}
+    for where, source in chains.items():
+        yield image(
+            f"Moves between states{where}",
+            "A wider arrow is a more frequent move.",
+            lambda source=source: plot.transitions(source, labels=labels),
+        )
     formulas = [r.design.formula for r in regressions_of(fitted.model) if r.design.formula]
     smooths = (call for formula in formulas for call in parse(formula).smooths.values())
     for column in dict.fromkeys(column for call in smooths for column in columns_of(call)):
@@ -114,7 +121,9 @@ def figures(
             "Other covariates are at their medians or commonest levels.",
             lambda column=column: plot.effect(fitted, column, labels=labels),
         )
-    if variables := fitted.measured:
+    if not fitted.has_one_emission:
+        yield Text("Each class has its own emission, so no fitted distributions are drawn.")
+    if variables := fitted.measured if fitted.has_one_emission else []:
         yield image(
             "Each column against its fitted distribution",
             "Each state's part is weighted by its share of the visits, so the parts add up to the "

@@ -32,9 +32,11 @@ def save(fit_or_model: Fit | HMM, path: str | os.PathLike[str]) -> None:
     model = fit_or_model.model if is_fit else fit_or_model
     if not isinstance(model, HMM):
         raise ModelError(f"save() takes a Fit or an HMM first, not a {type(model).__name__}.")
-    if model.transitions.paces == LEFT_OUT and not model.is_complete:
+    if model.template.transitions.paces == LEFT_OUT and not model.is_complete:
         # Loading puts this back, and older versions can then read the file.
-        model = model.replace(transitions=model.transitions.replace(paces=None))
+        model = model.map_classes(
+            lambda m: m.replace(transitions=m.transitions.replace(paces=None))
+        )
     try:
         document = {
             "type": _SIGNATURE,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from copulahmm_jax import chains, copulas, emissions, margins
 from copulahmm_jax.margins.from_tfp import AbstractFromTFP
+from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM, Endpoint
 from copulahmm_jax.parameters.part import Part
 
@@ -38,6 +39,19 @@ PARTS = {
         n_states="n_states",
         clock="clock",
         time_unit="time_unit",
+    ),
+    "LatentClasses": _entry(
+        LatentClasses,
+        membership="membership",
+        initial="initial",
+        transitions="transitions",
+        emission="emission",
+        endpoints="endpoints",
+        n_states="n_states",
+        clock="clock",
+        time_unit="time_unit",
+        n_classes="n_classes",
+        varying="varying",
     ),
     "Endpoint": _entry(Endpoint, column="column", after_visit="after_visit", emission="emission"),
     # Chains

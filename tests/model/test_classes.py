@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import copulahmm_jax as ch
-from copulahmm_jax.model.classes import LatentClasses
 from tests import oracle
 from tests.model import examples
 
@@ -32,7 +31,7 @@ class Classes:
 
     def build(self):
         probs = ch.linear("age", PROBS, {"age": SLOPES})
-        return LatentClasses([one.build() for one in self.classes], 3, self.varying, probs=probs)
+        return ch.LatentClasses([one.build() for one in self.classes], 3, self.varying, probs=probs)
 
     def log_evidence(self, row):
         return row["age"], [one.log_evidence(row) for one in self.classes]
@@ -56,27 +55,36 @@ def endpoints():
     return truth, truth.build(), oracle.solve(truth, truth.table)
 
 
-def check_equals_enumeration(model, panel, expected):
-    data = ch.prepare(model, panel)
+def test_the_likelihood_equals_enumeration(endpoints):
+    truth, model, expected = endpoints
+    data = ch.prepare(model, oracle.panel(truth.table))
     by_subject = [expected.by_subject[subject] for subject in data.ids]
-    assert_allclose(ch.log_likelihood(model, data), sum(by_subject), **EXACT)
     assert_allclose(ch.log_likelihood(model, data, per="subject"), by_subject, **EXACT)
+
+
+@pytest.mark.slow
+def test_results_by_row_equal_enumeration(endpoints):
+    truth, model, expected = endpoints
+    data = ch.prepare(model, oracle.panel(truth.table))
     assert_allclose(ch.log_likelihood(model, data, per="row"), expected.by_row, **EXACT)
     assert_allclose(ch.filtered(model, data), expected.filtered, **EXACT)
     assert_allclose(ch.smoothed(model, data), expected.smoothed, **EXACT)
     assert_array_equal(ch.viterbi(model, data), expected.viterbi)
 
 
-def test_results_equal_enumeration(endpoints):
-    truth, model, expected = endpoints
-    check_equals_enumeration(model, oracle.panel(truth.table), expected)
-
-
 @pytest.mark.slow
-def test_results_with_a_common_emission_equal_enumeration():
+def test_one_row_at_a_time_equals_enumeration():
     truth = Classes("after_visit", ("transitions",))
-    expected = oracle.solve(truth, truth.table)
-    check_equals_enumeration(truth.build(), oracle.panel(truth.table), expected)
+    table = truth.table.drop(columns=["known", "w"])
+    model, expected = truth.build(), oracle.solve(truth, table)
+    for _, rows in table.sort_values("time").groupby("id"):
+        belief = None
+        for place, row in rows.iterrows():
+            belief, term = ch.filter_step(model, belief, row.to_dict())
+            assert_allclose(belief.probs, expected.filtered[place], **EXACT)
+            assert_allclose(term, expected.by_row[place], **EXACT)
+        _, log_joint = truth.paths([truth.log_evidence(r) for r in rows.to_dict("records")])
+        assert_allclose(belief.class_probs, special.softmax(log_joint).reshape(3, -1).sum(1))
 
 
 @pytest.mark.slow
@@ -85,9 +93,9 @@ def test_given_rows_inform_the_class_and_are_not_scored(endpoints):
     table = truth.table.assign(early=(truth.table.time == 0) & (truth.table.id > "p3"))
     panel = ch.Panel.from_frame(table, id="id", time="time", weight="w", given="early")
     by_subject = (expected.by_row * ~table.early).groupby(table.id).sum()[panel.ids]
-    for data in (panel, ch.Batch.from_panel(model, panel)):
-        assert_allclose(ch.log_likelihood(model, data, per="subject"), by_subject, **EXACT)
-    assert_allclose(ch.log_likelihood(model, panel), by_subject.sum(), **EXACT)
+    batch = ch.Batch.from_panel(model, panel)
+    assert_allclose(ch.log_likelihood(model, panel, per="subject"), by_subject, **EXACT)
+    assert_allclose(ch.log_likelihood(model, batch), by_subject.sum(), **EXACT)
 
 
 @pytest.mark.slow
