@@ -152,8 +152,8 @@ def _parameters(
     """Group the table's rows by the parameter of these `parts` that they are entries of."""
     cells: dict[str, dict[tuple[str, ...], Cell]] = defaultdict(dict)
     for row in estimated.to_dict("records"):
-        parts = re.fullmatch(r"(.*)\[([\d:, ]+)\]", row["name"], re.DOTALL)
-        name, index = (parts[1], parts[2].split(", ")) if parts else (row["name"], [])
+        found = re.fullmatch(r"(.*)\[([\d:, ]+)\]", row["name"], re.DOTALL)
+        name, index = (found[1], found[2].split(", ")) if found else (row["name"], [])
         cells[name][tuple(index)] = interval_cell(row)
     known, parameters = places(model, labels), []
     for name, (values, layout) in reported(model).items():
