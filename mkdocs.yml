@@ -33,6 +33,7 @@ nav:
       - Continuous time: continuous-time.md
       - Rates that change: changing-rates.md
       - Stays that are not memoryless: stays.md
+      - Latent classes: classes.md
   - Fitting:
       - Fitting and selecting: fitting.md
       - Choosing a solver: solvers.md

@@ -156,7 +156,7 @@ class Landmark:
                 unrolling(given, data, None if by_clock else steps)(given),
                 panel_of(data),
             )
-        model, data = for_prediction(for_looking_ahead(given, panel_of(data), stacklevel=3), data)
+        model, data = for_prediction(for_looking_ahead(given, panel_of(data), stacklevel=4), data)
         self.model = model = _with_designs(model, data.designs)
         self.panel = panel = data.source.panel
         self.by_clock, self.states = by_clock, model.state_map
