@@ -6,6 +6,7 @@ from typing import cast
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
+from copulahmm_jax.chains.discrete import Initial
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.engine.blocks import Block, Group
 from copulahmm_jax.engine.classes import ClassMembers
@@ -18,6 +19,7 @@ from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.regression import at_centre
 
 BySubject = Float[Array, "subjects classes"]
@@ -59,7 +61,7 @@ def log_class_probabilities(model: HMM, data: Data, before: bool = False) -> ByS
         raise ModelError(
             "class_probabilities() needs a model with classes, such as LatentClasses(model, 2)."
         )
-    model, prepared = for_prediction(model, data)
+    membership, (model, prepared) = model.membership, for_prediction(model, data)
     by_row, rows = decode(_Classes(before), model, prepared)[0], prepared.rows
     if isinstance(data, Panel):  # It may have subjects with only leading rows.
         firsts = data.order[data.starts]
@@ -67,7 +69,7 @@ def log_class_probabilities(model: HMM, data: Data, before: bool = False) -> ByS
         firsts = _row_of_each(rows.subjects, prepared.index)
     else:
         firsts = jnp.arange(len(by_row)) * by_row.shape[1]
-    return _on_rows(model, by_row, rows, firsts)
+    return _on_rows(membership, by_row, rows, firsts)
 
 
 @compiled
@@ -76,9 +78,9 @@ def _row_of_each(subjects: Array, index: Array) -> Array:
 
 
 @compiled
-def _on_rows(model: LatentClasses, by_row: Array, rows: RowIndex, chosen: Array) -> BySubject:
+def _on_rows(membership: Initial, by_row: Array, rows: RowIndex, chosen: AnyArray) -> BySubject:
     """Return the results of these rows. A subject without a scored one is at the centre."""
     is_unscored = False if rows.leading is None else rows.leading.is_alone
     is_unscored |= jnp.zeros(by_row.shape[:-1], bool) if rows.is_row is None else ~rows.is_row
-    at_start = jnp.broadcast_to(at_centre(model.membership).log_initial(), by_row.shape)
-    return jnp.where(is_unscored[..., None], at_start, by_row).reshape(-1, model.n_classes)[chosen]
+    at_start = jnp.broadcast_to(at_centre(membership).log_initial(), by_row.shape)
+    return jnp.where(is_unscored[..., None], at_start, by_row).reshape(-1, by_row.shape[-1])[chosen]
