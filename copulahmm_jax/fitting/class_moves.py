@@ -34,7 +34,7 @@ def restart_classes(search: MultiStart, report: Report) -> MultiStart:
         assert isinstance(best.model, LatentClasses)
         report(0.99, f"restarting a class, best so far {best.objective:,.2f}")
         numbers = np.resize(np.arange(model.n_classes), max(LEAST_RUNS, 2 * model.n_classes))
-        starts = [_with_new_class(best.model, number, rng) for number in numbers]
+        starts = [_with_new_class(best.model, number, rng) for number in numbers.tolist()]
         with contextlib.suppress(DataError):  # A row may be possible in the dropped class alone.
             search = best_of_trials(search, starts, SURVIVORS)
         if not is_higher(search.best, best):

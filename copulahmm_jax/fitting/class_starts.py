@@ -98,7 +98,8 @@ def _clusters(
     means = np.array([(np.bincount(subject, x * is_row) / counts)[subject] for x in scores])
     weights = rng.exponential(size=(len(means), 1))
     points, is_open = means * (weights / weights.max()) ** 2, np.ones(model.n_classes, bool)
-    members = k_means(points, is_row, is_open, rng.random(model.n_classes), rng.integers(1, 9))
+    uniforms, rounds = rng.random(model.n_classes), np.array(rng.integers(1, 9))
+    members = np.asarray(k_means(points, is_row, is_open, uniforms, rounds))
     return [rows > 0 if rows.sum() >= LEAST_ROWS * model.n_states else None for rows in members]
 
 

@@ -76,7 +76,9 @@ def start_from(model: HMM, data: Prepared, uniforms: Float[Values, " draws"], gu
     else:
         assert isinstance(guide, LatentClasses)
         rng = np.random.default_rng((np.asarray(uniforms, float) * 2**31).astype(int))
-        start = start_classes(model, guide, data.sample, lambda *own: _start(*own, *rest), rng)
+        start = start_classes(
+            model, guide, data.sample, lambda a, b, c: _start(a, b, c, *rest), rng
+        )
     return hosts.from_first(start) if data.executor.spans_hosts else start
 
 

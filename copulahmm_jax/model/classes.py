@@ -236,7 +236,7 @@ def _checked_names(varying: Sequence[str] | str) -> list[str]:
     names = [*varying] if isinstance(varying, list | tuple | set) else [varying]
     if not names or not all(name in PARTS for name in names):
         raise ModelError(f"varying must name one or more of {PARTS}, but is {varying!r}.")
-    return names
+    return cast(list[str], names)
 
 
 def _checked_varying(varying: Sequence[str] | str, model: HMM) -> tuple[str, ...]:
