@@ -32,6 +32,11 @@ def test_a_star_import_as_the_first_use_gives_every_public_name():
     assert {name for name in names if not name.startswith("_")} == set(ch.__all__)
 
 
+def test_a_fit_loads_neither_optax_nor_the_analyses():
+    code = "import sys, copulahmm_jax as ch; ch.HMM, ch.Panel, ch.fit; print(*sys.modules)"
+    assert not {"optax", "pandas", "copulahmm_jax.analysis"} & set(_output(code))
+
+
 def test_dir_lists_the_public_names_and_others_are_missing():
     assert {name for name in dir(ch) if not name.startswith("_")} == set(ch.__all__)
     assert not any(hasattr(ch, name) for name in ("Hmm", "_hidden", "a.b"))

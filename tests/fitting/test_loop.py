@@ -12,6 +12,7 @@ from scipy import special, stats
 import copulahmm_jax as ch
 from copulahmm_jax.fitting import loop
 from copulahmm_jax.fitting.run import Settings, Status, advance, begin
+from copulahmm_jax.numerics import hardware
 
 
 def normal(loc):
@@ -70,10 +71,11 @@ def test_a_step_goes_to_log_space_where_a_state_underflows_and_is_then_proved():
     joint = np.log(0.5) + moves + by_state[np.arange(10)[None], paths].sum(1)
     solver, seen = ch.QuasiNewton(), []
     data.objective.after_e_step(model, lambda sums: seen.append(float(sums.log_likelihood)))
-    assert_allclose(seen, [np.nan, special.logsumexp(joint)], rtol=1e-12)
+    deferred = [np.nan] * hardware.tuning().has_cpu_forms
+    assert_allclose(seen, [*deferred, special.logsumexp(joint)], rtol=1e-12)
     assert_allclose(ch.smoothed(model, data)[:, 1], special.softmax(joint) @ paths, atol=1e-10)
     blank = solver.blank(model, data.objective.e_step(model))
-    assert_allclose(solver.step(model, blank, data)[2].objective, seen[1], rtol=1e-12)
+    assert_allclose(solver.step(model, blank, data)[2].objective, seen[-1], rtol=1e-12)
 
 
 class Overshooting(ch.AbstractSolver):
