@@ -17,7 +17,7 @@ from copulahmm_jax.chains.changing import Gaps, changing_steps
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.numerics.sums import cross_sums, distinct_pairs, ratio
 from copulahmm_jax.parameters.constraints import Rates
-from copulahmm_jax.parameters.linear import Linear, features_and_predictors, linear
+from copulahmm_jax.parameters.linear import Linear, features_and_predictors, is_plain_linear, linear
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import expand, parameters_of, with_parameters
 from copulahmm_jax.parameters.regression import AbstractRegression, regressions_of, structure
@@ -90,7 +90,7 @@ class RegressedChain(AbstractScoredTerm):
                 regression, lambda moved: moved.predictors(terms).reshape(observed.shape)
             )
             return scores(*_contrast(observed, expected))
-        if isinstance(regression, Linear):
+        if isinstance(regression, Linear) and is_plain_linear(regression):
             weight, *rest = _linear_sums(regression, terms, observed, expected)
         else:
             weight, *rest = _sums(regression, terms, observed, expected)

@@ -12,6 +12,7 @@ import numpy as np
 
 from copulahmm_jax.data.lags import MAX_LAG, Lag
 from copulahmm_jax.data.levels import Level
+from copulahmm_jax.data.random_terms import RandomTerm, split_random
 from copulahmm_jax.data.transforms import SMOOTH, TRANSFORMS, Option
 from copulahmm_jax.errors import ModelError
 
@@ -95,6 +96,7 @@ class Formula(NamedTuple):
 
     terms: tuple[tuple[str, ...], ...]
     factors: dict[str, Expression]
+    random: RandomTerm | None = None
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -157,6 +159,10 @@ def _parse(formula: str) -> Formula:
     if not right_side.strip():
         raise _Refusal("it is empty. Write '1' for no covariates")
     try:
+        right_side, random = split_random(right_side)
+    except ValueError as error:
+        raise _Refusal(str(error)) from None
+    try:
         tree = DefaultFormulaParser().get_ast(right_side)
     except AttributeError:  # How formulaic fails on a bracket that closes one of another kind.
         raise _Refusal("its brackets do not match") from None
@@ -170,7 +176,16 @@ def _parse(formula: str) -> Formula:
     parsed = Formula(
         tuple(tuple(factor.expr for factor in term.factors) for term in terms[1:]),
         {factor.expr: _factor(factor) for term in terms[1:] for factor in term.factors},
+        random,
     )
+    if random and random.slope:
+        slope = _parse(random.slope)
+        if len(slope.terms) != 1 or slope.random or slope.smooths:
+            raise _Refusal(f"the slope of {random} must be one plain term, such as time")
+        if slope.terms[0] not in parsed.terms:
+            raise _Refusal(
+                f"a random slope varies about a mean one. Write '{random.slope} + {random}'"
+            )
     if any(len(parsed.smooths.keys() & term) > 1 for term in parsed.terms):
         raise _Refusal("a term may hold only one s(). Add them, or write cr(z, df=3) for one")
     return parsed
@@ -202,6 +217,8 @@ def _expansion(node: object) -> int:
             size = sizes[0] ** int(str(arguments[1]))
         case "**" | "^":
             raise _Refusal(f"a power of terms must be a whole number up to {_MAX_INTERACTION}")
+        case "|":
+            raise _Refusal("a random term is added in brackets of its own, as in 'age + (1 | id)'")
         case symbol:
             raise _Refusal(f"{symbol!r} has no meaning here. List the covariates alone")
     if size > _MAX_EXPANSION:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Bool, Float, Scalar
+from jaxtyping import Array, Bool, Float, Int, Scalar
 
 from copulahmm_jax.numerics.elementary import float_info, same_rank
 from copulahmm_jax.numerics.hardware import HAS_OLD_EMITTERS, tuning
@@ -193,3 +193,14 @@ def for_whole_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
 @for_whole_batch.def_vmap
 def _(size: int, is_batched: list[bool], flag: Array) -> tuple[Array, bool]:
     return for_whole_batch(flag.all()), False
+
+
+@custom_vmap
+def largest_of_batch(count: Int[Array, ""]) -> Int[Array, ""]:
+    """Return the count, or under `vmap` the batch's largest, so that a loop has one length."""
+    return count
+
+
+@largest_of_batch.def_vmap
+def _(size: int, is_batched: list[bool], count: Array) -> tuple[Array, bool]:
+    return largest_of_batch(count.max()), False

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Scalar
 from copulahmm_jax.data.design import Design
 from copulahmm_jax.data.formula import parse
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.data.random_terms import RandomTerm
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.parameters.constraints import AnyArray, Constraint, Mask, Rates, Stochastic
 from copulahmm_jax.parameters.layout import Layout, Rearrangement
@@ -27,6 +28,7 @@ from copulahmm_jax.parameters.moves import (
     with_other_moves,
 )
 from copulahmm_jax.parameters.parameter import Expanded, Parameter, log_prior_of
+from copulahmm_jax.parameters.random_effects import RandomEffects
 from copulahmm_jax.parameters.regression import (
     AbstractRegression,
     Terms,
@@ -43,6 +45,8 @@ from copulahmm_jax.parameters.ties import as_one, check_binds
 EVERY_TERM = ""
 # The predictor of an outcome that is ruled out. In a product, -inf would make derivatives NaN.
 _IMPOSSIBLE = -1e30
+# The standard deviation at which a random effect on a log or a logit starts.
+FIRST_SPREAD = 0.7
 
 
 @dataclass(frozen=True)
@@ -95,11 +99,14 @@ class Linear(AbstractRegression):
     """What `linear` reads back as: `formula`, `baseline` and `coefficients`, in the user's units.
 
     Inside, `slopes` apply to centred and scaled terms, and `intercept` is the value at the centre.
+    With `random` effects, the terms may be followed by a subject's z. Without those, the result is
+    that of a typical subject, whose effects are 0.
     """
 
     slopes: OrderedDict[str, Parameter]
     # Formulas by move, until a model names the states. Then they are zeros in `slopes`.
     moves: Moves = eqx.field(static=True, default=())
+    random: RandomEffects | None = None
 
     @property
     def formula(self) -> str | dict[str, str] | None:
@@ -124,6 +131,38 @@ class Linear(AbstractRegression):
         pairs = zip(self.slopes.items(), self.design.scales or [1] * len(self.slopes), strict=True)
         return {term: slope.coordinates / scale for (term, slope), scale in pairs}
 
+    @property
+    def random_term(self) -> RandomTerm | None:
+        return parse(str(self.design.formula)).random
+
+    @property
+    def random_scale(self) -> Float[Array, "*shape"] | None:
+        """The standard deviation of each random effect; an intercept's comes before its slope's."""
+        return self.random and self.random.scale.value
+
+    @property
+    def random_correlation(self) -> Float[Array, "*shape 2 2"] | None:
+        """The correlation matrix of each random intercept and its slope."""
+        within = self.random and self.random.correlation
+        return within and within.value
+
+    @property
+    def n_effects(self) -> int:
+        return 0 if self.random is None else self.random.size
+
+    @property
+    def random_columns(self) -> list[int | None]:
+        """The place among the terms of each coefficient that differs by subject; None is 1."""
+        term = self.random_term
+        assert term is not None
+        slopes = [i for i, name in enumerate(self.slopes) if term_of(name, [term.slope or "("])]
+        if term.slope and len(slopes) != 1:
+            raise ModelError(
+                f"The slope of {term} has {len(slopes)} columns, and a random slope has one. Use a "
+                "number, or a yes/no column."
+            )
+        return [None] * term.has_intercept + slopes
+
     def log_prior(self) -> Scalar | float:
         baseline, scales = self.intercept, self.design.scales or [1] * len(self.slopes)
         if self.layout.prior is not None and any(self.design.centres):
@@ -131,7 +170,11 @@ class Linear(AbstractRegression):
             baseline = Expanded(origin.coordinates, origin.value, self.layout)
         pairs = zip(self.slopes.values(), scales, strict=True)
         slopes = (Expanded.of(p.coordinates / by, p.layout) for p, by in pairs if p.layout.prior)
-        return log_prior_of(baseline) + sum(map(log_prior_of, slopes))
+        return log_prior_of(baseline) + sum(map(log_prior_of, [*slopes, *self._random.values()]))
+
+    @property
+    def _random(self) -> dict[str, Parameter]:
+        return self.random.named() if self.random else {}
 
     @property
     def _named_terms(self) -> tuple[str, ...] | None:
@@ -141,31 +184,43 @@ class Linear(AbstractRegression):
         return self.shifts(terms[:, None])[..., 0]
 
     def shifts(self, terms: Float[Array, "terms rows"]) -> Float[Array, "*shape rows"]:
-        pairs = zip(self.slopes.values(), self.standardised(terms.T).T, strict=True)
+        terms, z = terms[: len(self.slopes)], terms[len(self.slopes) :]
+        slopes = (slope.coordinates for slope in self.slopes.values())
+        pairs = [*zip(slopes, self.standardised(terms.T).T, strict=True)]
+        if self.random is not None and len(z):
+            by_term = zip(jnp.unstack(self.random.loadings(), axis=-2), self.random_columns)
+            for loadings, column in by_term:
+                times = z if column is None else z * terms[None, column]
+                pairs += zip(jnp.unstack(loadings, axis=-1), times, strict=True)
         rows = (1,) * len(self.layout.shape) + terms.shape[1:]
-        shifts = (slope.coordinates[..., None] * term.reshape(rows) for slope, term in pairs)
-        return jnp.asarray(sum(shifts))
+        shifts = [slope[..., None] * term.reshape(rows) for slope, term in pairs]
+        return sum(shifts[1:], shifts[0]) if shifts else jnp.zeros(self.layout.shape + rows[-1:])
 
     def sized(self, event: tuple[int, ...], name: str) -> Self:
         intercept = self.intercept.sized(event, name)
-        if intercept.layout.shape == event and any(p.layout.ties for p in self.slopes.values()):
+        effects = *self.slopes.values(), *self._random.values()
+        if intercept.layout.shape == event and any(p.layout.ties for p in effects):
             intercept = intercept.broadcast((1, *event), name)  # Ties run along the state axis.
         return self.around(intercept)
 
     def around(self, intercept: Parameter) -> Self:
         zeros = structure(intercept.layout)
         slopes = ((term, _conformed(slope, zeros, term)) for term, slope in self.slopes.items())
-        return self.replace(intercept=intercept, slopes=OrderedDict(slopes))
+        random = self.random and self.random.conformed(zeros)
+        return self.replace(intercept=intercept, slopes=OrderedDict(slopes), random=random)
 
     def restructured(
         self, fixed: np.ndarray, ties: tuple[int, ...], name: str, move: Rearrangement = lambda a: a
     ) -> Self:
         slopes = OrderedDict((term, p.rearranged(move, name)) for term, p in self.slopes.items())
-        return self.replace(slopes=slopes).around(
+        random = self.random and self.random.rearranged(move, name)
+        return self.replace(slopes=slopes, random=random).around(
             self.intercept.restructured(fixed, ties, name, move)
         )
 
     def learn(self, panel: Panel, rows: np.ndarray) -> Design:
+        if self.random_term and not self.design.is_learned:
+            _check_is_by_subject(self.random_term, panel)
         if not (by_term := self._by_formula_term):
             return self.design.learn(panel, rows, self._named_terms)
         # Terms need to be told apart only where one move has both, unlike `age` and `s(age)`.
@@ -186,13 +241,14 @@ class Linear(AbstractRegression):
         if not self.moves:
             return self
         by_term = moves_by_term(self.moves, names, structure(self.layout))
+        random = self.random and self.random.only_on(by_term.pop(str(self.random_term)))
         if (every := self.slopes.get(EVERY_TERM)) is None:
             slopes = {c: _only_on(p, c, by_term, names) for c, p in self.slopes.items()}
         else:
             check_binds(_without(every, ~np.any([*by_term.values()], 0)).layout, "Each coefficient")
             slopes = {t: _without_idle_ties(_without(every, ~has)) for t, has in by_term.items()}
             slopes = {EVERY_TERM: _without_idle_ties(_without(every, np.True_))} | slopes
-        return self.replace(slopes=OrderedDict(slopes), moves=())
+        return self.replace(slopes=OrderedDict(slopes), moves=(), random=random)
 
     def suits(self, design: Design) -> bool:
         return super().suits(design) and self._named_terms in (None, design.names)
@@ -200,13 +256,14 @@ class Linear(AbstractRegression):
     def with_design(self, design: Design) -> Self:
         if self.design.is_learned:
             return self
-        if not design.names:
+        if not design.names and self.random is None:
             raise ModelError(f"The formula {self.formula!r} has no terms. Leave it out.")
         by_term = self._by_formula_term
-        keys = (n if n in self.slopes else term_of(n, by_term) or EVERY_TERM for n in design.names)
+        names = design.names or ()
+        keys = (n if n in self.slopes else term_of(n, by_term) or EVERY_TERM for n in names)
         slopes = OrderedDict(
             (name, scaled(self.slopes[key], scale))
-            for name, key, scale in zip(design.names, keys, design.scales, strict=True)
+            for name, key, scale in zip(names, keys, design.scales, strict=True)
         )
         for smooth in design.smooths:
             named = (self.slopes[name] for name in smooth.names[1:] if name in self.slopes)
@@ -238,20 +295,46 @@ class Linear(AbstractRegression):
         slopes = ((term, slope.started(jnp.zeros(()))) for term, slope in self.slopes.items())
         return self.replace(slopes=OrderedDict(slopes))
 
+    def started(self, unit: Float[Array, "*#shape"] | float = 1.0) -> Self:
+        linear, design = self.without_effect(), self.design
+        if self.random is None:
+            return linear
+        sizes = [
+            1 if i is None or not design.is_learned else design.scales[i] + abs(design.centres[i])
+            for i in self.random_columns
+        ]
+        spread = FIRST_SPREAD * jnp.broadcast_to(unit, self.layout.shape)
+        return linear.replace(random=self.random.started(jnp.stack([spread / s for s in sizes], -1)))
+
     def terms_at(self, values: Mapping[str, object]) -> Float[np.ndarray, " terms"]:
         return self.design.at(values, self._named_terms)
 
     def reported(self) -> dict[str, tuple[Array | None, Layout]]:
         coefficients = (self.coefficients or {}).items()
-        return {"baseline": (self.baseline, self.layout)} | {
-            f"coefficients[{term!r}]": (value, self.slopes[term].layout)
-            for term, value in coefficients
-        }
+        slopes = {f"coefficients[{t!r}]": (value, self.slopes[t].layout) for t, value in coefficients}
+        random = {name: (p.value, p.layout) for name, p in self._random.items()}
+        return {"baseline": (self.baseline, self.layout)} | slopes | random
 
     def __repr__(self) -> str:
-        values = {"baseline": self.baseline, "coefficients": self.coefficients}
+        values = {"baseline": self.baseline, "coefficients": self.coefficients or None}
+        values |= {"random": self.random_scale, "random_correlation": self.random_correlation}
         shown = [f", {name}={_lists(value)}" for name, value in values.items() if value is not None]
         return f"linear({self.formula!r}{''.join(shown)})"
+
+
+def _check_is_by_subject(term: RandomTerm, panel: Panel) -> None:
+    """Raise if the term groups the rows by a column that is not the subject."""
+    name = term.subject.strip("`")
+    if name not in ("id", panel.id_column) and panel.has_column(name):
+        raise ModelError(
+            f"{term} groups by {name!r}, but random effects are by subject. Write "
+            f"{term._replace(subject='id')}, and {name} as a term for its fixed effects."
+        )
+
+
+def is_plain_linear(regression: AbstractRegression) -> bool:
+    """Return whether a regression's predictors are linear in its coordinates."""
+    return isinstance(regression, Linear) and regression.random is None
 
 
 def term_names(regression: AbstractRegression) -> tuple[str, ...] | None:
@@ -268,7 +351,7 @@ def features_and_predictors(
     product, so that what reads them is a plain, fast loop.
     """
     is_possible = regression.layout.pattern != 0
-    if not isinstance(regression, Linear):
+    if not isinstance(regression, Linear) or not is_plain_linear(regression):
         return terms, jnp.where(is_possible[..., None], regression.predictors(terms), -jnp.inf)
     features = jnp.concatenate([jnp.ones((1, terms.shape[1])), regression.standardised(terms.T).T])
     intercept = jnp.where(is_possible, regression.base(), _IMPOSSIBLE)
@@ -370,6 +453,8 @@ class LinearSpec(AbstractDependence):
     baseline: Spec
     coefficients: dict[str, Spec]
     moves: Moves
+    random: Spec
+    random_correlation: Spec
 
     def map(self, change: Callable[[Spec], Spec]) -> Self:
         coefficients = {term: change(spec) for term, spec in self.coefficients.items()}
@@ -380,7 +465,7 @@ class LinearSpec(AbstractDependence):
         terms = [term for term in terms if term not in parse(str(self.design.formula)).factors]
         if not terms:
             return self
-        added, slopes = " + ".join(terms), self.coefficients
+        added, slopes = " + ".join(terms), self.coefficients or {EVERY_TERM: Spec()}
         if EVERY_TERM not in slopes:
             slopes = slopes | {term: slopes.get(term, Spec()) for term in terms}
         if not self.moves:
@@ -401,17 +486,26 @@ class LinearSpec(AbstractDependence):
             for term, spec in self.coefficients.items()
         )
         intercept = Parameter.of(self.baseline, constraint, name)
+        term = parse(str(self.design.formula)).random
+        random = term and RandomEffects.of(
+            term, self.random, self.random_correlation, constraint, name
+        )
         try:
-            shape = np.broadcast_shapes(*(p.layout.shape for p in (intercept, *slopes.values())))
+            shapes = [p.layout.shape for p in (intercept, *slopes.values())]
+            shape = np.broadcast_shapes(*shapes, random.shape if random else ())
         except ValueError:
             raise ModelError(f"{name} needs coefficients of its baseline's shape.") from None
-        stored = Linear(intercept, self.design, slopes, self.moves)
+        stored = Linear(intercept, self.design, slopes, self.moves, random)
         # Probabilities without a value or a length have no free entry, so would pass for complete.
         return stored.broadcast(shape, name) if shape else stored
 
 
 def linear(
-    formula: str | Mapping[str, str], baseline: object = None, coefficients: object = None
+    formula: str | Mapping[str, str],
+    baseline: object = None,
+    coefficients: object = None,
+    random: object = None,
+    random_correlation: object = None,
 ) -> Any:
     """Make a parameter linear in the terms of `formula`, on its unconstrained scale.
 
@@ -424,12 +518,21 @@ def linear(
             odds against staying or the first level, log ratios, or shifts of a mean. Each may be
             `fixed`, `shared` or `tied`, or have a `prior`. `shared()`, `tied(groups)` or
             `prior(distribution)` alone stands for each term's.
+        random: For a formula with `(1 | id)`, the standard deviation of each entry's random effect,
+            with 0 for none. With `(1 + time | id)` it ends in an axis of two. It may be `fixed`
+            or have a `prior`. `shared()` gives all states or moves one effect, and `tied` some.
+        random_correlation: The correlation of a random intercept with its slope.
     """
     moves = checked_moves(formula) if isinstance(formula, Mapping) else ()
     design = Design.of(joined_formula(moves) if isinstance(formula, Mapping) else formula)
-    spec = as_spec(coefficients)
+    spec, parsed = as_spec(coefficients), parse(str(design.formula))
+    if not parsed.random and not (random is None and random_correlation is None):
+        raise ModelError(f"The formula {design.formula!r} has no random term. Add (1 | id) to it.")
+    rest = moves, as_spec(random), as_spec(random_correlation)
+    if parsed.random and not parsed.terms and not spec.value:
+        return LinearSpec(design, as_spec(baseline), {}, *rest)
     if spec.value is None:
-        return LinearSpec(design, as_spec(baseline), {EVERY_TERM: spec}, moves)
+        return LinearSpec(design, as_spec(baseline), {EVERY_TERM: spec}, *rest)
     if not isinstance(spec.value, Mapping) or not spec.value or EVERY_TERM in spec.value:
         raise ModelError(f'coefficients must map terms to values, as {{"age": 0.1}}: {spec.value}.')
     by_term = {}
@@ -440,7 +543,7 @@ def linear(
         by_term[term] = Spec(
             inner.value, mask, tie.ties, tie.tie_numbers, inner.prior or spec.prior
         )
-    return LinearSpec(design, as_spec(baseline), by_term, moves)
+    return LinearSpec(design, as_spec(baseline), by_term, *rest)
 
 
 def with_moves_named(tree: Tree, names: Sequence[str]) -> Tree:

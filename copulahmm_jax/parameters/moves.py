@@ -42,6 +42,8 @@ def checked_moves(formulas: Mapping[str, str]) -> Moves:
                     f"The formula of {move!r} has the interaction {terms[term]} without all its "
                     f"parts. Write {terms[term].replace(':', ' * ')} or, for numbers, I(a * b)."
                 )
+    if len(random := {parse(formula).random for _, formula in moves} - {None}) > 1:
+        raise ModelError(f"The moves have the random terms {sorted(map(str, random))}. Choose one.")
     if not _terms(formula for _, formula in moves):
         raise ModelError("No move's formula has a term. Leave `formula` out.")
     return tuple(moves)
@@ -93,7 +95,7 @@ def move_name(place: Iterable[int], names: Sequence[str]) -> str:
 
 def term_of(column: str, terms: Iterable[str]) -> str | None:
     """Return the term, such as `age:sex`, that gives a column, such as `age:sex[T.M]`, if any."""
-    factors = {term: parse(term).terms[0] for term in terms}
+    factors = {term: parse(term).terms[0] for term in terms if not term.startswith("(")}
     for term in sorted(factors, key=lambda term: -len(factors[term])):
         pattern = ":".join(re.escape(factor) + r"(\[.*\])?" for factor in factors[term])
         if re.fullmatch(pattern, column, re.DOTALL):
@@ -144,6 +146,8 @@ def _terms(formulas: Iterable[str]) -> dict[frozenset[str], str]:
         for term in parsed.terms:
             text = ":".join(_quoted(factor, parsed.factors[factor]) for factor in term)
             terms.setdefault(frozenset(term), text)
+        if parsed.random:
+            terms.setdefault(frozenset([str(parsed.random)]), str(parsed.random))
     return terms
 
 

@@ -237,6 +237,7 @@ def written_layouts(tree: PyTree) -> dict[str, Layout]:
     return {
         name.replace(".intercept", ".baseline")
         .replace(".slopes[", ".coefficients[")
+        .replace(".random.", ".random_")
         .removesuffix("['']"): p.layout
         for name, p in named_parameters(tree).items()
     }

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -69,6 +69,15 @@ class AbstractRegression(eqx.Module):
     def log_prior(self) -> Scalar | float:
         """Return the log density of its priors, in the user's units. It may be expanded."""
         return log_prior_of(self.intercept)
+
+    def started(self, unit: Float[Array, "*#shape"] | float = 1.0) -> Self:
+        """Return a copy with starting values for its effects, given a row's spread on its scale."""
+        return self.without_effect()
+
+    @property
+    def n_effects(self) -> int:
+        """The number of hidden, standard normal covariates that it reads of each subject."""
+        return 0
 
     @property
     def layout(self) -> Layout:
@@ -182,9 +191,17 @@ def at_baseline(tree: Tree) -> Tree:
     return map_regressions(lambda regression: regression.baseline_parameter(), tree)
 
 
+class AwaitingEffects(NamedTuple):
+    """The terms of a regression that also reads random effects, which the engine appends."""
+
+    terms: Float[Array, "*blocks terms rows"]
+    subjects: Int[Array, "*blocks rows"] | None
+    """Whose effects each row reads. None says that the rows are the block's own cells."""
+
+
 def encode_terms(
     regression: AbstractRegression, panel: Panel, index: Int[np.ndarray, "blocks rows"]
-) -> Float[np.ndarray, "blocks terms rows"]:
+) -> Float[Array, "blocks terms rows"] | AwaitingEffects:
     """Return the terms of the panel's rows at `index`.
 
     Padding, at -1, takes the terms of a real row, so that nothing overflows there.
@@ -194,7 +211,10 @@ def encode_terms(
     matrix = regression.design.matrix(panel, is_read)
     if not is_read.any():
         matrix = matrix + regression.design.centres
-    return matrix[np.where(index >= 0, index, is_read.argmax())].swapaxes(1, 2)
+    terms = cast(Array, matrix[np.where(index >= 0, index, is_read.argmax())].swapaxes(1, 2))
+    if not regression.n_effects:
+        return terms
+    return AwaitingEffects(terms, cast(Array, np.where(index >= 0, panel.subject[index], -1)))
 
 
 def with_intercepts(tree: Tree, centre: PyTree) -> Tree:
