@@ -27,6 +27,7 @@ from copulahmm_jax.parameters.part import (
     named_parameters,
     parameters_of,
     stored_in,
+    written_name,
 )
 from copulahmm_jax.parameters.regression import is_regression, map_regressions
 
@@ -109,7 +110,7 @@ class DefaultPriors:
         for (name, p), kind, centre, width in zip(
             named, self.kinds, self.centres, self.widths, strict=True
         ):
-            name = name.replace(".intercept", ".baseline").replace(".slopes[", ".coefficients[")
+            name = written_name(name)
             if not p.layout.n_free:
                 continue
             if p.layout.prior is not None:

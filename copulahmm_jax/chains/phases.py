@@ -165,6 +165,8 @@ def _as_linear(matrix: object) -> Linear:
         raise ModelError(
             "Rates with `phases` take a formula, and no network(). Use s() for curves."
         )
+    if matrix.random is not None:
+        raise ModelError("Rates with `phases` take no random effects. Leave out one or the other.")
     return matrix
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, Self, cast
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,21 +17,25 @@ from copulahmm_jax.emissions.scored import AbstractScoredFactor
 from copulahmm_jax.margins.base import Flags, PerState
 from copulahmm_jax.numerics.gaussian import MissingPatterns
 from copulahmm_jax.parameters.constraints import AnyArray
-from copulahmm_jax.parameters.part import expand, parameters_of
+from copulahmm_jax.parameters.part import expand, layouts_of, parameters_of, stored_in
 from copulahmm_jax.parameters.regression import (
+    AwaitingEffects,
     at_centre,
+    awaiting_effects,
     encode_terms,
+    is_regression,
     map_regressions,
     regressions_of,
     with_intercepts,
 )
+from copulahmm_jax.parameters.vectors import along_coordinates, moved, stack, unstack
 
 
 class RegressedRows(NamedTuple):
     """The encoded observations of a factor, and the terms of each of its regressions."""
 
     cells: PyTree
-    terms: list[Float[Array, "*blocks terms rows"]]
+    terms: list[Float[Array, "*blocks terms rows"] | AwaitingEffects]
 
 
 class Regressed(AbstractScoredFactor):
@@ -49,12 +53,13 @@ class Regressed(AbstractScoredFactor):
 
     def encode(self, panel: Panel, index: Index) -> tuple[RegressedRows, PyTree]:
         cells, shared = self.factor.encode(panel, index)
-        terms = [cast(Array, encode_terms(r, panel, index)) for r in regressions_of(self)]
+        terms = [encode_terms(r, panel, index) for r in regressions_of(self)]
         return RegressedRows(cells, terms), shared
 
     def encode_arrays(self, rows: ArrayRows) -> tuple[RegressedRows, PyTree]:
         cells, shared = self.factor.encode_arrays(rows)
-        return RegressedRows(cells, [*map(rows.design_terms, regressions_of(self))]), shared
+        terms = [awaiting_effects(r, rows.design_terms(r)) for r in regressions_of(self)]
+        return RegressedRows(cells, terms), shared
 
     def summarise_arrays(self, rows: ArrayRows, everywhere: ArrayRows) -> PyTree:
         return self.centre.summarise_arrays(rows, everywhere)
@@ -99,12 +104,15 @@ class Regressed(AbstractScoredFactor):
         return jax.vmap(one, (axes, -1), -1)(*cells)
 
     def start(self, cells: RegressedRows, shared: PyTree, weights: OnRows, summary: PyTree) -> Self:
-        started = with_intercepts(
-            self.factor, self.centre.start(cells.cells, shared, weights, summary)
-        )
-        return self.replace(
-            factor=map_regressions(lambda regression: regression.without_effect(), started)
-        )
+        centre = self.centre.start(cells.cells, shared, weights, summary)
+        started, regressions = with_intercepts(self.factor, centre), regressions_of(self)
+        units = [1.0] * len(regressions)
+        if any(r.n_effects and not r.layout.constraint.dimensionless for r in regressions):
+            pairs = zip(
+                stored_in(started), _units(centre, cells.cells, shared, weights), strict=True
+            )
+            units = [unit for stored, unit in pairs if is_regression(stored)]
+        return self.replace(factor=map_regressions(lambda r, x: r.started(x), started, units))
 
     def sized_for(self, summary: PyTree) -> Self:
         return self.replace(factor=with_intercepts(self.factor, self.centre.sized_for(summary)))
@@ -118,7 +126,7 @@ class Regressed(AbstractScoredFactor):
         return (self, None) if second is None else (first, second)
 
     def n_rows(self, cells: RegressedRows) -> int:
-        return cells.terms[0].shape[-1]
+        return jax.tree.leaves(cells.terms)[0].shape[-1]
 
     def row_size(self, panel: Panel) -> int:
         return self.centre.row_size(panel) + self.score_size
@@ -149,6 +157,25 @@ class Regressed(AbstractScoredFactor):
 def regressed(factor: AbstractFactor) -> AbstractFactor:
     """Return the term for a factor with covariates. One with a closed form registers its own."""
     return Regressed(factor)
+
+
+def _units(
+    factor: AbstractFactor, cells: PyTree, shared: PyTree, weights: OnRows
+) -> list[Array | float]:
+    """Return each parameter's standard error from one row, or 1 if it has no units."""
+
+    def log_density(step: Array) -> OnRows:
+        here = moved(expand(factor), step)
+        return here.log_density(here.precompute(shared), cells)
+
+    scores = along_coordinates(log_density, jnp.zeros_like(stack(factor)))[1]
+    squares = jnp.where(weights[None] > 0, weights[None] * scores**2, 0).sum(-1)
+    units = jnp.sqrt(weights.sum(-1)[None] / squares).T
+    layouts = layouts_of(factor)
+    ones = [np.ones(layout.shape) for layout in layouts]
+    by_parameter = unstack(factor, jnp.where(jnp.isfinite(units) & (units > 0), units, 1), ones)
+    pairs = zip(layouts, by_parameter, strict=True)
+    return [1.0 if layout.constraint.dimensionless else unit for layout, unit in pairs]
 
 
 def as_term(factor: AbstractFactor) -> AbstractFactor:

@@ -54,6 +54,8 @@ class ArrayRows(NamedTuple):
     def design_terms(self, regression: AbstractRegression) -> Float[Array, "terms rows"]:
         """Return the terms of a regression. Rows that are not read lie at the centre."""
         design = regression.design
+        if not design.columns:
+            return jnp.zeros((0, len(self.is_read)))
         covariates = {
             name: jnp.where(self.is_read, values, 1.0)
             for name, values in self.columns.items()

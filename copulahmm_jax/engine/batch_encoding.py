@@ -45,7 +45,7 @@ from copulahmm_jax.model.state_masks import (
 )
 from copulahmm_jax.numerics.sums import once
 from copulahmm_jax.parameters.part import Part
-from copulahmm_jax.parameters.regression import regressions_of
+from copulahmm_jax.parameters.regression import awaiting_effects, regressions_of
 
 Flat = Float[Array, " rows"]
 
@@ -318,7 +318,8 @@ def lay_out_batch(
         shared += common
 
     def with_terms(part: Part, cells: PyTree, is_read: Array) -> PyTree:
-        terms = [in_blocks(matrix.T) for matrix in finite_terms(part, flat.rows.where(is_read))]
+        pairs = zip(regressions_of(part), finite_terms(part, flat.rows.where(is_read)), strict=True)
+        terms = [awaiting_effects(regression, in_blocks(matrix.T)) for regression, matrix in pairs]
         return WithCovariates(cells, terms) if terms else cells
 
     inferred, is_row = flat.inferred, flat.rows.is_read

@@ -15,7 +15,7 @@ from copulahmm_jax.parameters.constraints import (
     Simplex,
     UnitInterval,
 )
-from copulahmm_jax.parameters.linear import Linear, Slope
+from copulahmm_jax.parameters.linear import Slope
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import parameters_of, reported, stored_in
 
@@ -37,9 +37,9 @@ def prior_advice(model: HMM, paths: Iterable[str], data: Prepared, start: HMM | 
     if any(p.holds_weights for p in parameters_of(model)):
         return "."
     scales = [
-        scale
+        stored.design.scales[number - 1] if isinstance(p.layout.constraint, Slope) else 1.0
         for stored in stored_in(model)
-        for scale in (1.0, *(stored.design.scales if isinstance(stored, Linear) else ()))
+        for number, p in enumerate(parameters_of(stored))
     ]
     origins = parameters_of(model if start is None else start)
     by_path = zip(reported(model), parameters_of(model), origins, scales, strict=True)

@@ -210,9 +210,7 @@ def _completed(
     parts = [model.stored_initial, model.transitions]
     initial, transitions = at_centre(parts)
     chain = [initial.start(), transitions.start(is_open, for_moves, priors.of_steps)]
-    chain = map_regressions(
-        lambda regression: regression.without_effect(), with_intercepts(parts, chain)
-    )
+    chain = map_regressions(lambda regression: regression.started(), with_intercepts(parts, chain))
     return model.with_terms(
         [*chain, *_start_factors(model, sample, priors, weights, for_moves[-1])]
     )

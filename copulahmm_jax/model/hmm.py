@@ -47,6 +47,8 @@ from copulahmm_jax.parameters.ties import is_rebuilding
 MAX_STATES = 1000
 Item = TypeVar("Item")
 Function = TypeVar("Function", bound=Callable)
+# The nodes that integrate a subject's random effects grow twentyfold with each further one.
+MAX_EFFECTS = 3
 
 
 class Endpoint(Part):
@@ -168,6 +170,7 @@ class HMM(Part):
 
     def __check_init__(self) -> None:
         check_ties(self)
+        check_effects(self)
 
     def __repr__(self) -> str:
         if isinstance(self.transitions, AbstractMatrixTransitions):
@@ -248,6 +251,11 @@ class HMM(Part):
         """The covariates and the names of the lags, which are what `at` takes."""
         return *self.covariates, *(lag.name for lag in self.lags)
 
+    @property
+    def n_effects(self) -> int:
+        """The number of random effects that each subject has."""
+        return sum(regression.n_effects for regression in regressions_of(self))
+
     def why_held(self, covariate: str) -> str | None:
         """Return why a covariate cannot advance with time, or None if it can."""
         designs = (r.design for r in regressions_of(self) if r.design.formula is not None)
@@ -297,7 +305,10 @@ class HMM(Part):
         return with_parameters(self, parameters_of(terms))
 
     def at(self, **values: object) -> Self:
-        """Return the model without covariates that this one is at these values of them."""
+        """Return the model without covariates that this one is at these values of them.
+
+        Any random effects are 0, so it is the model of a typical subject.
+        """
         if unknown := sorted(set(values) - {*self.predictors, TIME}):
             raise ModelError(f"The model's covariates are {list(self.predictors)}, not {unknown}.")
         check_complete(self)
@@ -354,6 +365,21 @@ def _check_leaves(parts: PyTree) -> None:
                 f"{leaf!r:.40}. Declare it with parameter(constraint), module() or "
                 "eqx.field(static=True)."
             )
+
+
+def check_effects(model: HMM) -> None:
+    """Raise unless the model's random effects can be estimated and integrated."""
+    if any(regression.n_effects for regression in regressions_of(model.stored_initial)):
+        raise ModelError(
+            "A subject has one first state, which cannot show a random effect on the initial "
+            "distribution. Leave it out, or use LatentClasses."
+        )
+    if model.n_effects > MAX_EFFECTS:
+        raise ModelError(
+            f"This model gives each subject {model.n_effects} random effects, and at most "
+            f"{MAX_EFFECTS} can be integrated well. Each state or move has its own: for one in "
+            'all, write linear("(1 | id)", random=shared()).'
+        )
 
 
 def check_model(model: object) -> None:

@@ -13,7 +13,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -36,7 +35,7 @@ ALIASING = 3e-3
 # The relative error that the curvature may imply.
 TOLERANCE = 1e-5
 # A mode could hide between nodes that are more than so many of its standard deviations apart.
-WIDEST_GAP = 3.0
+WIDEST_GAP = 2.0
 # The first cells have this width and fill a ball. Mass beyond its rim doubles all three.
 _WIDTH, _RADIUS, _RIM = 1.6, 7.6, 6.8
 _MOST_REACH, _LEAST_SPACING = 2.0**12, 2.0**-20
@@ -244,7 +243,9 @@ def _halved(
         lattice, sums = state
         z, old = lattice.at(slot)
         halves = jnp.stack([z - step, z + step])
-        new = lax.map(lambda z: integrand.log_values(z) + integrand.by_integral(log_normal(z)), halves)
+        new = lax.map(
+            lambda z: integrand.log_values(z) + integrand.by_integral(log_normal(z)), halves
+        )
         is_cell = integrand.by_integral(is_due & (slot < counts))
         new = jnp.where(is_cell[None] & ~jnp.isnan(new), new, -jnp.inf)
         is_outer = integrand.by_integral((halves**2).sum(1) > (_RIM * reach[None]) ** 2)
@@ -293,7 +294,9 @@ def _added(
     centre, below, above = jnp.exp(jnp.minimum(jnp.stack([old, *new]) - base[None], DEPTH))
     # This is the rule's relative error on a normal density of that curvature.
     error = (below + above) * 2 * jnp.exp(-2 * math.pi**2 / bend)
-    sums = before.sums * jnp.exp(before.peak - base)[None] + jnp.stack([centre, below, above, error])
+    sums = before.sums * jnp.exp(before.peak - base)[None] + jnp.stack(
+        [centre, below, above, error]
+    )
     may_matter = higher > peak - (math.sqrt(DEPTH) + jnp.sqrt(bend / 8)) ** 2
     return _Sums(
         peak,

@@ -45,7 +45,8 @@ def _log_jacobian(model: PyTree) -> Scalar:
         if isinstance(linear, Linear) and linear.design.is_learned:
             sizes = [slope.layout.n_free for slope in linear.slopes.values()]
             total -= np.log(linear.design.scales) @ sizes
-    for p in parameters_of(at_baseline(model)):
+    random = [linear.random for linear in regressions_of(model) if isinstance(linear, Linear)]
+    for p in parameters_of([at_baseline(model), random]):
         if p.layout.n_free and not p.holds_weights:
             total += log_jacobian_terms(p).sum()
     return total

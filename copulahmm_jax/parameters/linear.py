@@ -170,10 +170,13 @@ class Linear(AbstractRegression):
             baseline = Expanded(origin.coordinates, origin.value, self.layout)
         pairs = zip(self.slopes.values(), scales, strict=True)
         slopes = (Expanded.of(p.coordinates / by, p.layout) for p, by in pairs if p.layout.prior)
-        return log_prior_of(baseline) + sum(map(log_prior_of, [*slopes, *self._random.values()]))
+        return log_prior_of(baseline) + sum(
+            map(log_prior_of, [*slopes, *self.random_parameters.values()])
+        )
 
     @property
-    def _random(self) -> dict[str, Parameter]:
+    def random_parameters(self) -> dict[str, Parameter]:
+        """The parameters of the random effects, under the attributes that read them."""
         return self.random.named() if self.random else {}
 
     @property
@@ -188,8 +191,8 @@ class Linear(AbstractRegression):
         slopes = (slope.coordinates for slope in self.slopes.values())
         pairs = [*zip(slopes, self.standardised(terms.T).T, strict=True)]
         if self.random is not None and len(z):
-            by_term = zip(jnp.unstack(self.random.loadings(), axis=-2), self.random_columns)
-            for loadings, column in by_term:
+            by_term = jnp.unstack(self.random.loadings(), axis=-2)
+            for loadings, column in zip(by_term, self.random_columns, strict=True):
                 times = z if column is None else z * terms[None, column]
                 pairs += zip(jnp.unstack(loadings, axis=-1), times, strict=True)
         rows = (1,) * len(self.layout.shape) + terms.shape[1:]
@@ -198,7 +201,7 @@ class Linear(AbstractRegression):
 
     def sized(self, event: tuple[int, ...], name: str) -> Self:
         intercept = self.intercept.sized(event, name)
-        effects = *self.slopes.values(), *self._random.values()
+        effects = *self.slopes.values(), *self.random_parameters.values()
         if intercept.layout.shape == event and any(p.layout.ties for p in effects):
             intercept = intercept.broadcast((1, *event), name)  # Ties run along the state axis.
         return self.around(intercept)
@@ -304,15 +307,25 @@ class Linear(AbstractRegression):
             for i in self.random_columns
         ]
         spread = FIRST_SPREAD * jnp.broadcast_to(unit, self.layout.shape)
-        return linear.replace(random=self.random.started(jnp.stack([spread / s for s in sizes], -1)))
+        return linear.replace(
+            random=self.random.started(jnp.stack([spread / s for s in sizes], -1))
+        )
+
+    def with_random(self, attribute: str, parameter: Parameter) -> Self:
+        """Return a copy with this `random_scale` or `random_correlation`."""
+        assert self.random is not None
+        random = replace(self.random, **{attribute.removeprefix("random_"): parameter})
+        return self.replace(random=random.tied_for(self.layout.constraint)).around(self.intercept)
 
     def terms_at(self, values: Mapping[str, object]) -> Float[np.ndarray, " terms"]:
         return self.design.at(values, self._named_terms)
 
     def reported(self) -> dict[str, tuple[Array | None, Layout]]:
         coefficients = (self.coefficients or {}).items()
-        slopes = {f"coefficients[{t!r}]": (value, self.slopes[t].layout) for t, value in coefficients}
-        random = {name: (p.value, p.layout) for name, p in self._random.items()}
+        slopes = {
+            f"coefficients[{t!r}]": (value, self.slopes[t].layout) for t, value in coefficients
+        }
+        random = {name: (p.value, p.layout) for name, p in self.random_parameters.items()}
         return {"baseline": (self.baseline, self.layout)} | slopes | random
 
     def __repr__(self) -> str:

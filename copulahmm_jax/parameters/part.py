@@ -234,13 +234,13 @@ def named_parameters(tree: PyTree) -> dict[str, Parameter]:
 
 def written_layouts(tree: PyTree) -> dict[str, Layout]:
     """Return the layouts in `tree`, under the names of a user's arguments. It needs no values."""
-    return {
-        name.replace(".intercept", ".baseline")
-        .replace(".slopes[", ".coefficients[")
-        .replace(".random.", ".random_")
-        .removesuffix("['']"): p.layout
-        for name, p in named_parameters(tree).items()
-    }
+    return {written_name(name): p.layout for name, p in named_parameters(tree).items()}
+
+
+def written_name(path: str) -> str:
+    """Return the path of a stored parameter as the attributes by which a user reads it."""
+    path = path.replace(".intercept", ".baseline").replace(".slopes[", ".coefficients[")
+    return path.replace(".random.", ".random_").removesuffix("['']")
 
 
 def check_ties(model: PyTree, was: PyTree = None) -> None:

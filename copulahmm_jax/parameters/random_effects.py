@@ -74,23 +74,30 @@ class RandomEffects(eqx.Module):
         """Return the effects that the user wrote, on a parameter in the range `base`."""
         is_pair = term.size == 2
         stored = Parameter.of(scale, Spread(is_pair), f"{name}: {_SCALE}")
-        if scale.ties and isinstance(base, Stochastic | Rates):  # One effect for all moves.
-            stored = Parameter(stored.free, replace(stored.layout, ties=(0, 1)))
         if within != Spec() and not (is_pair and term.is_correlated):
             raise ModelError(f"{name}: {term} has no {_CORRELATION}. Leave it out.")
         if not is_pair:
-            return RandomEffects(stored, None)
+            return RandomEffects(stored, None).tied_for(base)
         if scale.tie_numbers is not None or within.ties or within.tie_numbers is not None:
             raise ModelError(f"{name}: {term} can be tied only as a whole, by random=shared().")
         within = within if term.is_correlated else Spec(0.0, is_fixed=True)
-        return RandomEffects(stored, Parameter.of(within, correlation, f"{name}: {_CORRELATION}"))
+        matrix = Parameter.of(within, correlation, f"{name}: {_CORRELATION}")
+        return RandomEffects(stored, matrix).tied_for(base)
+
+    def tied_for(self, base: Constraint) -> Self:
+        """Return the effects in which `shared`, on a chain's matrix, ties all its moves."""
+        scale = self.scale
+        if scale.layout.ties != (0,) or not isinstance(base, Stochastic | Rates):
+            return self
+        return replace(self, scale=scale.restructured(scale.layout.fixed, (0, 1), _SCALE))
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the parameter, as far as the effects say it."""
-        if self.correlation is None:
-            return self.scale.layout.shape
-        return np.broadcast_shapes(self.scale.layout.shape[:-1], self.correlation.layout.shape[:-2])
+        shape = self.scale.layout.shape
+        if self.correlation is not None:
+            shape = np.broadcast_shapes(shape[:-1], self.correlation.layout.shape[:-2])
+        return () if shape == (1,) and self.scale.layout.ties else shape
 
     @property
     def places(self) -> Int[np.ndarray, "*shape terms"]:
@@ -160,7 +167,7 @@ class RandomEffects(eqx.Module):
 
 
 def _at_shape(parameter: Parameter, shape: tuple[int, ...], name: str) -> Parameter:
-    """Return the parameter at this shape. Without values, it takes any, as when levels are added."""
+    """Return the parameter at this shape. One without values takes any, as new levels need."""
     layout = parameter.layout
     is_open = parameter.free is None and layout.tie_numbers is None and layout.shape != shape
     if is_open and layout.prior is None and not (layout.pattern == 0.5).any():

@@ -199,6 +199,15 @@ class AwaitingEffects(NamedTuple):
     """Whose effects each row reads. None says that the rows are the block's own cells."""
 
 
+def awaiting_effects(
+    regression: AbstractRegression,
+    terms: Float[Array, "*blocks terms rows"],
+    subjects: Int[Array, "*blocks rows"] | None = None,
+) -> Float[Array, "*blocks terms rows"] | AwaitingEffects:
+    """Return a regression's terms as a block holds them."""
+    return AwaitingEffects(terms, subjects) if regression.n_effects else terms
+
+
 def encode_terms(
     regression: AbstractRegression, panel: Panel, index: Int[np.ndarray, "blocks rows"]
 ) -> Float[Array, "blocks terms rows"] | AwaitingEffects:
@@ -212,9 +221,8 @@ def encode_terms(
     if not is_read.any():
         matrix = matrix + regression.design.centres
     terms = cast(Array, matrix[np.where(index >= 0, index, is_read.argmax())].swapaxes(1, 2))
-    if not regression.n_effects:
-        return terms
-    return AwaitingEffects(terms, cast(Array, np.where(index >= 0, panel.subject[index], -1)))
+    subjects = np.where(index >= 0, panel.subject[index], -1) if regression.n_effects else None
+    return awaiting_effects(regression, terms, cast(Array, subjects))
 
 
 def with_intercepts(tree: Tree, centre: PyTree) -> Tree:

@@ -329,6 +329,9 @@ def _set_in_regression(
         for term, item in value.items():
             regression = _set_coefficient(regression, (DictKey(term),), item, f"{name}[{term!r}]")
         return regression
+    if isinstance(regression, Linear) and attribute in regression.random_parameters:
+        new = _set(regression.random_parameters[attribute], steps[1:], value, name)
+        return regression.with_random(attribute, new)
     effect = "coefficients[term]" if isinstance(regression, Linear) else "module"
     raise ModelError(f"{name} cannot be set. With covariates, set .baseline or .{effect}.")
 

@@ -139,6 +139,9 @@ DESIGN = {
     "first_values": "first_values",
 }
 
+# The fields of a regression with random effects. Only an intercept with a slope has the second.
+RANDOM = ("random_scale", "random_correlation")
+
 # The attribute of `Fit` behind each field of its record.
 FIT = {
     "log_likelihood": "log_likelihood",

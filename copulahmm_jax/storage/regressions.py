@@ -9,15 +9,17 @@ import numpy as np
 from jaxtyping import Float
 
 from copulahmm_jax.data.design import Design
+from copulahmm_jax.data.formula import parse
 from copulahmm_jax.errors import Message, ModelError
-from copulahmm_jax.parameters.constraints import Constraint, Weights
+from copulahmm_jax.parameters.constraints import Constraint, Weights, correlation
 from copulahmm_jax.parameters.layout import Layout
 from copulahmm_jax.parameters.linear import EVERY_TERM, Linear, Slope
 from copulahmm_jax.parameters.modules import ConstantArray, Skeleton, StoredModule
 from copulahmm_jax.parameters.network import Network, Outputs, checked_decay
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.part import layouts_of
-from copulahmm_jax.storage.names import DESIGN
+from copulahmm_jax.parameters.random_effects import RandomEffects, Spread
+from copulahmm_jax.storage.names import DESIGN, RANDOM
 from copulahmm_jax.storage.parameters import ParameterReader, write_parameter
 from copulahmm_jax.storage.strict_json import Json, JsonObject, check_fields, is_list_of, numbers
 
@@ -48,7 +50,10 @@ def write_regression(regression: Linear | Network, where: str) -> JsonObject:
         }
         for term, slope in regression.slopes.items()
     ]
-    return node | {"slopes": slopes}
+    random = regression.random_parameters
+    return (
+        node | {"slopes": slopes} | {name: write_parameter(p, where) for name, p in random.items()}
+    )
 
 
 def read_regression(
@@ -60,7 +65,7 @@ def read_regression(
 ) -> Linear | Network:
     """Check the node of a regression, and return it. A network takes the next of `templates`."""
     if "slopes" in node:
-        check_fields(node, ("design", "intercept", "slopes"), where)
+        check_fields(node, ("design", "intercept", "slopes"), where, optional=RANDOM)
     else:  # Version 0.2.0 wrote no probe.
         fields = ("design", "intercept", "weights", "outputs", "decay")
         check_fields(node, fields, where, optional=("probe",))
@@ -72,7 +77,10 @@ def read_regression(
     mismatch = ModelError(f"{where} has terms, shapes or weights that do not suit each other.")
 
     if "slopes" in node:
-        linear = Linear(intercept, design, _slopes(node["slopes"], constraint, where, reader))
+        random = _random(node, design, where, reader)
+        has_slopes = node["slopes"] != [] or random is None or design.columns
+        slopes = _slopes(node["slopes"], constraint, where, reader) if has_slopes else OrderedDict()
+        linear = Linear(intercept, design, slopes, random=random)
         terms = tuple(linear.slopes)
         agrees = terms == design.names if design.is_learned else EVERY_TERM not in terms[1:]
         if not agrees or layouts_of(linear) != layouts_of(linear.around(intercept)):
@@ -159,6 +167,18 @@ def _check_probe(network: Network, node: Json, tolerance: float, where: str) -> 
             f"{where} is a network, and with the saved weights the module in `like` gives other "
             "outputs than it did. Pass one with the same layers and activation functions."
         )
+
+
+def _random(
+    node: JsonObject, design: Design, where: str, reader: ParameterReader
+) -> RandomEffects | None:
+    term = None if design.formula is None else parse(design.formula).random
+    size = 0 if term is None else term.size
+    if [name for name in RANDOM if name in node] != [*RANDOM[:size]]:
+        raise ModelError(f"{where} has random effects that do not suit its formula.")
+    pairs = zip(RANDOM[:size], (Spread(size == 2), correlation), strict=False)
+    scale, within, *_ = *(reader.read(node[n], c, f"{where}.{n}") for n, c in pairs), None, None
+    return None if scale is None else RandomEffects(scale, within)
 
 
 def _slopes(
