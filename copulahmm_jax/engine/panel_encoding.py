@@ -30,14 +30,15 @@ from copulahmm_jax.model.lags import scored_rows
 from copulahmm_jax.model.state_masks import StateMasks, allowed_states, flags_visits
 from copulahmm_jax.numerics.hardware import tuning
 from copulahmm_jax.parameters.part import Part, layouts_of
-from copulahmm_jax.parameters.regression import encode_terms, regressions_of
+from copulahmm_jax.parameters.regression import encode_terms, is_awaiting, regressions_of
 from copulahmm_jax.parameters.term import PseudoRows
 
 # The work on a block takes up to about this many bytes for each row and state.
 BYTES_A_CELL = 2000
 # No array of a block is to be larger than this many times its log densities.
 WIDEST_ARRAY = 16
-
+# The most rows of a block by the number of random effects, since each may keep a value a node.
+CELLS_WITH_EFFECTS = {1: 4096, 2: 1024, 3: 256}
 
 SAMPLE_ROWS = 4096
 
@@ -132,6 +133,7 @@ def block_cells(model: HMM, panel: Panel | None, is_cut: bool = False) -> int:
         widest = max(widest, 10 * states**2)
     large = [term.score_size * states for term in model.terms() if term.is_large]
     widest = max([widest, *large])
+    cells = min(cells, CELLS_WITH_EFFECTS.get(model.n_effects, cells))
     return min(cells, max(WIDEST_ARRAY * size // widest, 256))
 
 
@@ -139,7 +141,8 @@ def row_work(model: HMM) -> int:
     """Return about what a row costs: 1 for each state, and for each parameter scored by row."""
     by_row = [term for term in model.terms() if not term.is_exact]
     by_row += [model.transitions] if model.template.transitions.is_timed else []
-    return model.state_map.size + sum(layout.n_free for layout in layouts_of(by_row))
+    work = model.state_map.size + sum(layout.n_free for layout in layouts_of(by_row))
+    return work * 30**model.n_effects  # A subject has about so many nodes.
 
 
 def cutting(model: HMM, panel: Panel, masks: StateMasks) -> Chunking | None:
@@ -204,7 +207,17 @@ def lay_out(model: HMM, panel: Panel, masks: StateMasks, packing: Packing) -> Gr
     group = Group(blocks, shared, leaving, signature(whole), designs, packing.is_cut, n_ages=n_ages)
     if whole.has_members:
         sequence, n_places = packing.sequences()
-        group = replace(group, blocks=blocks._replace(sequence=sequence), n_places=n_places)
+        # The last entry is for the padding, whose subject is -1.
+        places = np.full(panel.n_subjects + 1, n_places - 1, np.int32)
+        places[panel.subject[index[is_row]]] = sequence[is_row]
+        blocks = jax.tree.map(
+            lambda node: (
+                node._replace(subjects=places[node.subjects]) if is_awaiting(node) else node
+            ),
+            blocks._replace(sequence=sequence),
+            is_leaf=is_awaiting,
+        )
+        group = replace(group, blocks=blocks, n_places=n_places)
     return group.timed_by(model, panel.time_column)
 
 

@@ -2,10 +2,13 @@
 
 from copulahmm_jax.engine.classes import ClassMembers
 from copulahmm_jax.engine.members import AbstractMembers
+from copulahmm_jax.engine.random_effects import EffectMembers
 from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM
 
 
 def kind_of_members(model: HMM) -> type[AbstractMembers] | None:
     """Return the class that makes the model's members on a block, or None for a plain model."""
-    return ClassMembers if isinstance(model, LatentClasses) else None
+    if isinstance(model, LatentClasses):
+        return ClassMembers
+    return EffectMembers if model.n_effects else None

@@ -185,7 +185,7 @@ class HMM(Part):
     @property
     def has_members(self) -> bool:
         """Whether a subject's likelihood is a weighted sum over plain HMMs, such as classes."""
-        return False
+        return self.n_effects > 0
 
     @property
     def template(self) -> "HMM":

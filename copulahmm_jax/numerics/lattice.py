@@ -45,13 +45,16 @@ class Integrand(NamedTuple):
     """The log of a function of each subject's z, for each integral."""
 
     log_values: Callable[[Nodes], Values]
-    n_axes: int
     n_subjects: int
     is_wanted: Bool[Array, "parts integrals"]
     sharpest: Float[Array, "axes #parts integrals"]
     """The curvature of the narrowest mode that may lie under a broader one; 0 if none can."""
     owners: Int[Array, " integrals"] | None = None
     """The subject of each integral. None gives each subject one."""
+
+    @property
+    def n_axes(self) -> int:
+        return len(self.sharpest)
 
     def by_integral(self, by_subject: Array) -> Array:
         """Return an array whose last axis is over subjects with it over parts and integrals."""

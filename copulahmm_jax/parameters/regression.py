@@ -199,6 +199,10 @@ class AwaitingEffects(NamedTuple):
     """Whose effects each row reads. None says that the rows are the block's own cells."""
 
 
+def is_awaiting(node: object) -> bool:
+    return isinstance(node, AwaitingEffects)
+
+
 def awaiting_effects(
     regression: AbstractRegression,
     terms: Float[Array, "*blocks terms rows"],
