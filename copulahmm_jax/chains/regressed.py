@@ -15,7 +15,13 @@ from jaxtyping import Array, Bool, Float, PyTree
 from copulahmm_jax.chains.base import Leaving, Terms, WithCovariates
 from copulahmm_jax.chains.changing import Gaps, changing_steps
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.numerics.sums import cross_sums, distinct_pairs, ratio
+from copulahmm_jax.numerics.sums import (
+    cross_sums,
+    distinct_pairs,
+    ratio,
+    weighted_moments,
+    weighted_sums,
+)
 from copulahmm_jax.parameters.constraints import Rates
 from copulahmm_jax.parameters.linear import Linear, features_and_predictors, is_plain_linear, linear
 from copulahmm_jax.parameters.parameter import Parameter
@@ -160,10 +166,9 @@ def _sums(regression: AbstractRegression, terms: Terms, observed: ByRow, expecte
         lambda step: moved(regression, step).predictors(terms).reshape(residual.shape)[free],
         jnp.zeros_like(stack(regression)),
     )
-    # With the entries first, these are batched matrix products, several times faster than einsum.
-    slopes, by_state = slopes.swapaxes(0, 1), 1.0 * (np.arange(len(residual))[:, None] == free[0])
-    information = jnp.tensordot(by_state, (slopes * curvature[free][:, None]) @ slopes.mT, 1)
-    gradient = by_state @ (slopes * residual[free][:, None]).sum(-1)
+    by_state = 1.0 * (np.arange(len(residual))[:, None] == free[0])
+    information = jnp.tensordot(by_state, weighted_moments(curvature[free], slopes)[2], 1)
+    gradient = by_state @ weighted_sums(residual[free], [*slopes])
     return curvature.sum((1, 2)), gradient, information
 
 

@@ -29,6 +29,7 @@ from copulahmm_jax.model.hmm import HMM, on_template
 from copulahmm_jax.model.lags import scored_rows
 from copulahmm_jax.model.state_masks import StateMasks, allowed_states, flags_visits
 from copulahmm_jax.numerics.hardware import tuning
+from copulahmm_jax.numerics.lattice import CAPACITY
 from copulahmm_jax.parameters.part import Part, layouts_of
 from copulahmm_jax.parameters.regression import encode_terms, is_awaiting, regressions_of
 from copulahmm_jax.parameters.term import PseudoRows
@@ -37,8 +38,8 @@ from copulahmm_jax.parameters.term import PseudoRows
 BYTES_A_CELL = 2000
 # No array of a block is to be larger than this many times its log densities.
 WIDEST_ARRAY = 16
-# The most rows of a block by the number of random effects, since each may keep a value a node.
-CELLS_WITH_EFFECTS = {1: 4096, 2: 1024, 3: 256}
+# The room for nodes of random effects that all subjects of a block have together.
+NODES_A_BLOCK = 2**20
 
 SAMPLE_ROWS = 4096
 
@@ -133,7 +134,9 @@ def block_cells(model: HMM, panel: Panel | None, is_cut: bool = False) -> int:
         widest = max(widest, 10 * states**2)
     large = [term.score_size * states for term in model.terms() if term.is_large]
     widest = max([widest, *large])
-    cells = min(cells, CELLS_WITH_EFFECTS.get(model.n_effects, cells))
+    if model.n_effects:
+        slots, length = CAPACITY[model.n_effects], 4 if panel is None else panel.lengths.mean()
+        cells = min(cells, max(int(NODES_A_BLOCK * min(length, 8) / slots), 64))
     return min(cells, max(WIDEST_ARRAY * size // widest, 256))
 
 

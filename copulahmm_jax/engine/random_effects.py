@@ -90,6 +90,10 @@ class EffectMembers(AbstractMembers):
     @functools.cached_property
     def lattice(self) -> Lattice:
         """The nodes at which each sequence's whole likelihood is integrated."""
+        return integrate(self.integrand)
+
+    @functools.cached_property
+    def integrand(self) -> Integrand:
         model, group, tables, block = self._constant
 
         def log_values(z: Nodes) -> Values:
@@ -99,8 +103,7 @@ class EffectMembers(AbstractMembers):
             self._curvatures()
         )
         is_subject = sum_by_sequence(jnp.ones_like(block.weight), block, group)[None] > 0
-        integrand = Integrand(log_values, group.n_places, is_subject, sharpest.max(1)[:, None])
-        return integrate(integrand)
+        return Integrand(log_values, group.n_places, is_subject, sharpest.max(1)[:, None])
 
     def _curvatures(self) -> Float[Array, "axes states steps lanes"]:
         """Return the curvature of each row's log density along each z, or 0 without hidden states.
@@ -131,7 +134,7 @@ class EffectMembers(AbstractMembers):
     def _member(self, slot: Count) -> tuple[Member, ByPlace]:
         """Return the member in a slot, and the log of its term in each sequence's likelihood."""
         lattice = self.lattice
-        z, (values,) = lattice.at(slot)
+        z, (values,) = lattice.at(slot, self.integrand)
         block, is_node = with_effects(self.model, self.block, z), values > -jnp.inf
         log_weight = jnp.where(is_node, log_normal(z) + lattice.log_volume, -jnp.inf)
         term = jnp.where(lattice.has_failed, -jnp.inf, values + lattice.log_volume)
@@ -175,7 +178,7 @@ class EffectMembers(AbstractMembers):
 
         def use(carry: Carry, lattice: Lattice, is_due: Bool[Array, " cells"]) -> Carry:
             def on_slot(slot: Count, carry: Carry) -> Carry:
-                z, values = lattice.at(slot)
+                z, values = lattice.at(slot, integrand)
                 is_node = (is_due & (values > -jnp.inf).any(0)).reshape(block.weight.shape)
                 log_weight = spread(log_normal(z) + lattice.log_volume, block)
                 log_weight = jnp.where(is_node, log_weight, -jnp.inf)
@@ -188,6 +191,5 @@ class EffectMembers(AbstractMembers):
         so_far = jax.vmap(jax.vmap(lambda rows: running_sums(rows, block)[1]))(self._curvatures())
         sharpest = so_far.max(1).reshape(model.n_effects, 1, -1)
         is_row, owners = jnp.stack([block.is_present.ravel()] * 2), block.sequence.ravel()
-        return refine(Integrand(log_values, group.n_places, is_row, sharpest, owners), use, start)[
-            1
-        ]
+        integrand = Integrand(log_values, group.n_places, is_row, sharpest, owners)
+        return refine(integrand, use, start)[1]

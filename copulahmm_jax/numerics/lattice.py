@@ -27,7 +27,7 @@ Values = Float[Array, "parts integrals"]
 Count = Int[Array, ""]
 
 # The most cells that a subject may need, by the number of axes.
-CAPACITY = {1: 512, 2: 8192, 3: 65536}
+CAPACITY = {1: 512, 2: 8192, 3: 49152}
 # A node counts unless its log integrand is this far below the largest.
 DEPTH = 16.0
 # The relative error of the rule at twice the spacing is at most twice this. Halving squares it.
@@ -37,8 +37,8 @@ TOLERANCE = 1e-5
 # A mode could hide between nodes that are more than so many of its standard deviations apart.
 WIDEST_GAP = 2.0
 # The first cells have this width and fill a ball. Mass beyond its rim doubles all three.
-_WIDTH, _RADIUS, _RIM = 1.6, 7.6, 6.8
-_MOST_REACH, _LEAST_SPACING = 2.0**12, 2.0**-20
+_WIDTH, _RADIUS, _RIM = 1.625, 7.7, 6.9
+_MOST_REACH, _LEAST_SPACING = 2.0**12, 2.0**-15
 
 
 class Integrand(NamedTuple):
@@ -70,12 +70,13 @@ class Integrand(NamedTuple):
 
 
 class Lattice(NamedTuple):
-    """Each subject's cells, in the first `size` slots. An empty slot has values of -inf."""
+    """Each subject's cells, in as many of the first slots as it `counts`."""
 
     nodes: Float[Array, "slots axes subjects"]
+    """The cells' centres. Single precision holds them exactly, in half the memory."""
     values: Float[Array, "slots parts integrals"]
     """The log of the function times the normal density."""
-    size: Count
+    counts: Int[Array, " subjects"]
     spacing: Nodes
     peak: Values
     bend: Float[Array, "axes parts integrals"]
@@ -90,9 +91,27 @@ class Lattice(NamedTuple):
     def log_volume(self) -> Float[Array, " subjects"]:
         return jnp.log(self.spacing).sum(0)
 
-    def at(self, slot: Count) -> tuple[Nodes, Values]:
-        """Return a slot's nodes and values. Where it is empty, the node is any sound one."""
-        return lax.optimization_barrier((self.nodes[slot], self.values[slot]))
+    @property
+    def size(self) -> Count:
+        return largest_of_batch(self.counts.max())
+
+    def at(self, slot: Count, integrand: Integrand) -> tuple[Nodes, Values]:
+        """Return a slot's nodes and values. Past a subject's cells, its first node and -inf."""
+        is_cell = slot < self.counts
+        z = jnp.where(is_cell[None], self.nodes[slot], self.nodes[0]).astype(self.values.dtype)
+        values = jnp.where(integrand.by_integral(is_cell), self.values[slot], -jnp.inf)
+        return lax.optimization_barrier((z, values))
+
+    def with_cells(
+        self, slots: Int[Array, " subjects"], z: Nodes, values: Values, integrand: Integrand
+    ) -> "Lattice":
+        """Return the lattice with a cell in one slot of each subject, unless that is too high."""
+        nodes = self.nodes.at[slots[None], *np.indices(z.shape, sparse=True)]
+        old = self.values.at[integrand.by_integral(slots), *np.indices(values.shape, sparse=True)]
+        return self._replace(
+            nodes=nodes.set(z.astype(np.float32), mode="drop", wrap_negative_indices=False),
+            values=old.set(values, mode="drop", wrap_negative_indices=False),
+        )
 
 
 def log_normal(z: Nodes) -> Float[Array, " subjects"]:
@@ -103,7 +122,7 @@ def log_normal(z: Nodes) -> Float[Array, " subjects"]:
 def integrate(integrand: Integrand) -> Lattice:
     """Return the lattice on which every integral is accurate, unless its subject `has_failed`."""
     lattice, _ = refine(integrand, None, None)
-    return _pruned(integrand, lattice, integrand.is_wanted, lattice.peak - DEPTH)[0]
+    return _pruned(integrand, lattice, integrand.is_wanted, lattice.peak - DEPTH)
 
 
 def refine(
@@ -131,8 +150,8 @@ def refine(
             is_read = is_wanted if use is None else is_wanted & was_open[None]
             # The top of a cell lies half a spacing from its centre, along each axis.
             floor = lattice.peak - (math.sqrt(DEPTH) + jnp.sqrt(lattice.bend.sum(0) / 8)) ** 2
-            lattice, counts = _pruned(integrand, lattice, is_read, floor)
-            lattice = _halved(integrand, lattice, counts, due, is_read, reach)
+            lattice = _pruned(integrand, lattice, is_read, floor)
+            lattice = _halved(integrand, lattice, due, is_read, reach)
             if use is not None:
                 carry = use(carry, lattice, was_open & ~is_open(lattice))
             return lattice, carry
@@ -166,14 +185,14 @@ def _ball(n_axes: int) -> Float[np.ndarray, "cells axes"]:
 def _first(integrand: Integrand, reach: Float[Array, " subjects"], old: Lattice | None) -> Lattice:
     """Return cells that cover the ball and have no values yet, in the memory of `old`."""
     n_axes, shape, ball = integrand.n_axes, integrand.is_wanted.shape, _ball(integrand.n_axes)
-    slots = 3 * CAPACITY[n_axes] // 2
-    nodes = lax.empty((slots, n_axes, len(reach)), reach.dtype) if old is None else old.nodes
-    values = lax.empty((slots, *shape), reach.dtype) if old is None else old.values
+    slots = CAPACITY[n_axes]
+    nodes = jnp.zeros((slots, n_axes, len(reach)), np.float32) if old is None else old.nodes
+    values = jnp.zeros((slots, *shape)) if old is None else old.values
     no = jnp.zeros(len(reach), bool)
     return Lattice(
-        nodes.at[: len(ball)].set(ball[..., None] * reach[None, None]),
+        nodes.at[: len(ball)].set((ball[..., None] * reach[None, None]).astype(np.float32)),
         values.at[: len(ball)].set(0),
-        jnp.array(len(ball), np.int32),
+        jnp.full(len(reach), len(ball), np.int32),
         _WIDTH * (1 + np.eye(n_axes)[0])[:, None] * reach[None],
         jnp.full(shape, -jnp.inf),
         jnp.full((n_axes, *shape), jnp.inf),
@@ -185,34 +204,19 @@ def _first(integrand: Integrand, reach: Float[Array, " subjects"], old: Lattice 
 
 def _pruned(
     integrand: Integrand, lattice: Lattice, is_read: Bool[Array, "parts integrals"], floor: Values
-) -> tuple[Lattice, Int[Array, " subjects"]]:
-    """Return the lattice of the cells with a value above `floor`, and each subject's count."""
-    subjects, (parts, integrals) = np.arange(integrand.n_subjects), np.indices(floor.shape)
-    axes = np.arange(integrand.n_axes)[:, None]
+) -> Lattice:
+    """Return the lattice of the cells that have a value above `floor`."""
 
     def keep(slot: Count, state: tuple[Lattice, Array]) -> tuple[Lattice, Array]:
-        lattice, counts = state
-        z, values = lattice.at(slot)
-        # Each cell moves up to its subject's first free slot, which only a kept one then fills.
-        nodes = lattice.nodes.at[counts[None], axes, subjects[None]].set(z, unique_indices=True)
-        places = integrand.by_integral(counts), parts, integrals
-        moved = lattice.values.at[places].set(values, unique_indices=True)
+        lattice, kept = state
+        z, values = lattice.at(slot, integrand)
         is_kept = integrand.largest(is_read & (values > floor))
-        return lattice._replace(nodes=nodes, values=moved), counts + is_kept
+        slots = jnp.where(is_kept, kept, len(lattice.nodes))
+        return lattice.with_cells(slots, z, values, integrand), kept + is_kept
 
-    def empty(slot: Count, lattice: Lattice) -> Lattice:
-        (z, values), is_empty = lattice.at(slot), slot >= counts
-        z = jnp.where(is_empty[None], sound, z)
-        values = jnp.where(integrand.by_integral(is_empty), -jnp.inf, values)
-        return lattice._replace(
-            nodes=lattice.nodes.at[slot].set(z), values=lattice.values.at[slot].set(values)
-        )
-
-    zeros = jnp.zeros(integrand.n_subjects, np.int32)
-    lattice, counts = lax.fori_loop(np.int32(0), lattice.size, keep, (lattice, zeros))
-    size = largest_of_batch(counts.max())
-    sound = jnp.where(counts[None] > 0, lattice.at(np.int32(0))[0], 0)  # pyright: ignore
-    return lax.fori_loop(np.int32(0), size, empty, lattice._replace(size=size)), counts
+    start = lattice, jnp.zeros_like(lattice.counts)
+    lattice, kept = lax.fori_loop(np.int32(0), lattice.size, keep, start)
+    return lattice._replace(counts=kept)
 
 
 class _Sums(NamedTuple):
@@ -228,14 +232,13 @@ class _Sums(NamedTuple):
 def _halved(
     integrand: Integrand,
     lattice: Lattice,
-    counts: Int[Array, " subjects"],
     is_due: Bool[Array, " subjects"],
     is_read: Bool[Array, "parts integrals"],
     reach: Float[Array, " subjects"],
 ) -> Lattice:
     """Return the lattice with each due subject's cells halved along its roughest axis."""
-    n_axes, size = integrand.n_axes, lattice.size
-    is_full = (2 * counts > CAPACITY[n_axes]) | (lattice.spacing.min(0) < _LEAST_SPACING)
+    n_axes, counts = integrand.n_axes, lattice.counts
+    is_full = (2 * counts > CAPACITY[n_axes]) | (lattice.spacing.min(0) < _LEAST_SPACING * reach)
     has_failed, is_due = lattice.has_failed | (is_due & is_full), is_due & ~is_full
     roughness = integrand.largest(jnp.where(lattice.is_rough & is_read[None], 1 + lattice.bend, 0))
     is_axis = (np.arange(n_axes)[:, None] == roughness.argmax(0)[None]) & is_due[None]
@@ -244,17 +247,17 @@ def _halved(
 
     def halve(slot: Count, state: tuple[Lattice, _Sums]) -> tuple[Lattice, _Sums]:
         lattice, sums = state
-        z, old = lattice.at(slot)
+        z, old = lattice.at(slot, integrand)
         halves = jnp.stack([z - step, z + step])
         new = lax.map(
             lambda z: integrand.log_values(z) + integrand.by_integral(log_normal(z)), halves
         )
-        is_cell = integrand.by_integral(is_due & (slot < counts))
-        new = jnp.where(is_cell[None] & ~jnp.isnan(new), new, -jnp.inf)
+        is_cell = is_due & (slot < counts)
+        new = jnp.where(integrand.by_integral(is_cell)[None] & ~jnp.isnan(new), new, -jnp.inf)
+        for slots, half, values in zip((slot, counts + slot), halves, new, strict=True):
+            slots = jnp.where(is_cell, slots, len(lattice.nodes))
+            lattice = lattice.with_cells(slots, half, values, integrand)
         is_outer = integrand.by_integral((halves**2).sum(1) > (_RIM * reach[None]) ** 2)
-        nodes = lattice.nodes.at[slot].set(halves[0]).at[size + slot].set(halves[1])
-        values = lattice.values.at[slot].set(jnp.where(due, new[0], old))
-        lattice = lattice._replace(nodes=nodes, values=values.at[size + slot].set(new[1]))
         return lattice, _added(sums, old, new, is_outer)
 
     lowest, zeros = jnp.full_like(lattice.peak, -jnp.inf), jnp.zeros_like(lattice.peak)
@@ -271,7 +274,7 @@ def _halved(
     hidden = integrand.sharpest * integrand.by_integral(spacing) ** 2
     is_rough = jnp.where(is_told, ~is_fine[None] | (hidden > WIDEST_GAP**2), lattice.is_rough)
     return halved._replace(
-        size=size + n_halved,
+        counts=counts * (1 + is_due),
         spacing=spacing,
         peak=jnp.where(due, peak, lattice.peak),
         bend=jnp.where(is_told, jnp.maximum(bend[None], hidden), lattice.bend),

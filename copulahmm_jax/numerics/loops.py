@@ -46,7 +46,7 @@ def _(
 def fold_up_to(
     step: Callable[[State, Array], State], start: State, count: Int[Array, ""], limit: int
 ) -> State:
-    """Return the state after `step` has run on each number below `count`, which is within `limit`."""
+    """Return the state after `step` has run on each number below `count`, at most `limit`."""
     return _scanned(lambda n, _: n < count, lambda n, state: step(state, n), limit, start)
 
 
