@@ -7,7 +7,7 @@ from typing import Self
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from copulahmm_jax.data.advancing import is_stepwise, kinks
 from copulahmm_jax.data.covariates import LevelCodes
@@ -18,7 +18,7 @@ from copulahmm_jax.data.transforms import namespace
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.linear import term_names
-from copulahmm_jax.parameters.regression import AbstractRegression
+from copulahmm_jax.parameters.regression import AbstractRegression, AwaitingEffects
 
 # Each advancing covariate, and how much it grows in a unit of time.
 Paces = tuple[tuple[str, float], ...]
@@ -53,6 +53,8 @@ class Course(eqx.Module):
     design: Design = eqx.field(static=True)
     names: tuple[str, ...] | None = eqx.field(static=True)
     codes: tuple[tuple[str, tuple[tuple[Level, float], ...]], ...] = eqx.field(static=True)
+    # Each row's z, which follow the terms of a regression with random effects.
+    effects: Float[AnyArray, "effects rows"] | AwaitingEffects | None = None
 
     @staticmethod
     def of(
@@ -70,6 +72,15 @@ class Course(eqx.Module):
             term_names(regression),
             tuple((name, tuple(codes[name].items())) for name in read if name in codes),
         )
+
+    def awaiting(
+        self, regression: AbstractRegression, subjects: Int[AnyArray, "blocks rows"] | None
+    ) -> Self:
+        """Return the course of some blocks with room for the regression's random effects."""
+        if not regression.n_effects:
+            return self
+        like = next(iter(self.columns.values()))
+        return replace(self, effects=AwaitingEffects(like[:, None][:, :0], subjects))
 
     @property
     def is_stepwise(self) -> bool:
@@ -95,7 +106,9 @@ class Course(eqx.Module):
         lifted = replace(self, columns={name: x[None] for name, x in self.columns.items()})
         now, compared = lifted.after(times).columns, lifted.after(inside[None]).columns
         terms = self.design.evaluate(now, self.names, self._level_codes, compared)
-        return namespace(terms).broadcast_to(terms, (*times.shape, terms.shape[-1]))
+        xp = namespace(terms)
+        parts = [terms] if self.effects is None else [terms, xp.asarray(self.effects).T]
+        return xp.concatenate([xp.broadcast_to(x, (*times.shape, x.shape[-1])) for x in parts], -1)
 
     def breaks(self) -> Float[AnyArray, "breaks rows"]:
         """Return the times from each row at which a term jumps or bends. They may be negative."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from copulahmm_jax.data.column import Column
 from copulahmm_jax.data.lags import Lag
@@ -86,6 +86,15 @@ class HeldBack(Panel):
 
     def with_zeros(self, columns: Iterable[str]) -> Panel:
         return HeldBack.of(self.whole.with_zeros(columns), self.n_leading)
+
+    def with_effects(self, z: Float[np.ndarray, "subjects effects"]) -> Panel:
+        whole = np.zeros((self.whole.n_subjects, z.shape[1]))
+        whole[self.whole.subject[self.in_whole[self.starts]]] = z
+        return HeldBack.of(self.whole.with_effects(whole), self.n_leading)
+
+    def copying(self, subjects: Int[np.ndarray, " copies"]) -> Panel:
+        in_whole = self.whole.subject[self.in_whole[self.starts[subjects]]]
+        return HeldBack.of(self.whole.copying(in_whole), self.n_leading)
 
     def keeping(self, kept: Bool[np.ndarray, " rows"]) -> Panel:
         has_rows = np.bincount(self.subject[kept], minlength=self.n_subjects) > 0

@@ -42,6 +42,9 @@ if TYPE_CHECKING:
 TIME = "_time"
 """In a formula, the panel's time, whatever its column is called."""
 
+# The names under which a formula reads the standard normal variables behind random effects.
+EFFECTS = ("(effect 0)", "(effect 1)", "(effect 2)")
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Panel:
@@ -87,6 +90,8 @@ class Panel:
     _ends: Bool[np.ndarray, " rows"] | None = None
     # What is added to the cells of some columns, in a panel that is `repeating` rows.
     _growth: Mapping[str, Float[np.ndarray, " rows"]] = field(default_factory=dict)
+    # The hidden covariates `EFFECTS`, in a panel that is `with_effects`.
+    _effects: Float[np.ndarray, "rows effects"] | None = None
     _cache: dict[Hashable, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -332,7 +337,8 @@ class Panel:
         return self._table[str(self.time_column)]
 
     def has_column(self, name: str) -> bool:
-        return optional_column(self._table, name) is not None
+        is_effect = self._effects is not None and name in EFFECTS
+        return is_effect or optional_column(self._table, name) is not None
 
     def numbers(self, column: str) -> Float[np.ndarray, " rows"]:
         """Return a column as finite floats, with NaN where missing. Durations count in days."""
@@ -349,7 +355,7 @@ class Panel:
 
     def is_blank(self, column: str) -> Bool[np.ndarray, " rows"]:
         """Return whether each cell of a column is missing: a null, a NaN or only spaces."""
-        if column == TIME:
+        if column == TIME or column in EFFECTS:
             return np.zeros(self.n_rows, bool)
         return self._sorted(("blank", column), lambda: self._table[column].blank)
 
@@ -361,6 +367,9 @@ class Panel:
         if column == TIME:
             places = self._table.places.take(self.order[positions])
             return Column(self.time_column or TIME, self.time[positions], None, places)
+        if self._effects is not None and column in EFFECTS:
+            places = self._table.places.take(self.order[positions])
+            return Column(column, self._effects[positions, EFFECTS.index(column)], None, places)
         if self._ends is not None and self._ends[positions].any():
             positions = np.where(
                 self._ends[positions], self.last_filled(column)[self.subject[positions]], positions
@@ -538,9 +547,28 @@ class Panel:
         growth |= {name: growth.get(name, 0) + grown[rows] for name, grown in self._growth.items()}
         unset = ["state", "given", "censored", "closing", "outlived", "stays_until", "_ends"]
         by_row = {"subject": self.subject[rows], "order": self.order[rows], "time": time}
+        by_row |= {} if self._effects is None else {"_effects": self._effects[rows]}
         return replace(
             self, exact=exact, _growth=growth, _cache={}, **by_row, **dict.fromkeys(unset)
         )
+
+    def with_effects(self, z: Float[np.ndarray, "subjects effects"]) -> "Panel":
+        """Return the panel in which each subject has these values of the covariates `EFFECTS`."""
+        return replace(self, _effects=z[self.subject], _cache={})
+
+    def copying(self, subjects: Int[np.ndarray, " copies"]) -> "Panel":
+        """Return a panel with a copy of each of these subjects, who may come often."""
+        rows, table = self.rows_of(subjects), self._table
+        by_subject = {"ids": self.ids[subjects], "weight": self.weight[subjects]}
+        subject = np.arange(len(subjects)).repeat(self.lengths[subjects])
+        by_row = {"subject": subject, "order": np.arange(len(rows))} | self._roles_at(rows)
+        return replace(self, _table=table.take(self.order[rows]), _cache={}, **by_subject, **by_row)
+
+    def rows_of(self, subjects: Int[np.ndarray, " chosen"]) -> Int[np.ndarray, " rows"]:
+        """Return the sorted rows of each of these subjects in turn."""
+        lengths = self.lengths[subjects]
+        shifts = self.starts[subjects] - lengths.cumsum() + lengths
+        return np.arange(lengths.sum()) + shifts.repeat(lengths)
 
     def content_keys(self, columns: Iterable[str], seed: int = 0) -> UInt[np.ndarray, " subjects"]:
         """Return a random number for each subject, from its roles and these columns but not its id.
@@ -571,7 +599,8 @@ class Panel:
 
     def _roles_at(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Return the time and each other role that the rows have, at these sorted rows."""
-        names = "time", "state", "given", "censored", "outlived", "exact", "stays_until", "_ends"
+        names = "time", "state", "given", "censored", "outlived", "exact", "stays_until"
+        names += "_ends", "_effects"
         roles = {name: getattr(self, name) for name in names}
         return {name: role[rows] for name, role in roles.items() if role is not None}
 

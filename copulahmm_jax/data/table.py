@@ -66,7 +66,8 @@ class Table:
         name = find_column(str(name), self.sources, any_case=self.places.in_file is not None)
         if name not in self._columns:
             column = _to_column(name, self.sources[name], self.places)
-            if (n_rows := len(column.values)) != len(self):
+            n_rows, rows = len(column.values), self.places.rows
+            if n_rows != len(rows) or (rows[1:] <= rows[:-1]).any():
                 whole = replace(column, places=Places(np.arange(n_rows), None))
                 column = replace(whole.take(self.places.rows), places=self.places)
             self._columns[name] = column

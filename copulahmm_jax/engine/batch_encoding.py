@@ -337,7 +337,7 @@ def lay_out_batch(
         # Spare lanes hold zeros, at which a term may be undefined.
         is_spare = ~in_blocks(jnp.ones_like(is_row))
         course = jax.tree.map(lambda x: jnp.where(is_spare, x[0], in_blocks(x)), course)
-        transitions = Gaps(course, *transitions)
+        transitions = Gaps(course.awaiting(*regressions_of(model.transitions), None), *transitions)
     else:
         transitions = with_terms(model.transitions, transitions, inferred.steps.is_taken)
     blocks = Block(

@@ -193,6 +193,8 @@ def lay_out(model: HMM, panel: Panel, masks: StateMasks, packing: Packing) -> Gr
         if paces:
             read = np.flatnonzero(masks.steps.is_taken)
             course = jax.tree.map(lambda x: x[flat], course_on(model, panel, read, paces))
+            subjects = np.where(flat >= 0, panel.subject[flat], -1)
+            course = course.awaiting(*regressions_of(model.transitions), subjects)
             transitions = Gaps(course, *transitions)
         else:
             transitions = with_terms(model.transitions, transitions, steps.is_taken)

@@ -81,6 +81,9 @@ def _(primals: PyTree, tangents: PyTree) -> tuple[ByPlace, ByPlace]:
 class EffectMembers(AbstractMembers):
     """The members of a model with random effects, which differ in the block's hidden covariates."""
 
+    # Nodes are at least as close as a mode of this curvature needs.
+    least_curvature: float = 0.0
+
     @functools.cached_property
     def _constant(self) -> tuple[HMM, Group, PyTree, Block]:
         """The inputs of the search for nodes, which have no derivative."""
@@ -103,7 +106,8 @@ class EffectMembers(AbstractMembers):
             self._curvatures()
         )
         is_subject = sum_by_sequence(jnp.ones_like(block.weight), block, group)[None] > 0
-        return Integrand(log_values, group.n_places, is_subject, sharpest.max(1)[:, None])
+        sharpest = sharpest.max(1, initial=self.least_curvature)[:, None]
+        return Integrand(log_values, group.n_places, is_subject, sharpest)
 
     def _curvatures(self) -> Float[Array, "axes states steps lanes"]:
         """Return the curvature of each row's log density along each z, or 0 without hidden states.

@@ -20,11 +20,12 @@ from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.stays import Stays
 from copulahmm_jax.model.unrolling import memoryless
 from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.parameters.linear import Linear
 from copulahmm_jax.parameters.log_prior import has_prior
 from copulahmm_jax.parameters.moves import move_name
 from copulahmm_jax.parameters.part import reported, written_layouts
 from copulahmm_jax.parameters.prior import Ridge
-from copulahmm_jax.parameters.regression import at_baseline
+from copulahmm_jax.parameters.regression import at_baseline, is_regression
 from copulahmm_jax.parameters.splines import spline_terms
 from copulahmm_jax.parameters.ties import Place, tied_places
 
@@ -217,6 +218,8 @@ def _sections(model: HMM, visits: list[float] | None) -> Iterator[list[Row]]:
             yield [("endpoint", [endpoint.column]), *_estimates(endpoint.emission)]
     if coefficients := [*_coefficients(model)]:
         yield [("coefficient", names[: max(len(row) for _, row in coefficients)]), *coefficients]
+    if spreads := [*_random_effects(model)]:
+        yield [("random effect", names[: max(len(row) for _, row in spreads)]), *spreads]
 
 
 @functools.partial(compiled, is_light=True)
@@ -236,29 +239,49 @@ def _coefficients(model: HMM) -> Iterator[Row]:
     of_splines = spline_terms(model)
     for path, (value, layout) in reported(model).items():
         name, _, term = path.partition(".coefficients")
-        if not term or term[2:-2] in of_splines:
+        if term and term[2:-2] not in of_splines:
+            yield from _by_state(
+                model, term[2:-2], name, np.asarray(value), layout.is_free, layout.pattern != 0
+            )
+
+
+def _random_effects(model: HMM) -> Iterator[Row]:
+    for path, linear in jax.tree.leaves_with_path(model, is_leaf=is_regression):
+        if not isinstance(linear, Linear) or linear.random is None:
             continue
-        value = np.asarray(value)
-        part = {"initial": model.stored_initial, "transitions": model.transitions}.get(
-            name.split(".")[0]
-        )
-        if part is not None and not part.has_state_axes:
-            for place in np.ndindex(value.shape):
-                yield f"{term[2:-2]} on {name}{list(place) or ''}", value[place][None]
-        elif part is model.transitions:
-            is_first = model.state_map.first_of_moves(layout.pattern != 0)
-            summed = model.state_map.summed
-            value, exists = (summed(summed(a * is_first).T).T for a in (value, 1))
-            for state in np.flatnonzero(exists.any(1)):
-                row = [
-                    x if is_on else "."
-                    for x, is_on in zip(value[state], exists[state], strict=True)
-                ]
-                yield f"{term[2:-2]} on moves from {model.state_names[state]} to", row
-        else:
-            for place in np.argwhere(layout.is_free.any(0)):
-                where = f"{name.removeprefix('emission.')}{place.tolist() or ''}"
-                yield f"{term[2:-2]} on {where}", value[:, *place]
+        name, has_effect = jax.tree_util.keystr(path)[1:], linear.random.places >= 0
+        scales = np.reshape(linear.random_scale, has_effect.shape)
+        terms = ["intercept" if i is None else [*linear.slopes][i] for i in linear.random_columns]
+        rows = [(f"sd of {t}", scales[..., i], has_effect[..., i]) for i, t in enumerate(terms)]
+        if (matrix := linear.random_correlation) is not None:
+            rows.append(("their correlation", np.asarray(matrix)[..., 1, 0], has_effect.all(-1)))
+        for label, value, exists in rows:
+            yield from _by_state(model, label, name, value, exists, exists)
+
+
+def _by_state(
+    model: HMM, label: str, name: str, value: np.ndarray, is_shown: np.ndarray, is_move: np.ndarray
+) -> Iterator[Row]:
+    """Yield the rows of an array in the shape of the parameter `name`, with a column a state."""
+    part = {"initial": model.stored_initial, "transitions": model.transitions}.get(
+        name.split(".")[0]
+    )
+    if part is not None and not part.has_state_axes:
+        for place in np.ndindex(value.shape):
+            yield f"{label} on {name}{list(place) or ''}", value[place][None]
+    elif part is model.transitions:
+        is_first = model.state_map.first_of_moves(is_move)
+        summed = model.state_map.summed
+        value, exists = (summed(summed(a * is_first).T).T for a in (value, 1))
+        for state in np.flatnonzero(exists.any(1)):
+            row = [
+                x if is_on else "." for x, is_on in zip(value[state], exists[state], strict=True)
+            ]
+            yield f"{label} on moves from {model.state_names[state]} to", row
+    else:
+        for place in np.argwhere(is_shown.any(0)):
+            where = f"{name.removeprefix('emission.')}{place.tolist() or ''}"
+            yield f"{label} on {where}", value[:, *place]
 
 
 def _estimates(emission: AbstractEmission) -> Iterator[Row]:

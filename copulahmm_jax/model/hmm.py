@@ -19,7 +19,7 @@ from copulahmm_jax.chains.stationary import Stationary
 from copulahmm_jax.data.advancing import why_held
 from copulahmm_jax.data.formula import parse
 from copulahmm_jax.data.lags import Lag, lags_among, source_of
-from copulahmm_jax.data.panel import TIME
+from copulahmm_jax.data.panel import EFFECTS, TIME
 from copulahmm_jax.data.times import TimeUnit
 from copulahmm_jax.emissions.base import AbstractEmission, check_distinct, check_emission
 from copulahmm_jax.emissions.factor import AbstractFactor
@@ -48,7 +48,7 @@ MAX_STATES = 1000
 Item = TypeVar("Item")
 Function = TypeVar("Function", bound=Callable)
 # The nodes that integrate a subject's random effects grow twentyfold with each further one.
-MAX_EFFECTS = 3
+MAX_EFFECTS = len(EFFECTS)
 
 
 class Endpoint(Part):

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from copulahmm_jax.data.formula import parse
+from copulahmm_jax.data.panel import EFFECTS
 from copulahmm_jax.data.random_terms import split_random
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.hmm import HMM
@@ -28,25 +29,19 @@ def first_effects(model: HMM) -> list[int]:
     return [*itertools.accumulate(sizes, initial=0)][:-1]
 
 
-def effect_columns(model: HMM) -> list[str]:
-    """Return the names under which `given_effects` reads a subject's z."""
-    return [f"(effect {number})" for number in range(model.n_effects)]
-
-
 @compiled
 def given_effects(model: HMM) -> HMM:
-    """Return the model without random effects that reads each z as an ordinary covariate."""
-    columns = effect_columns(model)
+    """Return the model without random effects that reads each z as a covariate in `EFFECTS`."""
 
     def given(regression: AbstractRegression, first: int) -> AbstractRegression:
         if not isinstance(regression, Linear) or regression.random is None:
             return regression
-        return _with_columns(regression, columns[first : first + regression.n_effects])
+        return _with_columns(regression, EFFECTS[first : first + regression.n_effects])
 
     return map_regressions(given, model, first_effects(model))
 
 
-def _with_columns(linear: Linear, columns: list[str]) -> Linear:
+def _with_columns(linear: Linear, columns: tuple[str, ...]) -> Linear:
     design, zeros = linear.design, structure(linear.layout)
     formula, term = split_random(str(design.formula))
     assert term is not None and linear.random is not None
