@@ -10,6 +10,7 @@ from copulahmm_jax.analysis.hoeffding import hoeffding_test
 from copulahmm_jax.analysis.likelihood_ratio import LikelihoodRatioTest, likelihood_ratio_test
 from copulahmm_jax.analysis.posterior import Posterior, sample_posterior
 from copulahmm_jax.analysis.prevalence import prevalence
+from copulahmm_jax.analysis.random_effects import random_effects
 from copulahmm_jax.analysis.ratios import hazard_ratios, odds_ratios
 from copulahmm_jax.analysis.resampling import Bootstrap, bootstrap
 from copulahmm_jax.analysis.residuals import residuals
@@ -237,6 +238,7 @@ __all__ = [
     "prepare",
     "prevalence",
     "prior",
+    "random_effects",
     "read_panel",
     "read_table",
     "real",

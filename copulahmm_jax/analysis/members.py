@@ -7,9 +7,14 @@ from jaxtyping import Float, Int
 
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.engine.membership import log_class_probabilities
-from copulahmm_jax.engine.prepared import Data, given_rows, panel_of
+from copulahmm_jax.engine.prepared import Data, for_prediction, given_rows, panel_of
+from copulahmm_jax.engine.subject_effects import WeightedNodes, posterior_nodes, prior_nodes
+from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.random_effects import given_effects
+
+MAX_COPIED_ROWS = 10_000_000
 
 
 class Members(NamedTuple):
@@ -31,8 +36,9 @@ def members_of(model: HMM, data: Data, given_only: bool = False) -> list[Members
     panel = panel_of(data)
     if not model.has_members:
         return [Members(model, data, np.arange(panel.n_subjects), np.zeros(panel.n_subjects))]
-    assert isinstance(model, LatentClasses)
-    return _classes(model, panel, _class_weights(model, data, given_only))
+    if isinstance(model, LatentClasses):
+        return _classes(model, panel, _class_weights(model, data, given_only))
+    return [_copies(model, panel, _nodes(model, data, given_only))]
 
 
 def _class_weights(
@@ -56,12 +62,27 @@ def _classes(
     return members
 
 
-def original_rows(panel: Panel, subjects: Int[np.ndarray, " members"]) -> Int[np.ndarray, " rows"]:
-    """Return the panel's sorted row behind each sorted row of members of these subjects."""
-    lengths = panel.lengths[subjects]
-    return np.arange(lengths.sum()) + (panel.starts[subjects] - lengths.cumsum() + lengths).repeat(
-        lengths
-    )
+def _nodes(model: HMM, data: Data, given_only: bool) -> WeightedNodes:
+    if not given_only:
+        return posterior_nodes(*for_prediction(model, data))
+    panel = panel_of(data)
+    if (given := given_rows(panel)) is None:
+        return prior_nodes(model, np.arange(panel.n_subjects))
+    has_given, nodes = np.isin(panel.ids, given.ids), _nodes(model, given, given_only=False)
+    nodes = nodes._replace(subjects=np.flatnonzero(has_given)[nodes.subjects])
+    both = zip(nodes, prior_nodes(model, np.flatnonzero(~has_given)), strict=True)
+    return WeightedNodes(*map(np.concatenate, both))
+
+
+def _copies(model: HMM, panel: Panel, nodes: WeightedNodes) -> Members:
+    """Return the model that is given the effects, on a copy of each subject for each node."""
+    if (n_rows := int(panel.lengths[nodes.subjects].sum())) > MAX_COPIED_ROWS:
+        raise ModelError(
+            f"Looking ahead under these random effects takes {n_rows:,} rows, one for each row and "
+            f"node, and {MAX_COPIED_ROWS:,} are the most. Split the subjects with panel.subset()."
+        )
+    copies = panel.copying(nodes.subjects).with_effects(nodes.z)
+    return Members(given_effects(model), copies, nodes.subjects, nodes.log_weight)
 
 
 def summed_by_subject(

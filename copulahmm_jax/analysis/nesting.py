@@ -33,7 +33,7 @@ from copulahmm_jax.model.reorder import can_reorder, take_states
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.linear import Linear
-from copulahmm_jax.parameters.parameter import against_references
+from copulahmm_jax.parameters.parameter import Parameter, against_references
 from copulahmm_jax.parameters.part import is_stored, parameters_of, with_parameters
 from copulahmm_jax.parameters.regression import is_regression, structure
 
@@ -70,9 +70,9 @@ class Embedding:
 
     def __call__(self, model: HMM) -> HMM:
         """Return the host that is the same model as `model`, a value of the smaller one."""
-        sources, parameters = _sources(model, self.host), []
+        sources, parameters, smaller = _sources(model, self.host), [], _stored(model)
         for name, stored in _stored(self.host).items():
-            (source, factor), own = self.rules[name], parameters_of(stored)
+            (source, factor), own = self.rules[name], _without_effects(stored)
             arrays = np.zeros((len(own), *stored.layout.shape))
             if source is None:
                 arrays[0] = factor
@@ -83,11 +83,15 @@ class Embedding:
             parameters += [
                 p.with_coordinates(a) for p, a in zip(own, [arrays[0], *slopes], strict=True)
             ]
+            if isinstance(stored, Linear) and stored.random is not None:
+                parameters += _embedded_effects(stored, smaller.get(str(source)))
         return with_parameters(self.host, parameters)
 
     @property
     def is_on_boundary(self) -> bool:
         """Whether the smaller model holds at the edge of its range what the host estimates."""
+        if self.host.n_effects > self.smaller.n_effects:
+            return True
         values, own = jax.device_get(_coefficients(self.smaller)), _stored(self.smaller)
         for name, stored in _stored(self.host).items():
             (source, factor), layout = self.rules[name], stored.layout
@@ -252,6 +256,29 @@ def _features(stored: PyTree, panel: Panel, rows: np.ndarray) -> Float[np.ndarra
     return np.hstack([ones, stored.standardised(terms)])
 
 
+def _without_effects(stored: PyTree) -> list[Parameter]:
+    """Return a parameter, or a regression's intercept and slopes."""
+    return parameters_of(stored.replace(random=None) if isinstance(stored, Linear) else stored)
+
+
+def _embedded_effects(host: Linear, source: PyTree) -> list[Parameter]:
+    """Return the host's random scales and correlations: the source's, or else all but 0."""
+    scale, *within = host.random_parameters.values()
+    logs = np.full((*host.layout.shape, 1 + len(within)), -EDGE)
+    correlations = [np.zeros(p.layout.shape) for p in within]
+    if isinstance(source, Linear) and source.random is not None:
+        given, *others = (np.asarray(p.coordinates) for p in source.random_parameters.values())
+        given = given.reshape(*host.layout.shape, -1).clip(min=-EDGE)
+        for place, column in enumerate(host.random_columns):
+            kinds = [own is None for own in source.random_columns]
+            if (column is None) in kinds:
+                logs[..., place] = given[..., kinds.index(column is None)]
+        correlations = others or correlations
+    pairs = zip(within, correlations, strict=False)
+    logs = logs.reshape(scale.layout.shape)
+    return [scale.with_coordinates(logs), *(p.with_coordinates(z) for p, z in pairs)]
+
+
 def _stored(model: HMM) -> dict[str, PyTree]:
     """Return the model's parameters by attribute path, with each regression as one."""
     nodes = jax.tree.leaves_with_path(model, is_leaf=is_stored)
@@ -273,7 +300,7 @@ def _sources(model: HMM, host: HMM) -> dict[str, Float[np.ndarray, "terms *shape
 def _coefficients(model: HMM) -> dict[str, Float[Array, "terms *shape"]]:
     """Return each parameter's coordinates, followed by any slopes."""
     arrays = {
-        name: jnp.stack([p.coordinates for p in parameters_of(stored)])
+        name: jnp.stack([p.coordinates for p in _without_effects(stored)])
         for name, stored in _stored(model).items()
     }
     if isinstance(initial := model.stored_initial, Stationary):

@@ -14,7 +14,7 @@ from copulahmm_jax.analysis.changing import ChangingChains
 from copulahmm_jax.analysis.elapsed import expected_shares, row_times, visit_lengths
 from copulahmm_jax.analysis.first_passage import Chains, distinct_pairs, read_horizons
 from copulahmm_jax.analysis.landmark import allowed_next, conditioned
-from copulahmm_jax.analysis.members import Members, members_of, original_rows
+from copulahmm_jax.analysis.members import Members, members_of
 from copulahmm_jax.analysis.outcomes import endpoints_on, last_known_rows, origin_rows
 from copulahmm_jax.analysis.posterior import Estimated
 from copulahmm_jax.analysis.summaries import PROBABILITY, model_of, with_intervals
@@ -235,7 +235,7 @@ class Cohort:
         # A weight of 0 would make padding of a subject's rows.
         weight = np.maximum(self.panel.weight[members.subjects] * shares, _LEAST_WEIGHT)
         model, data = for_prediction(members.model, replace(panel, weight=weight))
-        scale = self.has_time, self.elapsed[original_rows(self.panel, members.subjects)]
+        scale = self.has_time, self.elapsed[self.panel.rows_of(members.subjects)]
         return Cohort(with_designs(model, data.designs), data, scale)
 
     def _pooled_expectation(self, times: Times) -> Callable[[HMM], Shares]:
@@ -246,7 +246,7 @@ class Cohort:
             for members in members_of(model, self.data, given_only=True):
                 cohort = self._of_members(members)
                 if self._has_timed_steps:  # The lengths seen in each state are those of all.
-                    cohort.posterior = self.posterior[original_rows(self.panel, members.subjects)]
+                    cohort.posterior = self.posterior[self.panel.rows_of(members.subjects)]
                 total += cohort.panel.weight.sum() * cohort.expectation(times)(cohort.model)
             return total / self.panel.weight.sum()
 

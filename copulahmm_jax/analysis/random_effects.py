@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from copulahmm_jax.analysis.entries import regressed_in
+from copulahmm_jax.analysis.summaries import model_of
 from copulahmm_jax.data.held_back import whole_of
 from copulahmm_jax.engine.prepared import Data, for_prediction, panel_of
 from copulahmm_jax.engine.subject_effects import posterior_moments
 from copulahmm_jax.errors import ModelError
-from copulahmm_jax.fitting.result import Fit, model_of
+from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.model.random_effects import first_effects
 from copulahmm_jax.model.tracing import check_not_traced

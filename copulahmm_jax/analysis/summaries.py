@@ -5,7 +5,8 @@ depends on covariates needs their values at the start, from which those that adv
 `cuts`, `start` is the panel's time then, by default 0. For a model, all can be traced and
 differentiated in the parameters, the horizon and numeric covariates. Where stays are
 not memoryless, a result from a state is from the moment at which it is entered. Under
-`LatentClasses` every result is by class, which is a first axis or the column `class`.
+`LatentClasses` every result is by class, which is a first axis or the column `class`. Under random
+effects it is for a typical subject, whose effects are 0, as the column `subject` says.
 """
 
 import functools
@@ -280,6 +281,8 @@ def _evaluate(
     axes = ({"horizon": spans[0].tolist()} if spans and spans[0].ndim else {}) | summary.axes
     axes = {CLASS: [*range(whole.n_classes)]} | axes if isinstance(whole, LatentClasses) else axes
     labels = pd.MultiIndex.from_product(list(axes.values()), names=list(axes)).to_frame(False)
+    if any(regression.n_effects for regression in regressions_of(model.transitions)):
+        labels.insert(0, "subject", "typical")
     if labels.duplicated().any():
         raise ModelError("horizon repeats a value. Give each one once.")
     return with_intervals(source, labels, of_whole, summary.bounds, method, level)

@@ -104,6 +104,11 @@ def filter_step(
         time: The row's own time. Without it, rows are numbered.
     """
     check_complete(model)
+    if model.n_effects:
+        raise ModelError(
+            "filter_step() does not take random effects, whose nodes depend on all of a subject's "
+            "rows. Use filtered() on the rows so far."
+        )
     if not isinstance(row, Mapping) or not isinstance(belief, Belief | None):
         raise DataError(
             'filter_step takes a belief or None, and then a row by name, such as {"y": 1.5}.'

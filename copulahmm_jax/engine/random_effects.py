@@ -84,6 +84,10 @@ class EffectMembers(AbstractMembers):
     # Nodes are at least as close as a mode of this curvature needs.
     least_curvature: float = 0.0
 
+    @property
+    def have_one_emission(self) -> bool:
+        return not any(r.n_effects for r in regressions_of(self.model.factors()))
+
     @functools.cached_property
     def _constant(self) -> tuple[HMM, Group, PyTree, Block]:
         """The inputs of the search for nodes, which have no derivative."""
@@ -116,7 +120,7 @@ class EffectMembers(AbstractMembers):
         """
         model, group, tables, block = self._constant
         size, shape = model.n_effects, block.weight.shape
-        if model.n_states == 1 or not any(r.n_effects for r in regressions_of(model.factors())):
+        if model.n_states == 1 or self.have_one_emission:
             return jnp.zeros((size, 1, *shape))
 
         def at(z: Float[Array, " axes"]) -> Float[Array, "states rows"]:

@@ -39,9 +39,11 @@ from copulahmm_jax.inference import log_space
 from copulahmm_jax.inference.log_space import Lane, finite, over_lanes
 from copulahmm_jax.inference.smoothing import weighted
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.random_effects import given_effects
 from copulahmm_jax.model.state_masks import allowed_states
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.numerics.hardware import tuning
+from copulahmm_jax.numerics.lattice import CAPACITY
 from copulahmm_jax.numerics.logspace import logsumexp
 from copulahmm_jax.parameters.regression import at_centre
 
@@ -386,7 +388,26 @@ def check_possible(model: HMM, data: Prepared, log_terms: Float[Array, "*rows"])
             )
         elif data.is_minibatch:
             data = prepare(model, data.source.panel)
+        if model.n_effects:
+            _check_integrated(model, data)
         raise _impossible(model, data, np.asarray(log_evidence(model, data)))
+
+
+def _check_integrated(model: HMM, data: Prepared) -> None:
+    """Raise if the rows are possible for a typical subject, so that the quadrature is to blame."""
+    panel, given = data.source.panel, given_effects(model)
+    typical = prepare(given, panel.with_effects(np.zeros((panel.n_subjects, model.n_effects))))
+    check_possible(given, typical, typical.likelihood.log_likelihood(given))
+    terms = np.asarray(scored_terms(model, data))[panel.order]
+    if np.isfinite(terms).all():
+        terms = np.asarray(log_evidence(model, data))[panel.order]
+    raise panel.error(
+        np.flatnonzero(~np.isfinite(terms)),
+        None,
+        f"this subject's random effects cannot be integrated with {CAPACITY[model.n_effects]:,} "
+        "nodes. Its rows pin them down very closely, or lie very far from the model. Use fewer "
+        "effects, as with random=shared(), and centre the term of a random slope.",
+    )
 
 
 def _is_finite(values: Array) -> bool:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from copulahmm_jax.chains.base import AbstractChainPart, log_tables
 from copulahmm_jax.chains.course import Course
 from copulahmm_jax.data.lags import deepest
-from copulahmm_jax.data.panel import TIME
+from copulahmm_jax.data.panel import EFFECTS, TIME
 from copulahmm_jax.emissions import Missingness
 from copulahmm_jax.emissions.arrays import sample_row
 from copulahmm_jax.emissions.base import ArrayRows
@@ -26,6 +26,7 @@ from copulahmm_jax.model.classes import CLASS, LatentClasses
 from copulahmm_jax.model.covariates import covariate_codes
 from copulahmm_jax.model.feedback import UNSOUND, draw_sequences
 from copulahmm_jax.model.hmm import HMM, check_complete
+from copulahmm_jax.model.random_effects import given_effects
 from copulahmm_jax.model.stepping import Step, first_row, in_model_states, stepper
 from copulahmm_jax.numerics.compiling import compiled, is_traced
 from copulahmm_jax.parameters.regression import at_centre
@@ -92,7 +93,21 @@ def sample(
 def _sampler(model: HMM) -> Callable[..., tuple[Array, Batch, Array]]:
     if isinstance(model, LatentClasses):
         return _sample_classes
+    if model.n_effects:
+        return _sample_effects
     return _sample_with_lags if model.lags else _sample
+
+
+@compiled
+def _sample_effects(model: HMM, key: PRNGKeyArray, design: Batch) -> tuple[Array, Batch, Array]:
+    """Return what `_sample` does, with random effects that each sequence draws first."""
+    (for_effects, for_rows), given = jax.random.split(key), given_effects(model)
+    z = jax.random.normal(for_effects, (model.n_effects, design.shape[0], 1))
+    effects = dict(zip(EFFECTS, z.repeat(design.shape[1], 2), strict=False))
+    design = design.replace(columns=design.columns | effects)
+    states, batch, is_sound = _sampler(given)(given, for_rows, design)
+    shown = {name: values for name, values in batch.columns.items() if name not in effects}
+    return states, batch.replace(columns=shown), is_sound
 
 
 @compiled

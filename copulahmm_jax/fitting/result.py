@@ -280,6 +280,8 @@ class Fit:
                 f"Estimates are {at_baseline_words(model)}; coefficients are on the unconstrained "
                 "scale"
             )
+        if model.n_effects:
+            heading.append("Estimates are for a typical subject, whose random effects are 0")
         heading += describe_paces(model)
         heading += describe_leading_rows(model, self.data and self.data.source.panel)
         return Summary.of(heading, model, self.visits, self.warnings, self.spline_columns)

@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 from copulahmm_jax.chains.discrete import Initial
 from copulahmm_jax.chains.state_map import StateMap
 from copulahmm_jax.chains.stationary import Stationary
+from copulahmm_jax.data.formula import parse
 from copulahmm_jax.data.lags import lags_among
 from copulahmm_jax.emissions.base import AbstractEmission
 from copulahmm_jax.errors import ModelError
@@ -62,6 +63,8 @@ class LatentClasses(HMM, _WithMembership):
         probs: object = None,
     ):
         classes = _listed(model, n_classes)
+        if classes[0].n_effects or (isinstance(formula, str) and parse(formula).random):
+            raise ModelError("LatentClasses does not take random effects. Use one or the other.")
         self.n_classes, self.varying = len(classes), _checked_varying(varying, classes[0])
         _check_alike(classes, self.varying)
         if not isinstance(formula, str | None):

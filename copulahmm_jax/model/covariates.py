@@ -156,7 +156,13 @@ def course_on(
 def at_baseline_words(part: PyTree) -> str:
     """Return the words that say where the baselines of a part's regressions apply."""
     has_spline = any(regression.design.smooths for regression in regressions_of(part))
-    return "at covariates of 0" + ", with each spline at its mean" * has_spline
+    has_effects = any(regression.n_effects for regression in regressions_of(part))
+    return (
+        "at covariates"
+        + " and random effects" * has_effects
+        + " of 0"
+        + ", with each spline at its mean" * has_spline
+    )
 
 
 def covariate_codes(model: HMM) -> LevelCodes:

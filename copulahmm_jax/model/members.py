@@ -11,6 +11,7 @@ from copulahmm_jax.model.at_covariates import first_probabilities
 from copulahmm_jax.model.classes import CLASS, LatentClasses
 from copulahmm_jax.model.covariates import terms_on
 from copulahmm_jax.model.hmm import HMM
+from copulahmm_jax.model.random_effects import given_effects
 from copulahmm_jax.parameters.regression import map_regressions
 
 
@@ -28,7 +29,9 @@ def draw_members(
     """Return the members that the design's subjects drew, and columns by subject that show them."""
     if not model.has_members:
         return [Drawn(model, design, np.ones(design.n_subjects, bool))], {}
-    assert isinstance(model, LatentClasses)
+    if not isinstance(model, LatentClasses):
+        z = rng.standard_normal((design.n_subjects, model.n_effects))
+        return [Drawn(given_effects(model), design.with_effects(z), np.ones(len(z), bool))], {}
     # A class goes by the first scored row.
     rows = np.minimum(design.starts + deepest(model.lags), design.lasts)
     membership = map_regressions(lambda r: r.with_design(r.learn(design, rows)), model.membership)

@@ -9,7 +9,6 @@ import numpy as np
 from copulahmm_jax.data.formula import parse
 from copulahmm_jax.data.panel import EFFECTS
 from copulahmm_jax.data.random_terms import split_random
-from copulahmm_jax.errors import ModelError
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.layout import Layout
@@ -58,9 +57,3 @@ def _with_columns(linear: Linear, columns: tuple[str, ...]) -> Linear:
         centres, scales = design.centres + (0.0,) * len(added), design.scales + (1.0,) * len(added)
         design = replace(design, names=(*design.names, *added), centres=centres, scales=scales)
     return linear.replace(design=design, slopes=linear.slopes | added, random=None)
-
-
-def refuse_effects(model: HMM, work: str, instead: str) -> None:
-    """Raise if the model has random effects, which `work` does not integrate over."""
-    if model.n_effects:
-        raise ModelError(f"{work} does not take a model with random effects. {instead}")

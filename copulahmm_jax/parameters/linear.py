@@ -330,7 +330,9 @@ class Linear(AbstractRegression):
 
     def __repr__(self) -> str:
         values = {"baseline": self.baseline, "coefficients": self.coefficients or None}
-        values |= {"random": self.random_scale, "random_correlation": self.random_correlation}
+        if (term := self.random_term) is not None:
+            within = self.random_correlation if term.is_correlated else None
+            values |= {"random": self.random_scale, "random_correlation": within}
         shown = [f", {name}={_lists(value)}" for name, value in values.items() if value is not None]
         return f"linear({self.formula!r}{''.join(shown)})"
 
