@@ -10,6 +10,7 @@ from copulahmm_jax.numerics.compiling import compiler_options
 # Nearly all the suite's time is compiling, so only these run the optimised code that users get.
 OPTIMISED = {"test_large", "test_long", "test_scaled", "test_reference", "test_demo", "test_normal"}
 OPTIMISED |= {"test_reference_time", "test_reference_classes"}
+OPTIMISED |= {"test_reference_effects"}
 # These files are marked slow as a whole.
 SLOW = {"test_docs", "test_notebooks", "test_variants", "test_reference", "test_reference_clinical"}
 SLOW |= {"test_transforms", "test_structures", "test_devices", "test_selection", "test_demo"}

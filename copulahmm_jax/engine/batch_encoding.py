@@ -296,7 +296,7 @@ def lay_out_batch(
 
     def in_blocks(array: Array) -> Array:
         """Lay [rows, ...] out as [blocks, ..., steps times lanes], with zeros in spare lanes."""
-        by_sequence = array.reshape(-1, steps, *array.shape[1:])
+        by_sequence = array.reshape(len(array) // steps, steps, *array.shape[1:])
         spare = [(0, n_blocks * lanes - len(by_sequence))] + [(0, 0)] * array.ndim
         by_lane = jnp.pad(by_sequence, spare).reshape(n_blocks, lanes, *by_sequence.shape[1:])
         # A loop over rows that had the transposition fused into it would divide for each index.
