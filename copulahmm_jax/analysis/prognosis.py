@@ -97,6 +97,9 @@ class Prognosis:
             for share, weights in zip(shares, self._weights(), strict=True):
                 share.probs[:] *= weights[None, :, None]
                 summed_by_subject(share.probs, share.subjects, ahead)
+            # Rounding in the weights would leave a certain outcome a little uncertain.
+            states = ahead[: len(self.members[0].model.state_names)]
+            states /= states.sum(0)
         return shares
 
 

@@ -206,7 +206,16 @@ class Fitted:
             rows[states == state] = np.searchsorted(edges, ranks * edges[-1], "right")
         index, firsts = states, panel.starts[panel.subject[rows]]
         if regressions:
-            terms = [r.design.matrix(panel, np.unique(rows))[rows] for r in regressions]
+            # Each visit draws its own random effects, so the draws are of the population.
+            terms = [
+                np.hstack(
+                    [
+                        r.design.matrix(panel, np.unique(rows))[rows],
+                        rng.normal(size=(len(rows), r.n_effects)),
+                    ]
+                )
+                for r in regressions
+            ]
             emission, index = emission_by_row(emission, states, terms), np.arange(len(states))
         visits = Visits(index, rows - firsts, panel.time[rows] - panel.time[firsts])
         drawn = {k: v for k, v in emission.draw(rng, visits).items() if isinstance(k, str)}
