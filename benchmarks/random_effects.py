@@ -1,11 +1,11 @@
 """Random effects: beside lme4, on large data, and in two simulation studies.
 
-    python benchmarks/random_effects.py glmer      # needs Rscript with lme4, which has the data
+    python benchmarks/random_effects.py glmer      # needs Rscript with lme4 2, which has the data
     python benchmarks/random_effects.py memory     # reads Linux's count of resident memory
     python benchmarks/random_effects.py selection
     python benchmarks/random_effects.py coins
 
-For R: micromamba create -n R -c conda-forge r-base r-lme4
+For R: micromamba create -n R -c conda-forge "r-lme4>=2"
 """
 
 import io
@@ -19,42 +19,52 @@ from scale import megabytes
 
 import copulahmm_jax as ch
 
-NODES = (25, 50, 100)
-R_PROGRAM = f"""
+# For each of lme4's data sets: a frame with `y`, `id` and covariates, and the fixed terms.
+TRIALS = {
+    "toenail": (
+        'y = 1 * (outcome == "moderate or severe"), id = patientID, treatment, month = time',
+        "treatment * month",
+    ),
+    "VerbAgg": (
+        'y = 1 * (r2 == "Y"), id, anger = Anger / 10, Gender, situ',
+        "anger + Gender + situ",
+    ),
+}
+# glmer gets the fewest of these nodes that bring its log-likelihood within 0.001 of the limit.
+R_PROGRAM = """
 suppressMessages(library(lme4))
-data(toenail, package = "lme4")
-d <- with(toenail, data.frame(id = patientID, month = time,
-  severe = 1 * (outcome == "moderate or severe"), drug = 1 * (treatment == "terbinafine")))
+d <- with({name}, data.frame({columns}))
 run <- function(nodes) {{
-  spent <- system.time(fit <- glmer(severe ~ drug * month + (1 | id), d, binomial, nAGQ = nodes))
+  spent <- system.time(fit <- glmer(y ~ {terms} + (1 | id), d, binomial, nAGQ = nodes))
   c(nodes = nodes, log_likelihood = logLik(fit), wall = spent[["elapsed"]])
 }}
+limit <- run(100)[2]
+nodes <- Find(function(n) abs(run(n)[2] - limit) < 1e-3, c(3, 5, 7, 10, 15, 25, 35, 50, 100))
 write.csv(d, stdout(), row.names = FALSE)
 cat("\\n")
-write.csv(t(sapply(rep(c{NODES}, 5), run)), stdout(), row.names = FALSE)
+write.csv(t(sapply(rep(nodes, 5), run)), stdout(), row.names = FALSE)
 """
 
 
 def beside_glmer() -> None:
-    """Time warm default fits to the toenail trial. Both sides include their standard errors."""
-    written = subprocess.run(
-        ["Rscript", "-e", R_PROGRAM], capture_output=True, text=True, check=True
-    )
-    table, theirs = (pd.read_csv(io.StringIO(text)) for text in written.stdout.split("\n\n"))
-    model = ch.HMM(ch.Joint({"severe": ch.Bernoulli(ch.linear("drug * month + (1 | id)"))}), 1)
-    times = []
-    for _ in range(6):
-        began = time.perf_counter()
-        fit = ch.fit(model, ch.Panel.from_frame(table, id="id"))
-        fitted = time.perf_counter()
-        fit.parameters(method="delta")
-        times.append((fitted - began, time.perf_counter() - began))
-    alone, ours = np.median(times[1:], 0)
-    print(f"ours: {fit.log_likelihood:.5f} in {ours:.3f} s ({alone:.3f} s without errors)")
-    print(f"      the first fit took {times[0][1]:.1f} s")
-    for nodes, row in theirs.groupby("nodes").median().iterrows():
+    """Time warm default fits from the table. Both sides include their standard errors."""
+    for name, (columns, terms) in TRIALS.items():
+        program = R_PROGRAM.format(name=name, columns=columns, terms=terms)
+        written = subprocess.check_output(["Rscript", "-e", program], text=True)
+        table, theirs = (pd.read_csv(io.StringIO(text)) for text in written.split("\n\n"))
+        model, times = (
+            ch.HMM(ch.Joint({"y": ch.Bernoulli(ch.linear(f"{terms} + (1 | id)"))}), 1),
+            [],
+        )
+        for _ in range(6):
+            began = time.perf_counter()
+            fit = ch.fit(model, ch.Panel.from_frame(table, id="id"))
+            fit.parameters(method="delta")
+            times.append(time.perf_counter() - began)
+        ours, (nodes, log_likelihood, wall) = np.median(times[1:]), theirs.median()
+        print(f"{name}: {fit.log_likelihood:.4f} in {ours:.3f} s, after a first {times[0]:.1f} s")
         print(
-            f"glmer, {nodes} nodes: {row.log_likelihood:.5f} in {row.wall:.3f} s, {row.wall / ours:.1f}x"
+            f"  glmer, {nodes:.0f} nodes: {log_likelihood:.4f} in {wall:.3f} s, {wall / ours:.1f}x"
         )
 
 
@@ -85,9 +95,7 @@ def selection() -> None:
     models = plain | {f"{k} with a level": levels(k) for k in (1, 2, 3)}
     for seed in range(10):
         table = ch.select(models, ch.Panel.from_frame(simulated(2, 100, 8, seed), id="id")).table
-        print(
-            seed, table.sort_values("bic").head(2)[["name", "bic"]].to_numpy().tolist(), flush=True
-        )
+        print(seed, table["bic"].nsmallest(2).round(1).to_dict(), flush=True)
 
 
 def coins() -> None:
