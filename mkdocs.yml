@@ -30,6 +30,7 @@ nav:
       - Covariates: covariates.md
       - Penalised splines: splines.md
       - Lags: lags.md
+      - Random effects: random-effects.md
       - Continuous time: continuous-time.md
       - Rates that change: changing-rates.md
       - Stays that are not memoryless: stays.md
