@@ -62,7 +62,8 @@ class WithCovariates(NamedTuple):
     """What a part encoded for one block, and the terms of each of its regressions."""
 
     encoded: PyTree
-    terms: list[Terms]
+    # Those of a regression with random effects are `AwaitingEffects`, until the engine adds them.
+    terms: list[PyTree]
 
 
 class AbstractChainPart(AbstractTerm):

@@ -88,7 +88,7 @@ class Regressed(AbstractScoredFactor):
     ) -> PyTree:
         """Return `function` of each row as a block of its own, at that row's parameters."""
 
-        def one(row: PyTree, terms: list[Array]) -> PyTree:
+        def one(row: PyTree, terms: list[PyTree]) -> PyTree:
             here = map_regressions(lambda regression, x: regression.at(x), factor, terms)
             block = jax.tree.map(lambda cell, axis: jnp.expand_dims(cell, axis), row, axes)
             return jax.tree.map(lambda by_row: by_row[..., 0], function(here, block))

@@ -193,7 +193,7 @@ def _first(integrand: Integrand, reach: Float[Array, " subjects"], old: Lattice 
         nodes.at[: len(ball)].set((ball[..., None] * reach[None, None]).astype(np.float32)),
         values.at[: len(ball)].set(0),
         jnp.full(len(reach), len(ball), np.int32),
-        _WIDTH * (1 + np.eye(n_axes)[0])[:, None] * reach[None],
+        reach[None] * _WIDTH * (1 + np.eye(n_axes)[0])[:, None],
         jnp.full(shape, -jnp.inf),
         jnp.full((n_axes, *shape), jnp.inf),
         jnp.ones((n_axes, *shape), bool),

@@ -1,6 +1,7 @@
 """Random effects against enumeration over paths on a fine grid of effects."""
 
 import itertools
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -79,10 +80,6 @@ def subjects():
 
 def by_subject(level=LEVEL):
     return np.log([joint(rows, level)[1].sum() for rows in subjects()])
-
-
-def test_the_likelihood_is_the_integral():
-    assert_allclose(ch.log_likelihood(model(), PANEL, per="subject"), by_subject(), atol=1e-5)
 
 
 @pytest.mark.slow
@@ -204,6 +201,11 @@ def test_simulated_subjects_have_the_effects_covariance():
     assert {*table} == {"id", "time", "state", "t", "y"} and {*batch.columns} == {"t", "y"}
     for y in (table.y.to_numpy().reshape(-1, 3), batch.columns["y"]):
         assert_allclose(np.cov(y.T), covariance_of_growth(times[0]), rtol=0.04)
+
+
+def test_the_likelihood_of_a_saved_model_is_the_integral():
+    loaded = ch.load(Path(__file__).parents[1] / "fixtures" / "random_effects.json")
+    assert_allclose(ch.log_likelihood(loaded, PANEL, per="subject"), by_subject(), atol=1e-5)
 
 
 def test_effects_are_saved_set_and_reordered(tmp_path):
