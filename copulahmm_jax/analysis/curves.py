@@ -92,7 +92,7 @@ def effect_curve(
 
     def curves(model: HMM) -> np.ndarray:
         regressions = regressions_of(model)
-        arrays = jax.device_get(_at_terms([regressions[s.number] for s in sources], terms))
+        arrays = jax.device_get(values_at_terms([regressions[s.number] for s in sources], terms))
         return np.concatenate([a[mask].ravel() for a, mask in zip(arrays, masks, strict=True)])
 
     table = pd.DataFrame(rows).drop(columns="against")
@@ -191,8 +191,9 @@ def _shown(source: Regressed, covariate: str) -> Bool[np.ndarray, "*shape"]:
 
 
 @compiled
-def _at_terms(
+def values_at_terms(
     regressions: list[AbstractRegression], terms: list[Float[np.ndarray, "rows terms"]]
 ) -> list[Float[Array, "*shape rows"]]:
+    """Return each regression's parameter, in natural units, at each row of its terms."""
     pairs = zip(regressions, terms, strict=True)
     return [jax.vmap(lambda row, r=r: r.at(row).value, out_axes=-1)(rows) for r, rows in pairs]

@@ -43,7 +43,7 @@ def effects(
 
     model = model_of(fit)
     check_not_traced("effects", model, per, instead=INSTEAD)
-    if not (rows := list(_estimated(model))):
+    if not (rows := list(estimated_contrasts(model))):
         raise ModelError(
             "This model estimates no coefficient. Give a part a formula, as in "
             'Normal(linear("age")). For a network, use effect_curve().'
@@ -75,7 +75,7 @@ def effects(
     return table
 
 
-def _estimated(model: HMM) -> Iterator[tuple[Contrast, dict[str, str]]]:
+def estimated_contrasts(model: HMM) -> Iterator[tuple[Contrast, dict[str, str]]]:
     """Yield each contrast that is not fixed, and its labels. One that is tied comes once."""
     groups: dict[tuple, list[Contrast]] = {}
     for contrast in contrasts_of(model):

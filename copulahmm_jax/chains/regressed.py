@@ -133,6 +133,16 @@ class RegressedChain(AbstractScoredTerm):
         intercept, was_stuck = revived_rates(intercept, counts, slopes[0])
         return with_parameters(self, [intercept, *others]), was_stuck
 
+    def observed(self, statistics: Counted) -> Float[np.ndarray, "states outcomes"] | None:
+        """Return the expected number of each move given the data, if the statistics hold it."""
+        if statistics.expected is None:
+            return None
+        # The gradient in an intercept is the observed less the expected count.
+        feature, outcome = _places(regressions_of(expand(self.part))[0])
+        counts = np.array(statistics.expected, float)[..., 0, 0]
+        counts[:, outcome[feature == 0]] += np.asarray(statistics.gradient)[:, feature == 0]
+        return counts
+
     def departures(self, statistics: Counted) -> Float[Array, " states"]:
         return statistics.weight
 

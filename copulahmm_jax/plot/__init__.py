@@ -5,6 +5,7 @@ Without `ax` the figure is not one of pyplot's: save it, or show it as a noteboo
 
 from copulahmm_jax.plot.convergence import convergence
 from copulahmm_jax.plot.effect import effect
+from copulahmm_jax.plot.forest import forest
 from copulahmm_jax.plot.margins import margins
 from copulahmm_jax.plot.occupancy import prevalence, survival
 from copulahmm_jax.plot.paths import paths
@@ -20,6 +21,7 @@ __all__ = [
     "convergence",
     "effect",
     "forecast",
+    "forest",
     "margins",
     "paths",
     "prevalence",

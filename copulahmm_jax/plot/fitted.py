@@ -13,7 +13,7 @@ from copulahmm_jax.analysis import summaries
 from copulahmm_jax.analysis.prevalence import Cohort
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show_some
-from copulahmm_jax.data.times import read_times
+from copulahmm_jax.data.times import read_times, time_unit
 from copulahmm_jax.emissions.base import AbstractEmission, Visits
 from copulahmm_jax.emissions.gated import Gated
 from copulahmm_jax.engine.decoding import posteriors, smoothed, viterbi
@@ -32,6 +32,7 @@ from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.open_gaps import holds_visit
 from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.plot import style
+from copulahmm_jax.plot.durations import Unit, unit_of
 from copulahmm_jax.plot.variables import Variable, variables_of
 
 Mask = Bool[np.ndarray, " rows"]
@@ -225,6 +226,13 @@ class Fitted:
     def clock(self) -> Float[np.ndarray, " rows"]:
         """The running total of the columns of the model's `clock`."""
         return np.nansum([self.panel.numbers(column) for column in self.model.clock], 0).cumsum()
+
+    def unit(self, labels: style.Labels = None) -> Unit:
+        """Return the unit of the panel's time."""
+        column = self.panel.time_column
+        if column is not None and time_unit(self.panel.time_cells) == "days":
+            return Unit("days")
+        return unit_of(self.model, column, labels)
 
     @cached_property
     def times(self) -> tuple[Float[np.ndarray, " rows"], str]:

@@ -11,6 +11,7 @@ from copulahmm_jax.data.held_back import leading_count
 from copulahmm_jax.engine.prepared import Data
 from copulahmm_jax.errors import DataError, ModelError
 from copulahmm_jax.plot import style
+from copulahmm_jax.plot.durations import UNKNOWN, Unit
 from copulahmm_jax.plot.fitted import Fitted, Source
 
 if TYPE_CHECKING:
@@ -51,16 +52,20 @@ def prevalence(
     """
     fitted = Fitted.of(source, data)
     colours, names = style.state_colours(fitted.model), style.state_labels(fitted.model, labels)
-    groups, count = _curves(fitted, until, level, by), len(names)
+    groups, count = cohort_curves(fitted, until, level, by), len(names)
     axes = style.grid(ax, count, (2.9, 2.3), per_row=4)
+    end = next(iter(groups.values()))["time"].max()
+    unit, ticks = _unit(end, fitted), _ticks(end, fitted)
     for state, (panel, colour, name) in enumerate(zip(axes, colours, names, strict=True)):
         for curves, own in zip(groups.values(), style.COLOURS, strict=False):
             in_state = {key: curve[:, state] for key, curve in curves.items()}
             _draw(panel, fitted, in_state, *(colour, "black") if by is None else (own, own))
         panel.set_ylim(bottom=0)
+        if unit.is_known:
+            panel.set_xticks(ticks, [f"{tick / unit.size:,.10g}" for tick in ticks])
         style.title(panel, style.wrapped(name, 28))
         style.dress(panel, "", "")
-    style.shared_labels(axes, _time_label(fitted), "Share of subjects", ax is None)
+    style.shared_labels(axes, _time_label(fitted, unit), "Share of subjects", ax is None)
     entries = _entries(fitted, groups, level, "observed") + _group_entries(groups, by, labels)
     style.legend(axes, entries, ax is None)
     return style.figure_of(axes[0])
@@ -86,14 +91,15 @@ def survival(
     model, hidden = fitted.model, fitted.model.n_states
     if not model.endpoints:
         raise ModelError('Survival needs an endpoint. Name one, as in HMM(..., endpoints="died").')
-    groups, names = _curves(fitted, until, level, by), style.state_labels(model, labels)
+    groups, names = cohort_curves(fitted, until, level, by), style.state_labels(model, labels)
     is_single = len(model.endpoints) == 1
     axes = style.grid(ax, len(model.endpoints), (4.1, 2.8), per_row=2)
     time = next(iter(groups.values()))["time"][:, 0]
     followed = np.sum([curves["followed"][:, 0] for curves in groups.values()], 0)
+    unit = _unit(time[-1], fitted)
     is_tick = np.isin(time, _ticks(time[-1], fitted))
     at_ticks = zip(time[is_tick], followed[is_tick], strict=True)
-    ticks = [f"{moment:,.10g}\n({count:,.0f})" for moment, count in at_ticks]
+    ticks = [f"{moment / unit.size:,.10g}\n({count:,.0f})" for moment, count in at_ticks]
     for state, panel in enumerate(axes, hidden):
         for curves, colour in zip(groups.values(), style.COLOURS, strict=False):
             own = {key: 1 - c[:, state] if is_single else c[:, state] for key, c in curves.items()}
@@ -104,7 +110,9 @@ def survival(
         style.title(panel, style.wrapped(names[state], 44))
         style.dress(panel, "", "")
     y_label = "Share without the endpoint" if is_single else "Cumulative incidence"
-    style.shared_labels(axes, f"{_time_label(fitted)} (subjects followed)", y_label, ax is None)
+    style.shared_labels(
+        axes, f"{_time_label(fitted, unit)} (subjects followed)", y_label, ax is None
+    )
     observed = "Kaplan–Meier" if is_single else "Aalen–Johansen"
     colour = style.COLOURS[0] if by is None else style.MUTED
     entries = _entries(fitted, groups, level, observed, colour, True)
@@ -112,7 +120,9 @@ def survival(
     return style.figure_of(axes[0])
 
 
-def _curves(fitted: Fitted, until: float | None, level: float | None, by: str | None) -> Groups:
+def cohort_curves(
+    fitted: Fitted, until: float | None, level: float | None, by: str | None
+) -> Groups:
     """Return the table of `prevalence` on a grid of times, with an entry for each level of `by`."""
     if (key := ("prevalence", until, level, by)) not in fitted.tables:
         fitted.tables[key] = _table(fitted, until, level, by)
@@ -147,19 +157,26 @@ def _table(
     return prevalence_table(fit, fitted.data, times=times, by=by, method=fitted.method, level=level)
 
 
+def _unit(end: float, fitted: Fitted) -> Unit:
+    """Return the unit in which to mark an axis of this length."""
+    return fitted.unit().suited(end / 2) if fitted.cohort.has_time else UNKNOWN
+
+
 def _ticks(end: float, fitted: Fitted) -> Float[np.ndarray, " ticks"]:
     from matplotlib.ticker import MaxNLocator
 
-    is_whole = not fitted.cohort.has_time
-    ticks = np.array(MaxNLocator(7, steps=[1, 2, 5, 10], integer=is_whole).tick_values(0, end))
+    is_whole, size = not fitted.cohort.has_time, _unit(end, fitted).size
+    locator = MaxNLocator(7, steps=[1, 2, 5, 10], integer=is_whole)
+    ticks = size * np.array(locator.tick_values(0, end / size))
     return ticks[(ticks >= 0) & (ticks <= end) & ~(is_whole & (ticks % 1 > 0))]
 
 
-def _time_label(fitted: Fitted) -> str:
+def _time_label(fitted: Fitted, unit: Unit) -> str:
     is_given = fitted.panel.given is not None and fitted.panel.given.any()
     first = "the first scored visit" if leading_count(fitted.panel) else "the first visit"
     origin = "the last given visit" if is_given else first
-    return f"{'Time' if fitted.cohort.has_time else 'Steps'} since {origin}"
+    time = unit.name.capitalize() if unit.is_known else "Time"
+    return f"{time if fitted.cohort.has_time else 'Steps'} since {origin}"
 
 
 def _observed_look(fitted: Fitted, n_times: int, is_stepped: bool) -> style.Keywords:

@@ -7,15 +7,20 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from copulahmm_jax.analysis.summaries import checked_covariates
+from copulahmm_jax.data.panel import TIME
 from copulahmm_jax.data.places import counted
 from copulahmm_jax.errors import ModelError
+from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.model.at_covariates import transition_matrices
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.stays import Stays
 from copulahmm_jax.model.unrolling import memoryless
 from copulahmm_jax.parameters.regression import at_centre, regressions_of
 from copulahmm_jax.plot import style
-from copulahmm_jax.plot.fitted import Source, model_of
+from copulahmm_jax.plot.durations import UNKNOWN, VISITS, Unit, unit_of
+from copulahmm_jax.plot.fitted import Fitted, Source, model_of
+from copulahmm_jax.plot.variables import level_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,12 +40,13 @@ def transitions(
     *,
     at: Mapping[str, ArrayLike] | None = None,
     threshold: float | None = None,
+    unit: str | None = None,
     labels: style.Labels = None,
     ax: "Axes | None" = None,
 ) -> "Figure":
     """Draw the states, joined by arrows with each transition's probability or rate.
 
-    A state shows its probability of staying, or its mean sojourn. Where stays are not memoryless,
+    A state shows its probability of staying, or its mean stay. Where stays are not memoryless,
     an arrow has the probability that a stay ends with that move.
 
     Args:
@@ -48,6 +54,8 @@ def transitions(
         at: The values of the covariates, as for `model.at`. By default their terms' means.
         threshold: Smaller moves get no arrow. By default the 20 largest do, and each state's
             largest way in and way out.
+        unit: The unit of the model's time, such as "days", from which rates and stays are converted
+            to suit their size. By default it is read from dates, or from the time column's name.
         labels: What to write in place of an endpoint's name.
         ax: The axes to draw on.
     """
@@ -55,24 +63,30 @@ def transitions(
     if isinstance(model.transitions, tuple):
         raise ModelError("Each latent class has its own moves. Pass one of `model.classes`.")
     model = model.template
-    chain = model.transitions
+    chain, terms = model.transitions, []
     if at:
-        chain = model.at(**at).transitions
-        notes.append("at " + ", ".join(f"{name} = {value}" for name, value in at.items()))
+        checked_covariates(model, {name: at[name] for name in at if name != TIME})
+        terms = [regression.terms_at(at)[None] for regression in regressions_of(chain)]
+        shown = [f"{style.named(n, labels)} = {level_text(at[n])}" for n in at if n != TIME]
+        notes.append(f"at {', '.join(shown)}" * bool(shown))
     elif regressions := regressions_of(chain):
         chain = at_centre(chain)
         is_centred = all(regression.design.is_learned for regression in regressions)
         notes.append("at the covariates' means" if is_centred else "at covariates of 0")
-    (matrix,) = transition_matrices(memoryless(model.replace(transitions=chain)), [])
+    (matrix,) = transition_matrices(memoryless(model.replace(transitions=chain)), terms)
     colours = style.state_colours(model)
     stays = Stays.of(matrix, model.state_map)
     is_markov = model.state_map.is_identity and not chain.counts_ages
-    details = [f"lasts {_rounded(mean)}" if mean < np.inf else "absorbs" for mean in stays.mean]
-    what = "Rates per unit of time, and mean sojourns"
-    if not is_markov:
-        what = "Probabilities of the next state, and mean sojourns"
+    step = _unit_of(source, unit, labels) if chain.is_timed else VISITS
+    details = [_lasting(mean, step) for mean in stays.mean]
+    stays_in = ", and mean stays" + " in units of time" * (step == UNKNOWN)
+    if is_markov and chain.is_timed:
+        factor, per = step.for_rates(matrix)
+        what, matrix = f"Rates {per}{stays_in}", factor * matrix
+    elif not is_markov:
+        what = f"Probabilities of the next state{stays_in}"
         matrix = np.pad(stays.following, ((0, len(model.endpoints)), (0, 0)))
-    elif not chain.is_timed:
+    else:
         what, kept = "Probabilities per visit", matrix.diagonal()
         details = [f"stays {_probability(p)}" if p > _NEGLIGIBLE else "stays 0" for p in kept]
     np.fill_diagonal(matrix, 0)
@@ -107,9 +121,26 @@ def transitions(
     style.title(ax, what)
     ax.set(xlim=(-1.35 - radius, 1.35 + radius), aspect="equal", xticks=[], yticks=[])
     ax.set_ylim(places[:, 1].min() - radius - 0.15, places[:, 1].max() + radius + 0.15)
-    ax.set_xlabel("; ".join(notes), color=style.MUTED, size="small", **style.VERBATIM)
+    ax.set_xlabel("; ".join(filter(None, notes)), color=style.MUTED, size="small", **style.VERBATIM)
     ax.spines[:].set_visible(False)
     return style.figure_of(ax)
+
+
+def _unit_of(source: Source, stated: str | None, labels: style.Labels) -> Unit:
+    if stated is not None:
+        return Unit.named([stated])
+    if isinstance(source, Fitted):
+        return source.unit(labels)
+    roles = source.roles if isinstance(source, Fit) else None
+    return unit_of(model_of(source), (roles or {}).get("time"), labels)
+
+
+def _lasting(mean: float, step: Unit) -> str:
+    if mean == np.inf:
+        return "absorbs"
+    unit = step.suited(mean)
+    length = _rounded(mean / unit.size)
+    return f"lasts {length}" if unit == UNKNOWN else f"{length} {unit.name}"
 
 
 def _rounded(value: float) -> str:

@@ -36,6 +36,10 @@ class Cell(NamedTuple):
     span: int = 1
 
 
+# Any other value would fit as well, so none is shown.
+NOT_IDENTIFIED = Cell("?", "not identified")
+
+
 @dataclass(frozen=True)
 class Text:
     """A paragraph."""
@@ -80,6 +84,18 @@ class Image:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """A sentence that a section gives to the page's summary."""
+
+    kind: ClassVar[str] = "finding"
+    text: str
+    colour: str = ""
+    """The colour of the state that it is about, if any."""
+    is_item: bool = False
+    """Whether it is an item under the sentence before."""
+
+
+@dataclass(frozen=True)
 class Verdict:
     """The outcome of one check, which the page's summary repeats."""
 
@@ -93,7 +109,7 @@ class Verdict:
     """What to try, each in words and as a line of code."""
 
 
-Block: TypeAlias = Text | Code | Table | Image | Verdict
+Block: TypeAlias = Text | Code | Table | Image | Finding | Verdict
 
 
 def table(
@@ -146,7 +162,7 @@ def interval_cell(row: Record) -> Cell:
     if math.isnan(row.get("lower", math.nan)) or row["lower"] == row["upper"]:
         return Cell(number(estimate, 4))
     if not row["identified"]:
-        return Cell(number(estimate), "not identified")
+        return NOT_IDENTIFIED
     width = row["upper"] - row["lower"]
     is_narrow = 0 < width < abs(estimate) < math.inf
     digits = min(max(int(2.5 + math.log10(abs(estimate) / width)), 3), 9) if is_narrow else 3
@@ -154,6 +170,25 @@ def interval_cell(row: Record) -> Cell:
         number(estimate, digits) + " †" * bool(row["boundary"]),
         f"{number(row['lower'], digits)} to\N{NO-BREAK SPACE}{number(row['upper'], digits)}",
     )
+
+
+def percent_cell(row: Record) -> Cell:
+    """Return a probability over its interval, as percentages."""
+    if math.isnan(row.get("lower", math.nan)) or row["lower"] == row["upper"]:
+        return Cell(percent(row["estimate"]))
+    if not row.get("identified", True):
+        return NOT_IDENTIFIED
+    return Cell(
+        percent(row["estimate"]) + " †" * bool(row.get("boundary")),
+        f"{percent(row['lower'])} to\N{NO-BREAK SPACE}{percent(row['upper'])}",
+    )
+
+
+@np.errstate(divide="ignore", over="ignore")
+def transformed(row: Record, function: Callable[[np.ndarray], np.ndarray]) -> Record:
+    """Return an estimate and its interval under a function that only rises, or only falls."""
+    values = function(np.array([row.get(key, np.nan) for key in ("estimate", "lower", "upper")]))
+    return {**row, "estimate": values[0], "lower": values[1:].min(), "upper": values[1:].max()}
 
 
 def number(value: SupportsFloat, digits: int = 3) -> str:
@@ -183,6 +218,8 @@ def exact(value: float | np.floating) -> str:
 
 def percent(value: float) -> str:
     """Format a proportion as a percentage that shows 0 or 100 only if it is just that."""
+    if math.isnan(value):
+        return ""
     if 0 < value < 0.0005 or 0.9995 <= value < 1:
         return "<0.1%" if value < 0.5 else ">99.9%"
     return f"{value:.{int(0 < value < 0.0995 or 0.99 < value < 1)}%}"

@@ -5,21 +5,28 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.data.places import counted
 from copulahmm_jax.errors import DataError
+from copulahmm_jax.model.lags import describe_leading_rows
+from copulahmm_jax.plot.durations import Unit
 from copulahmm_jax.plot.fitted import Fitted
 from copulahmm_jax.plot.variables import Values, Variable
-from copulahmm_jax.reports.blocks import Block, exact, number, share, table
+from copulahmm_jax.reports.blocks import Block, Finding, exact, listed, number, share, table
+from copulahmm_jax.reports.study import Study
 
 _MAX_LEVELS = 12
 
 
-def describe(fitted: Fitted, labels: Mapping[str, str]) -> Iterator[Block]:
+def describe(study: Study) -> Iterator[Block]:
     """Yield the tables of the cohort, its measurements and its categories."""
+    fitted, labels = study.fitted, study.labels
     panel, model = fitted.panel, fitted.model
-    yield table("The cohort", [], [*_facts(fitted, labels)])
+    yield _in_brief(study)
+    note = "".join(f"{line}." for line in describe_leading_rows(model, panel))
+    yield table("The cohort", [], [*_facts(fitted, labels)], note)
 
     covariates = [_covariate(panel, c) for c in model.covariates if c not in fitted.variables]
-    measured, counted = [], []
+    measured, by_level = [], []
     for variable in [*fitted.variables.values(), *covariates]:
         name = labels.get(variable.name, variable.name)
         name += " (covariate)" * (variable.name not in fitted.variables)
@@ -30,7 +37,7 @@ def describe(fitted: Fitted, labels: Mapping[str, str]) -> Iterator[Block]:
         values = values[rows]
         seen = values[~np.isnan(values)]
         if variable.levels:
-            counted += _by_level(name, variable.levels, seen, len(values))
+            by_level += _by_level(name, variable.levels, seen, len(values))
         else:
             missing = share(len(values) - len(seen), len(values))
             censored = "" if sides is None else share(np.count_nonzero(sides[rows]), len(values))
@@ -43,8 +50,32 @@ def describe(fitted: Fitted, labels: Mapping[str, str]) -> Iterator[Block]:
         else:
             note += " A censored value counts as its bound."
         yield table("Measurements", header, measured, note)
-    if counted:
-        yield table("Categories", ["Column and level", "Visits"], counted)
+    if by_level:
+        yield table("Categories", ["Column and level", "Visits"], by_level)
+
+
+def _in_brief(study: Study) -> Finding:
+    """Return a sentence on the size of the cohort, its follow-up and its endpoints."""
+    fitted, model = study.fitted, study.model
+    words = f"The data hold {counted(int(fitted.is_visit.sum()), 'visit')} of "
+    words += counted(fitted.panel.n_subjects, "subject")
+    spans, unit = _follow_up(fitted, study.labels)
+    words += f", followed for a median of {unit.after(exact(np.median(spans)))}" * unit.is_known
+    ends = [
+        f"{(fitted.endings == state).sum():,} reached {study.quoted(state)}"
+        for state in range(model.n_states, len(study.states))
+    ]
+    words += "." + f" Of those, {listed(ends)}." * bool(ends)
+    if model.factors() and model.n_states > 1:
+        words += f" The model sorts the visits into {model.n_states} hidden states."
+    return Finding(words)
+
+
+def _follow_up(fitted: Fitted, labels: Mapping[str, str]) -> tuple[np.ndarray, Unit]:
+    """Return the time from each subject's first row to its last, in a unit that suits it."""
+    spans = fitted.times[0][fitted.panel.lasts]
+    unit = fitted.unit(labels).suited(float(np.median(spans)))
+    return spans / unit.size, unit
 
 
 def _facts(fitted: Fitted, labels: Mapping[str, str]) -> Iterator[list[str]]:
@@ -54,8 +85,9 @@ def _facts(fitted: Fitted, labels: Mapping[str, str]) -> Iterator[list[str]]:
     yield ["Rows", exact(panel.n_rows)]
     yield ["Rows per subject, median (range)", _median_and_range(panel.lengths)]
     if panel.time_column is not None or model.clock:
-        spans = fitted.times[0][panel.lasts]
-        yield ["Time from first to last row, median (range)", _median_and_range(spans)]
+        spans, unit = _follow_up(fitted, labels)
+        time = unit.name.capitalize() if unit.is_known else "Time"
+        yield [f"{time} from first to last row, median (range)", _median_and_range(spans)]
     for state, endpoint in enumerate(model.endpoints, model.n_states):
         name = labels.get(endpoint.column, endpoint.column)
         yield [

@@ -1,17 +1,43 @@
 """Labels for the entries of a model's parameters, in the words of the user's table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
 import jax
+import numpy as np
 
-from copulahmm_jax.emissions import AbstractEmission, Gated, Missingness
-from copulahmm_jax.margins import ZeroInflated
+from copulahmm_jax import margins
+from copulahmm_jax.emissions import AbstractEmission, Gated, Missingness, MultivariateNormal
 from copulahmm_jax.margins.mixture import AbstractMixture
 from copulahmm_jax.model.hmm import HMM, Endpoint
 from copulahmm_jax.parameters.part import Part, is_stored
 from copulahmm_jax.plot.variables import level_text
+
+Transform = Callable[[np.ndarray], np.ndarray]
+# What a reader calls a parameter, and the monotone function that gives the number so called.
+_WORDS: dict[tuple[type, str], tuple[str, Transform]] = {
+    (margins.Normal, "loc"): ("mean", np.asarray),
+    (margins.Normal, "scale"): ("SD", np.asarray),
+    (margins.LogNormal, "loc"): ("median", np.exp),
+    (margins.LogNormal, "scale"): ("geometric SD", np.exp),
+    (margins.StudentT, "loc"): ("median", np.asarray),
+    (margins.StudentT, "df"): ("degrees of freedom", np.asarray),
+    (margins.Exponential, "rate"): ("mean", np.reciprocal),
+    (margins.Gamma, "concentration"): ("gamma shape", np.asarray),
+    (margins.Gamma, "rate"): ("gamma scale (mean / shape)", np.reciprocal),
+    (margins.Weibull, "concentration"): ("Weibull shape", np.asarray),
+    (margins.Weibull, "scale"): ("Weibull scale (63rd percentile)", np.asarray),
+    (margins.Beta, "concentration1"): ("beta shape α", np.asarray),
+    (margins.Beta, "concentration0"): ("beta shape β", np.asarray),
+    (margins.Bernoulli, "probs"): ("probability", np.asarray),
+    (margins.Poisson, "rate"): ("mean", np.asarray),
+    (margins.NegativeBinomial, "concentration"): ("size (less is more dispersed)", np.asarray),
+    (margins.Ordinal, "loc"): ("log odds of a higher grade", np.asarray),
+    (margins.VonMises, "loc"): ("mean direction", np.asarray),
+    (margins.ZeroInflated, "probs"): ("share of extra zeros", np.asarray),
+    (MultivariateNormal, "loc"): ("mean", np.asarray),
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +54,18 @@ class Place:
     columns: tuple[str, ...] = ()
     """The columns of the emission that it belongs to."""
     is_copula: bool = False
+    called: str = ""
+    """The name of a quantity that is shown in its place, if one is."""
+
+    @property
+    def words(self) -> tuple[str, Transform]:
+        """What to call the parameter, and the function of it that has that name."""
+        return _WORDS.get((type(self.part), self.field), (self.called or self.field, np.asarray))
+
+    @property
+    def n_axes(self) -> int:
+        """The number of the parameter's axes after that of the states."""
+        return len(self.part.stored(self.field).layout.shape) - 1
 
     def label(self, index: Sequence[str], labels: Mapping[str, str]) -> str:
         """Return the label of the entry at `index`, which omits the state and has ":" for a tie."""
@@ -58,14 +96,14 @@ class Place:
             if self.field == "slopes":
                 return f"{what}, probit slope"
             return what + f" at visit {index[1]}" * (part.time == "visit")
+        field = self.words[0]
         if column is not None:
-            field = "share of extra zeros" if isinstance(part, ZeroInflated) else self.field
             return f"{named(column)} {field}" + f"[{', '.join(index)}]" * bool(index)
         shape = part.stored(self.field).layout.shape[1:]
         if index and set(shape) == {len(self.columns)}:
             names = ("all" if i == ":" else named(self.columns[int(i)]) for i in index)
-            return f"{'copula ' * self.is_copula}{self.field} of {' and '.join(names)}"
-        return f"{'copula ' * self.is_copula}{self.field}" + f"[{', '.join(index)}]" * bool(index)
+            return f"{'copula ' * self.is_copula}{field} of {' and '.join(names)}"
+        return f"{'copula ' * self.is_copula}{field}" + f"[{', '.join(index)}]" * bool(index)
 
 
 def places(model: HMM, labels: Mapping[str, str]) -> dict[str, Place]:

@@ -93,7 +93,9 @@ def for_memory(fitted: Fitted, column: str) -> Remedies:
     lag, location = Lag(column, deepest(own) + 1).name, _Location.of(fitted, column)
     words = f"Let {column} depend on its earlier value, keeping any other arguments"
     if (fitted.panel.is_blank(column) & fitted.is_visit).any():
-        words += ". A lag cannot be blank, so first fill in or leave out the visits that lack one"
+        words += (
+            ". A lag cannot be blank, so carry values forward or leave out the visits that lack one"
+        )
     if location is None:
         return [(f"{words}. In place of its location, write:", f"ch.linear({_quoted(lag)})")]
     form = location.form

@@ -11,16 +11,12 @@ import numpy as np
 from copulahmm_jax import plot
 from copulahmm_jax.analysis.selection import Selection
 from copulahmm_jax.chains.stationary import Stationary
-from copulahmm_jax.data.formula import columns_of, parse
 from copulahmm_jax.data.places import counted
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.summary import prior_lines
 from copulahmm_jax.model.advancing import describe_paces
-from copulahmm_jax.model.classes import LatentClasses, describe_classes
-from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.model.lags import describe_leading_rows
+from copulahmm_jax.model.classes import describe_classes
 from copulahmm_jax.parameters.part import map_parameters
-from copulahmm_jax.parameters.regression import regressions_of
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.fitted import Fitted
 from copulahmm_jax.plot.scatter import FEW_STATES
@@ -49,7 +45,6 @@ def model(fit: Fit) -> Iterator[Block]:
         + f" The covariates are {', '.join(whole.predictors)}." * bool(whole.predictors)
         + "".join(f" {line}." for line in describe_classes(whole))
         + "".join(f" {line}." for line in describe_paces(hmm))
-        + "".join(f" {line}." for line in describe_leading_rows(hmm, fit.own_data().source.panel))
     )
     criteria = [decimals(value) for value in (fit.aic, fit.bic, fit.icl)]
     sizes = [exact(round(size, 1)) for size in (fit.effective_parameters, fit.n)]
@@ -62,7 +57,9 @@ def model(fit: Fit) -> Iterator[Block]:
     )
     structure = map_parameters(lambda parameter: parameter.reset(), whole)
     if hmm.emission.n_factors:
-        yield Code("What the states emit, with any fixed values", repr(structure.template.emission))
+        yield Code(
+            "What the states emit, with any fixed values", repr(structure.template.emission), True
+        )
     yield Code("All its parts", repr(structure), is_folded=True)
     yield Code("The fit as text", fit.summary(), is_folded=True)
 
@@ -103,24 +100,7 @@ def _name(candidate: Hashable) -> str:
 def figures(
     fitted: Fitted, labels: Mapping[str, str], subjects: Sequence[Hashable]
 ) -> Iterator[Block]:
-    """Yield the figures of the transitions, margins, paths and timelines."""
-    chains: dict[str, Fitted | HMM] = {"": fitted}
-    if isinstance(whole := fitted.model, LatentClasses) and "transitions" in whole.varying:
-        chains = {f" in class {number}": one for number, one in enumerate(whole.classes)}
-    for where, source in chains.items():
-        yield image(
-            f"Moves between states{where}",
-            "A wider arrow is a more frequent move.",
-            lambda source=source: plot.transitions(source, labels=labels),
-        )
-    formulas = [r.design.formula for r in regressions_of(fitted.model) if r.design.formula]
-    smooths = (call for formula in formulas for call in parse(formula).smooths.values())
-    for column in dict.fromkeys(column for call in smooths for column in columns_of(call)):
-        yield image(
-            f"The effect of {labels.get(column, column)}",
-            "Other covariates are at their medians or commonest levels.",
-            lambda column=column: plot.effect(fitted, column, labels=labels),
-        )
+    """Yield the figures of the margins, paths and timelines."""
     if not fitted.has_one_emission:
         yield Text("Each class has its own emission, so no fitted distributions are drawn.")
     if variables := fitted.measured if fitted.has_one_emission else []:

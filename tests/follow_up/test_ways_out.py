@@ -9,7 +9,9 @@ from numpy.testing import assert_allclose
 
 import copulahmm_jax as ch
 from copulahmm_jax.model.follow_up import gap_note
-from copulahmm_jax.reports.estimates import estimates
+from copulahmm_jax.plot.fitted import Fitted
+from copulahmm_jax.reports.moves import moves
+from copulahmm_jax.reports.study import Study
 from tests.follow_up.cohorts import GAP, NAMES, RISK, bladder, exits, panel, registry, stays
 
 SCORE = ch.Joint({"score": ch.Normal()})
@@ -252,6 +254,6 @@ def test_a_report_says_when_gaps_are_only_the_recorded_ones(options):
     data = panel(ch.episodes(HOSPITAL, **NAMES, **options))
     ends = ["died"] * ("death" in options)
     fit = ch.fit(ch.HMM(PLAIN, 1, endpoints=ends), data)
-    said = str([*estimates(fit, None, {})])
+    said = str(next(moves(Study(fit, Fitted.of(fit, None), {}, None), []), ""))
     assert ("only the readmissions that were recorded" in said) == ("end" not in options)
     assert not fit.warnings and gap_note(ch.HMM(SCORE, 1, endpoints=ends), data) is None
