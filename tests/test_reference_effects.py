@@ -57,8 +57,9 @@ def test_a_random_intercept_of_sd_four_as_in_glmer(reference):
 
 def test_an_effect_on_each_move_as_in_glmer(reference):
     stored, table = read(reference, "random_toenail", "random_transitions")
-    table["first"] = table.groupby("id").cumcount() == 0
-    panel = ch.Panel.from_frame(table, id="id", state="severe", given="first")
+    panel = ch.Panel.from_frame(table, id="id", state="severe")
+    # The reference conditions on first rows. Here each has probability 1/2, which saves a pass.
+    stored["log_likelihood"] += panel.n_subjects * np.log(0.5)
     fit = ch.fit(ch.HMM(None, 2, ch.fixed([0.5, 0.5]), ch.Transitions(formula="(1 | id)")), panel)
 
     def quantities(model):

@@ -98,6 +98,7 @@ MODELS = {
     ),
     "complete": ch.datasets.heart_failure_model,
     "blank": lambda: ch.HMM(stays(), 3),
+    "classes": lambda: ch.LatentClasses(ch.HMM(stays(), 2), 2),
     "one state": lambda: ch.HMM(stays(2.0), 1),
     "no measurements": lambda: ch.HMM(None, 2, endpoints="died"),
     "dwell times": lambda: ch.HMM(stays(), 2, None, ch.SemiMarkov(ch.Poisson([1.0, 3]))),

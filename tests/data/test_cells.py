@@ -226,7 +226,7 @@ def test_dates_are_no_factor_as_text_either():
 
 def test_a_stored_slope_still_reads_text_as_numbers():
     stored = {"formula": "x", "columns": ["x"], "names": ["x"], "centres": [2.0], "scales": [1.0]}
-    loaded = Design.from_json(stored | {"levels": [], "states": []})
+    loaded = Design.from_json(stored | {"levels": [], "states": [], "first_values": []})
     assert loaded.matrix(panel_of(x=["1", "2", "3"]), [0, 1, 2]).T.tolist() == [[1, 2, 3]]
 
 
