@@ -54,6 +54,7 @@ nav:
       - Your own parts: extending.md
   - Reference:
       - Coming from another library: peers.md
+      - Glossary: glossary.md
       - The mathematics: mathematics.md
       - Performance: performance.md
       - Limits: limits.md
