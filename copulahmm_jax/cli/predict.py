@@ -45,7 +45,7 @@ def run_predict(
     check_outputs(outputs, [source, file])
     model, precedent = _load(source)
     future = assigned("--at", forecasts.at, model.covariates)
-    if "times" in ahead and not (model.transitions.is_timed or model.clock):
+    if "times" in ahead and not (model.template.transitions.is_timed or model.clock):
         raise Exit(
             "--forecast-times needs a model that was fitted with --continuous-time or --clock. "
             "Use --forecast-steps."
