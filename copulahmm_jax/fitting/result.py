@@ -24,7 +24,7 @@ from copulahmm_jax.fitting.priors import with_function_again
 from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.fitting.summary import Summary
 from copulahmm_jax.model.advancing import describe_paces
-from copulahmm_jax.model.classes import describe_classes
+from copulahmm_jax.model.classes import LatentClasses, describe_classes
 from copulahmm_jax.model.covariates import at_baseline_words
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.lags import describe_leading_rows
@@ -290,8 +290,10 @@ class Fit:
         return self._summary().html()
 
     def __repr__(self) -> str:
+        model = self.model
+        classes = f"n_classes={model.n_classes}, " if isinstance(model, LatentClasses) else ""
         return (
-            f"Fit(n_states={self.model.n_states}, log_likelihood={self.log_likelihood:.3f}, "
+            f"Fit(n_states={model.n_states}, {classes}log_likelihood={self.log_likelihood:.3f}, "
             f"bic={self.bic:.1f}, converged={self.converged}, warnings={len(self.warnings)})"
         )
 

@@ -70,6 +70,9 @@ def selection(choice: Selection, fit: Fit) -> Iterator[Block]:
     titles = {"log_likelihood": "Log-likelihood", "aic": "AIC", "bic": "BIC", "icl": "ICL"}
     titles |= {"cv": "CV", "delta": f"Δ {criterion}", "delta_error": "Its standard error"}
     titles = {key: title for key, title in titles.items() if key in choice.table}
+    counts = {"n_states": "States"} | (
+        {"n_classes": "Classes"} if "n_classes" in choice.table else {}
+    )
     yield Text(
         f"Of {len(choice.table)} candidates, {criterion} chooses the one named "
         f"{_name(choice.best_name)}. BIC and ICL count the {choice.n}."
@@ -83,10 +86,10 @@ def selection(choice: Selection, fit: Fit) -> Iterator[Block]:
         status = "failed" if row["error"] else "converged" if row["converged"] else "NOT CONVERGED"
         warned = counted(row["warnings"], "warning") * bool(row["warnings"])
         figures = [decimals(row[key]) for key in titles]
-        sizes = [exact(row["n_states"]), exact(round(row["n_parameters"], 1))]
+        sizes = [*(exact(row[key]) for key in counts), exact(round(row["n_parameters"], 1))]
         label = Cell(_name(name), "chosen" * (name == choice.best_name))
         rows.append([label, *sizes, *figures, Cell(status, warned)])
-    header = ["Candidate", "States", "Parameters", *titles.values(), ""]
+    header = ["Candidate", *counts.values(), "Parameters", *titles.values(), ""]
     yield table("Candidates", header, rows, is_folded=len(rows) > 15)
     for name, error in zip(choice.table.index, choice.table["error"].tolist(), strict=True):
         if error:
