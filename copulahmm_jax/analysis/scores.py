@@ -112,9 +112,20 @@ class Sample:
 
         A tie counts half.
         """
+        auc, slopes = self._auc_and_slopes(risks, is_case)
+        if np.isnan(auc):
+            return UNDEFINED
+        return Score(auc, self._variance(slopes), min(self._size(is_case), self._size(~is_case)))
+
+    def auc_gain(self, risks: BySubject, others: BySubject, is_case: Mask) -> tuple[float, float]:
+        """Return the AUC of `risks` less that of `others`, and the variance of that difference."""
+        first, second = (self._auc_and_slopes(each, is_case) for each in (risks, others))
+        return first[0] - second[0], self._variance(first[1] - second[1])
+
+    def _auc_and_slopes(self, risks: BySubject, is_case: Mask) -> tuple[float, BySubject]:
         cases, controls = self.adjusted * is_case, self.adjusted * ~is_case
         if not (self.reaches_horizon and cases.any() and controls.any()):
-            return UNDEFINED
+            return np.nan, 0 * risks
         ranks = tied_ranks(risks)
 
         def share_below(weights: BySubject) -> BySubject:
@@ -123,8 +134,7 @@ class Sample:
 
         wins = np.where(is_case, share_below(controls), 1 - share_below(cases))
         auc = min(float(np.average(wins, weights=cases)), 1)
-        variance = self._variance((wins - auc) / np.where(is_case, cases.sum(), controls.sum()))
-        return Score(auc, variance, min(self._size(is_case), self._size(~is_case)))
+        return auc, (wins - auc) / np.where(is_case, cases.sum(), controls.sum())
 
 
 def tied_ranks(risks: BySubject) -> Int[np.ndarray, " subjects"]:

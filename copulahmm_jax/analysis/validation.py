@@ -1,8 +1,8 @@
 """How well a model's risks, forecast from landmarks, foretell the endpoints that followed."""
 
 import warnings
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from copulahmm_jax.analysis import scores
 from copulahmm_jax.analysis.cross_validation import assign_folds, fold_models
+from copulahmm_jax.analysis.delta import critical_value
 from copulahmm_jax.analysis.first_passage import read_horizons
 from copulahmm_jax.analysis.forecasting import (
     check_has_time,
@@ -59,6 +60,35 @@ class Validation:
     risks: "pd.DataFrame"
     """The forecast for each subject at risk, beside the `time` to its `outcome`."""
     level: float
+    _risk_sets: Sequence["_RiskSet"] = ()
+
+    def against(self, other: "pd.DataFrame") -> "pd.DataFrame":
+        """Return the AUC and Brier score beside those of other risks for the same subjects.
+
+        There is a row for each landmark, horizon, endpoint and `score`. Its `difference` is `own`
+        less `other`, with a Wald interval that allows for the two sharing their subjects.
+
+        Args:
+            other: A copy of `risks`, in which the columns `risk_...` hold another model's.
+        """
+        import pandas as pd
+
+        endpoints = list(dict.fromkeys(self.table["endpoint"]))
+        both = np.stack([_risks_in(table, self.risks, endpoints) for table in (self.risks, other)])
+        horizons, z, rows = np.unique(self.table["horizon"]), critical_value(self.level), []
+        ends = np.cumsum([len(each.subjects) * len(horizons) for each in self._risk_sets])
+        for risk_set, risks in zip(self._risk_sets, np.split(both, ends[:-1], 1), strict=True):
+            reached = risk_set.outcomes.reached[risk_set.subjects]
+            for place, horizon in enumerate(horizons):
+                sample = risk_set.sample(horizon)
+                for e, name in enumerate(endpoints):
+                    pair, is_case = (
+                        risks[:, place :: len(horizons), e],
+                        sample.has_event & (reached == e),
+                    )
+                    keys = {"landmark": risk_set.label, "horizon": horizon, "endpoint": name}
+                    rows += [keys | row for row in _differences(sample, pair, is_case, z)]
+        return pd.DataFrame(rows)
 
     def plot(self, *, labels: "Labels" = None, ax: "Panels" = None) -> "Figure":
         """Draw the AUC, the Brier score and the calibration of each endpoint."""
@@ -151,7 +181,7 @@ def validate(
             if (chosen := fold[risk_set.subjects] == number).any():
                 risks[:, chosen] = risk_set.forecast(models, chosen, spans, seed)
         tables.append(risk_set.tables(risks, endpoints, spans, groups, level))
-    return _joined(tables, level)
+    return replace(_joined(tables, level), _risk_sets=risk_sets)
 
 
 def _check_options(
@@ -363,6 +393,41 @@ def _row(
     for name, score in found.items():
         row[f"{name}_lower"], row[f"{name}_upper"] = score.interval(level)
     return row
+
+
+def _risks_in(
+    table: "pd.DataFrame", like: "pd.DataFrame", endpoints: list[str]
+) -> Float[np.ndarray, "rows endpoints"]:
+    """Return a table's risks, or raise unless they are probabilities for the rows of `like`."""
+    columns, keys = [f"risk_{name}" for name in endpoints], [*like.columns[:3]]
+    if not {*keys, *columns} <= {*getattr(table, "columns", ())} or not np.array_equal(
+        table[keys].to_numpy(), like[keys].to_numpy()
+    ):
+        raise DataError(
+            f"against() needs the rows of `.risks` in their order, with the columns "
+            f"{[*keys, *columns]}. Start from result.risks.copy()."
+        )
+    risks = table[columns].to_numpy(float)
+    if (rows := np.flatnonzero(~((risks >= 0) & (risks <= 1)).all(1))).size:
+        raise DataError(f"Each risk must lie from 0 to 1, but row {rows[0]} has {risks[rows[0]]}.")
+    return risks
+
+
+def _differences(
+    sample: scores.Sample, pair: Float[np.ndarray, "2 subjects"], is_case: scores.Mask, z: float
+) -> Iterator[Row]:
+    """Yield the AUC and the Brier score of two sets of risks, and the intervals of their gaps."""
+    errors = (is_case - pair) ** 2
+    for score, (own, other), (gap, variance) in (
+        (
+            "auc",
+            [sample.auc(risks, is_case) for risks in pair],
+            sample.auc_gain(pair[0], pair[1], is_case),
+        ),
+        ("brier", [*map(sample.mean, errors)], sample.mean(errors[0] - errors[1])[:2]),
+    ):
+        row = {"score": score, "own": own.estimate, "other": other.estimate, "difference": gap}
+        yield row | {"lower": gap - z * variance**0.5, "upper": gap + z * variance**0.5}
 
 
 def _joined(by_landmark: list[tuple["pd.DataFrame", ...]], level: float) -> Validation:

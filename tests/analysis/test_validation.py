@@ -11,6 +11,7 @@ from scipy import linalg, special, stats
 
 import copulahmm_jax as ch
 from copulahmm_jax.analysis import clock
+from copulahmm_jax.analysis.scores import Sample
 from copulahmm_jax.engine.coordinates import Coordinates
 from tests.analysis.test_scores import by_definition
 
@@ -402,3 +403,36 @@ def test_draws_of_the_parameters_give_percentiles_and_a_mean_risk():
         ch.forecast(refitted, data, times=90, level=0.5, method="delta")
     with pytest.raises(ch.ModelError, match="cannot be cross-validated"):
         ch.validate(posterior, data, 10, 90, folds=2)
+
+
+def test_other_risks_are_scored_on_the_same_subjects_with_a_paired_interval():
+    data = ch.Panel.from_frame(table(), id="id", time="time")
+    result = ch.validate(model(), data, [1.5, 2], [1, 2])
+    noise = np.random.default_rng(0).random(len(result.risks))
+    other = result.risks.assign(risk_died=(result.risks.risk_died + noise / 3) / 2)
+    found = result.against(other)
+    assert_allclose(found.own, result.table[["auc", "brier"]].to_numpy().ravel())
+    assert_allclose(found.query("endpoint != 'died'")[["difference", "lower", "upper"]], 0)
+
+    rows = (result.risks.landmark == 2) & (result.risks.horizon == 2)
+    times, outcome = result.risks.time[rows].to_numpy(), result.risks.outcome[rows]
+
+    def gaps(weight):
+        sample = Sample(times, outcome.notna().to_numpy(), 2, weight, np.ones(len(times), int))
+        is_case = sample.has_event & (outcome == "died").to_numpy()
+        pair = (table.risk_died[rows].to_numpy() for table in (result.risks, other))
+        return np.subtract(
+            *([sample.auc(r, is_case)[0], sample.mean((is_case - r) ** 2)[0]] for r in pair)
+        )
+
+    # The infinitesimal jackknife, by differences in each subject's weight.
+    slopes = [(gaps(1 + step) - gaps(1 - step)) / 2e-5 for step in 1e-5 * np.eye(len(times))]
+    own = found.query("landmark == 2 and horizon == 2 and endpoint == 'died'")
+    assert_allclose(own.difference, gaps(np.ones(len(times))))
+    assert_allclose(own.upper - own.difference, 1.959964 * np.linalg.norm(slopes, axis=0), 1e-5)
+    for wrong, message in (
+        (other[::-1], "in their order"),
+        (other.assign(risk_died=np.nan), "0 to 1"),
+    ):
+        with pytest.raises(ch.DataError, match=message):
+            result.against(wrong)
