@@ -20,6 +20,7 @@ plugins:
             show_if_no_docstring: false
 nav:
   - Getting started: index.md
+  - Case study: case-study.md
   - Data:
       - Preparing admissions: data.md
       - Reading files: reading.md
