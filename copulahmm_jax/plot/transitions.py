@@ -72,7 +72,10 @@ def transitions(
     elif regressions := regressions_of(chain):
         chain = at_centre(chain)
         is_centred = all(regression.design.is_learned for regression in regressions)
-        notes.append("at the covariates' means" if is_centred else "at covariates of 0")
+        where = "at the covariates' means" if is_centred else "at covariates of 0"
+        notes.append(where * any(regression.design.columns for regression in regressions))
+    if any(regression.n_effects for regression in regressions_of(model.transitions)):
+        notes.append("for a typical subject, whose random effects are 0")
     (matrix,) = transition_matrices(memoryless(model.replace(transitions=chain)), terms)
     colours = style.state_colours(model)
     stays = Stays.of(matrix, model.state_map)

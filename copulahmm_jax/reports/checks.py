@@ -186,6 +186,7 @@ def _course(
     )
     if is_off.any():
         advice = " Moves may change with time, or a covariate may be missing."
+        advice += " The sickest may also have fewer visits." * (not study.model.endpoints)
         return Verdict(False, "The model misses the cohort's course over time.", evidence + advice)
     chance = " Chance can explain that." * bool(gaps[worst] > _MAX_GAP)
     return Verdict(True, "The model follows the cohort's course over time.", evidence + chance)

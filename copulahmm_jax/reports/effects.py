@@ -57,7 +57,7 @@ def _coefficients(study: Study) -> Iterator[Block]:
     if not any("→" in target for target in found["target"]):
         kinds.discard("odds ratio")
     note = " ".join(words for kind, words in _MEANINGS.items() if kind in kinds)
-    if any(getattr(regression, "n_effects", 0) for regression in regressions_of(study.model)):
+    if any(regression.n_effects for regression in regressions_of(study.model)):
         note += " Under random effects, each compares subjects whose own effects are the same."
     key = "A grey interval crosses the line: there may be no effect at all. " * bool(method)
     yield image("The effects of covariates", key + note, lambda: draw_forest(found, 0.95))

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from copulahmm_jax.analysis.entries import regressed_in
 from copulahmm_jax.margins import ZeroInflated
 from copulahmm_jax.margins.base import AbstractMargin
 from copulahmm_jax.model.classes import CLASS
 from copulahmm_jax.reports.blocks import MAX_ROWS, Block, Cell, Record, Text, number, table
-from copulahmm_jax.reports.parameters import Entries
+from copulahmm_jax.reports.parameters import Entries, Index
 from copulahmm_jax.reports.study import Study, Version
 
 _SOURCES = {
@@ -18,10 +19,7 @@ _SOURCES = {
     "bootstrap": "a bootstrap",
     "profile": "the profile likelihood",
 }
-_ROLES = {
-    ".random_scale": "SD between subjects, on the unconstrained scale",
-    ".random_correlation": "correlation of a subject's intercept and slope",
-}
+_TERMS = {"0": " (intercept)", "1": " (slope)"}
 Rows = list[list[str | Cell]]
 
 
@@ -73,6 +71,25 @@ def _remark(row: Record) -> str:
     return "not identified" if not row["identified"] else "boundary" if row["boundary"] else ""
 
 
+def _role(study: Study, entries: Entries) -> str:
+    """Return the words for a parameter of random effects."""
+    if entries.role == ".random_correlation":
+        return "correlation of a subject's intercept and slope"
+    kind = next(source.kind for source in regressed_in(study.model) if source.name == entries.path)
+    scale = "log odds" if "odds" in kind else "log" if "ratio" in kind else "unconstrained"
+    return "SD between subjects" + f", on the {scale} scale" * (kind != "difference")
+
+
+def _entry(study: Study, version: Version, entries: Entries, index: Index) -> str:
+    """Return the label of an entry of a chain's parameter: its move or state, if it has one."""
+    if not getattr(entries.place.part, "has_state_axes", False):
+        return entries.place.label(index, {})
+    names = version.model.state_map.names([state.text for state in study.states])
+    n_axes = entries.place.n_axes + 1
+    move = " → ".join("any" if i == ":" else names[int(i)] for i in index[:n_axes])
+    return move + _TERMS.get("".join(index[n_axes:]), "")
+
+
 def _chain_table(study: Study, version: Version, entries: Entries) -> Iterator[Block]:
     """Yield the table of one parameter of the initial distribution or of the transitions."""
     model, place, values, states = version.model, entries.place, entries.values, study.states
@@ -84,8 +101,8 @@ def _chain_table(study: Study, version: Version, entries: Entries) -> Iterator[B
         caption = f"Visits of a stay after its first{where}: {type(place.part).__name__}"
         yield table(caption, ["", *states[:hidden]], _rows(study, entries), note)
     elif entries.role or not getattr(place.part, "has_state_axes", False):
-        what = _ROLES.get(entries.role, type(place.part).__name__)
-        rows = [[place.label(index, {}), entries.cell(index)] for index in entries.rows]
+        what = _role(study, entries) if entries.role else type(place.part).__name__
+        rows = [[_entry(study, version, entries, i), entries.cell(i)] for i in entries.rows]
         yield table(f"{'First state' if is_initial else 'Moves'}{where}: {what}", [], rows)
     elif values.ndim == 1:
         row = ["Probability", *entries.by_state((), hidden)]
@@ -142,8 +159,8 @@ def _rows(study: Study, entries: Entries, has_cells: bool = True) -> Rows:
     rows: Rows = []
     for index in dict.fromkeys(index[1:] for index in entries.rows):
         if entries.role:
-            label = f"{place.label(index[: place.n_axes], study.labels)}: {_ROLES[entries.role]}"
-            label += {"0": " (intercept)", "1": " (slope)"}.get("".join(index[place.n_axes :]), "")
+            label = f"{place.label(index[: place.n_axes], study.labels)}: {_role(study, entries)}"
+            label += _TERMS.get("".join(index[place.n_axes :]), "")
         else:
             label = place.label(index, study.labels)
         rows.append([label, *(entries.by_state(index, n_states, transform) if has_cells else [])])

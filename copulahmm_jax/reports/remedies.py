@@ -61,6 +61,13 @@ class _Location(NamedTuple):
     def line(self, term: str, options: str = "") -> str:
         """Return the part's constructor, with the term added to any formula that it has."""
         formula = _quoted(" + ".join(filter(None, [self.formula, term])))
+        if isinstance(stored := self.part.stored(self.field), Linear):
+            # Without its ties, the line would be another model than the one that was fitted.
+            slopes = [slope.layout.ties for slope in stored.slopes.values()]
+            options += ", coefficients=ch.shared()" * (bool(slopes) and all(slopes))
+            options += ", random=ch.shared()" * bool(
+                stored.random and stored.random.scale.layout.ties
+            )
         first = ""
         if isinstance(self.part, Gated):
             first = f"{_quoted(self.part.column)}, branches, "

@@ -134,7 +134,7 @@ class Study:
         if TIME in read:
             (start,) = self.fitted.panel.write_times(np.array([self.typical[TIME]]))
             facts.append(f"a start at {level_text(start)}")
-        has_effects = any(getattr(regression, "n_effects", 0) for regression in regressions)
+        has_effects = any(regression.n_effects for regression in regressions)
         facts += ["random effects of 0"] * has_effects
         sentence = f"{what} are for a typical subject, with {listed(facts, 20)}." * bool(facts)
         return sentence + " They are not averages over the population." * has_effects

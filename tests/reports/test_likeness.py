@@ -86,6 +86,8 @@ def test_a_fit_is_told_what_to_write_and_the_line_mends_it(monkeypatch):
         'ch.LogNormal(loc=ch.linear("(1 | id)", random=ch.shared()))',
         "ch.LatentClasses(model, 2)",
     ]
+    for _, line in differing["Subjects"].remedies:
+        eval(line, {"ch": ch, "model": ch.HMM(ch.Joint({"y": ch.Normal()}), 2)})
     persisting = found(data := cohort(0, 0.5))
     assert "Subjects" not in persisting
     ((_, line),) = persisting["Values"].remedies
@@ -96,13 +98,13 @@ def test_a_fit_is_told_what_to_write_and_the_line_mends_it(monkeypatch):
 def test_the_line_keeps_the_users_family_and_formula():
     cells = {"n": [0, 2, None], "a": [1.0, 2, 3], "b": [1.0, 3, 2], "age": [50, 60, 80]}
     data = ch.Panel.from_frame(cells | {"icu": [0, 1, 1]})
-    count = ch.ZeroInflated(ch.Poisson(ch.linear("age", 1.0, {"age": 0.0})), 0.1)
+    count = ch.ZeroInflated(ch.Poisson(ch.linear("age", 1.0, {"age": ch.shared(0.0)})), 0.1)
     pair = ch.MultivariateNormal(["a", "b"], loc=[0, 0], covariance=np.eye(2))
     gate = ch.Gated("icu", {0: pair, 1: pair}, [0.5, 0.5])
     fitted = Fitted.of(ch.HMM(ch.Product(ch.Joint({"n": count}), gate), 1, [1], [[1]]), data)
     vars(fitted)["is_visit"] = np.ones(3, bool)
     for column, expected in [
-        ("n", 'ch.Poisson(rate=ch.linear("age + log1p(lag(n))"))'),
+        ("n", 'ch.Poisson(rate=ch.linear("age + log1p(lag(n))", coefficients=ch.shared()))'),
         ("b", 'ch.MultivariateNormal(["a", "b"], "VVA", loc=ch.linear("lag(b)"))'),
         ("icu", 'ch.Gated("icu", branches, probs=ch.linear("C(lag(icu))"))'),
     ]:

@@ -228,6 +228,22 @@ def test_each_latent_class_has_its_own_states_and_moves(tmp_path, without_figure
         )
 
 
+def test_random_effects_are_told_for_a_typical_subject():
+    rate = ch.linear("(1 | id)", [2.0, 5.0], random=ch.shared(0.5))
+    moves = ch.linear("(1 | id)", [[0.9, 0.1], [0.3, 0.7]], random=[[0, 1.5], [0, 0]])
+    model = ch.HMM(ch.Joint({"n": ch.Poisson(rate)}), 2, [1, 0], moves)
+    study = Study(dataclasses.replace(fit(), model=model), None, {}, None)
+    emitted, steps, spread = estimates(study, all_entries(study))
+    assert [[cell.text for cell in row] for row in (*emitted.rows, *spread.rows)] == [
+        ["n mean", "2.000", "5.000"],
+        ["n mean: SD between subjects, on the log scale", "0.5000"],
+        ["state 0 → state 1", "1.500"],
+    ]
+    assert "log odds scale" in spread.caption and steps.rows[0][2].text == "0.1000"
+    assert all("random effects of 0. They are not averages" in t.note for t in (emitted, steps))
+    assert "typical subject" in ch.plot.transitions(model).axes[0].get_xlabel()
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="there is no chromium on the PATH")
 def test_chromium_shows_every_figure_and_runs_nothing(path, tmp_path):
     # A page of the test's own holds the report in a frame, and says what the browser made of it.
