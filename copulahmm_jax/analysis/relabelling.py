@@ -6,21 +6,24 @@ Each draw takes the labels that bring it nearest to the mode, in the metric of t
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, PyTree
 
 from copulahmm_jax.engine.coordinates import Coordinates
 from copulahmm_jax.engine.prepared import Prepared
 from copulahmm_jax.engine.priors import is_under_prior
 from copulahmm_jax.fitting.priors import is_same
+from copulahmm_jax.fitting.standard_form import has_alike_components, has_one_order
 from copulahmm_jax.fitting.starts import forgotten
+from copulahmm_jax.margins.mixture import mixtures_of
 from copulahmm_jax.model.class_order import Labels, interchangeable_classes
 from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.reorder import interchangeable, state_moves
-from copulahmm_jax.parameters.part import layouts_of
+from copulahmm_jax.parameters.part import layouts_of, with_parameters
 
 Draws = Float[np.ndarray, "draws free"]
 Arrays = list[np.ndarray]
@@ -29,7 +32,7 @@ Arrays = list[np.ndarray]
 def relabelled(
     draws: Draws, model: HMM, data: Prepared, whitened: Callable[[Draws], Draws]
 ) -> Draws:
-    """Return the draws after swaps of states or classes, while a swap brings one nearer the mode.
+    """Return the draws after each swap of states, classes or components that nears the mode.
 
     Only those that nothing tells apart change places: no fixed value, prior or known state.
     """
@@ -43,6 +46,8 @@ def relabelled(
     if isinstance(blank := forgotten(model), LatentClasses):
         for labels in Labels.swaps(blank, interchangeable_classes(blank), sets):
             swaps.append(_reordering(model, functools.partial(labels.moved, blank)))
+    numbered = with_parameters(blank, range(len(layouts_of(blank))))
+    swaps += [_reordering(model, swap) for swap in _component_swaps(blank, numbered)]
     may_differ = is_under_prior(model, priors) or any(np.any(p.rows) for p in priors.emission)
 
     def keeps_prior(before: np.ndarray, after: np.ndarray) -> bool:
@@ -69,6 +74,29 @@ def relabelled(
 def _in_order(model: HMM, order: Int[np.ndarray, " states"], arrays: Arrays) -> Arrays:
     pairs = zip(state_moves(model, order), arrays, strict=True)
     return [np.asarray(move(array)) for move, array in pairs]
+
+
+def _component_swaps(written: PyTree, numbered: PyTree) -> Iterator[Callable[[Arrays], Arrays]]:
+    """Yield each swap of two components of a mixture. `numbered` holds the parameters' places."""
+    for mixture, places in zip(mixtures_of(written), mixtures_of(numbered), strict=True):
+        yield from _component_swaps(mixture.components, places.components)
+        if not has_alike_components(mixture):
+            continue
+        n_states = mixture.stored("probs").layout.shape[0]
+        for states in [slice(None)] if has_one_order(mixture) else range(n_states):
+            for pair in itertools.combinations(range(mixture.n_components), 2):
+                yield functools.partial(_swapped, places, states, pair)
+
+
+def _swapped(places: PyTree, states: int | slice, pair: tuple[int, int], arrays: Arrays) -> Arrays:
+    swapped = [array.copy() for array in arrays]
+    for to, source in (pair, pair[::-1]):
+        for place in jax.tree.leaves(places.stored("probs")):
+            swapped[place][states, to] = arrays[place][states, source]
+        own, others = (jax.tree.leaves(places.components[m]) for m in (to, source))
+        for place, other in zip(own, others, strict=True):
+            swapped[place][states] = arrays[other][states]
+    return swapped
 
 
 def _reordering(model: HMM, moved: Callable[[Arrays], Arrays]) -> Callable[[Draws], Draws]:

@@ -54,7 +54,8 @@ def with_effects(model: HMM, block: Block, z: Nodes) -> Block:
         if not isinstance(node, AwaitingEffects):
             return node
         assert block.sequence is not None
-        places = block.sequence.ravel() if node.subjects is None else node.subjects
+        cells, copies = block.sequence.ravel(), node.terms.shape[-1] // block.sequence.size
+        places = jnp.tile(cells, copies) if node.subjects is None else node.subjects
         by_row = next(own).at[:, places].get(mode="clip", wrap_negative_indices=False)
         # Loops over rows that have a gather fused into them are not vectorised.
         return lax.optimization_barrier(jnp.concatenate([node.terms, by_row]))

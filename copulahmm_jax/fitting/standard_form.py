@@ -145,7 +145,7 @@ def _sorted(tree: Tree, written: PyTree) -> Tree:
     def one(mixture: AbstractMixture) -> AbstractMixture:
         original = next(remaining)
         mixture = mixture.replace(components=_sorted(mixture.components, original.components))
-        if not _are_alike(original):
+        if not has_alike_components(original):
             return mixture
         order = _standard_order(mixture)
         return mixture if (np.diff(order) > 0).all() else _permuted(mixture, order)
@@ -153,7 +153,7 @@ def _sorted(tree: Tree, written: PyTree) -> Tree:
     return jax.tree.map(lambda n: one(n) if is_mixture(n) else n, tree, is_leaf=is_mixture)
 
 
-def _are_alike(mixture: AbstractMixture) -> bool:
+def has_alike_components(mixture: AbstractMixture) -> bool:
     """Return whether no given value, tie, prior or network tells the components apart."""
     if any(layout.holds_weights for layout in layouts_of(mixture)):
         return False
@@ -169,6 +169,11 @@ def _are_alike(mixture: AbstractMixture) -> bool:
     return bool(eqx.tree_equal(*mixture.components))
 
 
+def has_one_order(mixture: AbstractMixture) -> bool:
+    """Return whether the states share parameters, so that all must order their components alike."""
+    return any(0 in x.ties or x.tie_numbers is not None for x in layouts_of(mixture))
+
+
 @compiled
 def _standard_order(mixture: AbstractMixture) -> Int[Array, "states components"]:
     """Return the order by typical value, and then by each parameter in turn."""
@@ -181,8 +186,7 @@ def _standard_order(mixture: AbstractMixture) -> Int[Array, "states components"]
         return jnp.concatenate([typical[None], *values])
 
     by_component = jnp.stack([*map(keys, at_centre(mixture.components))], -1)
-    # States that share parameters must all take one order.
-    if any(0 in x.ties or x.tie_numbers is not None for x in layouts_of(mixture)):
+    if has_one_order(mixture):
         by_component = jnp.broadcast_to(by_component.mean(1, keepdims=True), by_component.shape)
     return jnp.lexsort(by_component[::-1])
 

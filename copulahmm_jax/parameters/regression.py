@@ -196,7 +196,7 @@ class AwaitingEffects(NamedTuple):
 
     terms: Float[Array, "*blocks terms rows"]
     subjects: Int[Array, "*blocks rows"] | None
-    """Whose effects each row reads. None says that the rows are the block's own cells."""
+    """Whose effects each row reads. None stands for the block's cells, which a gate repeats."""
 
 
 def is_awaiting(node: object) -> bool:

@@ -173,6 +173,22 @@ def test_what_a_function_reads_gets_no_default(regression):
     )
 
 
+@pytest.mark.parametrize(("is_shared", "turned"), [(False, [1]), (True, [0, 1])])
+def test_switched_components_are_undone(is_shared, turned):
+    def model_with(states):
+        values = np.array([[[0, 2], [5, 9]], [[1, 2], [1, 2]], [[0.3, 0.7], [0.8, 0.2]]])
+        values[:, states] = values[:, states, ::-1]
+        loc, scale, probs = values
+        margin = ch.Mixture(ch.Normal(loc, ch.shared(scale) if is_shared else scale), 2, probs)
+        return ch.HMM(ch.Joint({"y": margin}), 2, [0.4, 0.6], [[0.7, 0.3], [0.1, 0.9]])
+
+    model = model_with([])
+    models = model, model_with(turned), ch.reorder_states(model_with(turned), [1, 0])
+    draws = np.array([Coordinates(each).centre for each in models])
+    aligned = relabelled(draws, model, ch.prepare(model, PANEL), lambda free: free - draws[0])
+    np.testing.assert_allclose(aligned, draws[[0, 0, 0]], atol=1e-12)
+
+
 def test_switched_labels_are_undone_unless_a_prior_tells_the_states_apart():
     def model_with(loc):
         matrix = [[0.7, 0.2, 0.1], [0.1, 0.6, 0.3], [0.3, 0.3, 0.4]]
