@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Bool, PyTree
 
 from copulahmm_jax.engine.blocks import Block, Group, log_densities
 from copulahmm_jax.engine.members import (
@@ -24,6 +24,7 @@ from copulahmm_jax.engine.members import (
     sum_by_sequence,
 )
 from copulahmm_jax.engine.semi_markov import chain_of
+from copulahmm_jax.engine.sharpness import row_curvatures
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.random_effects import first_effects
 from copulahmm_jax.numerics.lattice import (
@@ -40,9 +41,6 @@ from copulahmm_jax.numerics.lattice import (
 from copulahmm_jax.numerics.loops import fold_up_to
 from copulahmm_jax.numerics.sums import largest_of_batch
 from copulahmm_jax.parameters.regression import AwaitingEffects, is_awaiting, regressions_of
-
-# The step in z of the differences that give a row's curvature.
-_STEP = 0.125
 
 
 def with_effects(model: HMM, block: Block, z: Nodes) -> Block:
@@ -107,38 +105,11 @@ class EffectMembers(AbstractMembers):
         def log_values(z: Nodes) -> Values:
             return sequence_likelihood(model, group, tables, with_effects(model, block, z))[None]
 
-        sharpest = jax.vmap(jax.vmap(lambda rows: sum_by_sequence(rows, block, group)))(
-            self._curvatures()
-        )
+        by_row = row_curvatures(model, tables, block)
+        sharpest = jax.vmap(jax.vmap(lambda rows: sum_by_sequence(rows, block, group)))(by_row)
         is_subject = sum_by_sequence(jnp.ones_like(block.weight), block, group)[None] > 0
         sharpest = sharpest.max(1, initial=self.least_curvature)[:, None]
         return Integrand(log_values, group.n_places, is_subject, sharpest)
-
-    def _curvatures(self) -> Float[Array, "axes states steps lanes"]:
-        """Return the curvature of each row's log density along each z, or 0 without hidden states.
-
-        A path of states gives a mode, whose curvature is the sum of its rows'.
-        """
-        model, group, tables, block = self._constant
-        size, shape = model.n_effects, block.weight.shape
-        if model.n_states == 1 or self.have_one_emission:
-            return jnp.zeros((size, 1, *shape))
-
-        def at(z: Float[Array, " axes"]) -> Float[Array, "states rows"]:
-            nodes = jnp.broadcast_to(z[:, None], (size, group.n_places))
-            return log_densities(model, tables, with_effects(model, block, nodes).encoded)
-
-        steps = _STEP * np.concatenate([np.zeros((1, size)), np.eye(size), -np.eye(size)])
-        centre, above, below = jnp.split(lax.map(at, jnp.asarray(steps)), [1, 1 + size])
-        curvature = (2 * centre - above - below) / _STEP**2
-        is_read = (
-            jnp.isfinite(curvature) & (curvature > 1e-3) & block.is_present.ravel()[None, None]
-        )
-        # Far in a state's tail a row's curvature can be vast, but no mode lies there.
-        fall = jnp.where(is_read, centre, -jnp.inf).max(-1, keepdims=True) - centre
-        weights, curvature = (jnp.where(is_read, x, 0) for x in (1 / (1 + fall) ** 2, curvature))
-        usual = (weights * curvature).sum(-1) / jnp.maximum(weights.sum(-1), 1)
-        return jnp.minimum(curvature, 10 * usual[..., None]).reshape(size, -1, *shape)
 
     def _member(self, slot: Count) -> tuple[Member, ByPlace]:
         """Return the member in a slot, and the log of its term in each sequence's likelihood."""
@@ -197,7 +168,8 @@ class EffectMembers(AbstractMembers):
             size = largest_of_batch(lattice.size * is_due.any())
             return lax.fori_loop(np.int32(0), size, on_slot, carry)
 
-        so_far = jax.vmap(jax.vmap(lambda rows: running_sums(rows, block)[1]))(self._curvatures())
+        by_row = row_curvatures(model, tables, block)
+        so_far = jax.vmap(jax.vmap(lambda rows: running_sums(rows, block)[1]))(by_row)
         sharpest = so_far.max(1).reshape(model.n_effects, 1, -1)
         is_row, owners = jnp.stack([block.is_present.ravel()] * 2), block.sequence.ravel()
         integrand = Integrand(log_values, group.n_places, is_row, sharpest, owners)

@@ -28,6 +28,7 @@ from copulahmm_jax.emissions.regressed import as_term
 from copulahmm_jax.emissions.unmeasured import Unmeasured
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.margins.levels import AbstractOverLevels
+from copulahmm_jax.margins.mixture import mixtures_of
 from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.linear import EVERY_TERM, Linear
 from copulahmm_jax.parameters.part import (
@@ -379,6 +380,12 @@ def check_effects(model: HMM) -> None:
             f"This model gives each subject {model.n_effects} random effects, and at most "
             f"{MAX_EFFECTS} can be integrated well. Each state or move has its own: for one in "
             'all, write linear("(1 | id)", random=shared()).'
+        )
+    whole = mixtures_of(model.factors()) if model.n_effects else []
+    if any(r.n_effects for mixture in whole for r in regressions_of(mixture.components)):
+        raise ModelError(
+            "Under a copula or a wrapper, the components of a Mixture take no random effects. Put "
+            "the Mixture outside, as in Mixture(Joint(...), 2)."
         )
 
 

@@ -172,6 +172,36 @@ def test_a_frailty_acts_on_rates_that_change_within_a_gap():
     assert_allclose(found, np.log(softmax(-(line**2) / 2) @ terms), atol=1e-5)
 
 
+NARROW = ch.linear("(1 | id)", 0.0, random=ch.shared(1.0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_mixture", [True, False])
+def test_a_narrow_mode_is_found_under_a_broad_one(is_mixture):
+    y, z = np.linspace(0, 2, 12), np.arange(-7, 7, 0.005)
+    if is_mixture:
+        margin = ch.Mixture([ch.Normal(NARROW, 0.05), ch.Normal(0, 2)], 2, [0.5, 0.5])
+        written = ch.HMM(ch.Joint({"y": margin}), 1, [1], [[1]])
+        both = stats.norm.pdf(y[:, None], z, 0.05) + stats.norm.pdf(y[:, None], 0, 2)
+    else:
+        margin = ch.StudentT(loc=NARROW, scale=[0.03, 2], df=30)
+        written = ch.HMM(ch.Joint({"y": margin}), 2, [0.5, 0.5], [[0.5, 0.5]] * 2)
+        both = sum(stats.t.pdf(y[:, None], 30, z, scale) for scale in (0.03, 2))
+    panel = ch.Panel.from_frame({"id": np.arange(len(y)), "y": y}, id="id")
+    found = ch.log_likelihood(written, panel, per="subject")
+    assert_allclose(found, np.log(both / 2 @ softmax(-(z**2) / 2)), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_batch_takes_an_effect_on_the_probabilities_of_a_mixture():
+    probs = ch.linear("(1 | id)", [0.5, 0.5], random=0.8)
+    written = ch.HMM(ch.Joint({"y": ch.Mixture(ch.Normal([0, 2], 1), 2, probs)}), 1, [1], [[1]])
+    y, second = np.array([[0.1, 1.9, 2.5], [-1, 0.3, 0]]), stats.logistic.cdf(0.8 * LINE)
+    rows = (1 - second) * stats.norm.pdf(y[..., None]) + second * stats.norm.pdf(y[..., None], 2)
+    wanted = np.log(rows.prod(1) @ softmax(-(LINE**2) / 2)).sum()
+    assert_allclose(ch.log_likelihood(written, ch.Batch({"y": y})), wanted, atol=1e-5)
+
+
 def growth(scales=(2.0, 0.5), correlation=-0.6, noise=0.1):
     loc = ch.linear("t + (1 + t | id)", 1.0, {"t": 0.2}, scales, correlation)
     return ch.HMM(ch.Joint({"y": ch.Normal(loc, noise)}), 1)
@@ -252,6 +282,10 @@ def test_effects_and_parameters_are_counted(emission, n_effects, n_parameters):
             "groups by 'x'",
         ),
         (lambda: ch.HMM(None, 2, ch.Initial(formula="(1 | id)")), "one first state"),
+        (
+            lambda: ch.HMM(ch.Joint({"y": ch.Rounded(ch.Mixture(ch.Normal(NARROW), 2))}), 1),
+            "components of a Mixture",
+        ),
         (lambda: ch.LatentClasses(model(), 2), "does not take random effects"),
         (lambda: ch.filter_step(model(), None, {"x": 0, "y": 0}), "Use filtered"),
         (lambda: ch.log_emissions(model(), PANEL), "one emission for all subjects"),
