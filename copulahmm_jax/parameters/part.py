@@ -252,7 +252,10 @@ def check_ties(model: PyTree, was: PyTree = None) -> None:
     for name, layout in written_layouts(model).items():
         if layout.is_tied and layout != old.get(name):
             check_tied_probabilities(layout, name)
-            if (getattr(model, "n_states", None) or 1) > 1 and not name.startswith("endpoints"):
+            # A shared random effect is one for all moves that have it, which may be just one.
+            is_effect = layout.tie_numbers is None and ".random_" in name
+            may_be_idle = is_effect or name.startswith("endpoints")
+            if (getattr(model, "n_states", None) or 1) > 1 and not may_be_idle:
                 check_binds(layout, name)
 
 
