@@ -34,7 +34,7 @@ from copulahmm_jax.data.terms import (
     term_products,
 )
 from copulahmm_jax.data.transforms import TRANSFORMS, State, Values, namespace
-from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.errors import DataError, Message, ModelError, argument
 
 _MOST_NUMERALS = 20
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
@@ -137,14 +137,22 @@ class TableCovariates(AbstractCovariates):
             column.refuse(
                 column.blank,
                 f"a later row reads this missing value as {name}, and lags are not integrated out. "
-                f"For the last known value, write table[{last!r}] = table.groupby(id_column)"
-                f"[{lag.source!r}].ffill() and use {Lag(last, lag.order).name}. Or remove the row, "
-                f"with table.dropna(subset=[{lag.source!r}]).",
+                + Message(
+                    f"For the last known value, write table[{last!r}] = table.groupby(id_column)"
+                    f"[{lag.source!r}].ffill() and use {Lag(last, lag.order).name}. Or remove the "
+                    f"row, with table.dropna(subset=[{lag.source!r}]).",
+                    f"For the last known value, copy the column to {last!r}, give "
+                    f"{argument('carry_forward', last).command} and use "
+                    f"{Lag(last, lag.order).name}. Or remove the row.",
+                ),
             )
         column.refuse(
             column.blank,
-            "this covariate is missing, and covariates are not integrated out. Fill it in (for "
-            "example with the last known value), or remove the subject.",
+            "this covariate is missing, and covariates are not integrated out. Fill it in, or "
+            "remove the subject. A blank after the subject's first value can take the last known "
+            "one, with "
+            + Message(f"panel.carry_forward({name!r})", argument("carry_forward", name).command)
+            + ".",
         )
         return column
 

@@ -228,7 +228,7 @@ class Design:
             if column == name:
                 numbers = np.array([codes[name][level] for level in levels])
                 values = numbers[table.positions(name, levels)]
-        is_numeric = values is None or name in design._numeric_columns()
+        is_numeric = values is None or name in design.numeric_columns()
         return table.numbers(name) if is_numeric else np.asarray(values)
 
     def of_cells(
@@ -266,7 +266,7 @@ class Design:
         levels, states = written_in(parse(self.formula), names or ())
         return replace(self, levels=tuple(levels.items()), states=tuple(states.items()))
 
-    def _numeric_columns(self) -> set[str]:
+    def numeric_columns(self) -> set[str]:
         """Return the columns that some term reads as numbers."""
         if self.formula is None:
             return set(self.columns)
@@ -377,7 +377,7 @@ def level_codes(designs: Iterable[Design]) -> LevelCodes:
     numeric: set[str] = set()
     names: dict[str, None] = {}
     for design in designs:
-        numeric |= {*map(source_of, design._numeric_columns())}
+        numeric |= {*map(source_of, design.numeric_columns())}
         for name, levels in design.column_levels():
             levels_of.setdefault(source_of(name), {}).update(dict.fromkeys(levels))
             names |= dict.fromkeys([source_of(name), name])

@@ -96,6 +96,9 @@ class HeldBack(Panel):
         in_whole = self.whole.subject[self.in_whole[self.starts[subjects]]]
         return HeldBack.of(self.whole.copying(in_whole), self.n_leading)
 
+    def carry_forward(self, columns: str | Iterable[str]) -> Panel:
+        return HeldBack.of(self.whole.carry_forward(columns), self.n_leading)
+
     def keeping(self, kept: Bool[np.ndarray, " rows"]) -> Panel:
         has_rows = np.bincount(self.subject[kept], minlength=self.n_subjects) > 0
         leading = self.in_whole[self.starts[has_rows], None] - np.arange(1, self.n_leading + 1)

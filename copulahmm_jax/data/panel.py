@@ -34,7 +34,7 @@ from copulahmm_jax.data.roles import (
 )
 from copulahmm_jax.data.table import Frame, Table, copy_to_array, table_from_arrays
 from copulahmm_jax.data.times import TimeLike, Times, read_time, read_times
-from copulahmm_jax.errors import DataError
+from copulahmm_jax.errors import DataError, argument
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -344,6 +344,10 @@ class Panel:
         """Return a column as finite floats, with NaN where missing. Durations count in days."""
         return self._sorted(("numbers", column), self._table[column].numbers)
 
+    def parsed(self, column: str) -> Float[np.ndarray, " table"]:
+        """Return a column in the order of the user's table, with NaN for all but its numbers."""
+        return self._table[column].parsed
+
     def flags(self, column: str) -> Float[np.ndarray, " rows"]:
         """Return a column of 0/1, true/false or yes/no as 0.0 and 1.0, with NaN where missing."""
         return self._sorted(("flags", column), self._table[column].flags)
@@ -445,6 +449,29 @@ class Panel:
             )
         return self.keeping(times_wanted[self.subject] > 0)
 
+    def carry_forward(self, columns: str | Iterable[str]) -> "Panel":
+        """Return the panel in which a blank of these covariates has the subject's last value.
+
+        A blank before the subject's first value stays. A fit remembers the columns, and its
+        `read_panel` fills them in a new file too. Measurements need no filling, and a model that
+        scores one of these columns is refused.
+        """
+        table, carried = self._table, [*self.reading.get("carry_forward", [])]
+        for column in [columns] if isinstance(columns, str) else columns:
+            if (name := table[column].name) in self.roles.values():
+                raise DataError(f"Column {name!r} has a role, so it cannot be carried forward.")
+            # A row that ends a follow-up reads the last value already, and must stay blank.
+            is_own = ~self.is_blank(name) | self._is_added_end
+            is_own[self.starts] = True
+            last = np.maximum.accumulate(np.where(is_own, np.arange(self.n_rows), 0))
+            rows = np.empty_like(self.order)
+            rows[self.order] = self.order[last]
+            table, carried = table.with_cells_from(name, rows), [*carried, name]
+        if not carried:
+            return self
+        reading = self.reading | ReadingRecord(carry_forward=[*dict.fromkeys(carried)])
+        return replace(self, _table=table, reading=reading, _cache={})
+
     def hold_back(self, rows: int) -> "Panel":
         """Return the panel in which each subject's first so many `rows` only supply lags.
 
@@ -488,12 +515,12 @@ class Panel:
         ends = np.minimum(np.where(np.roll(self.exact & ~kept, -1), limit, earlier), limit)
         return replace(self, stays_until=ends).keeping(kept)
 
-    def read_time(self, time: TimeLike, argument: str) -> float:
-        """Return a number or date, which the user passed as `argument`, on the scale of `time`."""
-        passed, times = read_time(time, argument), self._times_as_given
+    def read_time(self, time: TimeLike, name: str) -> float:
+        """Return a number or date, which the user passed as `name`, on the scale of `time`."""
+        passed, times = read_time(time, name), self._times_as_given
         if passed.are_dates and not times.are_dates:
             raise DataError(
-                f"`{argument}` is the date {show(time)}, but the panel's times are not dates. "
+                argument(name) + f" is the date {show(time)}, but the panel's times are not dates. "
                 "Give a number."
             )
         return float(passed.in_zone(times.zone).days[0])

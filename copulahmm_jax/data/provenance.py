@@ -22,6 +22,7 @@ class ReadingRecord(TypedDict, total=False):
     death: str
     end: str | float
     censored: Literal[False]
+    carry_forward: list[str]
     # How one file was saved. For another file they settle only what it leaves open.
     encoding: str
     sheet: str

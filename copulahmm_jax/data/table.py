@@ -78,6 +78,15 @@ class Table:
         index = None if self.index is None else self.index.take(rows)
         return Table(self.sources, self.places.take(rows), index)
 
+    def with_cells_from(self, name: str, rows: Int[np.ndarray, " rows"]) -> "Table":
+        """Return the table in which one column has, on each row, its cell of one of `rows`."""
+        source = self.sources[name := self[name].name]
+        origins = np.arange(len(source))
+        origins[self.places.rows] = self.places.rows[rows]
+        is_coded = isinstance(source, Coded)
+        moved = Coded(source.texts, source.of_row[origins]) if is_coded else source[origins]
+        return Table({**self.sources, name: moved}, self.places, self.index)
+
 
 def table_from_arrays(
     x: ArrayLike, lengths: ArrayLike | None, columns: Sequence[str] | None

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Roles = dict[str, Any]
-"""Keywords of `Panel.from_frame` and `follow_up`."""
+"""Keywords of `Panel.from_frame` and `follow_up`, and the columns to `carry_forward`."""
 ROLES = ("id", "time", "state", "weight", "given", "censored", "exact", "death", "end")
+ROLES += ("carry_forward",)
 _FILE_ROW = "\0row of the file"
 
 
@@ -45,11 +46,15 @@ def read_with_roles(
         columns = [name for name in columns if name not in (DIED, CENSORED)]
     given = {role: name for role, name in chosen.items() if role not in inherited}
     optional = named_columns(inherited) + [STAY] * is_followed
+    optional += chosen.get("carry_forward", [])
     optional += [GAP, STAY] if isinstance(chosen.get("censored"), str) else []
     id, time = chosen.get("id"), chosen.get("time")
     file = read_file(path, id, time, named_columns(given), columns, optional, precedent, **options)
     table = file.frame()
 
+    if "carry_forward" in inherited:
+        present = {*map(folded, table)}
+        chosen["carry_forward"] = [c for c in chosen["carry_forward"] if folded(c) in present]
     absent = {role for role in inherited if not {*named_columns({role: chosen[role]})} <= {*table}}
     if "death" in chosen and "death" not in absent:
         absent.discard("end")  # These deaths need it, so its absence is an error.
@@ -73,8 +78,9 @@ def panel_with_roles(
     """Return the panel, and the place of each of the table's rows among those of the panel."""
     roles = dict(roles)
     death, end = roles.pop("death", None), roles.pop("end", None)
+    carried = roles.pop("carry_forward", [])
     if death is None and end is None:
-        return Panel.from_frame(table, **roles), slice(None)
+        return Panel.from_frame(table, **roles).carry_forward(carried), slice(None)
     if not {"id", "time"} <= roles.keys():
         raise DataError(
             Message(
@@ -88,4 +94,4 @@ def panel_with_roles(
     # Errors then name the file's rows, and for an added row the visit before it.
     followed.index = table.index[source.ffill().to_numpy(int)]
     followed.attrs = {**table.attrs, **followed.attrs}
-    return Panel.from_frame(followed, **roles), rows
+    return Panel.from_frame(followed, **roles).carry_forward(carried), rows

@@ -16,11 +16,13 @@ from copulahmm_jax.chains.changing import Gaps
 from copulahmm_jax.data.cores import aligned, at_index, side_by_side
 from copulahmm_jax.data.packing import Chunking, Packing, round_up
 from copulahmm_jax.data.panel import Panel
+from copulahmm_jax.data.spelling import folded
 from copulahmm_jax.emissions.base import Index
 from copulahmm_jax.emissions.scorable import check_cells
 from copulahmm_jax.engine.blocks import Block, Encoded, Group, Several, ages_for, signature
 from copulahmm_jax.engine.executor import Executor
 from copulahmm_jax.engine.objective import Priors
+from copulahmm_jax.errors import DataError
 from copulahmm_jax.model.advancing import check_periods, moments_read, within_gaps
 from copulahmm_jax.model.classes import LatentClasses
 from copulahmm_jax.model.covariates import course_on, learn_designs, terms_on, with_levels
@@ -61,6 +63,19 @@ class Sample(NamedTuple):
     subject: Int[Array, " rows"] | None = None
 
 
+def _check_none_carried(model: HMM, panel: Panel) -> None:
+    """Raise if the panel has filled in a column that the model would score as if it were seen."""
+    if carried := {*map(folded, panel.reading.get("carry_forward", ()))}:
+        scored = [*model.measured_columns, *(endpoint.column for endpoint in model.endpoints)]
+        if column := next((name for name in scored if folded(name) in carried), None):
+            raise DataError(
+                f"The model scores {column!r}, so values that are carried forward would count as "
+                "new observations. Leave its blanks as they are. To use it as a covariate too, "
+                "carry forward a copy of the column.",
+                column=column,
+            )
+
+
 def checked(
     model: HMM, panel: Panel, standardise: bool = True
 ) -> tuple[HMM, Panel, StateMasks, list[np.ndarray], Callable[[], Priors]]:
@@ -73,6 +88,7 @@ def checked(
     panel = scored_rows(model, panel)
     whole = with_levels(model, panel)
     model = whole.template
+    _check_none_carried(model, panel)
     check_rows(model, panel)
     masks = allowed_states(model, panel)
     if masks.allowed is not None and regressions_of(model.endpoints):

@@ -17,15 +17,17 @@ Levels = tuple[str, Iterable[Hashable]]
 def coded_columns(model: HMM) -> set[str]:
     """Return the columns whose levels cannot be told apart as numbers, such as 250.1 and 250.10."""
     of_formulas = [pair for part in regressions_of(model) for pair in part.design.column_levels()]
-    return {column for column, levels in (*_measured(model), *of_formulas) if are_codes(levels)}
+    return {
+        column for column, levels in (*measured_levels(model), *of_formulas) if are_codes(levels)
+    }
 
 
-def _measured(tree: PyTree) -> Iterator[Levels]:
+def measured_levels(tree: PyTree) -> Iterator[Levels]:
     """Yield each gate and each categorical column, with its levels."""
     for node in jax.tree.leaves(tree, lambda node: isinstance(node, Gated | Joint)):
         if isinstance(node, Gated):
             yield node.column, node.branches
-            yield from _measured(node.branches)
+            yield from measured_levels(node.branches)
         elif isinstance(node, Joint):
             for column, margin in node.margins.items():
                 for inner in jax.tree.leaves(

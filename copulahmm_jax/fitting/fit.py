@@ -23,6 +23,7 @@ from copulahmm_jax.fitting.multistart import (
 from copulahmm_jax.fitting.notes import describe
 from copulahmm_jax.fitting.priors import check_priors_met, keeps_prior
 from copulahmm_jax.fitting.progress import Report, reporting
+from copulahmm_jax.fitting.ranges import ranges_of
 from copulahmm_jax.fitting.result import Cell, Fit
 from copulahmm_jax.fitting.run import NOT_FINITE, Run, Settings, Status, settings_seed
 from copulahmm_jax.fitting.smoothing import smoothed
@@ -139,6 +140,7 @@ def to_fit(search: MultiStart) -> Fit:
         pseudo_rows=_pseudo_rows(run, order),
         roles=panel.roles,
         reading=panel.reading,
+        ranges=ranges_of(run.model, data),
         viterbi_log_joint=log_joint,
     )
 

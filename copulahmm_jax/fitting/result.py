@@ -11,16 +11,18 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from copulahmm_jax.data.held_back import whole_of
 from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import counted
 from copulahmm_jax.data.provenance import Precedent, ReadingRecord
 from copulahmm_jax.data.visits import ROLES, panel_with_roles, read_with_roles
 from copulahmm_jax.engine.maximisation import rounding_noise
-from copulahmm_jax.engine.prepared import Data, Prepared, prepare
-from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.engine.prepared import Data, Prepared, panel_of, prepare
+from copulahmm_jax.errors import DataError, Message, ModelError
 from copulahmm_jax.fitting.codes import coded_columns
 from copulahmm_jax.fitting.multistart import agree
 from copulahmm_jax.fitting.priors import with_function_again
+from copulahmm_jax.fitting.ranges import Ranges, is_far_outside, ranges_of
 from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.fitting.summary import Summary
 from copulahmm_jax.model.advancing import describe_paces
@@ -78,6 +80,9 @@ class Fit:
     """The names of the data's id, time and other such columns, as in `Panel.roles`."""
     reading: ReadingRecord | None = None
     """The options with which the data were read, as in `Panel.reading`. `read_panel` uses them."""
+    ranges: Ranges | None = None
+    """The range of each numeric measurement and covariate in the data, rounded outwards. It is
+    None for a file from a version that kept none, and for data that span hosts."""
     viterbi_log_joint: Callable[[], float]
     """Returns log p(data, Viterbi paths). It compiles the decoder, so only `icl` calls it."""
 
@@ -139,6 +144,26 @@ class Fit:
             agree(self.weight_scale * objectives, self.weight_scale * self.history[-1]).sum()
         )
 
+    def out_of_range(self, data: Data) -> "pd.DataFrame":
+        """Return whether each cell lies far outside `ranges`, in the row order of the table.
+
+        Such a value is beyond an end by over a quarter of the range. Below a positive range, a
+        quarter on the log scale is enough. It may be in other units, or be an extrapolation.
+        """
+        import pandas as pd
+
+        if self.ranges is None:
+            raise ModelError(
+                "This fit does not hold the ranges of its data. Give the data back with "
+                "fit.with_data(panel)."
+            )
+        panel = whole_of(panel_of(data))
+        columns = filter(panel.has_column, self.ranges)
+        marks = {name: is_far_outside(panel.parsed(name), *self.ranges[name]) for name in columns}
+        return pd.DataFrame(
+            marks, pd.RangeIndex(panel.n_rows) if panel.index is None else panel.index
+        )
+
     def summary(self) -> str:
         """Return the criteria, every estimate and any warnings, as text."""
         return self._summary().text()
@@ -195,8 +220,8 @@ class Fit:
         Args:
             path: A file with one row a visit.
             columns: The other columns to read; by default, all.
-            options: Those of the function `read_panel`, or `death` and `end`, in place of the
-                fit's. A role that is None has no column.
+            options: Those of the function `read_panel`, or `death`, `end` and `carry_forward`, in
+                place of the fit's. A role that is None has no column.
         """
         roles = {role: options.pop(role) for role in ROLES if role in options}
         precedent = Precedent(self.roles or {}, self.reading or {}, coded_columns(self.model))
@@ -212,11 +237,17 @@ class Fit:
         if not abs(value - self.log_likelihood) < 1e-3 + 10 * rounding_noise(value):
             raise DataError(
                 f"These are not the data of this fit: their log-likelihood is {value:,.3f}, and "
-                f"its own is {self.log_likelihood:,.3f}. Give the same rows, read in the same "
-                "way, as fit.read_panel(path) does. Or fit again." + changed_boxes_note(self.model)
+                f"its own is {self.log_likelihood:,.3f}. "
+                + Message(
+                    "Give the same rows, read in the same way, as fit.read_panel(path) does.",
+                    "Give --fitted-to the very table that fit read.",
+                )
+                + " Or fit again."
+                + changed_boxes_note(self.model)
             )
         prepared, settings = with_function_again(self, prepared, prior)
-        return replace(self, data=prepared, settings=settings)
+        ranges = self.ranges or ranges_of(self.model, prepared)
+        return replace(self, data=prepared, settings=settings, ranges=ranges)
 
     def own_data(self) -> Prepared:
         """Return `data`, or raise an error that says how to give them back to a loaded fit."""

@@ -160,6 +160,7 @@ FIT = {
     "reading": "reading",
     "pseudo_rows": "pseudo_rows",
     "weight_scale": "weight_scale",
+    "ranges": "ranges",
 }
 
 # The key of `Fit.roles` behind each field of the record's `roles`.
@@ -181,6 +182,7 @@ READING = {
     "death": "death",
     "end": "end",
     "censored": "censored",
+    "carry_forward": "carry_forward",
     "encoding": "encoding",
     "sheet": "sheet",
     "decimal": "decimal",

@@ -2,11 +2,13 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from copulahmm_jax.errors import ModelError
+from copulahmm_jax.fitting.ranges import Ranges
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import Settings
 from copulahmm_jax.model.hmm import HMM
@@ -41,6 +43,7 @@ _OPTIONAL = (
     "weight_scale",
     "prior",
     "spline_columns",
+    "ranges",
 )
 # The other fields of `roles` and of `reading` are text.
 _ROLE_RULES: dict[str, _Rule] = {
@@ -52,6 +55,7 @@ _READING_RULES: dict[str, _Rule] = {
     "value_labels": _FALSE,
     "end": ("text or a number", lambda node: type(node) in (str, int, float)),
     "censored": _FALSE,
+    "carry_forward": _TEXTS,
     "decimal": ('"." or ","', lambda node: node in (".", ",")),
     "date_order": ('"dmy", "mdy" or "ymd"', lambda node: node in ("dmy", "mdy", "ymd")),
 }
@@ -77,6 +81,8 @@ def write_record(fit: Fit) -> JsonObject:
         record["penalty"] = float(fit.settings.penalty)
     if values["spline_columns"] is not None:
         record["spline_columns"] = values["spline_columns"]
+    if values["ranges"] is not None:
+        record["ranges"] = {column: [*ends] for column, ends in values["ranges"].items()}
     if values["weight_scale"] != 1:
         record["weight_scale"] = float(values["weight_scale"])
     if fit.settings is not None and fit.settings.prior is not None:
@@ -113,6 +119,8 @@ def read_record(node: Json, model: HMM) -> Fit:
         fields["pseudo_rows"] = _read_pseudo_rows(node["pseudo_rows"], model)
     if "spline_columns" in node:
         fields["spline_columns"] = _read_splines(node["spline_columns"])
+    if "ranges" in node:
+        fields["ranges"] = _read_ranges(node["ranges"])
     fields[_VITERBI] = functools.partial(float, node[_VITERBI])
     if not _is_count(node.get("penalty", 0)):
         raise ModelError("fit.penalty must be a number of pseudo-rows.")
@@ -138,6 +146,16 @@ def _read_pseudo_rows(node: Json, model: HMM) -> list[np.ndarray]:
     if not (fits and all(_is_count(value) for rows in node for value in rows)):
         raise ModelError(f"fit.pseudo_rows must hold lists of {sizes} numbers, none negative.")
     return [np.array(rows, float) for rows in node]
+
+
+def _read_ranges(node: Json) -> Ranges:
+    def is_range(ends: Json) -> bool:
+        is_pair = is_list_of(ends, int, float) and len(ends) == 2
+        return is_pair and -sys.float_info.max <= ends[0] <= ends[1] <= sys.float_info.max
+
+    if not (isinstance(node, dict) and all(map(is_range, node.values()))):
+        raise ModelError("fit.ranges must give each column its lowest and its highest number.")
+    return {column: (float(low), float(high)) for column, (low, high) in node.items()}
 
 
 def _read_splines(node: Json) -> dict[str, list[Json]]:
