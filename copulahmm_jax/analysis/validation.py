@@ -27,7 +27,7 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.data.places import show, show_some
 from copulahmm_jax.data.times import TimeLike, read_time
 from copulahmm_jax.engine.prepared import Data, check_one_host, for_fitting, panel_of
-from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.errors import DataError, Message, ModelError
 from copulahmm_jax.fitting.result import Fit
 from copulahmm_jax.fitting.run import settings_seed
 from copulahmm_jax.model.hmm import HMM, check_model
@@ -47,6 +47,7 @@ Risks = Float[np.ndarray, "endpoints subjects horizons"]
 Row = dict[str, object]
 # By default a calibration group has about this many subjects or more, and there are 2 to 10.
 _GROUP_SIZE = 50
+_FROM_FIRST_ROW = Message("from_first_row=True", "--from-first-row")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -230,8 +231,9 @@ def _read_landmarks(
     are_dates = [read_time(time, "landmarks").are_dates for time in listed]
     if any(are_dates) and not may_be_dates:
         raise DataError(
-            "These landmarks count from each subject's first row, as they do under from_first_row "
-            "or a clock that disagrees with the panel's times. Give lengths of time, not dates."
+            "These landmarks count from each subject's first row, as they do under "
+            + _FROM_FIRST_ROW
+            + " or a clock that disagrees with the panel's times. Give lengths of time, not dates."
         )
     labels = panel.write_times(times) if all(are_dates) else times
     return list(zip(labels, times.tolist(), strict=True))
@@ -271,8 +273,11 @@ class _RiskSet(NamedTuple):
             raise DataError(
                 f"Nobody is at risk at the landmark {show(label)}. Follow-up runs from {span}. "
                 "Give a landmark at which some subjects are followed"
-                + ", or count it from each one's first row with from_first_row=True"
-                * bool(not from_first_row and np.ptp(outcomes.origins))
+                + (
+                    ", or count it from each one's first row with " + _FROM_FIRST_ROW
+                    if not from_first_row and np.ptp(outcomes.origins)
+                    else ""
+                )
                 + "."
             )
         risk_set = _RiskSet(panel, outcomes, label, subjects, moments, slack)

@@ -13,7 +13,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from copulahmm_jax.cli import options
 from copulahmm_jax.cli.options import FORECASTS, OUTPUT, NoCache, Quiet, Seed
-from copulahmm_jax.cli.plan import horizons, make_plan
+from copulahmm_jax.cli.plan import horizons, lengths_of_time, listed, make_plan
 from copulahmm_jax.cli.terminal import CRASHED, FAILED, MISUSED, Exit, Misuse, working
 
 
@@ -43,6 +43,7 @@ def fit(
     measures: options.Measures = options.Measures(),  # noqa: B008
     chain: options.Chain = options.Chain(),  # noqa: B008
     covariates: options.Covariates = options.Covariates(),  # noqa: B008
+    subjects: options.Subjects = options.Subjects(),  # noqa: B008
     search: options.Search = options.Search(),  # noqa: B008
     reading: options.Reading = options.Reading(),  # noqa: B008
     out: Annotated[Path, _SHOWN] = Path("results"),
@@ -68,7 +69,7 @@ def fit(
             these names are replaced.
         intervals: How intervals are found. auto takes the cheapest way that is valid for the fit.
     """
-    plan = make_plan(roles, measures, chain, covariates)
+    plan = make_plan(roles, measures, chain, covariates, subjects)
     _check_exists(file)
     from copulahmm_jax.cli.fit import run_fit
 
@@ -94,10 +95,13 @@ def predict(
 
     ```
     copulahmm predict results/model.json new.csv --out predictions.csv
+    copulahmm predict results/model.json new.csv --as-of 2024-06-30 \\
+        --forecast-times 365 --fitted-to visits.csv
     ```
 
     The file is read with the options of the fit, such as --id, --time, --missing and --death,
-    unless you give others. In a file that records no deaths, everyone is alive.
+    unless you give others. In a file that records no deaths, everyone is alive. Values far outside
+    those of the fit's data get a warning, and are named in a column out_of_range.
 
     Args:
         model: A model.json that fit wrote.
@@ -108,7 +112,7 @@ def predict(
     if not horizons(forecasts) and forecast_out is not None:
         raise Misuse("--forecast-out needs --forecast-steps or --forecast-times.")
     _check_csv(out, forecast_out or out)
-    _check_exists(model, file)
+    _check_exists(model, file, forecasts.fitted_to or file)
     from copulahmm_jax.cli.predict import run_predict
 
     with working(quiet=quiet, cache=not no_cache):
@@ -116,6 +120,42 @@ def predict(
 
 
 @app.command(sort_key=2)
+def validate(
+    model: Path,
+    file: Path,
+    /,
+    *,
+    scoring: options.Landmarks,
+    roles: options.Roles = options.Roles(),  # noqa: B008
+    reading: options.Reading = options.Reading(),  # noqa: B008
+    out: Annotated[Path, _SHOWN] = Path("validation"),
+    quiet: Quiet = False,
+    no_cache: NoCache = False,
+) -> None:
+    """Score a model's risks against what happened, by AUC, Brier score and calibration.
+
+    ```
+    copulahmm validate results/model.json others.csv --landmarks 365,730 --horizons 365
+    ```
+
+    The model needs an endpoint, and continuous time or a clock. The file is read with the options
+    of the fit, unless you give others. For the subjects of the fit, add --folds 5.
+
+    Args:
+        model: A model.json that fit wrote.
+        file: A table of visits with all their follow-up, in any format that fit reads.
+        out: The folder for scores.csv, calibration.csv, risks.csv and validation.png.
+    """
+    listed("--landmarks", scoring.landmarks)
+    lengths_of_time("--horizons", scoring.horizons)
+    _check_exists(model, file)
+    from copulahmm_jax.cli.validate import run_validate
+
+    with working(quiet=quiet, cache=not no_cache):
+        run_validate(model, file, roles, scoring, reading, out)
+
+
+@app.command(sort_key=3)
 def episodes(
     file: Path,
     /,
@@ -147,7 +187,7 @@ def episodes(
         run_episodes(file, admissions, reading, out)
 
 
-@app.command(sort_key=3)
+@app.command(sort_key=4)
 def demo(
     *,
     seed: Seed = 0,

@@ -6,91 +6,133 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool
 
 import copulahmm_jax as ch
 from copulahmm_jax.cli.options import Chain
-from copulahmm_jax.cli.plan import COPULAS, FAMILIES, Margin, Plan
+from copulahmm_jax.cli.plan import COPULAS, DISCRETE, FAMILIES, REACH, Margin, Plan
 from copulahmm_jax.cli.terminal import Exit, Misuse
 from copulahmm_jax.data.closing import DIED
 from copulahmm_jax.data.design import Design
+from copulahmm_jax.data.formula import parse
 from copulahmm_jax.data.lags import source_of
+from copulahmm_jax.data.panel import TIME
 from copulahmm_jax.margins import AbstractMargin
 from copulahmm_jax.model.follow_up import unread_deaths
 from copulahmm_jax.model.open_gaps import with_open_gaps
+from copulahmm_jax.parameters.moves import named_moves
 
+Allowed = Bool[np.ndarray, "hidden states"] | None
+Emission = ch.AbstractEmission | None
 MAX_BRANCHES = 20
 # A family's location is the first of these that it has.
 _LOCATIONS = ("loc", "mean", "rate", "probs", "scale", "concentration1")
-# The least and the most by which a move may raise the hidden state's number.
-_REACH = {"forward": (0, np.inf), "adjacent": (-1, 1), "next": (0, 1)}
 
 
 def columns_of(plan: Plan) -> list[str]:
     """Return the columns that the models read, beside those with a role."""
-    margins, covariates = plan.margins.values(), plan.covariates
-    formulas = [covariates.transition_covariates, covariates.initial_covariates]
-    formulas += [formula for margin in margins for formula in margin.formulas.values()]
+    margins = plan.margins.values()
+    read = [column for text in _formulas(plan) for column in Design.of(text).columns]
     return [
         *plan.margins,
         *filter(None, [plan.measures.gate]),
         *plan.chain.endpoint,
         *plan.chain.after_visit,
         *(flag for margin in margins for flag in margin.flags.values()),
-        *(source_of(c) for text in formulas if text is not None for c in Design.of(text).columns),
+        *(source_of(column) for column in read if column != TIME),
     ]
 
 
+def _formulas(plan: Plan) -> list[str]:
+    formulas = [*_texts(plan.move_formulas), *_texts(plan.covariates.initial_covariates)]
+    formulas += _texts(plan.subjects.class_covariates)
+    return formulas + [
+        text for margin in plan.margins.values() for text in margin.formulas.values()
+    ]
+
+
+def _texts(formulas: str | dict[str, str] | None) -> list[str]:
+    return [formulas] if isinstance(formulas, str) else [*(formulas or {}).values()]
+
+
 def candidates(plan: Plan, panel: ch.Panel) -> dict[Hashable, ch.HMM]:
-    """Return the models by number of states, or by (structure or copula, number) if several."""
+    """Return the models by number of states, or by (what else varies, number) if anything does."""
+    has_random = any(parse(text).random for text in _formulas(plan))
+    if plan.subjects.random_by_state and not has_random:
+        raise Misuse("--random-by-state needs a formula with a random term, such as (1 | id).")
+    if has_random and (plan.class_counts != [1] or not plan.roles.id):
+        raise Misuse("A random term such as (1 | id) needs --id, and takes no --classes.")
     levels = _gate_levels(plan, panel)
     models: dict[Hashable, ch.HMM] = {}
     for structure, copula in itertools.product(plan.structures or [""], plan.copulas):
         emission = _emission(plan, structure, copula, levels)
         varied = [structure] * (len(plan.structures) > 1) + [copula] * (len(plan.copulas) > 1)
-        for n_states in plan.state_counts:
-            name = (" ".join(varied), n_states) if varied else n_states
-            models[name] = _with_follow_up(plan, emission, n_states, panel)
+        plain = {size: _with_follow_up(plan, emission, size, panel) for size in plan.state_counts}
+        for n_classes, (n_states, model) in itertools.product(plan.class_counts, plain.items()):
+            words = varied + [f"{n_classes}-class"] * (len(plan.class_counts) > 1)
+            if n_classes > 1:
+                formula = plan.subjects.class_covariates
+                model = ch.LatentClasses(model, n_classes, plan.varying, formula)
+            models[(" ".join(words), n_states) if words else n_states] = model
     return models
 
 
-def _with_follow_up(
-    plan: Plan, emission: ch.AbstractEmission, n_states: int, panel: ch.Panel
-) -> ch.HMM:
+def _with_follow_up(plan: Plan, emission: Emission, n_states: int, panel: ch.Panel) -> ch.HMM:
     """Return the model of the options, with what the table's deaths and open gaps need."""
     chain = plan.chain
-    model = _model(plan, chain, emission, n_states)
+    # The formulas and moves may name the endpoint, so the model that asks for it has none.
+    plain = dataclasses.replace(plan, moves="any", move_formulas=None)
     is_named = DIED in (*chain.endpoint, *chain.after_visit)
-    if not is_named and unread_deaths(model, panel).any():
+    if not is_named and unread_deaths(_model(plain, chain, emission, n_states), panel).any():
         if panel.closing and panel.closing.follows_at_once(DIED):
             chain = dataclasses.replace(chain, after_visit=(*chain.after_visit, DIED))
         else:
             chain = dataclasses.replace(chain, endpoint=(*chain.endpoint, DIED))
-        model = _model(plan, chain, emission, n_states)
-    return with_open_gaps(model, panel)
+    return with_open_gaps(_model(plan, chain, emission, n_states), panel)
 
 
-def _model(plan: Plan, chain: Chain, emission: ch.AbstractEmission, n_states: int) -> ch.HMM:
+def _model(plan: Plan, chain: Chain, emission: Emission, n_states: int) -> ch.HMM:
     covariates = plan.covariates
     entry = ch.Joint({c: _margin(plan, c) for c in chain.at_entry}) if chain.at_entry else None
     ends = {column: ch.Endpoint(column, emission=entry) for column in chain.endpoint}
     ends |= {column: ch.Endpoint(column, after_visit=True) for column in chain.after_visit}
-    chain_type = ch.ContinuousTime if chain.continuous_time else ch.Transitions
-    allowed = None
-    if chain.moves != "any":
-        least, most = _REACH[chain.moves]
-        rise = np.arange(n_states) - np.arange(n_states)[:, None]
-        allowed = np.pad((least <= rise) & (rise <= most), ((0, 0), (0, len(ends))), "maximum")
     return ch.HMM(
         emission,
         n_states,
         initial=ch.Initial(formula=covariates.initial_covariates),
-        transitions=chain_type(allowed=allowed, formula=covariates.transition_covariates),
+        transitions=_transitions(plan, _allowed(plan.moves, n_states, [*ends])),
         endpoints=list(ends.values()),
         clock=chain.clock,
     )
 
 
-def _emission(plan: Plan, structure: str, copula: str, levels: Iterable) -> ch.AbstractEmission:
+def _allowed(moves: str | list[str], n_states: int, endpoints: list[str]) -> Allowed:
+    if moves == "any":
+        return None
+    if isinstance(moves, str):
+        least, most = REACH[moves]
+        rise = np.arange(n_states) - np.arange(n_states)[:, None]
+        return np.pad((least <= rise) & (rise <= most), ((0, 0), (0, len(endpoints))), "maximum")
+    names = [*map(str, range(n_states)), *endpoints]
+    allowed = np.any([named_moves(move, names) for move in moves], 0)[:n_states]
+    if unreached := [name for name in endpoints if not allowed[:, names.index(name)].any()]:
+        raise Exit(f"No move leads to {unreached[0]!r}. Add one to --moves: *->{unreached[0]}.")
+    return allowed | np.eye(*allowed.shape, dtype=bool)
+
+
+def _transitions(plan: Plan, allowed: Allowed) -> ch.AbstractTransitions:
+    if plan.dwell:
+        dwell = getattr(ch, FAMILIES[plan.dwell])()
+        return ch.SemiMarkov(dwell if plan.dwell in DISCRETE else ch.Rounded(dwell), None, allowed)
+    matrix = None if plan.move_formulas is None else _linear(plan, plan.move_formulas)
+    if plan.chain.continuous_time:
+        return ch.ContinuousTime(matrix, allowed, cuts=plan.cuts, phases=plan.phases)
+    return ch.Transitions(matrix, allowed)
+
+
+def _emission(plan: Plan, structure: str, copula: str, levels: Iterable) -> Emission:
+    if not plan.margins:
+        return None
     margins = {c: _margin(plan, c) for c in plan.margins if c not in plan.gaussian}
     parts: dict[str, ch.AbstractEmission] = {}
     if plan.gaussian:
@@ -119,7 +161,7 @@ def _margin(plan: Plan, column: str) -> AbstractMargin:
     written = plan.margins[column]
     family = getattr(ch, FAMILIES[written.family])
     names = [field.name for field in dataclasses.fields(family) if "constraint" in field.metadata]
-    arguments = _regressions(plan, column, written, names)
+    arguments = _regressions(plan, column, written, [n for n in names if n != "cutpoints"])
     if column in plan.levels:
         arguments["levels"] = _typed(plan.levels[column])
     margin = family(**arguments)
@@ -139,7 +181,14 @@ def _regressions(plan: Plan, column: str, margin: Margin, names: list[str]) -> d
             f"--margin-covariates for {column!r} takes one formula for each of: {', '.join(names)}."
         )
     ties = ch.shared() if plan.covariates.shared_effects else None
-    return {name: ch.linear(formula, coefficients=ties) for name, formula in formulas.items()}
+    return {name: _linear(plan, formula, ties) for name, formula in formulas.items()}
+
+
+def _linear(plan: Plan, formulas: str | dict[str, str], coefficients: object = None) -> Any:
+    """Return a regression whose random effect, if it has one, is by default one for all states."""
+    has_random = any(parse(text).random for text in _texts(formulas))
+    random = ch.shared() if has_random and not plan.subjects.random_by_state else None
+    return ch.linear(formulas, coefficients=coefficients, random=random)
 
 
 def _gate_levels(plan: Plan, panel: ch.Panel) -> list:

@@ -38,6 +38,7 @@ _WRITTEN_TIME = "\0time as written"
 # A spreadsheet would run a cell that starts like this, unless it is just a signed number.
 _FORMULA = re.compile(r"(?![-+]([0-9][0-9.,]*|[.,][0-9]+)([eE][-+]?[0-9]+)?\Z)\s*[-+=@]")
 FIT_FILES = ("model.json", "parameters.csv", "states.csv", "report.html")
+VALIDATION_FILES = ("scores.csv", "calibration.csv", "risks.csv", "validation.png")
 DEMO_FILES = {
     "scatter.png": "stay against gap, without and with intensive care",
     "selection.png": "AIC and BIC against the number of hidden states",
@@ -56,6 +57,14 @@ class Visits(NamedTuple):
     panel: ch.Panel
     rows: Int[np.ndarray, " file"] | slice
     """The place of each of the file's rows in the panel's table, to which --death adds rows."""
+
+    def until(self, time: str) -> "Visits":
+        """Return the visits at or before the time of --as-of."""
+        limit = self.panel.read_time(time, "as_of")
+        past, is_kept = self.panel.until(time), np.empty(self.panel.n_rows, bool)
+        is_kept[self.panel.order] = self.panel.time <= limit
+        in_file = is_kept[self.rows]
+        return Visits(self.keys.loc[in_file], past, (is_kept.cumsum() - 1)[self.rows][in_file])
 
 
 def read_visits(
@@ -94,17 +103,36 @@ def compiling_quickly(panel: ch.Panel) -> Iterator[None]:
 
 
 def state_table(model: ch.HMM, data: Prepared, visits: Visits) -> "pd.DataFrame":
-    """Return each row's keys, Viterbi state, and smoothed and filtered state probabilities."""
+    """Return each row's keys, Viterbi state, state probabilities, and its subject's results."""
     jobs = (functools.partial(f, model, data) for f in (ch.viterbi, ch.smoothed, ch.filtered))
     path, smoothed, filtered = (np.asarray(result)[visits.rows] for result in run_jobs(data, *jobs))
     names = [f"{kind}_{name}" for kind in ("smoothed", "filtered") for name in model.state_names]
     table = visits.keys.reset_index(drop=True)
     for name, values in zip(["state", *names], [path, *smoothed.T, *filtered.T], strict=True):
-        table[_unused(name, table.columns)] = values
+        table[unused_name(name, table.columns)] = values
+    for name, values in _by_subject(model, data, visits.panel).items():
+        by_row = np.empty(visits.panel.n_rows)
+        by_row[visits.panel.order] = values[visits.panel.subject]
+        table[unused_name(name, table.columns)] = by_row[visits.rows]
     return table
 
 
-def _unused(name: str, taken: Iterable[str]) -> str:
+def _by_subject(model: ch.HMM, data: Prepared, panel: ch.Panel) -> dict[str, np.ndarray]:
+    """Return the columns that hold one value for each subject of the panel, by name."""
+    if isinstance(model, ch.LatentClasses):
+        # Prepared data lack the subjects whose rows all just supply lags.
+        probs = np.asarray(ch.class_probabilities(model, panel if model.lags else data))
+        return {f"class_{number}": column for number, column in enumerate(probs.T)}
+    if not model.n_effects:
+        return {}
+    table, columns = ch.random_effects(model, panel), {}
+    for (parameter, term), rows in table.groupby(["parameter", "term"], sort=False):  # pyright: ignore[reportGeneralTypeIssues]
+        name = parameter if term == "1" else f"{parameter} {term}"
+        columns |= {f"random_{kind} {name}": np.asarray(rows[kind]) for kind in ("mean", "sd")}
+    return columns
+
+
+def unused_name(name: str, taken: Iterable[str]) -> str:
     """Return `name`, with underscores added until it differs from the user's columns."""
     taken = {*map(str.casefold, taken)}
     while name.casefold() in taken:

@@ -41,6 +41,7 @@ from copulahmm_jax.storage.parameters import precision
 if TYPE_CHECKING:
     import pandas as pd
 _PREFIX = ".unfinished-"
+_NOT_SHOWN = ["n_states", "n_classes", "delta", "error"]
 
 
 class Unfinished:
@@ -163,7 +164,7 @@ def _print_results(selection: ch.Selection, panel: ch.Panel) -> None:
     table, best = selection.table, selection.best
     names = [*map(_in_words, table.index)]
     if len(table) > 1:
-        shown = table.drop(columns=["n_states", "delta", "error"]).set_axis(names)
+        shown = table.drop(columns=table.columns.intersection(_NOT_SHOWN)).set_axis(names)
         show(shown.to_string(float_format="%.1f", na_rep=""))
         say(f"{selection.criterion.upper()} chooses {_in_words(selection.best_name)}.")
     write(f"\n{dataclasses.replace(best, warnings=[]).summary()}\n")

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter, validators
 
-ROLES, EMISSIONS, CHAIN, COVARIATES, SEARCH, FORECASTS, READING, OUTPUT = (
+ROLES, EMISSIONS, CHAIN, COVARIATES, SUBJECTS, SEARCH, FORECASTS, SCORING, READING, OUTPUT = (
     Group(title, sort_key=place)
     for place, title in enumerate(
         [
@@ -14,8 +15,10 @@ ROLES, EMISSIONS, CHAIN, COVARIATES, SEARCH, FORECASTS, READING, OUTPUT = (
             "Measured columns",
             "States and endpoints",
             "Covariates",
+            "Differences between subjects",
             "Search",
             "Forecasts",
+            "Scoring",
             "Reading the file",
             "Output",
         ]
@@ -68,15 +71,23 @@ class Keys:
     died."""
     end: Annotated[str | None, _as("DATE|COLUMN")] = None
     """The time until which deaths were recorded, such as 2021-12-31."""
+    exact: Annotated[str | None, _as("COLUMN|all")] = None
+    """In continuous time, yes where the state before lasted until this row's time, so that a move
+    is at exactly that time. all says so of every row."""
+    carry_forward: Columns = ()
+    """A blank of this covariate takes the subject's last value; repeat it for each."""
 
     @property
     def keywords(self) -> dict[str, Any]:
         """The given roles as keywords of `Panel.from_frame` and `follow_up`. '' declines one."""
-        return {
+        given = {
             role.removeprefix("known_"): name or (False if role == "censored" else None)
             for role, name in vars(self).items()
-            if name is not None
+            if name not in (None, ())
         }
+        if self.carry_forward:
+            given["carry_forward"] = [*filter(None, self.carry_forward)]
+        return given | {"exact": True} if self.exact == "all" else given
 
 
 @Parameter(name="*", group=ROLES)
@@ -93,7 +104,7 @@ class Roles(Keys):
 class Measures:
     margin: Annotated[tuple[str, ...], _as("COLUMN=FAMILY")] = ()
     """A column to model; repeat it for each. FAMILY is normal, lognormal, exponential, gamma,
-    weibull, student-t, beta, bernoulli, categorical, poisson or negative-binomial."""
+    weibull, student-t, beta, bernoulli, categorical, ordinal, poisson or negative-binomial."""
     rounded: Annotated[tuple[str, ...], _as("COLUMN[=STEP:HOW]")] = ()
     """Its values stand for intervals: stay, stay=up or stay=0.5:down. By default they are the
     nearest whole numbers."""
@@ -104,7 +115,8 @@ class Measures:
     left_censored: Annotated[tuple[str, ...], _as("COLUMN=FLAG")] = ()
     """Where the column FLAG says yes, the true value is no larger."""
     levels: Annotated[tuple[str, ...], _as("COLUMN=A,B,C")] = ()
-    """The levels of a categorical column or the gate, in order. By default, those in the file."""
+    """The levels of a categorical or ordinal column or the gate, in order. By default, those in the
+    file."""
     copula: Annotated[tuple[str, ...], _as("NAMES")] = ()
     """Joins the margins: gaussian, student-t, clayton, gumbel, frank, joe or none (the default).
     List several, as in none,gaussian, to choose among them."""
@@ -126,8 +138,8 @@ class Measures:
 @Parameter(name="*", group=CHAIN)
 @dataclass(frozen=True, kw_only=True)
 class Chain:
-    states: Annotated[str, _as("N[:M]")] = "1:4"
-    """The number of hidden states, or an inclusive range to choose from."""
+    states: Annotated[str | None, _as("N[:M]")] = None
+    """The number of hidden states, or an inclusive range to choose from. By default 1:4."""
     endpoint: Columns = ()
     """An absorbing state, such as death. A row with yes is the entry, and not a visit. The death
     rows of episodes and --death need no option."""
@@ -136,10 +148,19 @@ class Chain:
     at_entry: Columns = ()
     """A measured column that an endpoint's row holds too, beside gap. It gets a margin of its own
     there."""
-    moves: Literal["any", "forward", "adjacent", "next"] = "any"
-    """The hidden states that one may lead to: any, any higher one, its neighbours, or the next."""
+    moves: Annotated[str, _as("WHICH")] = "any"
+    """The hidden states that one may lead to: any, forward (any higher one), adjacent or next. Or
+    all moves by name, as in '0->1,1->0,*->died'."""
     continuous_time: bool = False
     """Move at any time, by rates per unit of the time column, and not by one step a row."""
+    cuts: Annotated[str | None, _as("T,U")] = None
+    """In continuous time, the times or dates at which all rates change."""
+    phases: Annotated[str | None, _as("N,M")] = None
+    """In continuous time, the phases of a stay in each state, as in 2,1. With several, its hazard
+    changes as it lasts."""
+    dwell: Annotated[str | None, _as("FAMILY")] = None
+    """In steps, the distribution of a stay's further rows: negative-binomial or poisson, or a
+    rounded gamma, weibull or lognormal."""
     clock: Columns = ()
     """For forecasts by time, the measured columns that add up to the time between rows."""
 
@@ -147,14 +168,30 @@ class Chain:
 @Parameter(name="*", group=COVARIATES)
 @dataclass(frozen=True, kw_only=True)
 class Covariates:
-    transition_covariates: Formula = None
-    """On the moves, such as 'age + sex' or 'bs(age, df=4)'. A move reads the row that it leaves."""
+    transition_covariates: Annotated[tuple[str, ...], _as("[MOVE=]FORMULA")] = ()
+    """On the moves, such as 'age + sex' or 'bs(age, df=4)'. A move reads the row that it leaves.
+    Repeat it for moves with formulas of their own: '0->1=age', '*->died=age + sex'."""
     initial_covariates: Formula = None
     """On each subject's first state."""
     margin_covariates: Annotated[tuple[str, ...], _as("COLUMN=FORMULA")] = ()
-    """On a margin's location or rate: stay=age. Name another parameter as in bmi.scale=sex."""
+    """On a margin's location or rate: stay=age. Name another parameter as in bmi.scale=sex. Any
+    formula may hold a lag, as in 'stay=lag(stay)'."""
     shared_effects: bool = False
     """Give the margins' covariates the same coefficients in all states."""
+
+
+@Parameter(name="*", group=SUBJECTS)
+@dataclass(frozen=True, kw_only=True)
+class Subjects:
+    classes: Annotated[str, _as("N[:M]")] = "1"
+    """The number of latent classes, or a range to choose from. A subject stays in one class."""
+    varying: Annotated[tuple[str, ...], _as("PARTS")] = ()
+    """What differs by class, among initial, transitions and emission. By default the first two."""
+    class_covariates: Formula = None
+    """On the odds of each class, read from the subject's first row."""
+    random_by_state: bool = False
+    """Give each state or move a random effect of its own. By default (1 | id) in a formula, as in
+    'stay=(1 | id)', is one effect for them all. A subject may have at most three."""
 
 
 # That of `Fit.parameters`, whose module would import JAX.
@@ -185,12 +222,33 @@ class Search:
 @Parameter(name="*", group=FORECASTS)
 @dataclass(frozen=True, kw_only=True)
 class Forecasts:
+    as_of: Annotated[str | None, _as("DATE")] = None
+    """Use only the rows until this date or time. In continuous time, forecasts count from it."""
     forecast_steps: Annotated[str | None, _as("N,M")] = None
     """Forecast these numbers of visits past each subject's last: 1,2,5 or 1:5."""
     forecast_times: Annotated[str | None, _as("T,U")] = None
     """Or these lengths of time, such as 30,365. The model needs continuous time or a clock."""
     at: Annotated[tuple[str, ...], _as("COLUMN=VALUE")] = ()
     """A covariate's value in the future. By default it stays as on the subject's last row."""
+    fitted_to: Annotated[Path | None, _as("FILE")] = None
+    """The table that the model was fitted to. With it, each risk gets a 95% interval."""
+    intervals: Method | None = None
+    """How those intervals are found. By default auto, as in fit."""
+
+
+@Parameter(name="*", group=SCORING)
+@dataclass(frozen=True, kw_only=True)
+class Landmarks:
+    landmarks: Annotated[str, _as("T,U")]
+    """The times or dates from which risks are forecast, each from the rows until then."""
+    horizons: Annotated[str, _as("T,U")]
+    """Lengths of time from each landmark, such as 30,365."""
+    from_first_row: bool = False
+    """Landmarks count from each subject's first row. Use it where times are dates or ages."""
+    folds: Annotated[int | None, Parameter(validator=validators.Number(gte=2))] = None
+    """Cross-validate: forecast each of so many groups of subjects by a refit to the others."""
+    seed: Seed = 0
+    """Fixes the folds, and the draws behind a clock."""
 
 
 @Parameter(name="*", group=ROLES)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from copulahmm_jax.cli.options import Chain, Covariates, Forecasts, Measures, Roles
+from copulahmm_jax.cli.options import Chain, Covariates, Forecasts, Measures, Roles, Subjects
 from copulahmm_jax.cli.terminal import Misuse
 
 # Each name's class in copulahmm_jax.
@@ -21,6 +21,7 @@ FAMILIES = {
     "beta": "Beta",
     "bernoulli": "Bernoulli",
     "categorical": "Categorical",
+    "ordinal": "Ordinal",
     "poisson": "Poisson",
     "negative-binomial": "NegativeBinomial",
 }
@@ -34,7 +35,13 @@ COPULAS = {
     "joe": "JoeCopula",
 }
 STRUCTURES = ("EEA", "VVA", "VEA", "EVA", "VVI", "VEI", "EVI", "EEI")
-DISCRETE = ("bernoulli", "categorical", "poisson", "negative-binomial")
+DISCRETE = ("bernoulli", "categorical", "ordinal", "poisson", "negative-binomial")
+_OVER_LEVELS = ("categorical", "ordinal")
+_PARTS = ("initial", "transitions", "emission")
+DWELLS = ("negative-binomial", "poisson", "gamma", "weibull", "lognormal")
+# The least and the most by which a move may raise the hidden state's number.
+REACH = {"forward": (0, math.inf), "adjacent": (-1, 1), "next": (0, 1)}
+_MOVE = r"\s*(?:[0-9]+|\*)\s*->[^=]+"
 MAX_STATES, MAX_CANDIDATES, MAX_HORIZONS = 100, 500, 1000
 
 
@@ -68,6 +75,7 @@ class Plan:
     measures: Measures
     chain: Chain
     covariates: Covariates
+    subjects: Subjects
     margins: dict[str, Margin]
     levels: dict[str, list[str]]
     gaussian: list[str]
@@ -77,10 +85,20 @@ class Plan:
     structures: list[str]
     copulas: list[str]
     state_counts: list[int]
+    class_counts: list[int]
+    varying: list[str]
     missingness: list[str] | None
+    moves: str | list[str]
+    """The word any, a key of `REACH`, or each move by name."""
+    move_formulas: str | dict[str, str] | None
+    cuts: list[str] | None
+    phases: list[int] | None
+    dwell: str | None
 
 
-def make_plan(roles: Roles, measures: Measures, chain: Chain, covariates: Covariates) -> Plan:
+def make_plan(
+    roles: Roles, measures: Measures, chain: Chain, covariates: Covariates, subjects: Subjects
+) -> Plan:
     """Return the plan of these options. Raise `Misuse` if they contradict one another."""
     margins = _margins(measures, covariates)
     structures = _choices("--structure", measures.structure, STRUCTURES)
@@ -89,13 +107,32 @@ def make_plan(roles: Roles, measures: Measures, chain: Chain, covariates: Covari
     dependent = [column for column in margins if column not in independent]
     gaussian = [column for column in dependent if structures and margins[column].is_plain_normal]
     joined = [column for column in dependent if column not in gaussian and copulas != ["none"]]
-    counts = _whole_numbers("--states", chain.states, MAX_STATES)
-    n_candidates = len(counts) * len(copulas) * max(len(structures), 1)
+    phases = None if chain.phases is None else _phases(chain.phases)
+    usual = str(len(phases)) if phases else "2:4" if chain.dwell else "1:4"
+    counts = _whole_numbers("--states", usual if chain.states is None else chain.states, MAX_STATES)
+    moves, formulas = _moves(chain.moves), _move_formulas(covariates.transition_covariates)
+    has_outcome = roles.known_state or roles.death or chain.endpoint or chain.after_visit
+    in_time = {"--exact": roles.exact, "--cuts": chain.cuts, "--phases": chain.phases}
+    timed = next((option for option, value in in_time.items() if value), None)
+    classes = _whole_numbers("--classes", subjects.classes, MAX_STATES)
+    n_candidates = len(counts) * len(classes) * len(copulas) * max(len(structures), 1)
     _among("--clock", chain.clock, margins)
     _among("--at-entry", chain.at_entry, margins)
     named = [*margins, *filter(None, [measures.gate]), *{*chain.endpoint, *chain.after_visit}]
     twice = next((column for column in named if named.count(column) > 1), None)
     faults = {
+        "Say which columns to model, as in --margin stay=gamma, or give --known-state.": (
+            not margins and not has_outcome
+        ),
+        "Without a --margin, states cannot be chosen. Give their number, as in --states 3.": (
+            not margins and len(counts) > 1
+        ),
+        "Without a --margin or --known-state, nothing tells states apart. Give --states 1.": (
+            not (margins or roles.known_state) and counts != [1]
+        ),
+        "--gate and --missingness need a --margin.": (
+            not margins and (measures.gate or measures.missingness)
+        ),
         f"Column {twice!r} can be only one of --margin, --gate and an endpoint.": twice,
         "--structure needs columns with --margin COLUMN=normal that are not rounded, censored or "
         "zero-inflated.": structures and not gaussian,
@@ -118,11 +155,26 @@ def make_plan(roles: Roles, measures: Measures, chain: Chain, covariates: Covari
         "--continuous-time reads the rows' times, and takes no --clock.": (
             chain.continuous_time and chain.clock
         ),
+        f"{timed} needs --continuous-time.": timed and not chain.continuous_time,
+        "--phases takes a number for each hidden state, which --states contradicts.": (
+            phases and counts != [len(phases)]
+        ),
+        "--dwell counts steps. In continuous time, use --phases.": (
+            chain.dwell and chain.continuous_time
+        ),
+        "--dwell takes no --transition-covariates.": chain.dwell and formulas,
+        "--moves by name needs one number of --states.": (
+            isinstance(moves, list) and len(counts) > 1
+        ),
+        "--varying and --class-covariates need --classes, with 2 or more.": (
+            (subjects.varying or subjects.class_covariates) and classes == [1]
+        ),
+        "--classes are of subjects, and need --id.": classes != [1] and not roles.id,
         "--shared-effects needs --margin-covariates.": (
             covariates.shared_effects and not covariates.margin_covariates
         ),
         f"These options make {n_candidates:,} models, and the limit is {MAX_CANDIDATES}. Narrow "
-        "--states, --copula or --structure.": n_candidates > MAX_CANDIDATES,
+        "--states, --classes, --copula or --structure.": n_candidates > MAX_CANDIDATES,
     }
     if fault := next((message for message, holds in faults.items() if holds), None):
         raise Misuse(fault)
@@ -131,6 +183,7 @@ def make_plan(roles: Roles, measures: Measures, chain: Chain, covariates: Covari
         measures=measures,
         chain=chain,
         covariates=covariates,
+        subjects=subjects,
         margins=margins,
         levels=_levels(measures, margins),
         gaussian=gaussian,
@@ -138,7 +191,14 @@ def make_plan(roles: Roles, measures: Measures, chain: Chain, covariates: Covari
         structures=structures,
         copulas=copulas,
         state_counts=counts,
+        class_counts=classes,
+        varying=_choices("--varying", subjects.varying, _PARTS) or [*_PARTS[:2]],
         missingness=_missingness(measures.missingness),
+        moves=moves,
+        move_formulas=formulas,
+        cuts=None if chain.cuts is None else listed("--cuts", chain.cuts),
+        phases=phases,
+        dwell=None if chain.dwell is None else _choice("--dwell", chain.dwell, DWELLS),
     )
 
 
@@ -147,13 +207,32 @@ def horizons(forecasts: Forecasts) -> Horizons:
     steps, times = forecasts.forecast_steps, forecasts.forecast_times
     if steps is not None and times is not None:
         raise Misuse("Give --forecast-steps or --forecast-times, not both.")
+    if forecasts.intervals and forecasts.fitted_to is None:
+        raise Misuse(
+            "Intervals need the data of the fit, and a model file holds no patient data. Add "
+            "--fitted-to FILE, with the table that fit read."
+        )
     if steps is not None:
         return {"steps": _whole_numbers("--forecast-steps", steps, MAX_HORIZONS)}
     if times is not None:
-        return {"times": sorted({_positive("--forecast-times", t) for t in times.split(",")})}
-    if forecasts.at:
-        raise Misuse("--at needs --forecast-steps or --forecast-times.")
+        return {"times": lengths_of_time("--forecast-times", times)}
+    if forecasts.at or forecasts.fitted_to:
+        option = "--at" if forecasts.at else "--fitted-to"
+        raise Misuse(f"{option} needs --forecast-steps or --forecast-times.")
     return {}
+
+
+def listed(option: str, text: str) -> list[str]:
+    """Return the entries of a list with commas between."""
+    entries = [entry.strip() for entry in text.split(",")]
+    if not all(entries):
+        raise Misuse(f"{option} takes values with commas between, not {text!r}.")
+    return entries
+
+
+def lengths_of_time(option: str, text: str) -> list[float]:
+    """Return the distinct positive numbers of a list, in order."""
+    return sorted({_positive(option, entry) for entry in text.split(",")})
 
 
 def assigned(option: str, texts: Iterable[str], names: Collection[str]) -> dict[str, str]:
@@ -171,8 +250,6 @@ def assigned(option: str, texts: Iterable[str], names: Collection[str]) -> dict[
 
 
 def _margins(measures: Measures, covariates: Covariates) -> dict[str, Margin]:
-    if not measures.margin:
-        raise Misuse("Say which columns to model, as in --margin stay=gamma.")
     margins: dict[str, Margin] = {}
     for text in measures.margin:
         column, _, family = text.rpartition("=")
@@ -210,6 +287,37 @@ def _formulas(texts: Iterable[str], columns: Collection[str]) -> Iterator[tuple[
         yield match[1], match[2] or "", match[3]
 
 
+def _moves(text: str) -> str | list[str]:
+    if "->" not in text:
+        return _choice("--moves", text, ["any", *REACH])
+    moves = listed("--moves", text)
+    if stray := [move for move in moves if not re.fullmatch(_MOVE, move)]:
+        raise Misuse(f"--moves takes moves such as 0->1 or *->died, not {stray[0]!r}.")
+    return moves
+
+
+def _move_formulas(texts: Collection[str]) -> str | dict[str, str] | None:
+    """Return the `formula` of a chain. One without a move is for the moves that have no other."""
+    formulas = {}
+    for text in texts:
+        match = re.fullmatch(rf"({_MOVE})=(.+)", text, re.DOTALL)
+        if not match and re.match(_MOVE, text):
+            raise Misuse(
+                f"--transition-covariates takes MOVE=FORMULA, as in '0->1=age', not {text!r}."
+            )
+        move = re.sub(r"\s*->\s*", "->", match[1].strip()) if match else "*->*"
+        if move in formulas:
+            raise Misuse(f"--transition-covariates is given twice for {move}. Join them with +.")
+        formulas[move] = match[2] if match else text
+    return formulas.get("*->*") if formulas.keys() <= {"*->*"} else formulas
+
+
+def _phases(text: str) -> list[int]:
+    if not re.fullmatch(r" *[1-9][0-9]? *(, *[1-9][0-9]? *)*", text):
+        raise Misuse(f"--phases takes a number from 1 for each state, as in 2,1, not {text!r}.")
+    return [*map(int, text.split(","))]
+
+
 def _rounding(text: str) -> tuple[float, str]:
     step, _, how = text.partition(":")
     if step.isalpha() and not how:
@@ -219,7 +327,7 @@ def _rounding(text: str) -> tuple[float, str]:
 
 
 def _levels(measures: Measures, margins: dict[str, Margin]) -> dict[str, list[str]]:
-    columns = [column for column, margin in margins.items() if margin.family == "categorical"]
+    columns = [column for column, margin in margins.items() if margin.family in _OVER_LEVELS]
     written = assigned("--levels", measures.levels, [*columns, *filter(None, [measures.gate])])
     levels = {column: [*map(str.strip, text.split(","))] for column, text in written.items()}
     for column, names in levels.items():

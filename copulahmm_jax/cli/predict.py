@@ -1,33 +1,28 @@
 """The command `copulahmm predict`."""
 
 import os
-import shlex
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-
-import jax
+from typing import Any
 
 import copulahmm_jax as ch
 from copulahmm_jax.cli.files import (
+    Visits,
     check_outputs,
     compiling_quickly,
     drafts,
-    read_visits,
     state_table,
+    unused_name,
     write_csv,
 )
+from copulahmm_jax.cli.marks import MARKS, marks
 from copulahmm_jax.cli.options import Forecasts, Keys, Reading
 from copulahmm_jax.cli.plan import assigned, horizons
-from copulahmm_jax.cli.terminal import Exit, say, warn
-from copulahmm_jax.data.closing import CENSORED, DIED
+from copulahmm_jax.cli.saved import Saved
+from copulahmm_jax.cli.terminal import Exit, say
 from copulahmm_jax.data.places import counted
-from copulahmm_jax.data.provenance import Precedent
-from copulahmm_jax.engine.prepared import for_prediction, optional_flags
-from copulahmm_jax.fitting.codes import coded_columns
-from copulahmm_jax.margins import Censored
+from copulahmm_jax.engine.prepared import for_prediction
 
-_MEANINGS = ("missing", "text", "value_labels", "death", "end", "censored")
-_WAYS_OF_SAVING = ("encoding", "sheet", "decimal", "date_order")
+LEVEL = 0.95
 
 
 def run_predict(
@@ -40,65 +35,91 @@ def run_predict(
     forecast_out: Path | None,
 ) -> None:
     """Write the states of a file's visits under a saved model, and any forecasts."""
-    ahead, beside = horizons(forecasts), out.with_stem(f"{out.stem}_forecast")
-    outputs = [out, forecast_out or beside] if ahead else [out]
-    check_outputs(outputs, [source, file])
-    model, precedent = _load(source)
-    future = assigned("--at", forecasts.at, model.covariates)
-    if "times" in ahead and not (model.template.transitions.is_timed or model.clock):
-        raise Exit(
-            "--forecast-times needs a model that was fitted with --continuous-time or --clock. "
-            "Use --forecast-steps."
-        )
+    beside = out.with_stem(f"{out.stem}_forecast")
+    outputs = [out, forecast_out or beside] if horizons(forecasts) else [out]
+    inputs = [source, file, *filter(None, [forecasts.fitted_to])]
+    check_outputs(outputs, inputs)
+    saved = Saved.load(source)
+    ahead = _forecast_options(saved.model, forecasts)
+    visits = _read(saved, file, keys, reading)
+    if forecasts.as_of is not None:
+        visits = _as_of(visits, forecasts.as_of, "since" in ahead)
+    fit = forecasts.fitted_to and saved.with_data(forecasts.fitted_to)
+    # Such values may be what stops the work below, so the warnings come first.
+    by_row, by_subject = marks(fit or saved.fit, visits, ahead.get("covariates") or {})
 
-    roles = dict.fromkeys(["state", "weight", "given"]) | keys.keywords
-    if not (roles["state"] or model.factors()):
-        del roles["state"]  # Without measurements, the known states are the data.
-    visits = read_visits(file, roles, _columns_of(model), reading, precedent)
-    given = roles | reading.keywords
-    inherited = {name: v for name, v in visits.panel.reading.items() if name not in given}
-    if options := _as_options(inherited, _MEANINGS):
-        say(f"{file} is read as for the fit, with {options}.")
-    if options := _as_options(inherited, _WAYS_OF_SAVING):
-        say(f"What {file} leaves open is settled as for the fit, by {options}.")
-    if (state := precedent.roles.get("state")) and not roles.get("state", state):
-        say(f"No known states are used. To use them, give --known-state {state}.")
-    if absent := [e.column for e in model.endpoints if not visits.panel.has_column(e.column)]:
-        say(f"{file} has no column {absent[0]!r}, so nobody has reached that endpoint.")
-    model, data = for_prediction(model, visits.panel)
+    model, data = for_prediction(saved.model, visits.panel)
     with compiling_quickly(visits.panel):
         tables = [state_table(model, data, visits)]
     if ahead:
-        tables.append(ch.forecast(model, data, covariates=future or None, **ahead))
-    with drafts(outputs, [beside] if _is_forecast(beside) else [], [source, file]) as paths:
+        tables.append(ch.forecast(fit or model, visits.panel if fit else data, **ahead))
+    for table, texts in zip(tables, (by_row, by_subject), strict=False):
+        if texts is not None:
+            table[unused_name(MARKS, table)] = texts.repeat(len(table) // len(texts))
+    with drafts(outputs, [beside] if _is_forecast(beside) else [], inputs) as paths:
         for table, path in zip(tables, paths, strict=True):
             write_csv(table, path)
-    rows, subjects = counted(len(tables[0]), "row"), counted(len(data.ids), "subject")
+    rows, subjects = counted(len(tables[0]), "row"), counted(visits.panel.n_subjects, "subject")
     say(f"Wrote {' and '.join(map(str, outputs))} for {rows} of {subjects}.")
+    if ahead and model.endpoints and saved.fit and not fit:
+        say("For intervals on the risks, add --fitted-to FILE, with the table of the fit.")
 
 
-def _load(source: Path) -> tuple[ch.HMM, Precedent]:
-    """Return the model, and how to read a file for it. By default, roles are as in `simulate`."""
-    loaded, roles, reading = ch.load(source), None, None
-    if isinstance(loaded, ch.Fit):
-        if not loaded.converged:
-            warn(f"The fit in {source} did not converge, so its predictions may be poor.")
-        loaded, roles, reading = loaded.model, loaded.roles, loaded.reading
-    if not loaded.is_complete:
-        raise Exit(f"The model in {source} has not been fitted: it lacks values.")
-    roles = {"id": "id", "time": "time"} if roles is None else roles
-    return loaded, Precedent(roles, reading or {}, coded_columns(loaded))
+def _forecast_options(model: ch.HMM, forecasts: Forecasts) -> dict[str, Any]:
+    """Return the keyword arguments of `forecast`, or {} if no forecast is wanted."""
+    if not (ahead := horizons(forecasts)):
+        return {}
+    is_timed, has_intervals = model.template.transitions.is_timed, forecasts.fitted_to is not None
+    by_clock = "times" in ahead and not is_timed
+    faults = {
+        "--forecast-times needs a model that was fitted with --continuous-time or --clock. Use "
+        "--forecast-steps.": by_clock and not model.clock,
+        "A model in continuous time has no steps. Use --forecast-times.": (
+            is_timed and "steps" in ahead
+        ),
+        "Under --clock, times count from the end of each subject's follow-up, and not from "
+        "--as-of. Close the follow-up on that date instead, with episodes --end.": (
+            by_clock and forecasts.as_of is not None
+        ),
+        "--fitted-to gives intervals for risks, and this model has no endpoint.": (
+            has_intervals and not model.endpoints
+        ),
+        "Times by a --clock come from random draws, so their intervals need --intervals "
+        "bootstrap.": by_clock and forecasts.intervals not in (None, "auto", "bootstrap"),
+    }
+    if fault := next((message for message, holds in faults.items() if holds), None):
+        raise Exit(fault)
+    options = {**ahead, "covariates": assigned("--at", forecasts.at, model.covariates) or None}
+    if is_timed and forecasts.as_of is not None:
+        options["since"] = forecasts.as_of
+    if has_intervals:
+        options |= {"level": LEVEL, "method": forecasts.intervals or "auto"}
+    return options
 
 
-def _as_options(reading: Mapping[str, object], names: Iterable[str]) -> str:
-    """Return these entries of a `ReadingRecord` as one would type them."""
-    switches = {"value_labels": ["--no-value-labels"], "censored": ["--censored", ""]}
-    words = []
-    for name in filter(reading.__contains__, names):
-        values = entry if isinstance(entry := reading[name], list) else [entry]
-        for value in values or [""]:
-            words += switches.get(name, [f"--{name.replace('_', '-')}", str(value)])
-    return shlex.join(words)
+def _read(saved: Saved, file: Path, keys: Keys, reading: Reading) -> Visits:
+    model, roles = saved.model, dict.fromkeys(["state", "weight", "given"]) | keys.keywords
+    if not (roles["state"] or model.measured_columns):
+        del roles["state"]  # Without measurements, the known states are the data.
+    visits = saved.read(file, roles, reading)
+    if (state := saved.precedent.roles.get("state")) and not roles.get("state", state):
+        say(f"No known states are used. To use them, give --known-state {state}.")
+    if absent := [e.column for e in model.endpoints if not visits.panel.has_column(e.column)]:
+        say(f"{file} has no column {absent[0]!r}, so nobody has reached that endpoint.")
+    return visits
+
+
+def _as_of(visits: Visits, time: str, is_origin: bool) -> Visits:
+    """Return the visits until `time`, and say what that leaves out."""
+    if visits.panel.time_column is None:
+        raise Exit("--as-of needs the rows' times. Name their column with --time.")
+    past = visits.until(time)
+    say(
+        f"As of {time}, {len(past.keys):,} of the {counted(len(visits.keys), 'row')} are used."
+        + " Horizons count from then. Whoever has no endpoint or closing row by then is taken to "
+        "be alive." * is_origin
+    )
+    return past
 
 
 def _is_forecast(path: Path) -> bool:
@@ -107,17 +128,3 @@ def _is_forecast(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         return b",horizon,state_0" in file.readline(10_000)
-
-
-def _columns_of(model: ch.HMM) -> list[str]:
-    """Return the columns that the file must have. It need not have `died` and `censored`."""
-
-    def is_censored(node: object) -> bool:
-        return isinstance(node, Censored)
-
-    censored = filter(is_censored, jax.tree.leaves(model, is_censored))
-    flags = [flag for margin in censored for flag in (margin.right_flag, margin.left_flag) if flag]
-    ends = [endpoint.column for endpoint in model.endpoints]
-    optional = {DIED, CENSORED} & {*optional_flags(model)}
-    names = [*model.measured_columns, *model.covariates, *ends, *flags]
-    return [name for name in names if name not in optional]

@@ -34,7 +34,7 @@ from copulahmm_jax.engine.members import (
 from copulahmm_jax.engine.panel_encoding import route
 from copulahmm_jax.engine.prepared import Prepared, RowIndex, prepare
 from copulahmm_jax.engine.semi_markov import chain_of
-from copulahmm_jax.errors import DataError, ModelError
+from copulahmm_jax.errors import DataError, Message, ModelError
 from copulahmm_jax.inference import log_space
 from copulahmm_jax.inference.log_space import Lane, finite, over_lanes
 from copulahmm_jax.inference.smoothing import weighted
@@ -406,7 +406,9 @@ def _check_integrated(model: HMM, data: Prepared) -> None:
         None,
         f"this subject's random effects cannot be integrated with {CAPACITY[model.n_effects]:,} "
         "nodes. Its rows pin them down very closely, or lie very far from the model. Use fewer "
-        "effects, as with random=shared(), and centre the term of a random slope.",
+        "effects"
+        + Message(", as with random=shared()", "")
+        + ", and centre the term of a random slope.",
     )
 
 

@@ -26,7 +26,7 @@ from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.emissions.missingness import Missingness
 from copulahmm_jax.emissions.regressed import as_term
 from copulahmm_jax.emissions.unmeasured import Unmeasured
-from copulahmm_jax.errors import ModelError
+from copulahmm_jax.errors import Message, ModelError
 from copulahmm_jax.margins.levels import AbstractOverLevels
 from copulahmm_jax.margins.mixture import mixtures_of
 from copulahmm_jax.numerics.compiling import compiled
@@ -378,8 +378,12 @@ def check_effects(model: HMM) -> None:
     if model.n_effects > MAX_EFFECTS:
         raise ModelError(
             f"This model gives each subject {model.n_effects} random effects, and at most "
-            f"{MAX_EFFECTS} can be integrated well. Each state or move has its own: for one in "
-            'all, write linear("(1 | id)", random=shared()).'
+            f"{MAX_EFFECTS} can be integrated well. "
+            + Message(
+                'Each state or move has its own: for one in all, write linear("(1 | id)", '
+                "random=shared()).",
+                "Give fewer formulas a random term, and leave out any --random-by-state.",
+            )
         )
     whole = mixtures_of(model.factors()) if model.n_effects else []
     if any(r.n_effects for mixture in whole for r in regressions_of(mixture.components)):

@@ -114,17 +114,23 @@ def _ends(move: str) -> tuple[str, str]:
     return origin.strip(), destination.strip()
 
 
-def _matched(move: str, names: Sequence[str], zeros: Layout) -> Mask:
-    """Return the moves that a key names and that a covariate can change, or raise if none."""
-    ends, is_staying = _ends(move), np.equal.outer(np.array(names), np.array(names))
+def named_moves(move: str, names: Sequence[str]) -> Mask:
+    """Return the entries of a matrix over these states that a name such as "*->died" stands for."""
+    ends = _ends(move)
     if unknown := [end for end in ends if end not in (ANY, *names)]:
         raise ModelError(
             f"There is no move {move!r}, since there is no state {unknown[0]!r}. The states are "
             f"{[*dict.fromkeys(names)]}."
         )
     origin, destination = (np.array([end in (ANY, name) for name in names]) for end in ends)
+    return origin[:, None] & destination[None]
+
+
+def _matched(move: str, names: Sequence[str], zeros: Layout) -> Mask:
+    """Return the moves that a key names and that a covariate can change, or raise if none."""
+    ends, is_staying = _ends(move), np.equal.outer(np.array(names), np.array(names))
     exists = (zeros.pattern != 0) & ~is_staying
-    is_named = origin[:, None] & destination[None] & exists
+    is_named = named_moves(move, names) & exists
     if not is_named.any():
         known = ", ".join(dict.fromkeys(move_name(p, names) for p in np.argwhere(exists))) or "none"
         raise ModelError(f"There is no move {move!r} in this model. Its moves are: {known}.")

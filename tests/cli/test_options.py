@@ -52,6 +52,7 @@ def _block(margin, copula=None):
 _GAP = ch.Censored(ch.ZeroInflated(ch.Rounded(ch.Weibull(), 0.5, "up")), right_flag="open")
 _PAPER = _block(ch.Exponential(), ch.GaussianCopula())
 _SLOPES = ch.linear("age", coefficients=ch.shared())
+_STAY = ch.Joint({"stay": ch.Gamma()})
 MODELS = {
     "--margin gap=exponential --margin stay=Gamma --copula gaussian --gate ward --endpoint died": (
         ch.HMM(ch.Gated("ward", {"A": _PAPER, "B": _PAPER}), 2, endpoints=["died"])
@@ -87,6 +88,39 @@ MODELS = {
         ch.Initial(formula="age"),
         ch.Transitions(formula="ward"),
     ),
+    "--margin ward=ordinal --levels ward=B,A --margin-covariates 'ward=lag(stay)'": ch.HMM(
+        ch.Joint({"ward": ch.Ordinal(ch.linear("lag(stay)"), levels=["B", "A"])}), 2
+    ),
+    "--margin stay=gamma --dwell negative-binomial": ch.HMM(
+        _STAY, 2, transitions=ch.SemiMarkov(ch.NegativeBinomial())
+    ),
+    "--margin stay=gamma --dwell weibull --moves next": ch.HMM(
+        _STAY, 2, transitions=ch.SemiMarkov(ch.Rounded(ch.Weibull()), allowed=[[0, 1], [0, 0]])
+    ),
+    "--margin stay=gamma --continuous-time --phases 2,1 --cuts 4,8": ch.HMM(
+        _STAY, 2, transitions=ch.ContinuousTime(cuts=[4, 8], phases=[2, 1])
+    ),
+    "--known-state open --continuous-time --after-visit died --moves '0->1, *->died' "
+    "--transition-covariates '* -> died=I(age>=75) + ward' --transition-covariates age": ch.HMM(
+        None,
+        2,
+        transitions=ch.ContinuousTime(
+            allowed=[[0, 1, 1], [0, 0, 1]], formula={"*->died": "I(age>=75) + ward", "*->*": "age"}
+        ),
+        endpoints=[ch.Endpoint("died", after_visit=True)],
+    ),
+    "--margin stay=gamma --classes 3 --varying emission,initial --class-covariates age": (
+        ch.LatentClasses(ch.HMM(_STAY, 2), 3, ["initial", "emission"], "age")
+    ),
+    "--margin stay=normal --margin-covariates 'stay=age + (1 | id)' "
+    "--transition-covariates '0->1=(1 | id)'": ch.HMM(
+        ch.Joint({"stay": ch.Normal(ch.linear("age + (1 | id)", random=ch.shared()))}),
+        2,
+        transitions=ch.Transitions(ch.linear({"0->1": "(1 | id)"}, random=ch.shared())),
+    ),
+    "--margin stay=normal --margin-covariates 'stay=(1 | id)' --random-by-state": ch.HMM(
+        ch.Joint({"stay": ch.Normal(ch.linear("(1 | id)"))}), 2
+    ),
 }
 
 
@@ -118,6 +152,16 @@ def test_every_family_and_copula_can_be_named(visits, selected):
     assert options.items() >= wanted.items()
 
 
+def test_classes_and_roles_reach_the_search(visits, selected):
+    models, panel, _ = selected(
+        f"{FIT} --classes 1:2 --continuous-time --phases 1,2 --exact all --carry-forward gap"
+    )
+    assert [*models] == [("1-class", 2), ("2-class", 2)]
+    assert [type(model) for model in models.values()] == [ch.HMM, ch.LatentClasses]
+    assert (panel.roles["exact"], panel.reading["carry_forward"]) == (True, ["gap"])
+    assert selected(f"{FIT} --continuous-time --exact open")[1].roles["exact"] == "open"
+
+
 FIT = "fit visits.csv --id id --time day --margin stay=gamma"
 
 
@@ -144,6 +188,38 @@ FIT = "fit visits.csv --id id --time day --margin stay=gamma"
         (f"{FIT} --rounded stay=-1", 2, "positive"),
         (f"{FIT} --rounded gap", 2, "'stay'"),
         (f"{FIT} --at-entry stay", 2, "needs an --endpoint"),
+        ("fit visits.csv --known-state open", 2, "--states 3"),
+        ("fit visits.csv --endpoint died --states 2", 2, "--states 1"),
+        (f"{FIT} --cuts 5", 2, "--cuts needs --continuous-time"),
+        (f"{FIT} --exact all", 2, "--exact needs --continuous-time"),
+        (f"{FIT} --continuous-time --cuts 5,,6", 2, "commas"),
+        (f"{FIT} --continuous-time --cuts soon", 1, "--cuts is 'soon'"),
+        (f"{FIT} --continuous-time --phases 2,0", 2, "as in 2,1"),
+        (f"{FIT} --continuous-time --phases 2,1 --states 3", 2, "contradicts"),
+        (f"{FIT} --continuous-time --dwell poisson", 2, "use --phases"),
+        (f"{FIT} --dwell normal", 2, "negative-binomial"),
+        (f"{FIT} --dwell poisson --transition-covariates age", 2, "takes no"),
+        (f"{FIT} --moves 0->1", 2, "one number"),
+        (f"{FIT} --states 2 --moves 0->1,1", 2, "not '1'"),
+        (f"{FIT} --states 2 --moves 0->2", 1, "no state '2'"),
+        (f"{FIT} --states 2 --moves 0->1 --after-visit died", 1, "*->died"),
+        (f"{FIT} --transition-covariates 0->1:age", 2, "MOVE=FORMULA"),
+        (f"{FIT} --transition-covariates age --transition-covariates ward", 2, "twice"),
+        (f"{FIT} --transition-covariates gap", 1, "--carry-forward gap"),
+        (f"{FIT} --carry-forward stay", 1, "new observations"),
+        (f"{FIT} --carry-forward day", 1, "has a role"),
+        (f"{FIT} --varying emission", 2, "need --classes"),
+        (f"{FIT} --random-by-state", 2, "random term"),
+        (f"{FIT} --classes 2 --margin-covariates 'stay=(1 | id)'", 2, "no --classes"),
+        (f"{FIT} --margin-covariates 'stay=(1 | id)' --random-by-state", 1, "leave out any --ran"),
+        ("predict model.json visits.csv --forecast-steps 1 --intervals delta", 2, "--fitted-to F"),
+        ("predict model.json visits.csv --fitted-to visits.csv", 2, "needs --forecast"),
+        ("predict model.json visits.csv --forecast-steps 1 --fitted-to visits.csv", 1, "endpoint"),
+        ("predict model.json visits.csv --time day --as-of 2021-01-01", 1, "--as-of is the date"),
+        ("predict model.json visits.csv --time '' --as-of 3", 1, "with --time"),
+        ("validate model.json visits.csv --landmarks 1", 2, "--horizons"),
+        ("validate model.json visits.csv --landmarks 1 --horizons 0", 2, "positive"),
+        ("validate model.json visits.csv --landmarks 1 --horizons 1", 1, "--death or --endpoint"),
         (f"{FIT} --tol nan", 2, "finite"),
         (f"{FIT} --margin-covariates stay.shape=age", 2, "concentration, rate"),
         (f"{FIT} --transition-covariates \"__import__('os')\"", 1, "formula"),
@@ -174,7 +250,7 @@ def test_a_fault_gets_one_line_and_leaves_nothing(command, code, message, visits
     Path("taken/model.json").mkdir(parents=True)
     Path("dates.csv").write_text("day,stay\n01/02/2021,1\n01/03/2021,2\n")
     Path("marks.csv").write_text("day;stay\n1;1,234\n2;2,345\n")
-    if command.startswith("predict"):
+    if command.startswith(("predict", "validate")):
         ch.save(ch.HMM(ch.Joint({"stay": ch.Gamma()}), 2), "blank.json")
         ch.save(ch.HMM(ch.Joint({"stay": ch.Exponential([1.0])}), 1, [1], [[1]]), "model.json")
         aged = ch.Exponential(ch.linear("age", [1.0], {"age": [0.01]}))
