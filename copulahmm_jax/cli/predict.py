@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import copulahmm_jax as ch
 from copulahmm_jax.cli.files import (
     Visits,
@@ -18,7 +20,7 @@ from copulahmm_jax.cli.marks import MARKS, marks
 from copulahmm_jax.cli.options import Forecasts, Keys, Reading
 from copulahmm_jax.cli.plan import assigned, horizons
 from copulahmm_jax.cli.saved import Saved
-from copulahmm_jax.cli.terminal import Exit, say
+from copulahmm_jax.cli.terminal import Exit, say, warn
 from copulahmm_jax.data.places import counted
 from copulahmm_jax.engine.prepared import for_prediction
 
@@ -52,7 +54,14 @@ def run_predict(
     with compiling_quickly(visits.panel):
         tables = [state_table(model, data, visits)]
     if ahead:
-        tables.append(ch.forecast(fit or model, visits.panel if fit else data, **ahead))
+        past, is_scored = visits.panel, np.ones(visits.panel.n_subjects, bool)
+        if n_short := past.n_subjects - len(data.ids):
+            warn(
+                f"There is no forecast for {counted(n_short, 'subject')} whose rows only give lags."
+            )
+            past, is_scored = past.subset(data.ids), np.isin(past.ids, data.ids)
+        tables.append(ch.forecast(fit or model, past if fit else data, **ahead))
+        by_subject = None if by_subject is None else by_subject[is_scored]
     for table, texts in zip(tables, (by_row, by_subject), strict=False):
         if texts is not None:
             table[unused_name(MARKS, table)] = texts.repeat(len(table) // len(texts))

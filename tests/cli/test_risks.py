@@ -1,6 +1,7 @@
 """Risks from a saved fit, under a constant hazard of death, whose results have closed forms."""
 
 import contextlib
+import dataclasses
 import json
 from pathlib import Path
 
@@ -146,3 +147,22 @@ def test_validate_passes_on_its_options(study, arguments_of):
         [7, 60],
     )
     assert options == {"from_first_row": True, "folds": 3, "seed": 4}
+
+
+def test_classes_are_by_subject_and_lags_leave_some_without_a_forecast(study, run):
+    def chain(mean):
+        normal = ch.Normal(ch.linear("lag(y)", [mean], {"lag(y)": [0.5]}), 1)
+        return ch.HMM(ch.Joint({"y": normal}), 1, [1], [[1]])
+
+    model = ch.LatentClasses([chain(0), chain(2)], varying="emission", probs=[0.3, 0.7])
+    fit = ch.load(study / "results/model.json")
+    record = {"roles": {"id": "id"}, "reading": {}, "ranges": {"y": (0, 4)}, "visits": [1.0]}
+    ch.save(dataclasses.replace(fit, model=model, **record), "model.json")
+    Path("new.csv").write_text("id,y\nc,8\nb,2\na,1\nc,5\nb,3\n")
+    outcome = run("predict model.json new.csv --forecast-steps 1")
+    assert outcome.code == 0 and "no forecast for 1 subject" in outcome.error
+    odds = 3 / 7 * norm.pdf([3 - 1, 5 - 4]) / norm.pdf([3 - 3, 5 - 6])
+    b, c = odds / (1 + odds)
+    assert_allclose(pd.read_csv("predictions.csv")["class_0"], [c, b, 0.3, c, b])
+    ahead = pd.read_csv("predictions_forecast.csv").fillna("")
+    assert ahead[["id", "out_of_range"]].to_numpy().tolist() == [["b", ""], ["c", "y"]]
