@@ -15,6 +15,7 @@ from copulahmm_jax.analysis import members, prognosis
 from copulahmm_jax.analysis.relabelling import _reordering
 from copulahmm_jax.engine.coordinates import Coordinates
 from copulahmm_jax.model.class_order import Labels, take_classes
+from tests.follow_up import cohorts
 
 ALL = ("initial", "transitions", "emission")
 LOCS, FIRST = np.array([[0, 2], [0.5, 2.5]]), np.array([0.7, 0.3])
@@ -74,6 +75,7 @@ def expected_forecast(since, time):
     return rows
 
 
+@pytest.mark.slow
 def test_forecasts_weigh_the_classes_by_the_past_and_by_survival_since():
     table = ch.forecast(MODEL, PANEL, times=1.5, since=4, quantiles=[0.9])
     assert_allclose(table.iloc[:, 2:], expected_forecast(4, 1.5), atol=1e-8)
@@ -108,6 +110,23 @@ def test_residuals_and_prevalence_mix_the_classes():
     first = np.mean([prior(age) for age in (0.5, -1, 2)], 0)[:, None] * FIRST[None]
     table = ch.prevalence(MODEL, PANEL, times=[1.0])
     assert_allclose(table.expected, moved(first, 1).sum(0), atol=1e-10)
+
+
+@pytest.mark.slow
+def test_under_a_clock_classes_are_validated_as_states_that_are_never_left():
+    rates, risks, death = [1 / 500, 1 / 100], [0.05, 0.25], cohorts.truth().endpoints
+    classes = [
+        ch.HMM(cohorts.gap(rate), 1, [1], [[1 - risk, risk]], death, "gap")
+        for rate, risk in zip(rates, risks, strict=True)
+    ]
+    matrix = np.column_stack([np.diag(1 - np.array(risks)), risks])
+    models = [
+        ch.LatentClasses(classes, 2, ALL, probs=[0.6, 0.4]),
+        ch.HMM(cohorts.gap(rates), 2, [0.6, 0.4], matrix, death, "gap"),
+    ]
+    panel = cohorts.panel(cohorts.stays(cohorts.registry(60)))
+    found, expected = (ch.validate(m, panel, 300, 200, from_first_row=True).risks for m in models)
+    assert_allclose(found.risk_died, expected.risk_died, atol=1e-12)
 
 
 def test_summaries_are_by_class():

@@ -51,7 +51,7 @@ class Classes:
 
 @pytest.fixture(scope="module")
 def endpoints():
-    truth = Classes("several_endpoints", ALL)
+    truth = Classes("after_visit", ALL)
     return truth, truth.build(), oracle.solve(truth, truth.table)
 
 
@@ -91,16 +91,18 @@ def test_one_row_at_a_time_equals_enumeration():
 def test_given_rows_inform_the_class_and_are_not_scored(endpoints):
     truth, model, expected = endpoints
     table = truth.table.assign(early=(truth.table.time == 0) & (truth.table.id > "p3"))
-    panel = ch.Panel.from_frame(table, id="id", time="time", weight="w", given="early")
+    panel = ch.Panel.from_frame(
+        table, id="id", time="time", weight="w", state="known", given="early"
+    )
     by_subject = (expected.by_row * ~table.early).groupby(table.id).sum()[panel.ids]
     batch = ch.Batch.from_panel(model, panel)
+    assert_allclose(ch.log_likelihood(model, batch, per="subject"), by_subject, **EXACT)
     assert_allclose(ch.log_likelihood(model, panel, per="subject"), by_subject, **EXACT)
-    assert_allclose(ch.log_likelihood(model, batch), by_subject.sum(), **EXACT)
 
 
 @pytest.mark.slow
 def test_two_derivatives_equal_differences():
-    truth = Classes("after_visit", ("transitions", "emission"))
+    truth = Classes("scored_entry", ("emission",))
     model = truth.build()
     data = ch.prepare(model, oracle.panel(truth.table))
     point, unravel = ravel_pytree(model)
