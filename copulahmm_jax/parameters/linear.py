@@ -473,7 +473,12 @@ class LinearSpec(AbstractDependence):
 
     def map(self, change: Callable[[Spec], Spec]) -> Self:
         coefficients = {term: change(spec) for term, spec in self.coefficients.items()}
-        return replace(self, baseline=change(self.baseline), coefficients=coefficients)
+        term = parse(str(self.design.formula)).random
+        # The scales of an intercept with a slope have a further axis.
+        random = change(self.random) if term and term.size == 1 else self.random
+        return replace(
+            self, baseline=change(self.baseline), coefficients=coefficients, random=random
+        )
 
     def with_terms(self, terms: Sequence[str]) -> Self:
         """Return the regression with further terms on every entry, unless it has them."""

@@ -41,12 +41,16 @@ class Written:
     held: np.ndarray | None = None
     is_shared: bool = False
     slopes: dict = dataclasses.field(default_factory=dict)
+    # The standard deviation of each entry's random effect.
+    random: np.ndarray | None = None
 
     def given(self):
         value = ch.shared(self.value) if self.is_shared else self.value
         value = value if self.held is None else ch.fixed(value, self.held)
         slopes = {term: slope.given() for term, slope in self.slopes.items()}
-        return ch.linear(self._formula, value, slopes) if slopes else value
+        return (
+            ch.linear(self._formula, value, slopes or None, self.random) if self._formula else value
+        )
 
     def blank(self):
         """With no value, unless its structure needs one."""
@@ -63,7 +67,8 @@ class Written:
 
     @property
     def _formula(self):
-        return " + ".join(term.partition("[")[0] for term in self.slopes)
+        terms = [term.partition("[")[0] for term in self.slopes]
+        return " + ".join(terms + ["(1 | id)"] * (self.random is not None))
 
 
 def mapped(change, tree):
