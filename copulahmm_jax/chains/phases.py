@@ -14,7 +14,7 @@ from jax.core import Tracer
 from jaxtyping import Bool, Int
 
 from copulahmm_jax.chains.state_map import StateMap
-from copulahmm_jax.errors import ModelError
+from copulahmm_jax.errors import ModelError, argument
 from copulahmm_jax.parameters.constraints import AnyArray, namespace, rates
 from copulahmm_jax.parameters.layout import Layout, Rearrangement
 from copulahmm_jax.parameters.linear import Linear, Slope
@@ -22,6 +22,7 @@ from copulahmm_jax.parameters.moves import move_name
 from copulahmm_jax.parameters.parameter import Parameter
 from copulahmm_jax.parameters.regression import is_regression
 
+_PHASES = argument("phases")
 MAX_PHASES = 100
 Mask = Bool[np.ndarray, "phases phases"]
 _NAME = "The matrix of rates"
@@ -112,7 +113,7 @@ def as_coxian(matrix: Parameter, states: StateMap, is_drawn: bool) -> Parameter:
         )
     has_exit = states.summed((exists & _moves(states)).sum(1)) > 0
     if (final := np.flatnonzero(~has_exit & (np.bincount(states.states) > 1))).size:
-        raise ModelError(f"State {final[0]} is never left, so `phases` must be 1 there.")
+        raise ModelError(f"State {final[0]} is never left, so " + _PHASES + " must be 1 there.")
     if not is_extra.any():
         return matrix
     fixed = np.where(is_extra, 0, matrix.layout.fixed)
@@ -166,7 +167,9 @@ def _as_linear(matrix: object) -> Linear:
             "Rates with `phases` take a formula, and no network(). Use s() for curves."
         )
     if matrix.random is not None:
-        raise ModelError("Rates with `phases` take no random effects. Leave out one or the other.")
+        raise ModelError(
+            "Rates with " + _PHASES + " take no random effects. Leave out one or the other."
+        )
     return matrix
 
 

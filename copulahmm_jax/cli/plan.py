@@ -111,6 +111,8 @@ def make_plan(
     usual = str(len(phases)) if phases else "2:4" if chain.dwell else "1:4"
     counts = _whole_numbers("--states", usual if chain.states is None else chain.states, MAX_STATES)
     moves, formulas = _moves(chain.moves), _move_formulas(covariates.transition_covariates)
+    ends = "->".join(formulas if isinstance(formulas, dict) else ()).split("->")
+    needed = 1 + max((int(end) for end in ends if re.fullmatch("[0-9]{1,9}", end)), default=0)
     has_outcome = roles.known_state or roles.death or chain.endpoint or chain.after_visit
     in_time = {"--exact": roles.exact, "--cuts": chain.cuts, "--phases": chain.phases}
     timed = next((option for option, value in in_time.items() if value), None)
@@ -163,6 +165,9 @@ def make_plan(
             chain.dwell and chain.continuous_time
         ),
         "--dwell takes no --transition-covariates.": chain.dwell and formulas,
+        f"--transition-covariates names state {needed - 1}, so give --states from {needed}.": (
+            counts[0] < needed
+        ),
         "--moves by name needs one number of --states.": (
             isinstance(moves, list) and len(counts) > 1
         ),

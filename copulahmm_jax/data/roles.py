@@ -14,7 +14,7 @@ from copulahmm_jax.data.cores import at_index
 from copulahmm_jax.data.places import show
 from copulahmm_jax.data.spelling import PADDING
 from copulahmm_jax.data.times import read_times
-from copulahmm_jax.errors import argument
+from copulahmm_jax.errors import Message, argument
 
 _BLANK_WORDS = {"na", "n/a", "#n/a", "<na>", "nan", "null", "none", ".", "#ref!", "#value!"}
 # A spreadsheet's 1.23E+11, or a program's float that has more digits than it holds.
@@ -181,7 +181,8 @@ def exact_rows(
         raise column.error(
             order[is_unsaid],
             "the row before is at an exact time, and this one ends the follow-up without saying "
-            "whether the state lasted until then. Write yes or no, or pass exact=True.",
+            "whether the state lasted until then. Write yes or no, or "
+            + Message("pass exact=True.", "give --exact all."),
         )
     return flags == 1
 

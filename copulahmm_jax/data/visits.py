@@ -46,10 +46,12 @@ def read_with_roles(
         columns = [name for name in columns if name not in (DIED, CENSORED)]
     given = {role: name for role, name in chosen.items() if role not in inherited}
     optional = named_columns(inherited) + [STAY] * is_followed
-    optional += chosen.get("carry_forward", [])
+    optional += inherited.get("carry_forward", [])
     optional += [GAP, STAY] if isinstance(chosen.get("censored"), str) else []
     id, time = chosen.get("id"), chosen.get("time")
-    file = read_file(path, id, time, named_columns(given), columns, optional, precedent, **options)
+    carried = given.get("carry_forward", [])
+    named = named_columns(given) + ([] if isinstance(carried, str) else [*carried])
+    file = read_file(path, id, time, named, columns, optional, precedent, **options)
     table = file.frame()
 
     if "carry_forward" in inherited:

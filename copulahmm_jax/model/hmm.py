@@ -373,7 +373,7 @@ def check_effects(model: HMM) -> None:
     if any(regression.n_effects for regression in regressions_of(model.stored_initial)):
         raise ModelError(
             "A subject has one first state, which cannot show a random effect on the initial "
-            "distribution. Leave it out, or use LatentClasses."
+            "distribution. Leave it out, or use " + Message("LatentClasses.", "--classes.")
         )
     if model.n_effects > MAX_EFFECTS:
         raise ModelError(
