@@ -26,6 +26,7 @@ from copulahmm_jax.engine.members import (
     Average,
     ByCell,
     Member,
+    log_add,
     on_first_rows,
     running_sums,
     sum_by_sequence,
@@ -186,6 +187,30 @@ class Viterbi(Task):
             return path, member.log_weight + sum_by_sequence(terms, members.block, members.group)
 
         path, log_joint = members.chosen(with_score)
+        return path, on_first_rows(log_joint, members.block)
+
+
+@dataclass(frozen=True)
+class MarginalViterbi(Viterbi):
+    """The same path, with its probability summed over the members.
+
+    That of a pair with one node would depend on how closely the nodes lie.
+    """
+
+    def pooled(self, members: AbstractMembers, argument: None) -> ByRow:
+        path, _ = super().pooled(members, argument)
+
+        def add(total: Array, member: Member) -> Array:
+            block = unweighted(member).block
+            log_density = log_densities(member.model, member.tables, block.encoded)
+            is_on_path = np.arange(len(log_density))[:, None] == path.ravel()[None]
+            if block.unfinished is not None:  # The best path sums over the ends of such a step.
+                is_on_path |= block.unfinished.ravel()[None]
+            chain = chain_of(member.model, members.group, block)
+            terms = chain.best_path(chain.lanes(jnp.where(is_on_path, log_density, -jnp.inf)))[1]
+            return log_add(total, member.log_weight + sum_by_sequence(terms, block, members.group))
+
+        log_joint = members.fold(add, jnp.full(members.group.n_places, -jnp.inf))
         return path, on_first_rows(log_joint, members.block)
 
 

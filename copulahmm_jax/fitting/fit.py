@@ -9,7 +9,7 @@ from jaxtyping import Float, Int, PRNGKeyArray, ScalarLike
 from copulahmm_jax.engine.decoding import closing_weights, decode
 from copulahmm_jax.engine.executor import Devices
 from copulahmm_jax.engine.prepared import Data, Prepared, for_fitting, prepare
-from copulahmm_jax.engine.rows import Viterbi
+from copulahmm_jax.engine.rows import MarginalViterbi, Viterbi
 from copulahmm_jax.errors import Message, ModelError
 from copulahmm_jax.fitting.accuracy import within_tolerance
 from copulahmm_jax.fitting.moves import make_moves
@@ -178,7 +178,8 @@ def _pseudo_rows(
 
 def _viterbi_log_joint(model: HMM, data: Prepared) -> float:
     """Return log p(data, Viterbi paths), conditional on any `given` rows."""
-    joint = float(np.asarray(decode(Viterbi(), model, data)[1], float).sum())
+    task = MarginalViterbi() if model.n_effects else Viterbi()
+    joint = float(np.asarray(decode(task, model, data)[1], float).sum())
     joint = float(data.executor.over_hosts(np.array(joint)))
     given = data.objective.e_step(model).given if data.objective.given else None
     return joint if given is None else joint - float(given.log_likelihood)

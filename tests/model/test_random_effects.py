@@ -13,6 +13,8 @@ from scipy.integrate import solve_ivp
 from scipy.special import softmax
 
 import copulahmm_jax as ch
+from copulahmm_jax.engine.decoding import decode
+from copulahmm_jax.engine.rows import MarginalViterbi
 
 LOC, SLOPE, SCALE, LEVEL, FRAILTY = np.array([0.0, 1.5]), 0.3, np.array([0.3, 0.6]), 1.1, 1.4
 FIRST, MATRIX = np.array([0.7, 0.3]), np.array([[0.7, 0.2, 0.1], [0.2, 0.5, 0.3], [0, 0, 1]])
@@ -103,6 +105,14 @@ def test_decoding_integrates_over_what_it_may_see():
     so_far = pd.Series([np.log(joint(rows[: row + 1])[1].sum()) for rows, row in places])
     terms = so_far.groupby(TABLE.id).diff().fillna(so_far)
     assert_allclose(ch.log_likelihood(model(), data, per="row"), terms, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_icl_takes_the_best_path_over_all_effects():
+    path, found = decode(MarginalViterbi(), model(), ch.prepare(model(), PANEL))
+    best = [(paths, terms, terms.max(1).argmax()) for paths, terms in map(joint, subjects())]
+    assert path.tolist() == [state for paths, _, i in best for state in paths[i]]
+    assert_allclose(found.sum(), sum(np.log(terms[i].sum()) for _, terms, i in best), atol=1e-4)
 
 
 @pytest.mark.slow
