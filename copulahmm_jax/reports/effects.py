@@ -1,5 +1,6 @@
 """The effects of covariates: a forest plot, its table and the curves of splines."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from copulahmm_jax import plot
@@ -29,6 +30,7 @@ _MEANINGS = {
     "cumulative odds ratio": "A cumulative odds ratio above 1 makes higher grades likelier.",
 }
 _MAX_NAMED = 4
+_BASIS = re.compile(r"\b(bs|cr|poly)\(")
 
 
 def effects(study: Study) -> Iterator[Block]:
@@ -37,9 +39,12 @@ def effects(study: Study) -> Iterator[Block]:
     if any(estimated_contrasts(study.model)):
         yield from _coefficients(study)
     # The coefficients of a spline, and the weights of a network, mean nothing alone.
-    formulas = [r.design.formula for r in regressions if r.design.formula]
-    smooths = (call for formula in formulas for call in parse(formula).smooths.values())
-    curved = [column for call in smooths for column in columns_of(call)]
+    formulas = [parse(r.design.formula) for r in regressions if r.design.formula]
+    calls = [call for formula in formulas for call in formula.smooths.values()]
+    calls += [
+        f for formula in formulas for text, f in formula.factors.items() if _BASIS.match(text)
+    ]
+    curved = [column for call in calls for column in columns_of(call)]
     curved += [c for r in regressions if not isinstance(r, Linear) for c in r.design.columns]
     for column in dict.fromkeys(curved):
         yield image(
@@ -52,6 +57,9 @@ def effects(study: Study) -> Iterator[Block]:
 def _coefficients(study: Study) -> Iterator[Block]:
     per, method = handy_steps(study.observed), study.method
     found = effects_table(study.fit if method else study.model, per, method=method or "auto")
+    found = found.loc[[not _BASIS.search(term) for term in found["term"]]]
+    if found.empty:
+        return
     found = described(found, study.model, per, study.labels)
     kinds = {*found["kind"]}
     if not any("→" in target for target in found["target"]):

@@ -29,7 +29,7 @@ def intervals_text(study: Study) -> Text:
     if study.method is None:
         return Text(reason or "These are the estimates alone, without intervals.", bool(reason))
     used = [words for name, words in _SOURCES.items() if name in {*estimated["method"]}]
-    words = f"With each estimate is its 95% interval, from {' or '.join(used)}."
+    words = f"In the tables an estimate has its 95% interval, from {' or '.join(used)}."
     if study.method == "auto" and {"robust", "bootstrap"} & {*estimated["method"]}:
         words += " The model's own curvature could not be trusted for these data."
     if any(estimated["boundary"]):
@@ -86,7 +86,7 @@ def _entry(study: Study, version: Version, entries: Entries, index: Index) -> st
         return entries.place.label(index, {})
     names = version.model.state_map.names([state.text for state in study.states])
     n_axes = entries.place.n_axes + 1
-    move = " → ".join("any" if i == ":" else names[int(i)] for i in index[:n_axes])
+    move = "all" if ":" in index[:n_axes] else " → ".join(names[int(i)] for i in index[:n_axes])
     return move + _TERMS.get("".join(index[n_axes:]), "")
 
 

@@ -90,7 +90,9 @@ def _sizes(
     if chain.has_state_axes and states.is_identity and not chain.counts_ages:
         matrix = next(each for each in entries if each.path.startswith(version.path))
         if not chain.is_timed:
-            return "Probability at each visit", {pair: matrix.cell(pair) for pair in pairs}
+            return "Probability at each visit", {
+                pair: matrix.cell(pair, show=percent_cell) for pair in pairs
+            }
         factor, per = study.step.for_rates(matrix.values)
         return f"Rate {per}", {pair: matrix.cell(pair, lambda x: factor * x) for pair in pairs}
     terms = [r.terms_at(study.typical)[None] for r in regressions_of(chain)]

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from copulahmm_jax.numerics.compiling import compiled
 from copulahmm_jax.parameters.part import reported
 from copulahmm_jax.parameters.regression import regressions_of, structure
 from copulahmm_jax.parameters.ties import tied_places
-from copulahmm_jax.reports.blocks import Cell, Record, interval_cell, number, transformed
+from copulahmm_jax.reports.blocks import Cell, Record, interval_cell, transformed
 from copulahmm_jax.reports.naming import Place, Transform, places
 from copulahmm_jax.reports.study import Study
 
@@ -37,15 +38,20 @@ class Entries(NamedTuple):
     rows: dict[Index, Record]
     """The estimated entries, by index. A tie over an axis has ":" there."""
 
-    def cell(self, index: tuple[int | str, ...], transform: Transform = np.asarray) -> Cell:
+    def cell(
+        self,
+        index: tuple[int | str, ...],
+        transform: Transform = np.asarray,
+        show: Callable[[Record], Cell] = interval_cell,
+    ) -> Cell:
         """Return the cell of an entry: its estimate, that of its tie, or else its fixed value."""
         entry = tuple(map(str, index))
         ties = ((*entry[:axis], ":", *entry[axis + 1 :]) for axis in range(len(entry)))
         for key in (entry, *ties, (":",) * len(entry)):
             if key in self.rows:
-                return interval_cell(transformed(self.rows[key], transform))
+                return show(transformed(self.rows[key], transform))
         value = transform(self.values[tuple(0 if i == ":" else int(i) for i in entry)])
-        return Cell("·") if value == 0 else Cell(number(value, 4), "fixed")
+        return Cell("·") if value == 0 else show({"estimate": value})._replace(detail="fixed")
 
     def by_state(
         self, index: Index, n_states: int, transform: Transform = np.asarray
