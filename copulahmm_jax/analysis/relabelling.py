@@ -46,7 +46,7 @@ def relabelled(
     if isinstance(blank := forgotten(model), LatentClasses):
         for labels in Labels.swaps(blank, interchangeable_classes(blank), sets):
             swaps.append(_reordering(model, functools.partial(labels.moved, blank)))
-    numbered = with_parameters(blank, range(len(layouts_of(blank))))
+    numbered = with_parameters(blank, [*range(len(layouts_of(blank)))])
     swaps += [_reordering(model, swap) for swap in _component_swaps(blank, numbered)]
     may_differ = is_under_prior(model, priors) or any(np.any(p.rows) for p in priors.emission)
 
