@@ -166,3 +166,13 @@ def test_classes_are_by_subject_and_lags_leave_some_without_a_forecast(study, ru
     assert_allclose(pd.read_csv("predictions.csv")["class_0"], [c, b, 0.3, c, b])
     ahead = pd.read_csv("predictions_forecast.csv").fillna("")
     assert ahead[["id", "out_of_range"]].to_numpy().tolist() == [["b", ""], ["c", "y"]]
+
+
+def test_random_effects_are_by_subject(run):
+    level = ch.linear("(1 | id)", baseline=[0.0], random=ch.shared(1.0))
+    ch.save(ch.HMM(ch.Joint({"y": ch.Normal(level, 1)}), 1, [1], [[1]]), "model.json")
+    Path("new.csv").write_text("id,time,y\nb,1,2\na,0,-1\nb,0,4\n")
+    assert run("predict model.json new.csv").code == 0
+    found = pd.read_csv("predictions.csv").filter(like="random_").to_numpy()
+    a, b = [-1 / 2, 2**-0.5], [6 / 3, 3**-0.5]  # The conjugate normal's mean and deviation.
+    assert_allclose(found, [b, a, b], rtol=1e-3)
