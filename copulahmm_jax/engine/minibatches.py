@@ -74,7 +74,8 @@ def _split(
     """
     packing = pack_batches(panel.lengths, members, cells=block_cells(model, panel))
     group = lay_out(model, panel, allowed_states(model, panel), packing)
-    by_batch = jax.tree.map(lambda a: a.reshape(len(members), -1, *a.shape[1:]), group.blocks)
+    shape = len(members), len(group.blocks.weight) // len(members)  # A leaf may be empty.
+    by_batch = jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), group.blocks)
     common = jax.device_put(replace(group, blocks=None))
     blocks = [jax.tree.map(itemgetter(number), by_batch) for number in range(len(members))]
     groups = [replace(common, blocks=on_device) for on_device in jax.device_put(blocks)]

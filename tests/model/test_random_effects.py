@@ -116,6 +116,13 @@ def test_the_icl_takes_the_best_path_over_all_effects():
 
 
 @pytest.mark.slow
+def test_minibatches_add_up_to_the_integral():
+    batches = ch.batches(model(), PANEL, 3, jax.random.key(0))
+    found = sum(ch.log_likelihood(model(), batch) for batch in batches)
+    assert_allclose(found, by_subject().sum(), atol=1e-5)
+
+
+@pytest.mark.slow
 def test_residuals_use_earlier_rows_only():
     wanted = []
     for rows in subjects():
