@@ -89,7 +89,7 @@ class LinearNormal(Regressed):
 
     def forward(self, tables: PyTree, cells: RegressedRows) -> tuple[OnRows, PyTree]:
         (normal, coefficients), (values, gaps) = tables, cells.cells
-        terms = once(self._loc.standardised(cells.terms[0].T).T)
+        terms = once(self._loc.standardised(cast(Array, cells.terms[0]).T).T)
         if len(terms) > UNROLL_LIMIT:
             shifts = jnp.unstack(coefficients[:, 1:].mT @ terms[None], axis=1)
         else:
