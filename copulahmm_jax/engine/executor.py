@@ -61,6 +61,16 @@ class Task(abc.ABC):
         return self.on_block(member.model, members.group, member.tables, member.block, argument)
 
 
+@dataclass(frozen=True)
+class PooledTask(Task):
+    """A task that has a meaning only under a model with members."""
+
+    def on_block(
+        self, model: HMM, group: Group, tables: PyTree, block: Block, argument: PyTree
+    ) -> PyTree:
+        raise ModelError(f"{type(self).__name__} needs latent classes or random effects.")
+
+
 class Share(NamedTuple):
     """`size` blocks from `offset`, for one call. The group's blocks are numbered from `number`."""
 

@@ -4,21 +4,24 @@ from dataclasses import dataclass
 from typing import cast
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+import numpy as np
+from jaxtyping import Array, Float
 
 from copulahmm_jax.chains.discrete import Initial
 from copulahmm_jax.data.panel import Panel
-from copulahmm_jax.engine.blocks import Block, Group
 from copulahmm_jax.engine.classes import ClassMembers
 from copulahmm_jax.engine.decoding import decode
-from copulahmm_jax.engine.executor import Task
+from copulahmm_jax.engine.executor import PooledTask
 from copulahmm_jax.engine.members import AbstractMembers, spread
 from copulahmm_jax.engine.prepared import Data, for_prediction
 from copulahmm_jax.engine.rows import ByRow, RowIndex
 from copulahmm_jax.errors import ModelError
+from copulahmm_jax.model.at_covariates import first_probabilities
 from copulahmm_jax.model.classes import LatentClasses
+from copulahmm_jax.model.covariates import terms_on, with_designs
 from copulahmm_jax.model.hmm import HMM, check_complete
 from copulahmm_jax.numerics.compiling import compiled
+from copulahmm_jax.numerics.logspace import safe_log
 from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.regression import at_centre
 
@@ -26,15 +29,10 @@ BySubject = Float[Array, "subjects classes"]
 
 
 @dataclass(frozen=True)
-class _Classes(Task):
+class _Classes(PooledTask):
     """On each row, the log probability of each class: given all rows, or `before` any."""
 
     before: bool
-
-    def on_block(
-        self, model: HMM, group: Group, tables: PyTree, block: Block, argument: None
-    ) -> ByRow:
-        raise NotImplementedError
 
     def pooled(self, members: AbstractMembers, argument: None) -> ByRow:
         classes, block = cast(ClassMembers, members), members.block
@@ -69,7 +67,14 @@ def log_class_probabilities(model: HMM, data: Data, before: bool = False) -> ByS
         firsts = _row_of_each(rows.subjects, prepared.index)
     else:
         firsts = jnp.arange(len(by_row)) * by_row.shape[1]
-    return _on_rows(membership, by_row, rows, firsts)
+    found = _on_rows(membership, by_row, rows, firsts)
+    if not isinstance(data, Panel) or len(prepared.ids) == data.n_subjects:
+        return found
+    # Those subjects have their covariates, which are read on the last of their rows.
+    alone = np.flatnonzero(~np.isin(data.ids, prepared.ids))
+    membership = with_designs(model, prepared.designs).membership  # pyright: ignore[reportAttributeAccessIssue]
+    probs = first_probabilities(membership, terms_on(membership, data, data.lasts[alone]))
+    return found.at[alone].set(safe_log(jnp.asarray(probs)))
 
 
 @compiled

@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from copulahmm_jax.engine.blocks import Block, Group, log_densities
 from copulahmm_jax.engine.chain import ByStep, Chain, by_step, onward_terms
-from copulahmm_jax.engine.executor import Task
+from copulahmm_jax.engine.executor import PooledTask, Task
 from copulahmm_jax.engine.expectation import with_ends
 from copulahmm_jax.engine.leading import Leading, first_state
 from copulahmm_jax.engine.members import (
@@ -238,15 +238,10 @@ class SamplePath(Task):
 
 
 @dataclass(frozen=True)
-class _BySequence(Task):
+class _BySequence(PooledTask):
     """Under a model with members, each sequence's log-likelihood as the term of its first row."""
 
     in_log_space: bool
-
-    def on_block(
-        self, model: HMM, group: Group, tables: PyTree, block: Block, argument: None
-    ) -> ByRow:
-        raise NotImplementedError
 
     def pooled(self, members: AbstractMembers, argument: None) -> tuple[None, ByCell]:
         return None, replace(members, in_log_space=self.in_log_space).log_terms()

@@ -6,10 +6,9 @@ from typing import NamedTuple, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, Int
 
-from copulahmm_jax.engine.blocks import Block, Group
-from copulahmm_jax.engine.executor import Task
+from copulahmm_jax.engine.executor import PooledTask
 from copulahmm_jax.engine.members import AbstractMembers, Member, spread
 from copulahmm_jax.engine.prepared import Prepared
 from copulahmm_jax.engine.random_effects import EffectMembers
@@ -34,15 +33,7 @@ class WeightedNodes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _OfEffects(Task):
-    def on_block(
-        self, model: HMM, group: Group, tables: PyTree, block: Block, argument: None
-    ) -> ByRow:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class _Moments(_OfEffects):
+class _Moments(PooledTask):
     """On each row, the posterior mean of v vᵀ, for v = (1, z)."""
 
     def pooled(self, members: AbstractMembers, argument: None) -> ByRow:
@@ -59,7 +50,7 @@ class _Moments(_OfEffects):
 
 
 @dataclass(frozen=True)
-class _Lattice(_OfEffects):
+class _Lattice(PooledTask):
     """A block's lattice, the place of each cell's subject, and its log-likelihood."""
 
     def pooled(self, members: AbstractMembers, argument: None) -> tuple[Array, ...]:

@@ -128,3 +128,12 @@ def test_sampled_paths_follow_the_joint_posterior(endpoints):
         low, high = stats.binom.interval(1 - 1e-6, n, posterior)
         counts = np.bincount(codes, minlength=len(posterior))
         assert ((low <= counts) & (counts <= high)).all()
+
+
+@pytest.mark.slow
+def test_a_subject_whose_rows_only_supply_lags_has_the_classes_of_its_covariates():
+    one = ch.HMM(ch.Joint({"y": ch.Normal(ch.linear("lag(y)", 0, {"lag(y)": 0.5}), 1)}), 1)
+    model = ch.LatentClasses(one, 2, probs=ch.linear("x", [0.5, 0.5], {"x": [0, 1]}))
+    table = {"id": [0, 0, 1], "x": [1, 1, -2], "y": [0.3, 0.1, 0.4]}
+    found = ch.class_probabilities(model, ch.Panel.from_frame(table, id="id"))
+    np.testing.assert_allclose(found[:, 1], 1 / (1 + np.exp([-1, 2])))
