@@ -104,7 +104,7 @@ def test_a_residual_weighs_the_components_by_the_earlier_columns():
 
 def test_a_forecast_averages_components_and_takes_the_circular_mean(model):
     living, emission = np.array([0.7, 0.3]), jax.tree.map(np.asarray, expand(model.emission))
-    parts = measurements._by_column(marginals(emission, 2, None, 0, 0)).values()
+    parts = measurements.by_column(marginals(emission, 2, None, 0, 0)).values()
     y, grade, angle = (
         measurements._Column(part, np.ones(1, int), np.zeros(0))
         .describe(living[:, None], np.zeros(1, int))
