@@ -169,7 +169,7 @@ def test_a_fit_is_shown_in_the_models_states_and_holds_the_memoryless_one():
     assert_allclose([*map(float, stays.split()[2:])], ch.sojourn(fit.model), rtol=1e-3)
     assert "rate from 0 (phase 2) to" in fit.summary()
     # The nesting is found before the method is judged.
-    with pytest.raises(ch.ModelError, match="limit fails for the number of states or phases"):
+    with pytest.raises(ch.ModelError, match="limit fails for the number of states, phases"):
         ch.likelihood_ratio_test(plain, fit, method="delta")
 
 
