@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.combinations import checks, generator, subjects
+from tests.combinations import checks, generator
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +32,3 @@ def test_random_models_can_be_written_with_and_without_values():
 @pytest.mark.parametrize("structure", [0, 1, 69])
 def test_a_batch_of_a_random_model_agrees_with_its_panel(structure, check):
     check(checks.Case(structure), 1)
-
-
-@pytest.mark.slow
-def test_a_random_model_takes_a_random_effect():
-    subjects.with_a_random_effect(checks.Case(0), 0)

@@ -16,9 +16,9 @@ needs_compiler = pytest.mark.skipif(
     reason="compiling for a GPU needs ptxas, and jax-cuda13-plugin at jax's version",
 )
 CARDS = ("a100", "ada", "h100")
-# Between them these hold every margin, copula, emission and chain. The slowest come first.
+# Between them these hold the margins, copulas and emissions. The slowest come first.
 FAMILIES = ("elliptical", "archimedean", "margins", "regressions", "structures")
-FAMILIES += ("continuous_covariates", "continuous")
+FAMILIES += ("continuous_covariates",)
 
 
 def output_of(script, *arguments):

@@ -265,6 +265,11 @@ def test_effects_are_saved_set_and_reordered(tmp_path):
     assert repr(changed) == repr(growth(scales=(3, 1)))
 
 
+def test_the_scales_of_effects_on_missingness_have_the_shape_of_its_probabilities():
+    probs = ch.linear("(1 | id)", [0.1, 0.2], random=[0.5, 0])
+    assert ch.HMM(ch.Missingness(["y"], by="state", probs=probs), 2).n_effects == 1
+
+
 def normal(*arguments, **options):
     return ch.Joint({"y": ch.Normal(ch.linear(*arguments, **options))})
 
