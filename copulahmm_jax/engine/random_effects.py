@@ -105,7 +105,7 @@ class EffectMembers(AbstractMembers):
         def log_values(z: Nodes) -> Values:
             return sequence_likelihood(model, group, tables, with_effects(model, block, z))[None]
 
-        by_row = row_curvatures(model, tables, block)
+        by_row = row_curvatures(model, group, tables, block)
         sharpest = jax.vmap(jax.vmap(lambda rows: sum_by_sequence(rows, block, group)))(by_row)
         is_subject = sum_by_sequence(jnp.ones_like(block.weight), block, group)[None] > 0
         sharpest = sharpest.max(1, initial=self.least_curvature)[:, None]
@@ -168,7 +168,7 @@ class EffectMembers(AbstractMembers):
             size = largest_of_batch(lattice.size * is_due.any())
             return lax.fori_loop(np.int32(0), size, on_slot, carry)
 
-        by_row = row_curvatures(model, tables, block)
+        by_row = row_curvatures(model, group, tables, block)
         so_far = jax.vmap(jax.vmap(lambda rows: running_sums(rows, block)[1]))(by_row)
         sharpest = so_far.max(1).reshape(model.n_effects, 1, -1)
         is_row, owners = jnp.stack([block.is_present.ravel()] * 2), block.sequence.ravel()

@@ -16,7 +16,8 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from copulahmm_jax.emissions.factor import AbstractFactor
 from copulahmm_jax.emissions.gate import AbstractGate
 from copulahmm_jax.emissions.rows import OnRows
-from copulahmm_jax.engine.blocks import Block
+from copulahmm_jax.engine.blocks import Block, Group
+from copulahmm_jax.engine.members import spread, sum_by_sequence
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.sums import for_whole_batch
 from copulahmm_jax.parameters.regression import is_awaiting, regressions_of
@@ -29,7 +30,7 @@ _REACH, _ROUNDS = 7.0, 8
 
 
 def row_curvatures(
-    model: HMM, tables: list[PyTree], block: Block
+    model: HMM, group: Group, tables: list[PyTree], block: Block
 ) -> Float[Array, "axes states steps lanes"]:
     """Return the curvature of each row's log density along each z, or 0 if nothing is hidden."""
     factors, shape = model.factors(), block.weight.shape
@@ -39,18 +40,37 @@ def row_curvatures(
     by_axis = []
     for factor, table, cells in zip(factors, tables, block.encoded.cells, strict=True):
         if any(regression.n_effects for regression in regressions_of(factor)):
-            by_axis += [*_of_factor(factor, table, cells, block.is_present.ravel())]
+            node = next(filter(is_awaiting, jax.tree.leaves(cells, is_awaiting)))
+            if has_gate and node.subjects is not None:  # A panel's branches have rows of their own.
+                by_row = _of_factor(factor, table, cells, node.subjects < group.n_places - 1)
+                by_axis += [*_shared_out(by_row, node.subjects, block, group)]
+            else:  # A gate in a batch repeats the cells.
+                is_row = jnp.tile(
+                    block.is_present.ravel(), node.terms.shape[-1] // block.weight.size
+                )
+                by_row = _of_factor(factor, table, cells, is_row)
+                by_axis += [*by_row.reshape(*by_row.shape[:2], -1, block.weight.size).max(2)]
     # The chain's effects come first, and act on probabilities, which have no narrow peak.
     by_axis = [jnp.zeros((1, block.weight.size))] * (model.n_effects - len(by_axis)) + by_axis
     return jnp.stack(jnp.broadcast_arrays(*by_axis)).reshape(model.n_effects, -1, *shape)
 
 
-def _of_factor(
-    factor: AbstractFactor, table: PyTree, cells: PyTree, is_present: Bool[Array, " cells"]
+def _shared_out(
+    by_row: Float[Array, "axes states rows"],
+    places: Int[Array, " rows"],
+    block: Block,
+    group: Group,
 ) -> Float[Array, "axes states cells"]:
+    """Return each subject's total in equal shares over its cells."""
+    totals = jnp.zeros((*by_row.shape[:2], group.n_places)).at[..., places].add(by_row)
+    lengths = sum_by_sequence(jnp.ones_like(block.weight), block, group)
+    return lax.collapse(spread(totals / jnp.maximum(lengths, 1)[None, None], block), 2)
+
+
+def _of_factor(
+    factor: AbstractFactor, table: PyTree, cells: PyTree, is_row: Bool[Array, " rows"]
+) -> Float[Array, "axes states rows"]:
     sizes = [r.n_effects for r in regressions_of(factor) if r.n_effects]
-    n_rows = next(filter(is_awaiting, jax.tree.leaves(cells, is_awaiting))).terms.shape[-1]
-    is_row = jnp.tile(is_present, n_rows // len(is_present))  # A gate repeats the cells.
 
     def log_density(z: Float[Array, "axes rows"]) -> OnRows:
         own = iter(jnp.split(z, np.cumsum(sizes)[:-1]))
@@ -65,7 +85,7 @@ def _of_factor(
         return _sharpest(lambda z: log_density(jnp.where(is_axis, z[None], 0))[place[1]], is_row)
 
     places = np.array([*itertools.product(range(sum(sizes)), range(factor.n_states))], np.int32)
-    return lax.map(along, places).reshape(sum(sizes), factor.n_states, -1, len(is_present)).max(2)
+    return lax.map(along, places).reshape(sum(sizes), factor.n_states, -1)
 
 
 def _sharpest(log_density: Callable[[ByRow], ByRow], is_row: Bool[Array, " rows"]) -> ByRow:

@@ -219,6 +219,18 @@ def test_a_batch_takes_an_effect_on_the_probabilities_of_a_mixture():
     assert_allclose(ch.log_likelihood(written, ch.Batch({"y": y})), wanted, atol=1e-5)
 
 
+@pytest.mark.slow
+def test_a_narrow_mode_is_found_in_one_branch_of_a_gate():
+    level = ch.Normal(ch.linear("(1 | id)", 0, random=ch.shared(1.0)), [0.08, 3])
+    branches = {0: ch.Joint({"y": ch.Normal(0, 1)}), 1: ch.Joint({"y": level})}
+    gated = ch.HMM(ch.Gated("icu", branches, [0.5, 0.5]), 2, [0.5, 0.5], np.full((2, 2), 0.5))
+    table = {"id": np.arange(40) // 2, "icu": np.arange(40) < 2, "y": np.full(40, 0.63)}
+    found = ch.log_likelihood(gated, ch.Panel.from_frame(table, id="id"), per="subject")[0]
+    scales = itertools.product([0.08, 3], repeat=2)
+    paths = [stats.multivariate_normal([0, 0], 1 + np.diag(s) ** 2).pdf([0.63] * 2) for s in scales]
+    assert_allclose(found, np.log(np.mean(paths) / 4), atol=1e-4)
+
+
 def growth(scales=(2.0, 0.5), correlation=-0.6, noise=0.1):
     loc = ch.linear("t + (1 + t | id)", 1.0, {"t": 0.2}, scales, correlation)
     return ch.HMM(ch.Joint({"y": ch.Normal(loc, noise)}), 1)
