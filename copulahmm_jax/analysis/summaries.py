@@ -41,7 +41,12 @@ from copulahmm_jax.model.unrolling import memoryless, unrolled
 from copulahmm_jax.numerics.compiling import compiled, is_traced
 from copulahmm_jax.parameters.constraints import AnyArray
 from copulahmm_jax.parameters.linear import term_names
-from copulahmm_jax.parameters.regression import AbstractRegression, map_regressions, regressions_of
+from copulahmm_jax.parameters.regression import (
+    AbstractRegression,
+    has_random_effects,
+    map_regressions,
+    regressions_of,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -281,7 +286,7 @@ def _evaluate(
     axes = ({"horizon": spans[0].tolist()} if spans and spans[0].ndim else {}) | summary.axes
     axes = {CLASS: [*range(whole.n_classes)]} | axes if isinstance(whole, LatentClasses) else axes
     labels = pd.MultiIndex.from_product(list(axes.values()), names=list(axes)).to_frame(False)
-    if any(regression.n_effects for regression in regressions_of(model.transitions)):
+    if has_random_effects(model.transitions):
         labels.insert(0, "subject", "typical")
     if labels.duplicated().any():
         raise ModelError("horizon repeats a value. Give each one once.")

@@ -183,16 +183,16 @@ class AbstractMembers(abc.ABC):
         """Return something with the shapes of a member of `fold`, whose weights are not read."""
 
     @property
+    @abc.abstractmethod
     def have_one_emission(self) -> bool:
         """Whether all members have the log densities of the `example`."""
-        return False
 
+    @abc.abstractmethod
     def fold_by_row(self, step: Callable[[Carry, Member], Carry], start: Carry) -> Carry:
         """Return `fold` for results that may use earlier rows only, with log weights by cell.
 
         A weight is -inf where the member does not count for that row.
         """
-        return self.fold(lambda carry, member: step(carry, self._by_row(member)), start)
 
     def as_total(self, statistics: PyTree, member: Member) -> PyTree:
         """Return what a member's E-step statistics add to those of the model."""

@@ -40,7 +40,12 @@ from copulahmm_jax.numerics.lattice import (
 )
 from copulahmm_jax.numerics.loops import fold_up_to
 from copulahmm_jax.numerics.sums import largest_of_batch
-from copulahmm_jax.parameters.regression import AwaitingEffects, is_awaiting, regressions_of
+from copulahmm_jax.parameters.regression import (
+    AwaitingEffects,
+    has_random_effects,
+    is_awaiting,
+    regressions_of,
+)
 
 
 def with_effects(model: HMM, block: Block, z: Nodes) -> Block:
@@ -85,7 +90,7 @@ class EffectMembers(AbstractMembers):
 
     @property
     def have_one_emission(self) -> bool:
-        return not any(r.n_effects for r in regressions_of(self.model.factors()))
+        return not has_random_effects(self.model.factors())
 
     @functools.cached_property
     def _constant(self) -> tuple[HMM, Group, PyTree, Block]:

@@ -20,7 +20,7 @@ from copulahmm_jax.engine.blocks import Block, Group
 from copulahmm_jax.engine.members import spread, sum_by_sequence
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.numerics.sums import for_whole_batch
-from copulahmm_jax.parameters.regression import is_awaiting, regressions_of
+from copulahmm_jax.parameters.regression import has_random_effects, is_awaiting, regressions_of
 
 ByRow = Float[Array, " rows"]
 # The step in z of the differences that give a row's curvature, and the least that counts.
@@ -39,7 +39,7 @@ def row_curvatures(
         return jnp.zeros((model.n_effects, 1, *shape))
     by_axis = []
     for factor, table, cells in zip(factors, tables, block.encoded.cells, strict=True):
-        if any(regression.n_effects for regression in regressions_of(factor)):
+        if has_random_effects(factor):
             node = next(filter(is_awaiting, jax.tree.leaves(cells, is_awaiting)))
             if has_gate and node.subjects is not None:  # A panel's branches have rows of their own.
                 by_row = _of_factor(factor, table, cells, node.subjects < group.n_places - 1)

@@ -12,7 +12,7 @@ from copulahmm_jax.data.panel import Panel
 from copulahmm_jax.model.at_covariates import first_probabilities
 from copulahmm_jax.model.classes import LatentClasses, are_equal
 from copulahmm_jax.model.covariates import terms_on
-from copulahmm_jax.model.reorder import description, state_moves
+from copulahmm_jax.model.reorder import alike_sets, description, state_moves
 from copulahmm_jax.parameters.part import map_parameters, parameters_of, with_parameters
 
 Order = Int[np.ndarray, " classes"]
@@ -39,13 +39,7 @@ def interchangeable_classes(model: LatentClasses) -> list[list[int]]:
         is_even = np.allclose(written[first], written[second], 1e-12, 0, equal_nan=True)
         return is_even and not is_tied and are_equal(classes[first], classes[second])
 
-    sets: list[list[int]] = []
-    for number in range(model.n_classes):
-        if match := next((members for members in sets if are_alike(members[0], number)), None):
-            match.append(number)
-        else:
-            sets.append([number])
-    return sets
+    return alike_sets(model.n_classes, are_alike)
 
 
 def class_sizes(model: LatentClasses, panel: Panel) -> Float[np.ndarray, " classes"]:

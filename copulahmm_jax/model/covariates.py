@@ -27,6 +27,7 @@ from copulahmm_jax.parameters.linear import term_names
 from copulahmm_jax.parameters.regression import (
     AbstractRegression,
     at_centre,
+    has_random_effects,
     map_regressions,
     regressions_of,
     with_intercepts,
@@ -156,7 +157,7 @@ def course_on(
 def at_baseline_words(part: PyTree) -> str:
     """Return the words that say where the baselines of a part's regressions apply."""
     has_spline = any(regression.design.smooths for regression in regressions_of(part))
-    has_effects = any(regression.n_effects for regression in regressions_of(part))
+    has_effects = has_random_effects(part)
     return (
         "at covariates"
         + " and random effects" * has_effects

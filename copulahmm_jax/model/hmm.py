@@ -41,7 +41,7 @@ from copulahmm_jax.parameters.part import (
     stored_in,
     with_parameters,
 )
-from copulahmm_jax.parameters.regression import map_regressions, regressions_of
+from copulahmm_jax.parameters.regression import has_random_effects, map_regressions, regressions_of
 from copulahmm_jax.parameters.term import AbstractTerm
 from copulahmm_jax.parameters.ties import is_rebuilding
 
@@ -370,7 +370,7 @@ def _check_leaves(parts: PyTree) -> None:
 
 def check_effects(model: HMM) -> None:
     """Raise unless the model's random effects can be estimated and integrated."""
-    if any(regression.n_effects for regression in regressions_of(model.stored_initial)):
+    if has_random_effects(model.stored_initial):
         raise ModelError(
             "A subject has one first state, which cannot show a random effect on the initial "
             "distribution. Leave it out, or use " + Message("LatentClasses.", "--classes.")
@@ -386,7 +386,7 @@ def check_effects(model: HMM) -> None:
             )
         )
     whole = mixtures_of(model.factors()) if model.n_effects else []
-    if any(r.n_effects for mixture in whole for r in regressions_of(mixture.components)):
+    if any(has_random_effects(mixture.components) for mixture in whole):
         raise ModelError(
             "Under a copula or a wrapper, the components of a Mixture take no random effects. Put "
             "the Mixture outside, as in Mixture(Joint(...), 2)."

@@ -27,8 +27,6 @@ def draw_members(
     model: HMM, design: Panel, rng: np.random.Generator
 ) -> tuple[list[Drawn], dict[str, np.ndarray]]:
     """Return the members that the design's subjects drew, and columns by subject that show them."""
-    if not model.has_members:
-        return [Drawn(model, design, np.ones(design.n_subjects, bool))], {}
     if not isinstance(model, LatentClasses):
         z = rng.standard_normal((design.n_subjects, model.n_effects))
         return [Drawn(given_effects(model), design.with_effects(z), np.ones(len(z), bool))], {}

@@ -1,4 +1,4 @@
-"""A model's random effects: their limits, and the plain model that has them as covariates."""
+"""A model's random effects, and the plain model that has them as covariates."""
 
 import itertools
 from collections import OrderedDict

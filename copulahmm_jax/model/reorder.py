@@ -112,13 +112,17 @@ def interchangeable(model: HMM) -> list[list[int]]:
             for written, layout, move in rows
         )
 
+    return alike_sets(model.n_states, can_swap)
+
+
+def alike_sets(count: int, are_alike: Callable[[int, int], bool]) -> list[list[int]]:
+    """Group the numbers below `count` into sets whose members are like the set's first."""
     sets: list[list[int]] = []
-    for state in range(model.n_states):
-        match = next((members for members in sets if can_swap(members[0], state)), None)
-        if match is None:
-            sets.append([state])
+    for number in range(count):
+        if match := next((members for members in sets if are_alike(members[0], number)), None):
+            match.append(number)
         else:
-            match.append(state)
+            sets.append([number])
     return sets
 
 

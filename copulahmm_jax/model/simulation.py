@@ -62,9 +62,9 @@ def simulate(
     if plan.exact_column in {"id", "time", "state", *columns, *model.covariates}:
         raise ModelError(f"simulate() writes the `exact` column {plan.exact_column!r}. Rename it.")
     rng, tables = np.random.default_rng(as_seed(seed)), []
-    members, shown = draw_members(model, plan, rng)
     if not model.has_members:
         return _drawn(model, plan, rng, model.covariates, isinstance(design, Panel))
+    members, shown = draw_members(model, plan, rng)
     if clashes := sorted(shown.keys() & {*columns, *model.covariates, plan.exact_column}):
         raise ModelError(f"simulate() writes its own columns {clashes}. Rename the model's.")
     # Each draws the whole design, so that all settle its levels and its follow-up alike.

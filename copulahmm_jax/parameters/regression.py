@@ -171,6 +171,11 @@ def regressions_of(tree: PyTree) -> list[AbstractRegression]:
     return [node for node in jax.tree.leaves(tree, is_leaf=is_regression) if is_regression(node)]
 
 
+def has_random_effects(tree: PyTree) -> bool:
+    """Return whether any regression within a part or a model has a random effect."""
+    return any(regression.n_effects for regression in regressions_of(tree))
+
+
 def map_regressions(function: Callable[..., object], tree: Tree, *arguments: Iterable) -> Tree:
     """Return `tree` with `function` applied to each regression, and one item of each argument."""
     items = [iter(argument) for argument in arguments]

@@ -16,7 +16,7 @@ from copulahmm_jax.model.at_covariates import transition_matrices
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.model.stays import Stays
 from copulahmm_jax.model.unrolling import memoryless
-from copulahmm_jax.parameters.regression import at_centre, regressions_of
+from copulahmm_jax.parameters.regression import at_centre, has_random_effects, regressions_of
 from copulahmm_jax.plot import style
 from copulahmm_jax.plot.durations import UNKNOWN, VISITS, Unit, unit_of
 from copulahmm_jax.plot.fitted import Fitted, Source, model_of
@@ -74,7 +74,7 @@ def transitions(
         is_centred = all(regression.design.is_learned for regression in regressions)
         where = "at the covariates' means" if is_centred else "at covariates of 0"
         notes.append(where * any(regression.design.columns for regression in regressions))
-    if any(regression.n_effects for regression in regressions_of(model.transitions)):
+    if has_random_effects(model.transitions):
         notes.append("for a typical subject, whose random effects are 0")
     (matrix,) = transition_matrices(memoryless(model.replace(transitions=chain)), terms)
     colours = style.state_colours(model)

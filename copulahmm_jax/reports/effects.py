@@ -9,7 +9,7 @@ from copulahmm_jax.analysis.effects import estimated_contrasts
 from copulahmm_jax.data.formula import columns_of, parse
 from copulahmm_jax.data.places import counted
 from copulahmm_jax.parameters.linear import Linear
-from copulahmm_jax.parameters.regression import regressions_of
+from copulahmm_jax.parameters.regression import has_random_effects, regressions_of
 from copulahmm_jax.plot.forest import described, draw_forest, handy_steps
 from copulahmm_jax.reports.blocks import (
     Block,
@@ -65,7 +65,7 @@ def _coefficients(study: Study) -> Iterator[Block]:
     if not any("→" in target for target in found["target"]):
         kinds.discard("odds ratio")
     note = " ".join(words for kind, words in _MEANINGS.items() if kind in kinds)
-    if any(regression.n_effects for regression in regressions_of(study.model)):
+    if has_random_effects(study.model):
         note += " Under random effects, each compares subjects whose own effects are the same."
     key = "A grey interval crosses the line: there may be no effect at all. " * bool(method)
     yield image("The effects of covariates", key + note, lambda: draw_forest(found, 0.95))

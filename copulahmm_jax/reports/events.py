@@ -10,7 +10,6 @@ from copulahmm_jax.chains.regressed import Counted, RegressedChain
 from copulahmm_jax.chains.semi_markov import StayStatistics
 from copulahmm_jax.chains.stationary import Counts
 from copulahmm_jax.engine.blocks import items_of
-from copulahmm_jax.engine.membership import class_probabilities
 from copulahmm_jax.model.hmm import HMM
 from copulahmm_jax.reports.study import Study, Version
 
@@ -60,9 +59,7 @@ def _on_paths(study: Study, version: Version) -> ByMove:
     fitted, hidden = study.fitted, study.model.n_states
     panel, path, weight = fitted.panel, fitted.path, fitted.panel.weight
     if version.number is not None:
-        weight = (
-            weight * np.asarray(class_probabilities(study.model, fitted.data))[:, version.number]
-        )
+        weight = weight * study.class_probabilities[:, version.number]
     is_scored = ~panel.is_closing & (True if panel.given is None else ~panel.given)
     rows = np.flatnonzero(panel.goes_on & np.roll(is_scored, -1))
     counts = np.zeros((len(study.states),) * 2)

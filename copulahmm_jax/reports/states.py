@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from copulahmm_jax.engine.membership import class_probabilities
 from copulahmm_jax.model.classes import CLASS, LatentClasses, describe_classes
 from copulahmm_jax.plot.fitted import Fitted
 from copulahmm_jax.plot.variables import Values, Variable
@@ -68,7 +67,7 @@ def states(study: Study) -> Iterator[Block]:
 
 def _classes(study: Study) -> Iterator[Block]:
     """Yield the table of how many subjects each latent class has, and how surely."""
-    probs, weight = _class_probabilities(study), study.fitted.panel.weight
+    probs, weight = study.class_probabilities, study.fitted.panel.weight
     rows = []
     for number, own in enumerate(probs.T):
         is_chosen = probs.argmax(1) == number
@@ -81,15 +80,11 @@ def _classes(study: Study) -> Iterator[Block]:
     yield Finding(f"{describe_classes(study.model)[0]}. They hold {shares} of the subjects.")
 
 
-def _class_probabilities(study: Study) -> Float[np.ndarray, "subjects classes"]:
-    return np.asarray(class_probabilities(study.model, study.fitted.data), float)
-
-
 def _weights(study: Study, version: Version) -> tuple[Fitted, Weights]:
     """Return a model beside the data, and how much each visit counts towards each of its states."""
     fitted, in_class = study.fitted, 1.0
     if version.number is not None:
-        in_class = _class_probabilities(study)[fitted.panel.subject, version.number, None]
+        in_class = study.class_probabilities[fitted.panel.subject, version.number, None]
         fitted = Fitted.of(version.model, fitted.panel)
     return fitted, fitted.weights * fitted.is_visit[:, None] * in_class
 

@@ -6,15 +6,17 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from copulahmm_jax.analysis.curves import Observed
 from copulahmm_jax.analysis.uncertainty import point_estimates
 from copulahmm_jax.data.panel import TIME
+from copulahmm_jax.engine.membership import class_probabilities
 from copulahmm_jax.errors import ModelError
 from copulahmm_jax.fitting.result import Fit, Method
 from copulahmm_jax.model.classes import CLASS, LatentClasses
 from copulahmm_jax.model.hmm import HMM
-from copulahmm_jax.parameters.regression import regressions_of
+from copulahmm_jax.parameters.regression import has_random_effects, regressions_of
 from copulahmm_jax.plot.durations import VISITS, Unit
 from copulahmm_jax.plot.fitted import Fitted
 from copulahmm_jax.plot.variables import level_text
@@ -67,6 +69,11 @@ class Study:
     def states(self) -> list[Cell]:
         """A cell for each state and endpoint."""
         return state_cells(self.model, self.labels)
+
+    @cached_property
+    def class_probabilities(self) -> Float[np.ndarray, "subjects classes"]:
+        """Each subject's probability of each latent class, given its data."""
+        return np.asarray(class_probabilities(self.model, self.fitted.data), float)
 
     def versions(self, part: str) -> list[Version]:
         """Return the "initial", "transitions" or "emission" of each class, or the only one."""
@@ -134,7 +141,7 @@ class Study:
         if TIME in read:
             (start,) = self.fitted.panel.write_times(np.array([self.typical[TIME]]))
             facts.append(f"a start at {level_text(start)}")
-        has_effects = any(regression.n_effects for regression in regressions)
+        has_effects = has_random_effects(part)
         facts += ["random effects of 0"] * has_effects
         sentence = f"{what} are for a typical subject, with {listed(facts, 20)}." * bool(facts)
         return sentence + " They are not averages over the population." * has_effects

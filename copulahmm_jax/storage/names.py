@@ -29,27 +29,22 @@ def _entry(kind: type[Part], **attributes: str) -> Entry:
 
 
 # "Name in the file": _entry(class, field_in_the_file="attribute", ...)
+_HMM = _entry(
+    HMM,
+    initial="initial",
+    transitions="transitions",
+    emission="emission",
+    endpoints="endpoints",
+    n_states="n_states",
+    clock="clock",
+    time_unit="time_unit",
+)
 PARTS = {
-    "HMM": _entry(
-        HMM,
-        initial="initial",
-        transitions="transitions",
-        emission="emission",
-        endpoints="endpoints",
-        n_states="n_states",
-        clock="clock",
-        time_unit="time_unit",
-    ),
+    "HMM": _HMM,
     "LatentClasses": _entry(
         LatentClasses,
         membership="membership",
-        initial="initial",
-        transitions="transitions",
-        emission="emission",
-        endpoints="endpoints",
-        n_states="n_states",
-        clock="clock",
-        time_unit="time_unit",
+        **_HMM.attributes,
         n_classes="n_classes",
         varying="varying",
     ),
